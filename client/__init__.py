@@ -1,0 +1,1 @@
+"""What runs in the learner: the pool, its batches and the adapters."""

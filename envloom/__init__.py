@@ -1,0 +1,1 @@
+"""A shared-memory environment server for reinforcement learning."""

@@ -1,0 +1,1 @@
+"""Coordinator, workers and shards: the process tree that steps the envs."""

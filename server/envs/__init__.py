@@ -1,0 +1,1 @@
+"""Envs that ship with envloom, for demos, benchmarks and stress runs."""

@@ -1,0 +1,1 @@
+"""Shard kinds: the ways in which a worker steps its envs."""

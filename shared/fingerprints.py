@@ -1,0 +1,31 @@
+"""Stable 64-bit hashes: the same in every process, run and release."""
+
+import struct
+
+from blake3 import blake3
+
+_PANIC = struct.Struct("<IIQIB")
+_EPISODE = struct.Struct("<QII")
+
+
+def hash_bytes(data: bytes) -> int:
+    """The first 8 bytes of the BLAKE3 digest of ``data``, as a little-endian integer."""
+    return int.from_bytes(blake3(data).digest(8), "little")
+
+
+def panic_fingerprint(
+    env_id: int, episode_index: int, episode_seed: int, decision_id: int, code: int
+) -> int:
+    """Name one occurrence of a fault: ``hash_bytes`` of the five as u32, u32, u64, u32, u8."""
+    try:
+        return hash_bytes(_PANIC.pack(env_id, episode_index, episode_seed, decision_id, code))
+    except struct.error:
+        received = (env_id, episode_index, episode_seed, decision_id, code)
+        raise ValueError(
+            f"expected integers that fit u32, u32, u64, u32 and u8 but received {received}"
+        ) from None
+
+
+def episode_seed(seed: int, env_id: int, episode_index: int) -> int:
+    """One episode's own seed. It has 32 bits, the most that many simulators accept."""
+    return hash_bytes(_EPISODE.pack(seed, env_id, episode_index)) & 0xFFFF_FFFF
