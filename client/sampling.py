@@ -7,8 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from envloom.shared.action_map import action_leaves, assemble
+from envloom.shared.action_map import action_leaves
 from envloom.shared.masks import MaskShape
+from envloom.shared.spaces import assemble
 
 
 def sample_legal(
@@ -68,7 +69,7 @@ def sample_legal(
             batched = batch_space(leaf, max(rows, 1))
             batched.seed(int(rng.integers(2**63)))
             columns.append(batched.sample()[:rows])
-    actions = assemble(space, iter(columns))
+    actions = assemble(space, columns)
     return actions if logits is None else (actions, log_probs.astype(np.float32))
 
 

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+from envloom.shared.casting import exact_array
+from envloom.shared.spaces import assemble
+
+ArraySpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 MAX_CONTINUOUS_SIZE = 2**24
 
@@ -104,7 +107,7 @@ class ActionMap(Mapping[Any, Any]):
         self._submitted = {}
 
     def __getitem__(self, entity: Hashable) -> Any:
-        return assemble(self._space, iter(self._actions[entity]))
+        return assemble(self._space, self._actions[entity])
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._actions)
@@ -183,15 +186,15 @@ def stack_actions(
                 column[row] = _cast(leaf, value, _shape(leaf))
         elif needed is None or needed[row]:
             raise ValueError(f"expected an action for {entity!r} but received none")
-    return assemble(space, iter(columns))
+    return assemble(space, columns)
 
 
-def action_leaves(space: spaces.Space[Any]) -> list[Leaf]:
+def action_leaves(space: spaces.Space[Any]) -> list[ArraySpace]:
     """The array-valued spaces inside ``space``, in its order."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.values() if isinstance(space, spaces.Dict) else space.spaces
         return [leaf for child in children for leaf in action_leaves(child)]
-    if isinstance(space, Leaf):
+    if isinstance(space, ArraySpace):
         return [space]
     raise TypeError(
         "expected a Box, Discrete, MultiDiscrete or MultiBinary space, or a Dict or Tuple of "
@@ -203,15 +206,6 @@ def action_columns(space: spaces.Space[Any], actions: Any, rows: int) -> list[np
     """A batch of actions as a new array per leaf of ``space``, checked for shape and dtype."""
     pairs = zip(action_leaves(space), _split(space, actions), strict=True)
     return [_cast(leaf, value, (rows, *_shape(leaf))) for leaf, value in pairs]
-
-
-def assemble(space: spaces.Space[Any], values: Iterator[Any]) -> Any:
-    """Put a value per leaf into the dicts and tuples of ``space``."""
-    if isinstance(space, spaces.Dict):
-        return {key: assemble(child, values) for key, child in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(assemble(child, values) for child in space.spaces)
-    return next(values)
 
 
 def _split(space: spaces.Space[Any], value: Any) -> list[Any]:
@@ -230,25 +224,14 @@ def _split(space: spaces.Space[Any], value: Any) -> list[Any]:
     return [value]
 
 
-def _cast(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array, dtype = np.asarray(value), np.dtype(leaf.dtype)
-    if array.size == 0 == math.prod(shape):
+def _cast(leaf: ArraySpace, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    dtype = np.dtype(leaf.dtype)
+    if isinstance(value, list) and not value and shape[:1] == (0,):
         return np.empty(shape, dtype)
-    if array.shape != shape:
-        raise ValueError(f"expected actions of shape {shape} but received {array.shape}")
-    if array.dtype == dtype:
-        return array.copy()
-    if array.dtype.kind not in ("biuf" if dtype.kind == "f" else "biu"):
-        raise TypeError(f"expected actions of dtype {dtype} but received {array.dtype}")
-    cast = array.astype(dtype)
-    if dtype.kind != "f" and (cast != array).any():
-        raise ValueError(
-            f"expected actions that fit {dtype} but received {array[cast != array][0]}"
-        )
-    return cast
+    return np.array(exact_array(value, dtype, shape, "actions"), dtype)
 
 
-def _check_choices(leaf: Leaf, column: np.ndarray) -> None:
+def _check_choices(leaf: ArraySpace, column: np.ndarray) -> None:
     if isinstance(leaf, spaces.Box):
         return
     first = np.asarray(_first_action(leaf), np.int64)
@@ -262,7 +245,7 @@ def _choice_counts(leaf: spaces.Discrete | spaces.MultiDiscrete) -> Any:
     return leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
 
 
-def _first_action(leaf: Leaf) -> Any:
+def _first_action(leaf: ArraySpace) -> Any:
     if isinstance(leaf, spaces.Box):
         return np.clip(np.zeros_like(leaf.low), leaf.low, leaf.high)
     return 0 if isinstance(leaf, spaces.MultiBinary) else leaf.start
@@ -307,9 +290,9 @@ def _ids(entities: Iterable[Hashable]) -> list[Any]:
     return list(entities)
 
 
-def _is_box(leaf: Leaf) -> bool:
+def _is_box(leaf: ArraySpace) -> bool:
     return isinstance(leaf, spaces.Box)
 
 
-def _shape(leaf: Leaf) -> tuple[int, ...]:
+def _shape(leaf: ArraySpace) -> tuple[int, ...]:
     return leaf.shape or ()

@@ -83,7 +83,7 @@ def test_submitted_actions_are_copied_and_array_rows_name_entities():
         ([1], {"continuous": [[0]], "discrete": [[0, 0]]}, ValueError, r"\(1, 2\) but .* \(1, 1\)"),
         ([1], {"continuous": [[0, 0]]}, ValueError, r"discrete .* but received None"),
         ([1], {"continuous": [[0, 0]], "discrete": [[0, 2]]}, ValueError, "but received 2"),
-        ([1], {"continuous": [[0, 0]], "discrete": [[0.5, 0]]}, TypeError, "received float64"),
+        ([1], {"continuous": [[0, 0]], "discrete": [[0.5, 0]]}, ValueError, "but received 0.5"),
         ([1], {"actions": {"move": [[0, 0]]}}, ValueError, r"keys \['move', 'pick'\]"),
         ([1], {"actions": sampled(HYBRID, 2)[0]}, ValueError, r"\(1, 2\) but received \(2, 2\)"),
         ([1], {"actions": {}, "discrete": []}, ValueError, "received both"),
@@ -134,7 +134,7 @@ def test_only_entities_that_need_no_action_may_be_missing():
 
 
 def test_an_action_never_wraps_around_a_narrow_dtype():
-    with pytest.raises(ValueError, match="fit int8 but received 257"):
+    with pytest.raises(ValueError, match="int8 can hold but received 257"):
         stack_actions(MultiDiscrete([3], dtype=np.int8), {"a": [257]}, "a")
 
 
