@@ -1,0 +1,71 @@
+"""Telling the learner of faults: a warning per signature, counts after that, and errors."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from collections import Counter
+
+from envloom.shared.errors import EnvPanic, FaultBudgetError, RemoteTraceback
+from envloom.shared.panic import Panic, explain, is_round, panic_from_plain
+from envloom.shared.text import one_line, printable
+from envloom.shared.wire import Message
+
+logger = logging.getLogger("envloom")
+
+_MAX_SIGNATURES = 1000
+
+
+class Alerts:
+    def __init__(self, on_fault: str) -> None:
+        self._raises = on_fault == "raise"
+        self._counts: Counter[str] = Counter()
+        self.latest: list[Panic] = []  # those that came with the last alerts
+
+    def hear(self, alerts: list[Message]) -> EnvPanic | FaultBudgetError | None:
+        """Log the alerts, and return the error that the call in hand must raise, if any."""
+        error: EnvPanic | FaultBudgetError | None = None
+        self.latest = []
+        for alert in alerts:
+            if "warning" in alert:
+                logger.warning("envloom: %s", alert["warning"])
+                continue
+            panic = panic_from_plain(alert["panic"])
+            self.latest.append(panic)
+            self._log(panic)
+            if alert["streak"] and not isinstance(error, FaultBudgetError):
+                error = FaultBudgetError(
+                    f"env {panic.env_id} has faulted {alert['streak']} times in a row, past "
+                    f"fault_budget, and is retired until the next reset. The last fault:\n"
+                    f"{explain(panic)}",
+                    panic,
+                )
+            elif self._raises and error is None:
+                error = EnvPanic(explain(panic), panic)
+            else:
+                continue
+            error.__cause__ = remote_error(alert["exception"], panic.traceback)
+        return error
+
+    def _log(self, panic: Panic) -> None:
+        known = panic.signature in self._counts or len(self._counts) < _MAX_SIGNATURES
+        signature = panic.signature if known else "past the first 1,000"
+        self._counts[signature] += 1
+        count = self._counts[signature]
+        if count == 1:
+            logger.warning("envloom contained a fault: %s", explain(panic), extra={"panic": panic})
+        elif is_round(count):
+            logger.warning(
+                "envloom: signature %s has now fired %s times: %s",
+                *(signature, f"{count:,}", one_line(panic.message)),
+            )
+
+
+def remote_error(pickled: bytes | None, traceback: str) -> BaseException | None:
+    """An env's own exception with the worker's traceback as its cause, if it can be rebuilt."""
+    try:
+        error = pickle.loads(pickled or b"")
+        error.__cause__ = RemoteTraceback("\n" + printable(traceback))
+    except Exception:
+        return None
+    return error

@@ -1,0 +1,183 @@
+"""The learner's side of the hot path: write a command, ring, and wait for the rings back.
+
+Shared memory holds the truth about what is in flight, and a command reaches all its workers in
+one store. So after a KeyboardInterrupt at any point, ``settle`` can pick up where things stand.
+Workers are numbered from 0 within the lease here, and envs likewise.
+"""
+
+from __future__ import annotations
+
+import pickle
+import select
+from collections.abc import Sequence
+from os import read, write
+from typing import Any
+
+import numpy as np
+
+from envloom.client.connection import Connection
+from envloom.client.frames import Frame, JoinedFrame, SlotFrame
+from envloom.shared import control
+from envloom.shared.buffers import Buffers
+from envloom.shared.control import CALL, NEXT_COMMAND, RESET, RING, STEP, Control
+from envloom.shared.doorbell import Waiter
+from envloom.shared.layout import Layout
+from envloom.shared.mailbox import Mailboxes
+from envloom.shared.options import Options
+from envloom.shared.panic import Panic, panic_from_plain
+from envloom.shared.wire import Message
+
+_MAX_CACHED_FRAMES = 4096
+
+
+class Barrier:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        welcome = connection.welcome
+        spec = pickle.loads(welcome["spec"])
+        self.layout = layout = Layout(spec, Options(**welcome["options"]), welcome["first_env_id"])
+        self._lease = lease = range(*welcome["workers"])
+        control_file, segment, spill, *bells = welcome["fds"]
+        self._control = words = Control.map(control_file, len(layout.shards))
+        self.buffers = buffers = Buffers(layout, segment, spill)
+
+        shards = layout.shards[lease.start : lease.stop]
+        envs = range(shards[0].start, shards[-1].stop)
+        self.env_ids = range(layout.first_env_id + envs.start, layout.first_env_id + envs.stop)
+        self.shards = [range(x.start - envs.start, x.stop - envs.start) for x in shards]
+        self.everyone = range(len(lease))
+        self.server_pid: int = welcome["pid"]
+        self.actions = buffers.actions(envs)
+        self.alerts = words.alerts.data
+        self._requests: Mailboxes = buffers.part("requests", lease)
+        self._replies: Mailboxes = buffers.part("replies", lease)
+        self._commands = words.commands[lease.start : lease.stop]
+        self._command = self._commands.data
+        self._go, self._done_bells = bells[: len(lease)], bells[len(lease) :]
+        self._done = [words.progress[worker, :1].data for worker in lease]
+        self._waits = [
+            (Waiter(bell, done).wait, done)
+            for bell, done in zip(self._done_bells, self._done, strict=True)
+        ]
+        self._by_bell = {bell: worker for worker, bell in enumerate(self._done_bells)}
+        self._poller = select.poll()
+        for bell in self._done_bells:
+            self._poller.register(bell, select.POLLIN)
+        self._frames: dict[tuple[int, int, int], SlotFrame] = {}
+        self.whole = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
+        self._sequence = int(self._commands.max()) // NEXT_COMMAND * NEXT_COMMAND
+
+        # The learner before may have died mid-step, and left its workers in different slots.
+        self.settle(self.everyone)
+        if strays := [w for w in self.everyone if self.slot(w) != self.slot(0)]:
+            self.ask(RESET, dict.fromkeys(strays, []))
+            self.settle(strays)
+
+    def slot(self, worker: int) -> int:
+        """Where the worker's latest command puts its rows."""
+        return self._command[worker] & 1
+
+    def step_everyone(self, slot: int) -> None:
+        """The whole of a synchronous step: ``start`` and ``settle``, without their loops' cost."""
+        self._sequence += NEXT_COMMAND
+        word = self._sequence | STEP | slot
+        self._commands.fill(word)
+        for bell in self._go:
+            write(bell, RING)
+        for wait, done in self._waits:
+            while True:
+                if not wait(word):
+                    raise self.connection.gone()
+                if done[0] == word:
+                    break
+
+    def start(self, operation: int, workers: Sequence[int]) -> None:
+        """Give a command to some idle workers."""
+        self._sequence += NEXT_COMMAND
+        word, flip = self._sequence | operation, operation != CALL
+        self._commands[list(workers)] = [word | (self._command[w] & 1) ^ flip for w in workers]
+        for worker in workers:
+            write(self._go[worker], RING)
+
+    def ask(self, operation: int, requests: dict[int, Any]) -> None:
+        """Give a RESET or a CALL, with each worker's own request."""
+        for worker, request in requests.items():
+            self._requests[worker] = pickle.dumps(request)
+        self.start(operation, list(requests))
+
+    def reply(self, worker: int) -> Any:
+        return pickle.loads(self._replies[worker])
+
+    def is_done(self, worker: int) -> bool:
+        return self._done[worker][0] == self._command[worker]
+
+    def nudge(self, workers: Sequence[int]) -> None:
+        """Ring again, in case an interrupt came between a command and its ring."""
+        for worker in workers:
+            if not self.is_done(worker):
+                write(self._go[worker], RING)
+
+    def settle(self, workers: Sequence[int]) -> None:
+        """Wait until these workers are idle."""
+        self.nudge(workers)
+        for worker in workers:
+            wait, done = self._waits[worker]
+            while done[0] != self._command[worker]:
+                if not wait(self._command[worker]):
+                    raise self.connection.gone()
+        self.finished(0)  # a system call between seeing the words and reading the rows
+
+    def finished(self, timeout: float | None) -> list[int]:
+        """Take the rings that come within ``timeout``, and return the idle ones of the ringers."""
+        workers = []
+        for bell, _ in self._poller.poll(None if timeout is None else max(timeout, 0) * 1000):
+            worker = self._by_bell[bell]
+            if not read(bell, 4096) and (timeout != 0 or not self.is_done(worker)):
+                raise self.connection.gone()
+            if self.is_done(worker):
+                workers.append(worker)
+        return workers
+
+    def write_actions(self, envs: slice | np.ndarray, columns: list[Any]) -> None:
+        for target, column in zip(self.actions, columns, strict=True):
+            if isinstance(target, Mailboxes):
+                for env, data in zip(np.arange(len(target))[envs].tolist(), column, strict=True):
+                    target[env] = data
+            else:
+                target[envs] = column
+
+    def frame(self, workers: Sequence[int]) -> Frame:
+        """The latest rows of some workers, given in rising order. Neighbours share one view."""
+        runs: list[list[int]] = []
+        for worker in workers:
+            slot = self._command[worker] & 1
+            if runs and runs[-1][0] == slot and runs[-1][2] == worker:
+                runs[-1][2] += 1
+            else:
+                runs.append([slot, worker, worker + 1])
+        parts = [self._slot_frame(*run) for run in runs]
+        return parts[0] if len(parts) == 1 else JoinedFrame(parts)
+
+    def _slot_frame(self, slot: int, start: int, stop: int) -> SlotFrame:
+        frame = self._frames.get((slot, start, stop))
+        if frame is None:
+            if len(self._frames) >= _MAX_CACHED_FRAMES:
+                self._frames.clear()
+            frame = SlotFrame(self.buffers, slot, self._lease[start:stop])
+            self._frames[slot, start, stop] = frame
+        return frame
+
+    def worker_pids(self) -> list[int]:
+        return self._control.notices[self._lease.start : self._lease.stop, control.PID].tolist()
+
+    def take_alerts(self) -> list[Message]:
+        return self.connection.request("alerts")["alerts"]
+
+    def panics(self) -> list[Panic]:
+        return list(map(panic_from_plain, self.connection.request("panics")["panics"]))
+
+    def stats(self) -> dict[str, Any]:
+        return self.connection.request("stats")["stats"]
+
+    def close(self) -> None:
+        self.connection.close()

@@ -1,0 +1,130 @@
+"""Where a batch's data is: in an output slot, in several, or in arrays of its own."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envloom.shared.buffers import Buffers
+from envloom.shared.layout import Layout
+from envloom.shared.mailbox import Mailboxes
+
+Parcels = list[tuple[int, bytes]]  # each shard's first env within the frame, and its infos
+INFO_KINDS = ("step_infos", "reset_infos")
+
+
+class Frame(abc.ABC):
+    """Some envs' slot fields, by their names in the layout."""
+
+    def __init__(self, layout: Layout, found: np.ndarray, size: int) -> None:
+        self.layout = layout
+        self.found = found
+        self.size = size
+        self._rows: dict[str, Any] = {}
+
+    @abc.abstractmethod
+    def column(self, name: str) -> Any:
+        """An entry per env: an array, or a sequence of pickles."""
+
+    @abc.abstractmethod
+    def parcels(self, kind: str) -> Parcels: ...
+
+    def rows(self, name: str) -> Any:
+        """An entry per row, which is per agent where there are agents; None if not laid out."""
+        try:
+            return self._rows[name]
+        except KeyError:
+            pass
+        fields, agents = self.layout.slot_fields, len(self.layout.spec.agents)
+        field = fields.get(f"agent.{name}") or fields.get(name)
+        if field is None:
+            return None
+        rows = self.column(field.name)
+        if agents and not field.per_agent:
+            return rows.repeat(agents, axis=0)  # a copy, so not one to keep
+        if agents:
+            rows = rows.reshape(self.size * agents, *rows.shape[2:])
+        self._rows[name] = rows
+        return rows
+
+    def copy(self) -> OwnedFrame:
+        fields = self.layout.slot_fields
+        prefix = "agent." if self.layout.spec.agents else ""
+        ended = np.nonzero(self.column(f"{prefix}terminated") | self.column(f"{prefix}truncated"))
+        columns: dict[str, Any] = {}
+        for name in fields:
+            column = self.column(name)
+            if not isinstance(column, np.ndarray):
+                columns[name] = list(column)
+            elif name.startswith("final_") and column.nbytes > 4096 and fields[name].per_agent:
+                # Most rows mean nothing here, and zeros that are never touched cost no memory.
+                columns[name] = np.zeros(column.shape, column.dtype)
+                columns[name][ended] = column[ended]
+            else:
+                columns[name] = column.copy()
+        parcels = {kind: self.parcels(kind) for kind in INFO_KINDS}
+        return OwnedFrame(self.layout, self.found.copy(), columns, parcels)
+
+
+class SlotFrame(Frame):
+    """Views of neighbouring workers' rows in one slot. It is made once and serves many batches."""
+
+    def __init__(self, buffers: Buffers, slot: int, workers: range) -> None:
+        shards = buffers.layout.shards[workers.start : workers.stop]
+        self._envs = range(shards[0].start, shards[-1].stop)
+        super().__init__(buffers.layout, buffers["found"], len(self._envs))
+        self._buffers, self._slot = buffers, slot
+        self._starts = [shard.start - self._envs.start for shard in shards]
+        self._infos: dict[str, Mailboxes] = {
+            kind: buffers.part(f"{slot}/{kind}", workers) for kind in INFO_KINDS
+        }
+        self._columns: dict[str, Any] = {}
+
+    def column(self, name: str) -> Any:
+        column = self._columns.get(name)
+        if column is None:
+            column = self._columns[name] = self._buffers.part(f"{self._slot}/{name}", self._envs)
+            if self.layout.slot_fields[name].readonly:
+                column.flags.writeable = False
+        return column
+
+    def parcels(self, kind: str) -> Parcels:
+        return [pair for pair in zip(self._starts, self._infos[kind], strict=True) if pair[1]]
+
+
+class JoinedFrame(Frame):
+    """Frames one after another. A field is gathered when it is first read."""
+
+    def __init__(self, parts: Sequence[Frame]) -> None:
+        super().__init__(parts[0].layout, parts[0].found, sum(part.size for part in parts))
+        self._parts = parts
+
+    def column(self, name: str) -> Any:
+        pieces = [part.column(name) for part in self._parts]
+        if isinstance(pieces[0], np.ndarray):
+            return np.concatenate(pieces)
+        return [data for piece in pieces for data in piece]
+
+    def parcels(self, kind: str) -> Parcels:
+        parcels, offset = [], 0
+        for part in self._parts:
+            parcels += [(offset + start, data) for start, data in part.parcels(kind)]
+            offset += part.size
+        return parcels
+
+
+class OwnedFrame(Frame):
+    def __init__(
+        self, layout: Layout, found: np.ndarray, columns: dict[str, Any], infos: dict[str, Parcels]
+    ) -> None:
+        super().__init__(layout, found, len(columns["env_id"]))
+        self.columns, self.infos = columns, infos
+
+    def column(self, name: str) -> Any:
+        return self.columns[name]
+
+    def parcels(self, kind: str) -> Parcels:
+        return self.infos[kind]

@@ -1,0 +1,3 @@
+from envloom.cli import main
+
+main(prog_name="envloom")

@@ -1,0 +1,56 @@
+"""Config files: TOML with the options of ``make``. docs/options.md has the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Any
+
+from envloom.shared.errors import Refused
+from envloom.shared.options import Options, suggestion
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+VERSION = 1
+MAX_CONFIG = 16 << 20
+
+# One file may serve several commands, and each takes the keys that it has flags for.
+_COMMAND_KEYS = ("env", "name", "seconds", "steps", "metrics_port", "metrics_host", "log_format")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG + 1)
+        if len(data) > MAX_CONFIG:
+            raise ValueError(f"it is larger than {MAX_CONFIG:,} bytes")
+        config = tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise Refused(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise Refused(f"{path} is not UTF-8, as TOML must be: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"{path} is not valid TOML: {error}") from None
+    version = config.pop("version", VERSION)
+    if version != VERSION:
+        raise Refused(f"{path}: expected version {VERSION} but received {version!r:.20}")
+    fields = {field.name: field for field in dataclasses.fields(Options)}
+    known = [*fields, *_COMMAND_KEYS]
+    for key, value in config.items():
+        if key not in known:
+            raise Refused(f"{path}: unknown key {key!r:.80}.{suggestion(key, [*known, 'version'])}")
+        if key not in fields:
+            continue
+        if value == "none" and "None" in str(fields[key].type):  # TOML has no null
+            config[key] = None
+        elif key == "report_dir" and isinstance(value, str):
+            config[key] = path.parent / Path(value).expanduser()
+        try:
+            fields[key].metadata["check"](key, config[key])
+        except (TypeError, ValueError) as error:
+            raise Refused(f"{path}: {error}") from None
+    return config

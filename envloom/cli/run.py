@@ -1,0 +1,129 @@
+"""``envloom run``: step an env with random actions, and sum up."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
+from envloom.client.opening import open_private
+from envloom.client.pool import Pool
+from envloom.client.random_policy import RandomPolicy
+from envloom.shared.layout import Phase
+from envloom.shared.text import one_line
+
+_DEMO = {"env": "envloom/Demo-v0", "num_envs": 64, "seed": 0}
+_SECONDS = 3.0
+
+
+@click.command("run")
+@click.option("--seconds", type=click.FloatRange(min=0), help=f"How long. Default: {_SECONDS:g}.")
+@click.option("--steps", type=click.IntRange(min=0), help="How many batches, in place of a time.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@pool_options(without=["batch_size", "copy"])
+def command(**flags: Any) -> None:
+    """Step ENV with random actions, with live progress, and print a summary.
+
+    With no ENV it runs CartPole with one planted segfault, to show how a fault is contained.
+    """
+    arguments = pool_arguments(flags)
+    if not arguments["env"]:
+        arguments = pool_arguments(flags, **_DEMO)
+    launch = launch_of(arguments)
+    steps, seconds = arguments["steps"], arguments["seconds"]
+    if steps is None and seconds is None:
+        seconds = _SECONDS
+    with open_private(launch) as pool, _progress(launch.recipe.name) as show:
+        elapsed = _play(pool, launch.options.seed, steps, seconds, show)
+        summary = pool.stats()
+    summary.update(seconds=elapsed, steps_per_second=summary["env_steps"] / elapsed)
+    if arguments["as_json"]:
+        click.echo(json.dumps(summary, indent=1))
+    else:
+        _print_summary(summary)
+
+
+@contextlib.contextmanager
+def _progress(name: str) -> Any:
+    console = Console(stderr=True)
+    columns = [TextColumn("{task.description}", markup=False), BarColumn()]
+    columns.append(TextColumn("{task.fields[status]}"))
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task(one_line(name, 40), total=1, status="")
+        printed = time.monotonic()
+
+        def show(share: float, status: str) -> None:
+            nonlocal printed
+            progress.update(task, completed=share, status=status)
+            if not console.is_terminal and time.monotonic() - printed >= 1:
+                printed = time.monotonic()
+                click.echo(f"{share:4.0%}  {status}", err=True)
+
+        yield show
+
+
+def _play(
+    pool: Pool,
+    seed: int | None,
+    steps: int | None,
+    seconds: float | None,
+    show: Callable[[float, str], None],
+) -> float:
+    policy = RandomPolicy(pool.single_action_space, seed)
+    resets_by_hand = pool._layout.options.autoreset == "disabled"
+    batch = pool.reset()
+    began = shown = time.perf_counter()
+    taken = rows = 0
+    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the run early, with its summary
+        while True:
+            now = time.perf_counter()
+            limits = ((taken, steps), (now - began, seconds))
+            share = max(done / limit if limit else 1 for done, limit in limits if limit is not None)
+            if share >= 1:
+                break
+            if now - shown >= 0.1:
+                shown = now
+                show(share, f"{rows:,} steps, {rows / (now - began):,.0f} per second")
+            batch = pool.step(policy(batch))
+            taken, rows = taken + 1, rows + batch._frame.size
+            if resets_by_hand:
+                frame = batch._frame
+                ended = np.isin(frame.column("phase"), (Phase.ENDED, Phase.BROKEN))
+                if ended.any():
+                    batch = pool.reset(env_ids=frame.column("env_id")[ended])
+    return time.perf_counter() - began
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    episodes = f"{summary['episodes']:,}"
+    if summary["episodes"]:
+        episodes += f", mean return {summary['mean_return']:,.2f}, mean length {summary['mean_length']:,.1f}"
+    lines = {
+        "env": f"{one_line(summary['env'])}, seed {summary['seed']}",
+        "pool": f"{summary['num_envs']:,} envs on {summary['num_workers']} workers",
+        "steps": f"{summary['env_steps']:,} in {summary['seconds']:.1f} s, "
+        f"{summary['steps_per_second']:,.0f} per second",
+        "episodes": episodes,
+        "faults": f"{summary['panics']:,} contained, {summary['restarts']:,} worker restarts, "
+        f"{summary['collateral']:,} other episodes lost",
+    }
+    table = Table.grid(padding=(0, 2))
+    for label, value in lines.items():
+        table.add_row(Text(label, "bold"), Text(value))
+    Console().print(table)
+    for bug in summary["signatures"][:20]:
+        click.echo(f"\n{bug['count']:,} x {bug['status']}: {one_line(bug['message'])}")
+        if bug["replay"]:
+            click.echo(f"  {bug['replay']}")

@@ -1,0 +1,41 @@
+"""``envloom serve``: become the coordinator of a named pool."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+import click
+
+from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
+from envloom.shared.endpoints import check_name
+from envloom.shared.errors import Refused
+from envloom.shared.launch import server_command, server_environment
+
+
+@click.command("serve")
+@click.option("--name", default="default", show_default=True, help="What learners connect to.")
+@click.option("--metrics-port", type=click.IntRange(0, 65535), help="Serve Prometheus metrics.")
+@click.option("--metrics-host", default="127.0.0.1", show_default=True, help="Where to bind them.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
+@pool_options()
+def command(**flags: Any) -> None:
+    """Serve ENV under a name, until stopped. Learners attach with envloom.connect(NAME)."""
+    arguments = pool_arguments(flags)
+    try:
+        name = check_name(arguments["name"])
+    except ValueError as error:
+        raise Refused(str(error)) from None
+    port = arguments["metrics_port"]
+    launch = dataclasses.replace(
+        launch_of(arguments),
+        name=name,
+        log_format=arguments["log_format"],
+        metrics_address=None if port is None else (arguments["metrics_host"], port),
+    )
+    # The same fresh interpreter as behind `make`, but with this process's id and terminal.
+    launch_file = launch.write()
+    os.set_inheritable(launch_file, True)
+    program = server_command(launch_file)
+    os.execve(program[0], program, server_environment())

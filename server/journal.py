@@ -1,0 +1,93 @@
+"""One shard's journal in shared memory, where it outlives the worker.
+
+Each step of the shard adds an entry to a ring: every env's action, and a digest of the
+observation that it answered. A running env steps whenever its shard does, so its episode is the
+last ``episode_length`` entries. Each env also has two anchors. A reset writes the one that the
+committed rows do not point to, so that publishing a command commits the journal with the rows.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envloom.server.rows import Rows
+from envloom.shared.buffers import Buffers
+from envloom.shared.episode import Episode, Note, digest_weights
+from envloom.shared.layout import Total
+from envloom.shared.mailbox import Mailboxes
+
+
+class NotJournalled(Exception):
+    """The journal does not reach back to the start of the episode. The message says why."""
+
+
+class Journal:
+    def __init__(self, buffers: Buffers, worker: int) -> None:
+        layout = buffers.layout
+        self.size = layout.journal_size
+        self.entries = self.size + 1
+        self._envs = len(layout.shards[worker])
+        self.actions: list[Any] = []
+        self._digests: list[tuple[int, np.ndarray, np.ndarray]] = []
+        if not self.size:
+            return
+        name = f"journal.{worker}"
+        self.anchors: Mailboxes = buffers[f"{name}/anchors"]
+        leaves = range(len(layout.spec.action_leaves))
+        self.actions = [buffers[f"{name}/actions.{k}"] for k in leaves]
+        for k, leaf in enumerate(layout.spec.obs_leaves):
+            if not leaf.opaque:
+                ring = buffers[f"{name}/digests.{k}"]
+                words = buffers[f"0/obs.{k}"][0].nbytes // ring.itemsize
+                self._digests.append((k, ring, digest_weights(words, ring.dtype)))
+
+    def digest_plan(self, obs: list[Any]) -> list[tuple[Any, np.ndarray, np.ndarray]]:
+        """For each array leaf: ``dot(weights, out=ring[entry])`` writes its digests."""
+        plan = []
+        for k, ring, weights in self._digests:
+            words = obs[k].reshape(-1).view(ring.dtype).reshape(len(obs[k]), len(weights))
+            plan.append((words[: ring.shape[1]].dot, weights, ring))
+        return plan
+
+    def record_actions(self, entry: int, actions: list[Any]) -> None:
+        for ring, column in zip(self.actions, actions, strict=False):
+            if isinstance(ring, Mailboxes):
+                for i, data in enumerate(column):
+                    ring[entry * self._envs + i] = data
+            else:
+                ring[entry] = column
+
+    def anchor_of(self, rows: Rows, i: int) -> bytes:
+        if not self.size:
+            raise NotJournalled("the journal is off (journal_size=0)")
+        anchor = self.anchors[2 * i + rows.anchor[i]]
+        if not anchor:
+            raise NotJournalled("the env's state before its reset could not be recorded")
+        return anchor
+
+    def episode(self, rows: Rows, i: int, notes: list[Note], *, in_flight: bool = False) -> Episode:
+        """Env ``i``'s episode up to the committed ``rows``, or with the step after them too."""
+        return self.stretch(
+            rows, self.anchor_of(rows, i), rows.steps_into_episode(i), i, notes, in_flight
+        )
+
+    def stretch(
+        self, rows: Rows, anchor: bytes, steps: int, envs: Any, notes: list[Note], in_flight: bool
+    ) -> Episode:
+        if steps > self.size:
+            raise NotJournalled(
+                f"the episode was longer than the journal ({steps:,} steps; "
+                f"journal_size={self.size})"
+            )
+        now = int(rows.totals[Total.STEPS])
+        entries = np.arange(now - steps, now + in_flight) % self.entries
+        actions = [
+            [ring[int(entry) * self._envs + envs] for entry in entries]
+            if isinstance(ring, Mailboxes)
+            else ring[entries, envs]
+            for ring in self.actions
+        ]
+        digests = [ring[entries, envs] for _, ring, _ in self._digests]
+        return Episode(anchor, len(entries), actions, digests, notes)

@@ -1,0 +1,78 @@
+"""The server process's entry point, for a private server and a named one alike."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import logging
+import os
+import resource
+import sys
+from typing import NoReturn
+
+from setproctitle import setproctitle
+
+from envloom.server.builder import enter_recipe
+from envloom.server.coordinator import Coordinator, adopt_owner
+from envloom.server.logs import configure_logging
+from envloom.shared import errors, kernel
+from envloom.shared.endpoints import Listener
+from envloom.shared.launch import Launch
+
+logger = logging.getLogger("envloom.server")
+
+
+def main(launch_file: int) -> NoReturn:
+    launch = Launch.read(launch_file).settled()
+    owner = adopt_owner(launch)
+    launch = dataclasses.replace(launch, name=launch.name or f"private-{os.getpid()}")
+    setproctitle(f"envloom coordinator [{launch.name}]")
+    configure_logging(launch.log_format, private=owner is not None)
+    _prepare_process(launch)
+    status, coordinator = 0, None
+    try:
+        listener = _listen(launch, required=owner is None)
+        coordinator = Coordinator(launch, listener, owner)
+        coordinator.run(on_start=lambda: _announce(launch))
+    except (errors.EnvloomError, OSError) as error:
+        if isinstance(error, OSError) and not isinstance(error, errors.EnvloomError):
+            error = errors.StartError(f"the server failed: {error}")
+        if owner is None:
+            logger.error("%s", error)
+        elif coordinator is None:
+            owner.channel.send(errors.to_message(error))
+        status = 1
+    logging.shutdown()
+    os._exit(status)  # the interpreter's own teardown would only keep the learner waiting
+
+
+def _prepare_process(launch: Launch) -> None:
+    enter_recipe(launch.recipe)
+    kernel.adopt_orphans()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # so that an env's last words are shown
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 512 + 12 * (launch.options.num_workers or 1)
+    if soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+
+
+def _listen(launch: Launch, *, required: bool) -> Listener | None:
+    try:
+        return Listener(launch.name or "")
+    except (errors.Refused, OSError):
+        if required:
+            raise
+        return None  # a private pool needs its socket only to be watched
+
+
+def _announce(launch: Launch) -> None:
+    options = launch.options
+    logger.info(
+        "serving %r as %r: %d envs on %d workers, seed %d. Attach with envloom.connect(%r).",
+        launch.recipe.name, launch.name, options.num_envs, options.num_workers, options.seed,
+        launch.name,
+    )  # fmt: skip

@@ -1,0 +1,76 @@
+"""The errors that envloom raises. A wrong argument is a plain ValueError or TypeError."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from envloom.shared.panic import Panic
+
+
+class EnvloomError(Exception):
+    """The base of envloom's own errors."""
+
+
+class _FaultError(EnvloomError):
+    def __init__(self, message: str, panic: Panic) -> None:
+        super().__init__(message)
+        self.panic = panic
+        self.batch: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.panic)
+
+
+class EnvPanic(_FaultError):
+    """An env faulted under ``on_fault="raise"``. The pool stays usable.
+
+    ``panic`` is the fault's record, ``batch`` is what the call would have returned, and
+    ``__cause__`` is the env's own exception where it could be pickled.
+    """
+
+
+class FaultBudgetError(_FaultError):
+    """One env faulted more than ``fault_budget`` times in a row, and is retired until a reset.
+
+    It has ``panic``, ``batch`` and ``__cause__`` as :class:`EnvPanic` does.
+    """
+
+
+class ServerGone(EnvloomError, ConnectionError):
+    """The server has stopped or died, or none runs under that name."""
+
+
+class SpecMismatch(EnvloomError, ValueError):
+    """Two sides, or two envs of one pool, disagree on the protocol or the spaces."""
+
+
+class StaleBatch(EnvloomError):
+    """A batch was read after its slot in shared memory was reused."""
+
+
+class StartError(EnvloomError, RuntimeError):
+    """The pool could not start."""
+
+
+class Refused(EnvloomError, ValueError):
+    """The server turned down an env, an option or a request."""
+
+
+class UsageError(EnvloomError, RuntimeError):
+    """A call came at the wrong time, such as a step before a reset."""
+
+
+class RemoteTraceback(Exception):
+    """Carries a worker's traceback as the cause of an error raised in the learner."""
+
+
+_BY_NAME = {kind.__name__: kind for kind in (ServerGone, SpecMismatch, StartError, Refused)}
+
+
+def to_message(error: EnvloomError) -> dict[str, Any]:
+    return {"type": "error", "kind": type(error).__name__, "message": str(error)}
+
+
+def from_message(message: dict[str, Any]) -> EnvloomError:
+    return _BY_NAME.get(message.get("kind", ""), EnvloomError)(message.get("message", ""))

@@ -1,0 +1,123 @@
+"""The calls that only Linux has, each with a POSIX fallback. The fallbacks are untested."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import signal
+import socket
+import struct
+import sys
+import tempfile
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+libc = ctypes.CDLL(None, use_errno=True)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if LINUX else list(range(os.cpu_count() or 1))
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may run on, or fewer if a cgroup quota says so."""
+    limits = [len(allowed_cores())]
+    own = next((x[3:] for x in _read("/proc/self/cgroup").splitlines() if x.startswith("0::")), "/")
+    quotas = [_read(cgroups / f"./{f}" / "cpu.max") for f in (Path(own), *Path(own).parents)]
+    quotas.append(" ".join(_read(cgroups / f"cpu/cpu.cfs_{n}_us") for n in ("quota", "period")))
+    for text in quotas:
+        words = text.split()
+        if len(words) == 2 and words[0].isdigit():
+            limits.append(math.ceil(int(words[0]) / int(words[1])))
+    return max(1, min(limits))
+
+
+def run_on(cores: list[int]) -> None:
+    if LINUX:
+        with contextlib.suppress(OSError):  # the cpuset may have shrunk
+            os.sched_setaffinity(0, cores)
+
+
+def counter_pair() -> tuple[int, int]:
+    """The read and write ends of the cheapest thing that one process can wake another with."""
+    if not LINUX:
+        return os.pipe()
+    counter = os.eventfd(0)
+    return counter, os.dup(counter)
+
+
+def scratch_file(name: str) -> int:
+    """A sparse file with no name, which ends with its last descriptor."""
+    if LINUX:
+        descriptor = os.memfd_create(name)
+        os.fchmod(descriptor, 0o600)
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Take the pages now: a sparse segment in a full /dev/shm would end in SIGBUS later."""
+    if LINUX:
+        os.posix_fallocate(descriptor, 0, size)
+
+
+def watch_process(pid: int) -> int | None:
+    """A descriptor that turns readable when ``pid`` ends, if this kernel has such a thing."""
+    try:
+        return os.pidfd_open(pid)
+    except (AttributeError, OSError):
+        return None
+
+
+def die_with_parent(enabled: bool = True) -> None:
+    if LINUX:
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    if LINUX:
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def own_children() -> list[int]:
+    tasks = Path("/proc/self/task").glob("*/children")
+    return [int(pid) for task in tasks for pid in _read(task).split()]
+
+
+def peer_of(connection: socket.socket) -> tuple[int | None, int]:
+    """The pid and uid at the other end. Without them, the socket's 0700 folder is the guard."""
+    if not LINUX:
+        return None, os.geteuid()
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid or None, uid
+
+
+def short_path(folder_descriptor: int, folder: Path, name: str) -> str:
+    """A path to ``folder/name`` that fits the 108 bytes of a socket address."""
+    return f"/proc/self/fd/{folder_descriptor}/{name}" if LINUX else str(folder / name)
+
+
+def is_stopped(pid: int) -> bool:
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1] == ["T"]
+
+
+def private_memory(pid: int) -> int:
+    """Resident bytes that are neither mapped files nor shared segments; 0 if unknown."""
+    pages = _read(f"/proc/{pid}/statm").split()
+    return (int(pages[1]) - int(pages[2])) * _PAGE if pages else 0
+
+
+def _read(path: str | Path) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""

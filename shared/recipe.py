@@ -1,0 +1,100 @@
+"""How to build the envs, in a form that travels to the server and into panic reports."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import gymnasium
+
+from envloom.shared.options import Options
+
+MAX_RECIPE = 1 << 29
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """``makers`` and ``kwargs`` hold one pickle for all envs, or one for each."""
+
+    name: str  # the id, or a label for the callables
+    makers: list[bytes]  # empty for an id
+    kwargs: list[bytes]
+    wrappers: bytes
+    registrations: dict[str, bytes]
+    path: list[str]
+    cwd: str
+
+    @classmethod
+    def of(cls, env: Any, options: Options) -> Recipe:
+        makers = [] if isinstance(env, str) else env if isinstance(env, Sequence) else [env]
+        if not all(map(callable, makers)) or not (makers or isinstance(env, str)):
+            raise TypeError(
+                "env: expected a Gymnasium id, 'module:callable', a callable or a list of "
+                f"callables but received {env!r:.200}"
+            )
+        kwargs = options.env_kwargs or {}
+        recipe = cls(
+            name=env if isinstance(env, str) else _label(makers[0]),
+            makers=_pickles(makers, "env"),
+            kwargs=_pickles(kwargs if isinstance(kwargs, list) else [kwargs], "env_kwargs"),
+            wrappers=_pickles([list(options.wrappers)], "wrappers")[0],
+            registrations=_registrations(env if isinstance(env, str) else None),
+            path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+            cwd=os.getcwd(),
+        )
+        size = sum(map(len, [*recipe.makers, *recipe.kwargs, recipe.wrappers]))
+        if size > MAX_RECIPE:
+            raise ValueError(
+                f"env: expected at most {MAX_RECIPE:,} bytes when pickled but received {size:,}. "
+                "Load large data in the env's constructor."
+            )
+        return recipe
+
+    def only(self, envs: range) -> Recipe:
+        """The recipe for some of the envs, numbered from 0."""
+
+        def cut(pickles: list[bytes]) -> list[bytes]:
+            return pickles[envs.start : envs.stop] if len(pickles) > 1 else pickles
+
+        return dataclasses.replace(self, makers=cut(self.makers), kwargs=cut(self.kwargs))
+
+    def plain(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def _label(maker: Any) -> str:
+    maker = getattr(maker, "func", maker)  # of a functools.partial
+    return str(getattr(maker, "__qualname__", type(maker).__name__))
+
+
+def _pickles(values: Sequence[Any], what: str) -> list[bytes]:
+    distinct = {id(value): value for value in values}
+    try:
+        pickles = {key: cloudpickle.dumps(value) for key, value in distinct.items()}
+    except Exception as error:
+        raise TypeError(
+            f"{what} cannot be sent to the workers: {error}. Create locks, files and "
+            "connections inside the env's constructor."
+        ) from error
+    return [pickles[id(value)] for value in values]
+
+
+def _registrations(env_id: str | None) -> dict[str, bytes]:
+    """The learner's Gymnasium registry: a callable, or an env inside an env, may use any of it."""
+    found = {}
+    for name, spec in list(gymnasium.registry.items()):
+        if name == env_id:
+            found[name] = _pickles([spec], f"the registration of {name}")[0]
+        else:
+            with contextlib.suppress(Exception):  # it matters only if an env asks for it
+                found[name] = (pickle if isinstance(spec.entry_point, str) else cloudpickle).dumps(
+                    spec
+                )
+    return found
