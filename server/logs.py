@@ -26,7 +26,8 @@ class _JsonFormatter(logging.Formatter):
         }
         if panic := getattr(record, "panic", None):
             entry["panic"] = panic_to_plain(panic)
-        return json.dumps(entry)
+        # JSON has no NaN, and an action may: a strict parser would drop the whole record.
+        return json.dumps(json.loads(json.dumps(entry, default=repr), parse_constant=str))
 
 
 def configure_logging(log_format: str, *, private: bool) -> None:

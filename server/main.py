@@ -33,6 +33,7 @@ def main(launch_file: int) -> NoReturn:
     status, coordinator = 0, None
     try:
         listener = _listen(launch, required=owner is None)
+        _export_metrics(launch, listener)
         coordinator = Coordinator(launch, listener, owner)
         coordinator.run(on_start=lambda: _announce(launch))
     except (errors.EnvloomError, OSError) as error:
@@ -67,6 +68,19 @@ def _listen(launch: Launch, *, required: bool) -> Listener | None:
         if required:
             raise
         return None  # a private pool needs its socket only to be watched
+
+
+def _export_metrics(launch: Launch, listener: Listener | None) -> None:
+    if launch.metrics_address is None or listener is None:
+        return
+    from envloom.server.metrics import start_exporter  # most servers never need it
+
+    host, port = launch.metrics_address
+    try:
+        start_exporter(launch.name or "", (host, port))
+    except BaseException:
+        listener.close()
+        raise
 
 
 def _announce(launch: Launch) -> None:

@@ -37,6 +37,7 @@ def snapshot(crew: Crew, log: PanicLog, workers: range) -> dict[str, Any]:
                 "count": bug.count,
                 "status": bug.first.code.name,
                 "message": bug.first.message[:200],
+                "last_time": bug.latest.time,
                 "replay": replay_command(bug.first),
             }
             for signature, bug in log.bugs.items()

@@ -1,0 +1,169 @@
+"""How ``envloom top`` draws a view. Every cell is ``Text``, so users' words are never markup."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from envloom.shared.text import one_line
+
+HISTORY = 30  # rates in the sparkline
+_LEVELS = "▁▂▃▄▅▆▇█"
+_BAR = 16
+_FIXED_LINES = 12  # the summary, and each table's heading with the gap above it
+
+View = dict[str, Any]
+
+
+def dashboard(view: View, rates: Sequence[float] = (), height: int | None = None) -> RenderableType:
+    """``view`` is from ``Watcher.watch``. To fit ``height``, the least busy rows are left out."""
+    workers = view["workers"]
+    bugs = sorted(view["signatures"], key=lambda bug: -bug["count"])
+    parts = [_summary(view, rates)]
+    worker_rows, bug_rows = len(workers), len(bugs)
+    if height is not None:
+        room = max(height - _FIXED_LINES - len(view["slowest_envs"]), 4)
+        bug_rows = min(bug_rows, max(room - worker_rows, room // 3, 2))
+        worker_rows = min(worker_rows, room - bug_rows)
+    if worker_rows < len(workers):
+        workers = sorted(workers, key=lambda worker: -worker["load"])
+    parts += _section(_workers, workers, worker_rows, "workers")
+    parts += _section(_slowest, view["slowest_envs"], len(view["slowest_envs"]), "envs")
+    parts += _section(_panics, bugs, bug_rows, "signatures")
+    return Group(*parts)
+
+
+def columns(*headings: str) -> Table:
+    """A plain table. A heading that starts with ">" has its column set to the right."""
+    table = Table(box=None, pad_edge=False, header_style="bold cyan")
+    for heading in headings:
+        side: Any = "right" if heading.startswith(">") else "left"
+        table.add_column(heading.lstrip(">"), justify=side, no_wrap=True)
+    return table
+
+
+def duration(seconds: float | None) -> str:
+    """A time from microseconds to days, in the unit that suits it."""
+    if seconds is None:
+        return "-"
+    units = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"), (1e-6, "us"))
+    size, unit = next((each for each in units if seconds >= each[0]), units[-1])
+    return f"{seconds / size:.{1 if seconds / size < 100 else 0}f} {unit}"
+
+
+def _section(draw: Any, rows: list[View], room: int, noun: str) -> list[RenderableType]:
+    if not rows:
+        return []
+    if len(rows) <= room:
+        return [Text(), draw(rows)]
+    more = Text(f"and {len(rows) - room + 1:,} more {noun}", "dim")
+    return [Text(), draw(rows[: room - 1]), more]
+
+
+def _summary(view: View, rates: Sequence[float]) -> RenderableType:
+    learners = len(view["learners"])
+    speed = Text.assemble((f"{view['steps_per_second']:,.0f}", "bold green"), " steps/s  ")
+    speed.append(_sparkline(rates), "green")
+    speed.append(f"{view['env_steps']:,} in all")
+    faults = Text.assemble(
+        (f"{view['panics']:,} contained", "bold red" if view["panics"] else ""),
+        f", {_count(view['restarts'], 'worker restart')}, {_count(view['recycles'], 'recycle')}, "
+        f"{_count(view['collateral'], 'other episode')} lost",
+    )
+    lines = {
+        view["name"]: Text(
+            f"{one_line(view['env'], 60)}, {_count(view['num_envs'], 'env')} on "
+            f"{_count(view['num_workers'], 'worker')}, {_count(learners, 'learner')}, "
+            f"up {duration(view['uptime_seconds'])}"
+        ),
+        "speed": speed,
+        "bottleneck": _bottleneck(view),
+        "episodes": Text(_episodes(view)),
+        "faults": faults,
+    }
+    width = max(map(len, lines)) + 2
+    return Group(*(_line(Text(label.ljust(width), "bold cyan"), x) for label, x in lines.items()))
+
+
+def _line(*parts: Text) -> Text:
+    return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _sparkline(rates: Sequence[float]) -> str:
+    peak = max(rates, default=0)
+    if peak <= 0:
+        return ""
+    return (
+        "".join(_LEVELS[round(max(rate, 0) / peak * (len(_LEVELS) - 1))] for rate in rates) + "  "
+    )
+
+
+def _bottleneck(view: View) -> Text:
+    if view["bottleneck"] is None:
+        return Text("none: no learner is attached")
+    verdict = {"envs": "the envs", "learner": "the learner", "both": "both"}[view["bottleneck"]]
+    share = view["env_share"]
+    detail = f": {share:.0%} of the time in the envs, {1 - share:.0%} waiting for actions"
+    return Text.assemble((verdict, "bold yellow"), detail)
+
+
+def _episodes(view: View) -> str:
+    text = f"{view['episodes']:,}"
+    if view["episodes"]:
+        text += f", mean return {view['mean_return']:,.2f}"
+    if view["recent_return"] is not None:
+        text += f"; lately {view['recent_return']:,.2f} in {view['recent_length']:,.0f} steps"
+    return text
+
+
+def _workers(workers: list[View]) -> Table:
+    table = columns(">worker", ">pid", ">envs", "load", ">memory", ">step p50", ">p90", ">p99")
+    for worker in workers:
+        table.add_row(
+            *(Text(str(worker[key])) for key in ("worker", "pid", "num_envs")),
+            _bar(worker["load"], "green"),
+            Text(f"{worker['memory_bytes'] / 1e6:,.0f} MB"),
+            *(Text(duration(seconds)) for seconds in worker["step_seconds"].values()),
+        )
+    return table
+
+
+def _slowest(envs: list[View]) -> Table:
+    table = columns(">slowest env", ">worker", "its worker's time", ">per step")
+    for env in envs:
+        table.add_row(
+            Text(str(env["env_id"])),
+            Text(str(env["worker"])),
+            _bar(env["share"], "yellow"),
+            Text(duration(env["seconds_per_step"])),
+        )
+    return table
+
+
+def _panics(bugs: list[View]) -> Table:
+    table = columns(">panics", "signature", "status", ">last seen")
+    table.add_column("message", no_wrap=True, ratio=1)  # the one that gives way
+    table.expand = True
+    for bug in bugs:
+        table.add_row(
+            Text(f"{bug['count']:,}"),
+            Text(bug["signature"]),
+            Text(bug["status"], "red"),
+            Text(f"{duration(max(time.time() - bug['last_time'], 0))} ago"),
+            Text(one_line(bug["message"])),
+        )
+    return table
+
+
+def _bar(share: float, colour: str) -> Text:
+    filled = round(share * _BAR)
+    return Text.assemble(("█" * filled, colour), ("·" * (_BAR - filled), "dim"), f" {share:4.0%}")
