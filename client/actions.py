@@ -22,7 +22,9 @@ def is_action_map(spec: Spec, actions: Any) -> bool:
     if not isinstance(actions, Mapping):
         return False
     space = spec.action_space
-    if isinstance(space, spaces.Dict) and any(key in space.spaces for key in actions):
+    if isinstance(space, spaces.Dict) and (
+        not space.spaces or any(key in space.spaces for key in actions)
+    ):
         return False
     return not any(isinstance(key, str) for key in actions)
 
@@ -40,13 +42,16 @@ def action_columns(spec: Spec, actions: Any, envs: int) -> list[Any]:
     rows = envs * (len(spec.agents) or 1)
     # A list of dicts can only be one action per env. A list for a Tuple space is its parts.
     per_env = isinstance(spec.action_space, spaces.Dict) and isinstance(actions, (list, tuple))
-    if isinstance(spec.action_space, spaces.Tuple) and hasattr(actions, "__len__"):
-        if len(actions) != len(spec.action_space):
-            raise ValueError(
-                f"actions: expected a tuple of {len(spec.action_space)} batched parts but received "
-                f"{len(actions)}"
-            )
-    columns = []
+    parts = len(spec.action_space) if isinstance(spec.action_space, spaces.Tuple) else None
+    if parts is not None and hasattr(actions, "__len__") and len(actions) != parts:
+        raise ValueError(
+            f"actions: expected a tuple of {parts} batched parts but received {len(actions)}"
+        )
+    if isinstance(spec.action_space, spaces.Dict) and isinstance(actions, Mapping):
+        known = list(spec.action_space.spaces)
+        if len(actions) > len(known):
+            raise ValueError(f"actions: expected the keys {known} but received {list(actions)}")
+    columns: list[Any] = []
     for leaf in spec.action_leaves:
         if per_env:
             value = [leaf.pick(action, "action") for action in actions]

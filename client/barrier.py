@@ -70,7 +70,7 @@ class Barrier:
         # The learner before may have died mid-step, and left its workers in different slots.
         self.settle(self.everyone)
         if strays := [w for w in self.everyone if self.slot(w) != self.slot(0)]:
-            self.ask(RESET, dict.fromkeys(strays, []))
+            self.ask(RESET, dict.fromkeys(strays, ()))
             self.settle(strays)
 
     def slot(self, worker: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, overload
 
 import numpy as np
@@ -44,11 +44,12 @@ class Batch:
     the next decision. ``rewards``, the flags and the episode's totals describe the step just taken.
     """
 
-    __slots__ = ("_decoded", "_frame")
+    __slots__ = ("_decoded", "_fences", "_frame")
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
         self._decoded: dict[str, Any] = {}
+        self._fences: tuple[Callable[[], None], ...] = ()  # copies to a GPU that read the slot
 
     rewards: np.ndarray = _field("rewards", "float32: the reward of the seat that acted.")
     terminated: np.ndarray = _field("terminated", "bool: the episode reached a terminal state.")
@@ -93,7 +94,7 @@ class Batch:
 
     @property
     def mask_bits(self) -> Any:
-        """uint64 ``[n, words]``, under ``mask_format="bits"``: bit j of word k is action 64k + j."""
+        """uint64 ``[n, words]``, under ``mask_format="bits"``: word k, bit j is action 64k + j."""
         return self._frame.rows("mask_bits") if self._mask_format == "bits" else None
 
     @property
@@ -137,9 +138,11 @@ class Batch:
         """The row's events since the batch before, as the seat to act may see them."""
         env, agent = self._locate(row)
         frame = self._frame
-        data = frame.column("events")[env] if frame.layout.options.event_capacity else b""
-        if not data:
-            return []
+        capacity = frame.layout.options.event_capacity
+        data = frame.column("events")[env] if capacity else b""
+        if not data:  # an engine has only codes, and has redacted them itself
+            codes = self.event_codes[row, : self.event_counts[row]] if capacity else ()
+            return [Event("engine", int(code)) for code in codes]
         return seen_by(pickle.loads(data), int(self.actor[row]) if agent is None else agent)
 
     def copy(self) -> Batch:
@@ -170,6 +173,11 @@ class Batch:
         options = self._frame.layout.options
         shown = self._frame.found[Found.MASKS] and options.layout != "minimal_nomask"
         return options.mask_format if shown else None
+
+    def _expire(self) -> None:
+        for wait in self._fences:
+            wait()
+        self._frame = STALE
 
     def _dense_masks(self) -> Any:
         return self._frame.rows("masks") if self._mask_format else None

@@ -45,6 +45,7 @@ class Connection:
                     server_command(launch_file),
                     env=server_environment(),
                     stdin=subprocess.DEVNULL,
+                    stdout=2 if launch.prints_to_stderr else None,
                     pass_fds=(launch_file, theirs.fileno()),
                     start_new_session=True,  # Ctrl-C is for the learner alone
                 )
@@ -97,7 +98,7 @@ class Connection:
         original = os.getpid() == self._pid
         greeted = self.welcome.get("type") == "welcome"
         try:
-            if original and greeted:
+            if original and greeted and range(*self.welcome["workers"]):
                 with contextlib.suppress(errors.EnvloomError, OSError):
                     self.request("stop" if self._server else "release", _EXIT_SECONDS)
             if original and self._server:

@@ -46,6 +46,8 @@ def connect(
         num_envs = integer(1, MAX_ENVS)("num_envs", num_envs)
     if spec_hash is not None:
         spec_hash = integer(0, (1 << 64) - 1)("spec_hash", spec_hash)
+    if copy is not None:
+        copy = Options(copy=copy).copy
     connection = Connection.to_named(name, "learner", num_envs=num_envs, spec_hash=spec_hash)
     return _open(connection, batch_size, copy)
 

@@ -18,7 +18,7 @@ from envloom.client import selection
 from envloom.client.actions import action_columns, from_action_map, is_action_map
 from envloom.client.alerts import Alerts, remote_error
 from envloom.client.barrier import Barrier
-from envloom.client.batch import STALE, Batch
+from envloom.client.batch import Batch
 from envloom.client.frames import Frame
 from envloom.shared.control import CALL, RESET, STEP, Call, Start
 from envloom.shared.errors import EnvloomError, ServerGone, UsageError
@@ -133,8 +133,12 @@ class Pool:
         """
         column = self._plain_actions
         if not self._clear:
-            self.send(actions)
-            return self.recv()
+            try:
+                self.send(actions)
+                return self.recv()
+            except KeyboardInterrupt:
+                self._clear, self._interrupted = False, True
+                raise
         if (
             type(actions) is np.ndarray
             and actions.dtype is column.dtype
@@ -147,7 +151,7 @@ class Pool:
         slot = 1 - barrier.slot(0)
         handed_out = self._handed_out[slot]
         if handed_out:
-            handed_out[0]._frame = STALE
+            handed_out[0]._expire()
         self._clear, self._interrupted = False, True
         try:
             barrier.step_everyone(slot)
@@ -171,9 +175,9 @@ class Pool:
             raise UsageError("call reset() before the first step")
         barrier, owed = self._barrier, self._owed
         workers, envs = self._addressees(env_ids)
-        if owed and any(worker in owed for worker in workers):
-            if not (self._in_step and self._interrupted):
-                raise UsageError("these envs are still stepping: call recv() before the next send")
+        dropped = self._in_step and self._interrupted  # its caller never got to see that step
+        if not dropped and any(worker in owed for worker in workers):
+            raise UsageError("these envs are still stepping: call recv() before the next send")
         if self._layout.options.autoreset == "disabled":
             self._refuse_ended(workers)
         self._write_actions(actions, np.array(envs), [self._env_ids[env] for env in envs])
@@ -200,11 +204,10 @@ class Pool:
                 remaining = None if deadline is None else min(deadline - time.monotonic(), 86_400)
                 for worker in barrier.finished(remaining):
                     if owed.get(worker) is False:
-                        del owed[worker]
-                        owed[worker] = True  # to the back of the queue, so that none starves
+                        owed[worker] = True
                 expired = remaining is not None and remaining <= 0
-            for worker in workers or ():
-                del owed[worker]
+            if workers:  # in one store, which an interrupt cannot split
+                self._owed = {w: ready for w, ready in owed.items() if w not in workers}
         if workers is None:
             raise TimeoutError(f"no batch was ready within {timeout} seconds")
         return self._deliver(sorted(workers))
@@ -272,6 +275,9 @@ class Pool:
     def close(self) -> None:
         """Stop a private server, or leave a named one. Batches and views stay readable."""
         self._refusal, self._clear = self._refusal or "the pool is closed", False
+        for batches in self._handed_out:  # the next learner of a lease overwrites the slots
+            for wait in [fence for batch in batches.values() for fence in batch._fences]:
+                wait()
         self._close()
         self._handed_out, self._plain_actions = [{}, {}], _NO_ARRAY
         with contextlib.suppress(AttributeError):
@@ -318,7 +324,7 @@ class Pool:
         self._owed = {worker: self._barrier.is_done(worker) for worker in self._owed}
 
     def _first_ready(self) -> list[int] | None:
-        """The longest-ready workers that fill a batch, or all that owe one if they do not."""
+        """Enough ready workers for a batch, or all that are owed. Oldest first, so none starves."""
         shards, workers, size = self._barrier.shards, [], 0
         for worker, ready in self._owed.items():
             if ready:
@@ -364,7 +370,7 @@ class Pool:
         for worker in workers:
             batch = self._handed_out[1 - self._barrier.slot(worker)].pop(worker, None)
             if batch is not None:
-                batch._frame = STALE
+                batch._expire()
 
     def _deliver(self, workers: Sequence[int]) -> Batch:
         barrier = self._barrier

@@ -31,7 +31,9 @@ def positions(env_ids: Any, own: range) -> list[int]:
 
 def starts(seed: Any, env_ids: list[int], seeding: str, first_seed: int | None) -> list[Start]:
     """``first_seed`` is the pool's own, for envs that have never been reset."""
-    if isinstance(seed, (list, tuple, np.ndarray)):
+    if isinstance(seed, np.ndarray):
+        seed = seed.tolist()
+    if isinstance(seed, (list, tuple)):
         if len(seed) != len(env_ids):
             raise ValueError(f"seed: expected {len(env_ids)} seeds but received {len(seed)}")
         given = [None if each is None else _check_seed("seed", each) for each in seed]

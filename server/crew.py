@@ -87,6 +87,7 @@ class Crew:
         self.buffer_files: list[int] = []
         self.started = False
         self._dismissed = False
+        self._bystanders = kernel.own_children()  # such as the metrics exporter
         self._template: Channel | None = None
         self._template_pid = 0
         self._template_began = 0.0
@@ -282,7 +283,7 @@ class Crew:
         template.kill_group(self._template_pid)
         code = os.waitstatus_to_exitcode(os.waitpid(self._template_pid, 0)[1])
         self._template_pid = 0
-        template.end_children()
+        template.end_children(spared=self._bystanders.__contains__)
         if not (self.started or self._dismissed):
             name = self._launch.recipe.name
             raise errors.StartError(f"loading {name!r} failed: {_ending(code)}")

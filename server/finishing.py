@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from envloom.server.rows import Rows
 from envloom.shared.fingerprints import hash_bytes
-from envloom.shared.layout import Found, Layout, Total
+from envloom.shared.layout import Found, Layout, Phase, Total
 from envloom.shared.masks import pack_bits
 
 Finisher = Callable[[Rows], None]
@@ -34,18 +35,20 @@ def fingerprints_due(layout: Layout, out: Rows) -> bool:
 
 
 def _narrow(out: Rows) -> None:
-    ended = np.flatnonzero(out.fields["terminated"] | out.fields["truncated"])
-    for name, narrow in out.fields.items():
-        if "obs_i16." not in name:
+    """Only the rows that this command wrote, so that no overflow is counted twice."""
+    fields = out.fields
+    prefix = "agent." if "needs_action" in fields else ""
+    ended = np.nonzero((fields[f"{prefix}terminated"] | fields[f"{prefix}truncated"]) & out.is_step)
+    written = slice(None) if out.is_step else np.flatnonzero(fields["phase"] == Phase.FRESH)
+    for name, narrow in fields.items():
+        if not name.startswith(("obs_i16.", "final_obs_i16.")):
             continue
-        final = name.startswith("final_")
-        rows = ended if final and "needs_action" not in out.fields else slice(None)
-        wide = out.fields[name.replace("_i16", "")][rows]
+        rows: Any = ended if name.startswith("final_") else written
+        wide = fields[name.replace("_i16", "")][rows]
         if wide.size and (int(wide.max()) > _I16.max or int(wide.min()) < _I16.min):
             limits = np.iinfo(wide.dtype)
             clamped = np.clip(wide, max(_I16.min, limits.min), min(_I16.max, limits.max))
-            if not final or isinstance(rows, np.ndarray):
-                out.totals[Total.I16_OVERFLOWS] += np.count_nonzero(clamped != wide)
+            out.totals[Total.I16_OVERFLOWS] += np.count_nonzero(clamped != wide)
             wide = clamped
         narrow[rows] = wide
 

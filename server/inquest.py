@@ -19,8 +19,9 @@ from envloom.server.stacks import Cause
 from envloom.shared.buffers import Buffers
 from envloom.shared.control import WHOLE_SHARD, Control, Stage, read_mark
 from envloom.shared.episode import Episode
+from envloom.shared.errors import ServerGone
 from envloom.shared.launch import Launch
-from envloom.shared.layout import Phase, Total
+from envloom.shared.layout import Total
 from envloom.shared.mailbox import Mailboxes
 from envloom.shared.panic import NO_ENV, Panic
 from envloom.shared.reports import Report
@@ -71,7 +72,12 @@ class Inquest:
         fault = recovery.blame(marker, in_flight=self._control.in_flight(worker), hung_at=hung_at)
         if fault.stage in (Stage.BUILD, Stage.RESTORE):
             self._case(worker).set_back(read_mark(marker)[1], outside=outside)
-        if fault.index is not None:
+        if fault.stage == Stage.IDLE and not outside and self._control.in_flight(worker):
+            case = self._case(worker)
+            case.unexplained_death(len(self._layout.shards[worker]))
+            if case.unexplained > recovery.DEATHS_WITHOUT_PROGRESS:
+                raise ServerGone(f"worker {worker} dies on every attempt: {cause.message}")
+        if fault.env is not None:
             self.record(worker, fault, cause)
             return
         self._unblamed += 1
@@ -81,10 +87,10 @@ class Inquest:
 
     def record(self, worker: int, fault: Blame, cause: Cause) -> bool:
         """Record a fault that a row will show. True if its env must retire."""
-        assert fault.index is not None
+        assert fault.env is not None
         self.notes.settle(worker, None)
-        whole = fault.index == WHOLE_SHARD
-        i = 0 if whole else fault.index
+        whole = fault.env == WHOLE_SHARD
+        i = 0 if whole else fault.env
         shard, options = self._layout.shards[worker], self._layout.options
         command = int(self._control.commands[worker])
         in_reset = fault.stage == Stage.RESET
@@ -104,7 +110,7 @@ class Inquest:
         retire = exhausted or options.on_fault == "retire"
         saved = (rows.save_row(i), rows.step_infos[0]) if in_reset else (None, b"")
         verdict = Verdict(int(fault.code), int(fault.stage), retire, command, *saved)
-        self._case(worker).verdicts[fault.index] = verdict
+        self._case(worker).verdicts[fault.env] = verdict
 
         def report() -> Report:
             envs = shard if whole else shard[i : i + 1]
@@ -118,15 +124,18 @@ class Inquest:
         return retire
 
     def _episode(self, worker: int, rows: Rows, fault: Blame) -> Episode:
-        journal, i = Journal(self._buffers, worker), fault.index
+        journal, i = Journal(self._buffers, worker), fault.env
         assert i is not None
         if fault.stage == Stage.CALL:
             raise NotJournalled(
                 "the fault was in call, get_attr or set_attr, not in a step or reset"
             )
+        if i == WHOLE_SHARD:
+            notes = self.notes.of(self._layout.shards[worker][0], 0)
+            anchor = pickle.dumps(journal.history(rows), 5)
+            return journal.stretch(rows, anchor, 0, slice(None), notes, fault.stage == Stage.STEP)
         notes = self.notes.of(self._layout.shards[worker][i], rows.episode_index[i])
         if fault.stage == Stage.STEP:
-            assert rows.phase[i] in (Phase.RUNNING, Phase.FRESH)
             return journal.episode(rows, i, notes, in_flight=True)
         return journal.stretch(rows, journal.anchor_of(rows, i), 0, i, notes, False)
 

@@ -15,8 +15,17 @@ import numpy as np
 from envloom.server.rows import Rows
 from envloom.shared.buffers import Buffers
 from envloom.shared.episode import Episode, Note, digest_weights
-from envloom.shared.layout import Total
+from envloom.shared.layout import Phase, Total
 from envloom.shared.mailbox import Mailboxes
+
+_BOOK = (
+    "episode_index",
+    "episode_seed",
+    "decision_id",
+    "episode_return",
+    "episode_length",
+    "phase",
+)
 
 
 class NotJournalled(Exception):
@@ -29,6 +38,7 @@ class Journal:
         self.size = layout.journal_size
         self.entries = self.size + 1
         self._envs = len(layout.shards[worker])
+        self._is_vector = layout.spec.autoreset is not None
         self.actions: list[Any] = []
         self._digests: list[tuple[int, np.ndarray, np.ndarray]] = []
         if not self.size:
@@ -72,6 +82,25 @@ class Journal:
         return self.stretch(
             rows, self.anchor_of(rows, i), rows.steps_into_episode(i), i, notes, in_flight
         )
+
+    def history(self, rows: Rows) -> dict[str, Any]:
+        """All that brings a batched shard to ``rows``. Reports store it, so its keys are a format.
+
+        Each env's steps are the last of ``actions``. A vector env counts as one env.
+        """
+        if self._is_vector:
+            anchors = [self.anchor_of(rows, 0)]
+            steps = [int(rows.totals[Total.STEPS] - rows.totals[Total.ANCHORED_AT])]
+        else:
+            playing = [phase <= Phase.FRESH for phase in rows.phase]
+            anchors = [self.anchor_of(rows, i) for i in range(self._envs) if playing[i]]
+            steps = [rows.steps_into_episode(i) * playing[i] for i in range(self._envs)]
+        return {
+            "anchors": anchors,
+            "steps": steps,
+            "actions": self.stretch(rows, b"", max(steps), slice(None), [], False).actions,
+            "book": {name: rows.fields[name].copy() for name in _BOOK},
+        }
 
     def stretch(
         self, rows: Rows, anchor: bytes, steps: int, envs: Any, notes: list[Note], in_flight: bool

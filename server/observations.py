@@ -22,7 +22,8 @@ class ObsWriter:
         whole = spec.obs_leaves[0] if len(spec.obs_leaves) == 1 else None
         plain = whole and not (whole.path or whole.opaque or spec.agents)
         # An array of this dtype and shape is a whole observation, and needs no more checks.
-        self.dtype, self.shape = (whole.dtype, whole.shape) if whole and plain else (None, None)
+        self.dtype: np.dtype | None = whole.dtype if whole and plain else None
+        self.shape: tuple[int, ...] = whole.shape if whole else ()
 
     def _store(self, columns: list[Any], i: Any, obs: Any) -> None:
         for column, (leaf, opaque, dtype, shape, fits) in zip(columns, self._leaves, strict=False):

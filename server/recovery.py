@@ -16,6 +16,7 @@ from envloom.shared.status import Status
 
 OUTSIDE_KILLS_PER_RESTORE = 5
 DEATHS_WITHOUT_PROGRESS = 50
+UNEXPLAINED_DEATHS = 3
 CLEAN_STEPS = 1000
 
 
@@ -33,7 +34,7 @@ class Verdict(NamedTuple):
 class Blame(NamedTuple):
     code: Status
     stage: Stage
-    index: int | None  # the env within the shard whose row shows it; None if no row does
+    env: int | None  # the env within the shard whose row shows it; None if no row does
 
 
 def blame(marker: int, *, in_flight: bool, hung_at: int | None) -> Blame:
@@ -61,10 +62,17 @@ class Case:
     commits: int = 0
     verdicts: dict[int, Verdict] = field(default_factory=dict)
     abandoned: set[int] = field(default_factory=set)  # envs not to rebuild and restore again
+    unexplained: int = 0  # deaths by the worker's own hand, outside any env call
     _setbacks: Counter[int] = field(default_factory=Counter)
 
     def at(self, commits: int) -> Case:
         return self if commits == self.commits else Case(commits)
+
+    def unexplained_death(self, envs: int) -> None:
+        """No env is to blame. If it recurs, end the shard's episodes, so that the step differs."""
+        self.unexplained += 1
+        if self.unexplained >= UNEXPLAINED_DEATHS:
+            self.abandoned.update(range(envs))
 
     def set_back(self, index: int, *, outside: bool) -> None:
         """A worker died over rebuilding an env. If the env did that, it would do it again."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from envloom.shared.buffers import Buffers
-from envloom.shared.layout import Phase
+from envloom.shared.layout import Phase, Total
 from envloom.shared.mailbox import Mailboxes
 
 # Fields by what becomes of them in a row whose env does not step. The rest are carried or fixed.
@@ -17,8 +17,13 @@ _OF_THE_STEP = (
     "rewards", "terminated", "truncated", "valid", "agent.rewards", "agent.terminated",
     "agent.truncated", "agent.valid", "column.", "seat_rewards", "reward_components", "event",
 )  # fmt: skip
+_NOT_REPEATED = (
+    "valid", "agent.valid", "state_fingerprint", "events_fingerprint", "mask_fingerprint",
+    "event_counts", "event_codes",
+)  # fmt: skip
 _CARRIED = ("episode_index", "episode_seed", "anchor", "seed_origin")
 _CLEARED = ("terminated", "truncated", "engine_status", "phase")
+_STEPS, _COMMANDS = int(Total.STEPS), int(Total.COMMANDS)
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
@@ -83,13 +88,25 @@ class Rows:
             ]
         return pair
 
+    def open_step(self, before: Rows) -> None:
+        """Carry over what a step keeps, and clear what it sets only where something happens."""
+        for target, source in self.opening:
+            target[:] = source
+        self.totals[_STEPS] += 1
+        self.totals[_COMMANDS] += 1
+        self.is_step = True
+
+    def clear_fingerprints(self) -> None:
+        for kind in ("state", "events", "mask"):
+            self.fields[f"{kind}_fingerprint"].fill(0)
+
     def hold(self, before: Rows) -> None:
         """Repeat ``before``, but not as transitions: those have been learned from once."""
         for name, column in self.fields.items():
             if isinstance(column, Mailboxes):
                 for i, data in enumerate(before.fields[name]):
                     column[i] = b"" if name == "events" else data
-            elif name.endswith(("valid", "_fingerprint")) or name.startswith("event_"):
+            elif name in _NOT_REPEATED:
                 column.fill(0)
             else:
                 column[...] = before.fields[name]
@@ -98,14 +115,17 @@ class Rows:
         self.step_infos[0] = self.reset_infos[0] = b""
 
     def sit_out(self, before: Rows, i: Any) -> None:
-        """Row ``i`` shows the same decision again, and no step. It may be a slice for arrays."""
+        """Row ``i``, or a batched env's rows, show the same decision again and no step."""
         for name in self._decision:
             self.fields[name][i] = before.fields[name][i]
         self.clear_step(i)
 
     def clear_step(self, i: Any) -> None:
         for column in self._of_the_step:
-            column[i] = b"" if isinstance(column, Mailboxes) else 0
+            if not isinstance(column, Mailboxes):
+                column[i] = 0
+            elif isinstance(i, int):  # only single envs fill mailboxes
+                column[i] = b""
 
     def steps_into_episode(self, i: int) -> int:
         fresh = self.phase[i] in (Phase.FRESH, Phase.UNSTARTED)

@@ -27,7 +27,7 @@ class Runner:
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.core = env.unwrapped
+        self.core = getattr(env, "unwrapped", env)
         self.layers = [env]
         while self.layers[-1] is not self.core and hasattr(self.layers[-1], "env"):
             self.layers.append(self.layers[-1].env)
@@ -56,9 +56,9 @@ class Runner:
         """The pool checks outputs and the order of calls itself, so these two only cost time."""
         for layer in reversed(self.layers):
             if type(layer) in (OrderEnforcing, PassiveEnvChecker):
-                layer.step = layer.env.step
+                layer.step = layer.env.step  # type: ignore[method-assign]
             if type(layer) is PassiveEnvChecker:
-                layer.reset = layer.env.reset
+                layer.reset = layer.env.reset  # type: ignore[method-assign]
 
     def find(self, name: str, default: Any = None) -> Any:
         """The outermost attribute of that name."""
@@ -102,14 +102,16 @@ class Runner:
         return pickle.dumps((seed, options, generator, snapshot), 5)
 
     def reset(self, seed: Any, options: bytes | None) -> Any:
-        return self.env.reset(seed=seed, options=options and pickle.loads(options))
+        if options is None:  # many envs written for Stable-Baselines3 do not take any
+            return self.env.reset(seed=seed)
+        return self.env.reset(seed=seed, options=pickle.loads(options))
 
     def reset_from(self, anchor: bytes, episode_seed: int) -> Any:
         """Make the reset that ``anchor`` was taken before, on a new env."""
         seed, options, generator, snapshot = pickle.loads(anchor)
         if seed is None:
             # The original had a seeded reset behind it, which may have drawn a level or an RNG.
-            self.env.reset(seed=episode_seed, options=None)
+            self.reset(episode_seed, options)
             self._set_generator(generator)
         if snapshot is not None:
             restore: Any = self._restore if self.takes_snapshots else self.core.restore_state
@@ -119,7 +121,7 @@ class Runner:
 
     def _set_generator(self, saved: Any) -> None:
         if isinstance(saved, dict):
-            current = getattr(self.core, "_np_random", None)
+            current: Any = getattr(self.core, "_np_random", None)
             kind = getattr(np.random, saved["bit_generator"])
             if not isinstance(getattr(current, "bit_generator", None), kind):
                 current = self.core._np_random = np.random.Generator(kind())

@@ -24,6 +24,8 @@ from envloom.shared import errors, kernel
 from envloom.shared.launch import Launch
 from envloom.shared.wire import Channel, readable
 
+_OWNER = "ENVLOOM_WORKER_PID"  # inherited, so that it tells whose an orphan is
+
 
 def fork(child: Callable[[], None]) -> int:
     """Run ``child`` as the leader of a new process group, which dies with this process."""
@@ -65,9 +67,9 @@ def kill_group(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
-def end_children() -> None:
-    """End every child and adopted orphan, those that left their group too."""
-    while children := kernel.own_children():
+def end_children(spared: Callable[[int], bool] = lambda pid: False) -> None:
+    """End children and adopted orphans, those that left their group too."""
+    while children := [pid for pid in kernel.own_children() if not spared(pid)]:
         for pid in children:
             kill_group(pid)
         for pid in children:
@@ -101,6 +103,7 @@ class _Template:
     def __init__(self, launch: Launch, builder: Builder, channel: Channel) -> None:
         self._launch, self._builder, self._channel = launch, builder, channel
         self.workers: dict[int, int] = {}  # by pid
+        self._of_imports = set(kernel.own_children())
         self._wakeup, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
@@ -124,6 +127,7 @@ class _Template:
             self._channel.close()
             os.close(self._wakeup)
             os.close(self._waker)
+            os.environ[_OWNER] = str(os.getpid())
             Worker(self._launch, self._builder, index, Channel(socket.socket(fileno=link))).run()
 
         try:
@@ -135,6 +139,13 @@ class _Template:
             self._channel.send({"type": "spawned", "worker": index, "pid": pid})
         os.close(link)
 
+    def _is_in_use(self, pid: int) -> bool:
+        """Whether a child is a live worker, a daemon of one, or was started by an import."""
+        if pid in self.workers or pid in self._of_imports:
+            return True
+        owners = os.getpgid(pid), kernel.environment_value(pid, _OWNER)
+        return any(str(worker) in map(str, owners) for worker in self.workers)
+
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             # WNOWAIT keeps the pid taken, so that its group cannot be a stranger's.
@@ -144,4 +155,5 @@ class _Template:
                     kill_group(ended.si_pid)
                 code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
                 if index is not None:
+                    end_children(spared=self._is_in_use)  # before a new env wants their ports
                     self._channel.send({"type": "died", "worker": index, "code": code})

@@ -180,7 +180,7 @@ class AgentTraits(Traits):
             return False
         return any(
             not self.mask_shape.allows(before.fields["masks"][i, agent], _entry(action, agent))
-            for agent in np.flatnonzero(before.fields["needs_action"][i])
+            for agent in np.flatnonzero(before.fields["needs_action"][i]).tolist()
         )
 
     def after_step(self, before: Rows, out: Rows, i: int, runner: Runner, info: Any) -> None:

@@ -40,7 +40,7 @@ class Regions:
 
     def create(self) -> int:
         descriptor = create_segment(self.size)
-        memory = np.frombuffer(map_segment(descriptor), np.uint8)
+        memory = map_segment(descriptor)
         memory[: _HEADER.size] = np.frombuffer(self._header, np.uint8)
         for field, start, size in self.places:
             if field.fill:
@@ -49,7 +49,7 @@ class Regions:
 
     def map(self, descriptor: int, spill: SpillFile | None = None) -> dict[str, Any]:
         """Each field by name, and all the bytes under ``"memory"``."""
-        memory = np.frombuffer(map_segment(descriptor), np.uint8)
+        memory = map_segment(descriptor)
         header = memory[: _HEADER.size].tobytes()
         if header != self._header:
             raise SpecMismatch(

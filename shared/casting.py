@@ -31,7 +31,8 @@ def exact_array(value: Any, dtype: np.dtype, shape: tuple[int, ...], what: str) 
 
 def _as_numbers(value: Any, dtype: np.dtype, what: str) -> np.ndarray:
     if hasattr(value, "detach"):  # a torch tensor, perhaps with a gradient or on a GPU
-        value = value.detach().cpu().numpy()
+        is_bfloat = "bfloat" in str(value.dtype)  # which NumPy does not have
+        value = (value.float() if is_bfloat else value).detach().cpu().numpy()
     try:
         array = np.asarray(value)
     except ValueError as error:

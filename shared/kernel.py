@@ -91,6 +91,11 @@ def own_children() -> list[int]:
     return [int(pid) for task in tasks for pid in _read(task).split()]
 
 
+def environment_value(pid: int, name: str) -> str | None:
+    entries = (entry.partition("=") for entry in _read(f"/proc/{pid}/environ").split("\0"))
+    return next((value for key, _, value in entries if key == name), None)
+
+
 def peer_of(connection: socket.socket) -> tuple[int | None, int]:
     """The pid and uid at the other end. Without them, the socket's 0700 folder is the guard."""
     if not LINUX:

@@ -36,6 +36,7 @@ class Launch:
     first_env_id: int = 0  # of a pool that is one part of a larger one
     same_bounds: bool = True  # False lets the envs' observation bounds differ
     write_reports: bool = True
+    prints_to_stderr: bool = False  # for a private server: its envs' standard output
     log_format: str = "text"
     metrics_address: tuple[str, int] | None = None
     owner: tuple[int, int] | None = None  # a private server's learner: its pid and socket

@@ -26,6 +26,7 @@ MAX_MASK_WIDTH = 1 << 20
 MAX_REWARD_COMPONENTS = 32
 _JOURNAL_BYTES = 16 << 20  # for envs with no time limit; small enough for Docker's /dev/shm
 _JOURNAL_BYTES_WITH_LIMIT = 256 << 20
+_VECTOR_DIGESTS = 64
 _JOURNAL_STEPS = 32_768  # above Atari's 27,000
 
 
@@ -50,6 +51,7 @@ class Total(IntEnum):
     LENGTH = 4
     I16_OVERFLOWS = 5
     EVENT_OVERFLOWS = 6
+    ANCHORED_AT = 7  # STEPS when a vector env, which has one anchor for all its envs, got it
 
 
 class Found(IntEnum):
@@ -117,6 +119,8 @@ class Layout:
         row = sum(
             64 if x.opaque else x.dtype.itemsize * math.prod(x.shape) for x in spec.action_leaves
         )
+        if spec.autoreset:  # a vector env is checkpointed, so a short ring does
+            return max(16, min(1000, _JOURNAL_BYTES // max(row * options.num_envs, 1)))
         step = (row * math.prod(self.agent_shape) + 8 * len(spec.obs_leaves)) * options.num_envs
         if spec.time_limit:
             return max(1, min(spec.time_limit, 1 << 20, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1)))
@@ -200,10 +204,14 @@ class Layout:
     def _journal_regions(self, name: str, envs: int) -> Iterator[Field]:
         # One entry more than is promised, since the step in flight overwrites the oldest.
         ring = (self.journal_size + 1, envs)
-        yield Field(f"{name}/anchors", OPAQUE, (2 * envs,), inline=184)
+        yield Field(
+            f"{name}/anchors", OPAQUE, (2 if self.spec.autoreset else 2 * envs,), inline=184
+        )
         for k, leaf in enumerate(self.spec.action_leaves):
             shape = (*ring, *self.agent_shape, *leaf.shape)
             yield Field(f"{name}/actions.{k}", leaf.dtype, shape, inline=56)
+        if self.spec.autoreset:  # a digest of every row would cost as much as the step
+            ring = (ring[0], min(envs, _VECTOR_DIGESTS))
         for k, leaf in enumerate(self.spec.obs_leaves):
             if not leaf.opaque:
                 yield Field(f"{name}/digests.{k}", digest_dtype(leaf, len(self.spec.agents)), ring)

@@ -11,6 +11,8 @@ import weakref
 from multiprocessing import resource_tracker, shared_memory
 from typing import Any
 
+import numpy as np
+
 from envloom.shared import kernel
 from envloom.shared.errors import StartError
 
@@ -65,7 +67,7 @@ def _detach(memory: Any) -> int:
     return descriptor
 
 
-def map_segment(descriptor: int) -> ctypes.Array[ctypes.c_ubyte]:
+def map_segment(descriptor: int) -> np.ndarray:
     """Map a segment until its last view is gone.
 
     The ``mmap`` module would hold a descriptor for that long too (before Python 3.13), so that
@@ -77,4 +79,4 @@ def map_segment(descriptor: int) -> ctypes.Array[ctypes.c_ubyte]:
         raise OSError(ctypes.get_errno(), f"cannot map {size:,} bytes of shared memory")
     memory = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(memory, _munmap, address, size).atexit = False
-    return memory
+    return np.ctypeslib.as_array(memory)

@@ -1,5 +1,5 @@
+import contextlib
 import os
-import shutil
 import tempfile
 
 import pytest
@@ -17,11 +17,26 @@ settings.load_profile("seeded")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
 
+@contextlib.contextmanager
+def _own_folders():
+    with (
+        tempfile.TemporaryDirectory(prefix="envloom-test-", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("ENVLOOM_RUNTIME_DIR", f"{folder}/run")
+        patch.setenv("XDG_STATE_HOME", f"{folder}/state")
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def session_folders():
+    """Keep the sockets and reports of pools that tests share away from the user's own."""
+    with _own_folders():
+        yield
+
+
 @pytest.fixture(autouse=True)
-def private_folders(monkeypatch):
-    """Keep each test's sockets and reports away from the user's own."""
-    folder = tempfile.mkdtemp(prefix="envloom-test-")
-    monkeypatch.setenv("ENVLOOM_RUNTIME_DIR", f"{folder}/run")
-    monkeypatch.setenv("XDG_STATE_HOME", f"{folder}/state")
-    yield
-    shutil.rmtree(folder, ignore_errors=True)
+def private_folders():
+    """And each test's away from the others'."""
+    with _own_folders():
+        yield

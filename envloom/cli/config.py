@@ -36,7 +36,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise Refused(f"{path} is not valid TOML: {error}") from None
     version = config.pop("version", VERSION)
-    if version != VERSION:
+    if type(version) is not int or version != VERSION:
         raise Refused(f"{path}: expected version {VERSION} but received {version!r:.20}")
     fields = {field.name: field for field in dataclasses.fields(Options)}
     known = [*fields, *_COMMAND_KEYS]
@@ -45,7 +45,9 @@ def read_config(path: Path) -> dict[str, Any]:
             raise Refused(f"{path}: unknown key {key!r:.80}.{suggestion(key, [*known, 'version'])}")
         if key not in fields:
             continue
-        if value == "none" and "None" in str(fields[key].type):  # TOML has no null
+        if (
+            isinstance(value, str) and value.lower() == "none" and "None" in str(fields[key].type)
+        ):  # TOML has no null
             config[key] = None
         elif key == "report_dir" and isinstance(value, str):
             config[key] = path.parent / Path(value).expanduser()

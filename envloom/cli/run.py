@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +21,7 @@ from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
 from envloom.client.opening import open_private
 from envloom.client.pool import Pool
 from envloom.client.random_policy import RandomPolicy
+from envloom.shared.errors import Refused
 from envloom.shared.layout import Phase
 from envloom.shared.text import one_line
 
@@ -41,9 +44,15 @@ def command(**flags: Any) -> None:
         arguments = pool_arguments(flags, **_DEMO)
     launch = launch_of(arguments)
     steps, seconds = arguments["steps"], arguments["seconds"]
+    if flags["steps"] is not None or flags["seconds"] is not None:  # either wins over the file's
+        steps, seconds = flags["steps"], flags["seconds"]
+    if seconds is not None and math.isnan(seconds):
+        raise Refused("seconds: expected 0 or more but received nan")
     if steps is None and seconds is None:
         seconds = _SECONDS
-    with open_private(launch) as pool, _progress(launch.recipe.name) as show:
+    # What an env prints must not end up in the JSON.
+    pool = open_private(dataclasses.replace(launch, prints_to_stderr=arguments["as_json"]))
+    with pool, _progress(launch.recipe.name) as show:
         elapsed = _play(pool, launch.options.seed, steps, seconds, show)
         summary = pool.stats()
     summary.update(seconds=elapsed, steps_per_second=summary["env_steps"] / elapsed)
@@ -109,7 +118,9 @@ def _play(
 def _print_summary(summary: dict[str, Any]) -> None:
     episodes = f"{summary['episodes']:,}"
     if summary["episodes"]:
-        episodes += f", mean return {summary['mean_return']:,.2f}, mean length {summary['mean_length']:,.1f}"
+        episodes += ", mean return {mean_return:,.2f}, mean length {mean_length:,.1f}".format(
+            **summary
+        )
     lines = {
         "env": f"{one_line(summary['env'])}, seed {summary['seed']}",
         "pool": f"{summary['num_envs']:,} envs on {summary['num_workers']} workers",

@@ -3,8 +3,13 @@
 from envloom.server.builder import Builder
 from envloom.server.shards.base import Shard
 from envloom.server.shards.singles import SinglesShard
+from envloom.server.shards.vector import VectorShard
 from envloom.shared.options import Options
 
 
 def shard_kind(builder: Builder, options: Options) -> type[Shard]:
-    return SinglesShard
+    if builder.is_weiss:
+        from envloom.server.shards.weiss import WeissShard  # needs the extra
+
+        return WeissShard
+    return VectorShard if options.batched else SinglesShard

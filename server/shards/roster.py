@@ -127,7 +127,14 @@ class Roster(Shard):
             if done and call.kind in ("set", "set_outer", "call"):
                 episode = -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
                 position = episode, rows.steps_into_episode(i)
-                notes.append((i, Note(*position, *call, is_setting(call, result))))
+                notes.append(
+                    (
+                        i,
+                        Note(
+                            *position, call.kind, call.name, call.payload, is_setting(call, result)
+                        ),
+                    )
+                )
                 self.steps[i] = self.runner(i).env.step
         self.marker[0] = IDLE_MARK
         return replies, notes

@@ -29,7 +29,8 @@ from envloom.shared.spaces import assemble
 from envloom.shared.status import Status
 
 # Plain integers: an enum member costs a lookup and a conversion at each use.
-_COMMANDS, _STEPS, _EPISODES, _RETURN, _LENGTH = map(int, list(Total)[:5])
+_STEPS, _EPISODES = int(Total.STEPS), int(Total.EPISODES)
+_RETURN, _LENGTH = int(Total.RETURN), int(Total.LENGTH)
 _FRESH = int(Phase.FRESH)
 _RESET_MARK = Stage.RESET.mark()
 _ONWARD = Start()
@@ -62,13 +63,8 @@ class SinglesShard(Roster):
         self._resting = [i for i, phase in enumerate(rows.phase) if phase > Phase.FRESH]
 
     def step(self, before: Rows, out: Rows) -> None:
-        for target, source in out.opening:
-            target[:] = source
-        out.is_step = True
-        totals = out.totals
-        entry = int(totals[_STEPS]) % self.journal.entries
-        totals[_STEPS] += 1
-        totals[_COMMANDS] += 1
+        out.open_step(before)
+        entry = int(before.totals[_STEPS]) % self.journal.entries
         add(before.decision_ids, self._ones, out.decision_ids)
         self.journal.record_actions(entry, self.actions)
         for dot, weights, ring in self.digest_plans[before]:
@@ -182,8 +178,7 @@ class SinglesShard(Roster):
         traits = self._traits
         if self.options.fingerprint_every:
             traits.due = fingerprints_due(self.layout, out)
-            for kind in ("state", "events", "mask"):
-                out.fields[f"{kind}_fingerprint"].fill(0)
+            out.clear_fingerprints()
         for i in stepped:
             if i in self._failed:
                 continue
@@ -264,13 +259,14 @@ class SinglesShard(Roster):
         for i, verdict in resumed.items():
             if info := decode_infos(verdict.step_infos).get(i):
                 step_infos[i] = info
+        if step_infos:
+            self.put_infos(out.step_infos, step_infos, of_reset=False)
+        for i, verdict in resumed.items():
             self._resume(before, out, i, verdict, None, infos, self.layout.same_step)
             if out.valid[i]:
                 out.totals[_EPISODES] += 1
                 out.totals[_RETURN] += out.episode_return[i]
                 out.totals[_LENGTH] += out.episode_length[i]
-        if step_infos:
-            self.put_infos(out.step_infos, step_infos, of_reset=False)
         for i, verdict in verdicts.items():
             if i in resting and i not in resumed and verdict.code != Status.COLLATERAL:
                 out.status[i] = verdict.code  # it died in a call, between two episodes
