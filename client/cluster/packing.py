@@ -1,0 +1,87 @@
+"""A group's rows as they cross the network: only the fields that changed since the last message.
+
+A piece is one field of every env, as bytes or as a list of pickles. A ``final_`` piece is a pair:
+the envs whose episodes ended, and their entries.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envloom.client.frames import INFO_KINDS, Frame, Parcels
+from envloom.shared.layout import Layout
+from envloom.shared.spaces import OPAQUE
+
+Pieces = dict[str, Any]
+
+
+class Packer:
+    """The node's side. The learner must apply every result, in order."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._finals = [name for name in layout.slot_fields if name.startswith("final_")]
+        self._others = [name for name in layout.slot_fields if name not in self._finals]
+        self._sent: Pieces = {}
+
+    def changes(self, frame: Frame, totals: np.ndarray) -> Pieces:
+        pieces: Pieces = {name: _piece(frame.column(name)) for name in self._others}
+        ended = _ended_envs(frame)
+        for name in self._finals:
+            pieces[name] = (ended, _piece(frame.column(name), ended)) if ended else None
+        for kind in INFO_KINDS:
+            pieces[kind] = frame.parcels(kind)
+        pieces["totals"], pieces["found"] = totals.tobytes(), frame.found.tobytes()
+        sent, self._sent = self._sent, pieces
+        return {name: piece for name, piece in pieces.items() if piece != sent.get(name, ())}
+
+
+def _piece(column: Any, envs: list[int] | None = None) -> bytes | list[bytes]:
+    if isinstance(column, np.ndarray):
+        return (column if envs is None else column[envs]).tobytes()
+    return list(column) if envs is None else [column[env] for env in envs]
+
+
+def _ended_envs(frame: Frame) -> list[int]:
+    ended = frame.column("terminated") | frame.column("truncated")
+    if frame.layout.spec.agents:
+        ended |= (frame.column("agent.terminated") | frame.column("agent.truncated")).any(axis=1)
+    return ended.nonzero()[0].tolist()
+
+
+class PackedFrame(Frame):
+    """Read-only rows, decoded when read. Nothing a learner does to a batch can change them."""
+
+    def __init__(self, layout: Layout, found: np.ndarray, size: int, pieces: Pieces) -> None:
+        super().__init__(layout, found, size)
+        self.pieces = pieces
+
+    def after(self, changes: Pieces) -> PackedFrame:
+        if "found" in changes:  # one array for the whole pool
+            np.maximum(
+                self.found, np.frombuffer(changes["found"], self.found.dtype), out=self.found
+            )
+        return PackedFrame(self.layout, self.found, self.size, self.pieces | changes)
+
+    @property
+    def totals(self) -> np.ndarray:
+        """``[worker, Total]``."""
+        return np.frombuffer(self.pieces["totals"]).reshape(-1, 8)
+
+    def column(self, name: str) -> Any:
+        field, piece = self.layout.slot_fields[name], self.pieces[name]
+        shape = (*(self.layout.agent_shape if field.per_agent else ()), *field.shape)
+        opaque = np.dtype(field.dtype) == OPAQUE
+        if not name.startswith("final_"):
+            return piece if opaque else np.frombuffer(piece, field.dtype).reshape(self.size, *shape)
+        envs, entries = piece or ([], b"")
+        if opaque:
+            by_env = dict(zip(envs, entries, strict=True))
+            return [by_env.get(env, b"") for env in range(self.size)]
+        column = np.zeros((self.size, *shape), field.dtype)
+        column[envs] = np.frombuffer(entries, field.dtype).reshape(len(envs), *shape)
+        return column
+
+    def parcels(self, kind: str) -> Parcels:
+        return self.pieces[kind]

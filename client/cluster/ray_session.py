@@ -1,0 +1,109 @@
+"""This process's one connection to Ray, which pools share."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from envloom.shared import kernel
+from envloom.shared.errors import ServerGone
+
+_DIAL_SECONDS = 10.0
+
+_lock = threading.RLock()
+_holders: set[object] = set()  # the pools on a connection that envloom made
+_address: str | None = None  # as it was given for that connection
+
+
+def import_ray() -> Any:
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "make_cluster needs Ray. Run: pip install 'envloom[ray]'", name="ray"
+        ) from error
+    return ray
+
+
+def hold(address: str | None, least_cpus: int) -> object:
+    """Connect unless that has been done, and return a token for ``release``."""
+    global _address
+    ray, token = import_ray(), object()
+    with _lock:
+        if not ray.is_initialized():
+            _holders.clear()
+            if address is None:
+                _start_local(ray, max(kernel.usable_cores(), least_cpus))
+            else:
+                _join(ray, address)
+            _address = address
+            _holders.add(token)
+            return token
+        current = ray.get_runtime_context().gcs_address
+        if address not in (None, "auto", current, _address if _holders else None):
+            raise ValueError(
+                f"address: expected None or {current!r}, the Ray that this process is connected "
+                f"to, but received {address!r}"
+            )
+        if _holders:
+            _holders.add(token)
+    return token
+
+
+def release(token: object) -> None:
+    """The last holder disconnects, which stops Ray only if it was started here."""
+    with _lock:
+        if token in _holders:
+            _holders.remove(token)
+            if not _holders:
+                import_ray().shutdown()
+
+
+@contextlib.contextmanager
+def kept_on_this_machine() -> Iterator[None]:
+    """A Ray started in here listens on loopback, and contacts no other address.
+
+    Ray has no public switch for either. Even with the dashboard and usage stats off, its API
+    server asks the cloud metadata addresses where it is running, so that is not started.
+    """
+    import_ray()
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        patch.dict(os.environ, variables),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.node.Node.start_api_server", _start_no_api_server),
+    ):
+        yield
+
+
+def _start_no_api_server(node: Any, **_: Any) -> None:
+    node._webui_url = ""
+
+
+def _start_local(ray: Any, cpus: int) -> None:
+    with kept_on_this_machine():
+        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        if address != "auto":  # Ray itself would go on trying for minutes
+            socket.create_connection(_host_and_port(address), _DIAL_SECONDS).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except OSError as error:
+        raise ServerGone(f"cannot reach Ray at {address}: {error}") from None
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and not parts.path:
+            return parts.hostname, parts.port
+    raise ValueError(f"address: expected 'host:port' or 'auto' but received {address!r:.200}")
