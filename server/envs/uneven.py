@@ -30,6 +30,3 @@ class UnevenEnv(gymnasium.Env):
         obs = self.np_random.random(4, np.float32)
         time.sleep(self._slow if obs[0] < self._slow_share else self._usual)
         return obs, 0.0, False, False, {}
-
-
-gymnasium.register("envloom/Uneven-v0", f"{__name__}:UnevenEnv", max_episode_steps=1000)
