@@ -1,0 +1,76 @@
+"""Interleaved turns, and the ratios that come of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from envloom.bench.driver import ContestantFailed
+from envloom.bench.timing import TURN_SECONDS, Play
+
+TURNS = 15
+
+
+@dataclass(frozen=True)
+class Score:
+    """Medians over the turns. Ratios are to the reference's rate in the adjoining turn."""
+
+    steps_per_second: float
+    ratio: float
+    quartiles: tuple[float, float]
+
+    @classmethod
+    def of(cls, rates: Sequence[float], reference_rates: Sequence[float]) -> "Score":
+        low, median, high = np.percentile(np.divide(rates, reference_rates), [25, 50, 75]).tolist()
+        return cls(float(np.median(rates)), median, (low, high))
+
+
+@dataclass(frozen=True)
+class Race:
+    reference_rate: float
+    scores: dict[str, Score]
+    failures: dict[str, str]
+
+
+def race(
+    reference: Play,
+    contestants: Mapping[str, Play],
+    turns: int = TURNS,
+    seconds: float = TURN_SECONDS,
+    on_round: Callable[[], object] = lambda: None,
+) -> Race:
+    """Give each contestant a warm-up and ``turns`` turns, each beside one of the reference's.
+
+    A contestant that fails drops out with no score. The reference's failure is raised.
+    """
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contestants}
+    failures: dict[str, str] = {}
+    reference_rates = []
+
+    def attempt(names: Sequence[str]) -> dict[str, float]:
+        rates = {}
+        for name in names:
+            try:
+                rates[name] = contestants[name](seconds)
+            except ContestantFailed as error:
+                failures[name] = str(error)
+                del samples[name]
+        return rates
+
+    reference(seconds)
+    attempt(list(samples))
+    for turn in range(turns):
+        # Swapping sides every round cancels a steady drift.
+        for first, second in _pairs(list(samples)[:: -1 if turn % 2 else 1]):
+            before = attempt(first)
+            reference_rates.append(reference(seconds))
+            for name, rate in (before | attempt(second)).items():
+                samples[name].append((rate, reference_rates[-1]))
+        on_round()
+    scores = {name: Score.of(*zip(*pairs, strict=True)) for name, pairs in samples.items()}
+    return Race(float(np.median(reference_rates)), scores, failures)
+
+
+def _pairs(names: list[str]) -> list[tuple[list[str], list[str]]]:
+    """Who plays just before and just after each of the reference's turns in one round."""
+    return [(names[at : at + 1], names[at + 1 : at + 2]) for at in range(0, len(names) or 1, 2)]

@@ -1,0 +1,89 @@
+"""Running one standard workload: every entrant, at its best settings, against the limit."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from envloom.bench.driver import ContestantFailed, Driver, wait_built
+from envloom.bench.entrants import ENTRANTS
+from envloom.bench.limit import limit
+from envloom.bench.race import TURNS, Score, race
+from envloom.bench.timing import TURN_SECONDS
+from envloom.bench.workloads import Workload
+from envloom.shared.kernel import usable_cores
+
+_HEAT_TURNS = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one entrant did. ``detail`` holds its settings, or the reason that it has no score."""
+
+    status: Literal["ok", "missing", "not run", "failed"]
+    detail: str
+    score: Score | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    limit_steps_per_second: float
+    outcomes: dict[str, Outcome]
+
+
+def run_workload(
+    workload: Workload,
+    names: Sequence[str],
+    turns: int = TURNS,
+    seconds: float = TURN_SECONDS,
+    on_round: Callable[[], object] = lambda: None,
+) -> Result:
+    """Race the entrants called ``names``. Raises ``ContestantFailed`` only if the limit fails."""
+    cores = usable_cores()
+    processes = workload.num_envs if workload.waits else min(cores, workload.num_envs)
+    outcomes: dict[str, Outcome] = {}
+    heats: dict[str, dict[str, Driver]] = {}
+    with ExitStack() as stack:
+        reference = stack.enter_context(Driver(partial(limit, workload, processes)))
+        for name in names:
+            entrant = ENTRANTS[name]
+            candidates = entrant.enter(workload, cores)
+            if not entrant.installed:
+                outcomes[name] = Outcome("missing", f"{entrant.module} is not installed")
+            elif isinstance(candidates, str):
+                outcomes[name] = Outcome("not run", candidates)
+            else:
+                heats[name] = {
+                    settings: stack.enter_context(Driver(build))
+                    for settings, build in candidates.items()
+                }
+        wait_built([reference, *(driver for heat in heats.values() for driver in heat.values())])
+        best = {name: _run_heat(heat, seconds) for name, heat in heats.items()}
+        plays = {name: heats[name][settings].play for name, settings in best.items()}
+        result = race(reference.play, plays, turns, seconds, on_round)
+    for name, score in result.scores.items():
+        outcomes[name] = Outcome("ok", best[name], score)
+    for name, message in result.failures.items():
+        outcomes[name] = Outcome("failed", message)
+    return Result(workload.name, result.reference_rate, {name: outcomes[name] for name in names})
+
+
+def _run_heat(candidates: Mapping[str, Driver], seconds: float) -> str:
+    """Keep the fastest of an entrant's settings, and close the rest."""
+    rates: dict[str, list[float]] = {settings: [] for settings in candidates}
+    if len(candidates) == 1:
+        return next(iter(candidates))
+    for _ in range(_HEAT_TURNS):
+        for settings, driver in candidates.items():
+            try:
+                rates[settings].append(driver.play(seconds))
+            except ContestantFailed:
+                rates[settings] = [0.0]  # If all fail, the race meets the error and reports it.
+    best = max(rates, key=lambda settings: statistics.median(rates[settings]))
+    for settings, driver in candidates.items():
+        if settings != best:
+            driver.close()
+    return best

@@ -1,0 +1,86 @@
+"""What gets stepped: the standard workloads, and the shape of a user's own."""
+
+import importlib.util
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import gymnasium
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Some number of one env, described so that every contestant builds the same thing."""
+
+    name: str
+    env: str
+    num_envs: int
+    wrappers: tuple[str, ...] = ()
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    batched: bool = False
+    #: Its steps wait and do not compute, so it gets a process per env and not one per core.
+    waits: bool = False
+    #: The module that the env needs, and the extra of ours that installs it.
+    needs: tuple[str, str] | None = None
+    #: Arguments of ``envpool.make_gymnasium`` for the C++ version, where there is one.
+    envpool: Mapping[str, Any] | None = None
+
+    @property
+    def installed(self) -> bool:
+        return self.needs is None or importlib.util.find_spec(self.needs[0]) is not None
+
+    def make_env(self) -> "gymnasium.Env":
+        """One env, as a user of Gymnasium would build it."""
+        import gymnasium
+
+        from envloom.server.envs import register_bundled
+
+        register_bundled()
+        env = gymnasium.make(self.env, **self.env_kwargs)
+        for wrapper in self.wrappers:
+            env = pkgutil.resolve_name(wrapper)(env)
+        return env
+
+
+_CARTPOLE = {"task_id": "CartPole-v1"}
+
+# EnvPool preprocesses Atari by default. These settings give ALE/Pong-v5's own frames and rules.
+_PONG = {
+    "task_id": "Pong-v5",
+    "stack_num": 1,
+    "gray_scale": False,
+    "img_height": 210,
+    "img_width": 160,
+    "repeat_action_probability": 0.25,
+    "noop_max": 1,
+    "use_fire_reset": False,
+}
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("cartpole-16", "CartPole-v1", 16, envpool=_CARTPOLE),
+        Workload("cartpole-64", "CartPole-v1", 64, envpool=_CARTPOLE),
+        Workload("cartpole-1024", "CartPole-v1", 1024, envpool=_CARTPOLE),
+        Workload(
+            "cheetah-64",
+            "HalfCheetah-v5",
+            64,
+            needs=("mujoco", "mujoco"),
+            envpool={"task_id": "HalfCheetah-v5"},
+        ),
+        Workload(
+            "minigrid-64",
+            "minigrid:MiniGrid-Empty-8x8-v0",
+            64,
+            wrappers=("minigrid.wrappers:ImgObsWrapper",),
+            needs=("minigrid", "minigrid"),
+            envpool={"task_id": "MiniGrid-Empty-8x8-v0"},
+        ),
+        Workload("pong-16", "ale_py:ALE/Pong-v5", 16, needs=("ale_py", "atari"), envpool=_PONG),
+        Workload("uneven-16", "envloom/Uneven-v0", 16, waits=True),
+        Workload("cartpole-32768-batched", "CartPole-v1", 32768, batched=True, envpool=_CARTPOLE),
+    )
+}

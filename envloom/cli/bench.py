@@ -1,0 +1,287 @@
+"""``envloom bench``: the standard workloads beside the peers, or the settings for one env."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from envloom.bench.workloads import WORKLOADS, Workload
+from envloom.shared.text import one_line, printable
+
+if TYPE_CHECKING:
+    from envloom.bench.suite import Result
+
+# Spelt out, since the entrants import NumPy and Gymnasium and ``--help`` should not.
+PEERS = (
+    "envloom-gymnasium",
+    "envloom-sb3",
+    "gymnasium-sync",
+    "gymnasium-async",
+    "sb3",
+    "pufferlib",
+    "envpool",
+)
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_OUTPUT = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
+
+
+@click.command("bench")
+@click.argument("env", required=False)
+@click.option(
+    "--workload",
+    "workloads",
+    multiple=True,
+    type=click.Choice(list(WORKLOADS)),
+    help="Repeatable. [default: all whose envs are installed]",
+)
+@click.option(
+    "--peer",
+    "peers",
+    multiple=True,
+    type=click.Choice([*PEERS, "none"]),
+    help="Who runs beside envloom. Repeatable. [default: all]",
+)
+@click.option(
+    "--turns",
+    type=click.IntRange(min=1),
+    default=15,
+    show_default=True,
+    help="Turns of 150 ms for each contestant.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+@click.option("--markdown", type=_OUTPUT, help="Also write the table here, as Markdown.")
+@click.option("--plot", type=_OUTPUT, help="Also draw it here: .png, .svg or .pdf.")
+@click.option("--num-envs", type=click.IntRange(min=1), help="With ENV. [default: 8 per core]")
+@click.option("--env-kwargs", metavar="JSON", help="With ENV: its constructor's arguments.")
+@click.option(
+    "--wrapper", "wrappers", multiple=True, metavar="MODULE:NAME", help="With ENV. Repeatable."
+)
+def command(
+    env: str | None,
+    workloads: tuple[str, ...],
+    peers: tuple[str, ...],
+    turns: int,
+    as_json: bool,
+    markdown: Path | None,
+    plot: Path | None,
+    num_envs: int | None,
+    env_kwargs: str | None,
+    wrappers: tuple[str, ...],
+) -> None:
+    """Measure envloom against the machine's limit and other vector envs.
+
+    The limit is the same envs in bare loops, one process per core. All contestants stay alive and
+    take short turns, so that a drift in the machine's speed cancels out.
+
+    With ENV, a Gymnasium id or "module:callable", try worker counts and batch sizes on that env
+    instead, and print the make call to use. Up to four pools of it are alive at once.
+    """
+    if env is None:
+        given = {"--num-envs": num_envs, "--env-kwargs": env_kwargs, "--wrapper": wrappers}
+        _refuse(given, "needs ENV, as in: envloom bench CartPole-v1 --num-envs 64")
+        _check_outputs(markdown, plot)
+        _compare(_choose_workloads(workloads), _choose_peers(peers), turns, as_json, markdown, plot)
+        return
+    if env in WORKLOADS:
+        raise click.UsageError(f"{env} is a workload; use: envloom bench --workload {env}")
+    _refuse(
+        {"--workload": workloads, "--peer": peers, "--markdown": markdown, "--plot": plot},
+        "is for the standard workloads; leave out ENV",
+    )
+    _tune(env, num_envs, _parse_env_kwargs(env_kwargs), wrappers, turns, as_json)
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    for flag, value in options.items():
+        if value not in (None, ()):
+            raise click.UsageError(f"{flag} {reason}")
+
+
+def _check_outputs(markdown: Path | None, plot: Path | None) -> None:
+    """Fail now, and not after minutes of measuring."""
+    for path in filter(None, (markdown, plot)):
+        if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
+            raise click.UsageError(f"cannot write in the folder {printable(str(path.parent))}")
+    if plot is None:
+        return
+    if plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise click.UsageError(
+            f"--plot must end in {', '.join(_PLOT_SUFFIXES)}; got {printable(plot.name)}"
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise click.UsageError("--plot needs matplotlib: pip install 'envloom[plot]'")
+
+
+def _choose_workloads(names: Sequence[str]) -> list[Workload]:
+    chosen = []
+    for name in dict.fromkeys(names or WORKLOADS):
+        workload = WORKLOADS[name]
+        if workload.needs is None or workload.installed:
+            chosen.append(workload)
+            continue
+        module, extra = workload.needs
+        advice = f"{name} needs {module}: pip install 'envloom[{extra}]'"
+        if names:
+            raise click.UsageError(advice)
+        click.echo(f"Skipped: {advice}", err=True)
+    return chosen
+
+
+def _choose_peers(names: Sequence[str]) -> list[str]:
+    if "none" in names and set(names) != {"none"}:
+        raise click.UsageError("--peer none cannot be combined with other peers")
+    return [name for name in PEERS if name in names or not names]
+
+
+def _parse_env_kwargs(text: str | None) -> dict[str, Any]:
+    try:
+        kwargs = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        kwargs = None
+    if not isinstance(kwargs, dict):
+        raise click.UsageError(
+            f'--env-kwargs expects a JSON object such as {{"g": 9.81}}; got {one_line(text or "")}'
+        )
+    return kwargs
+
+
+def _compare(
+    workloads: Sequence[Workload],
+    peers: Sequence[str],
+    turns: int,
+    as_json: bool,
+    markdown: Path | None,
+    plot: Path | None,
+) -> None:
+    from envloom.bench import report
+    from envloom.bench.machine import this_machine
+    from envloom.bench.suite import run_workload
+    from envloom.bench.timing import TURN_SECONDS
+
+    stragglers = any(workload.waits for workload in workloads)
+    names = ["envloom", *(["envloom-ready-first"] if stragglers else []), *peers]
+    results, failed = [], False
+    for index, workload in enumerate(workloads, 1):
+        with _measuring(f"{workload.name} ({index} of {len(workloads)})", turns) as advance:
+            results.append(run_workload(workload, names, turns, on_round=advance))
+        if not as_json:
+            _print_result(results[-1])
+        for name, outcome in results[-1].outcomes.items():
+            if outcome.status == "failed":
+                failed = True
+                click.echo(
+                    printable(f"{name} failed on {workload.name}: {outcome.detail}"), err=True
+                )
+    run = report.Report(this_machine(), turns, TURN_SECONDS, results)
+    click.echo(json.dumps(dataclasses.asdict(run), indent=2) if as_json else report.caption(run))
+    try:
+        if markdown:
+            markdown.write_text(report.markdown(run), encoding="utf-8")
+        if plot:
+            from envloom.bench.plot import save_plot
+
+            save_plot(run, plot)
+    except OSError as error:
+        raise click.ClickException(printable(f"could not save the results: {error}")) from None
+    if failed:
+        raise SystemExit(1)
+
+
+def _print_result(result: "Result") -> None:
+    from envloom.bench.entrants import ENTRANTS
+    from envloom.bench.report import format_rate, format_ratio
+
+    rows = [("limit", "1.00", format_rate(result.limit_steps_per_second), "bare loops")]
+    for name, outcome in result.outcomes.items():
+        score = outcome.score
+        share = format_ratio(score) if score else outcome.status
+        rate = format_rate(score.steps_per_second) if score else ""
+        rows.append((ENTRANTS[name].title, share, rate, outcome.detail.partition("\n")[0]))
+    _print_table((result.workload, "of the limit", "steps/s", "settings"), rows)
+
+
+def _tune(
+    env: str,
+    num_envs: int | None,
+    env_kwargs: dict[str, Any],
+    wrappers: tuple[str, ...],
+    turns: int,
+    as_json: bool,
+) -> None:
+    from envloom.bench.report import format_rate, format_ratio
+    from envloom.bench.tuning import make_call, plan, recommend, tune
+    from envloom.shared.kernel import usable_cores
+
+    cores = usable_cores()
+    workload = Workload(env, env, num_envs or 8 * cores, wrappers, env_kwargs)
+    groups = plan(workload.num_envs, cores)
+    with _measuring(env, turns * max(len(groups), 1)) as advance:
+        trials = tune(workload, groups, turns, on_round=advance)
+    stepping, ready_first = recommend(trials)
+    call = make_call(workload, stepping)
+    ready_first_call = make_call(workload, ready_first) if ready_first else None
+    if as_json:
+        found = {
+            "trials": [dataclasses.asdict(trial) for trial in trials],
+            "make": call,
+            "make_ready_first": ready_first_call,
+        }
+        click.echo(json.dumps(found, indent=2))
+        return
+    rows = [
+        (
+            ", ".join(f"{key}={value}" for key, value in trial.options.items()) or "defaults",
+            format_ratio(trial.score) if trial.score else f"failed: {trial.error}",
+            format_rate(trial.score.steps_per_second) if trial.score else "",
+        )
+        for trial in trials
+    ]
+    _print_table((f"{workload.num_envs} envs", "against the defaults", "steps/s"), rows)
+    click.echo(f"For pool.step, use:\n  {printable(call)}")
+    if ready_first_call:
+        click.echo(f"Faster still, with pool.send and pool.recv:\n  {printable(ready_first_call)}")
+
+
+@contextmanager
+def _measuring(title: str, rounds: int) -> Iterator[Callable[[], None]]:
+    """Show progress, and turn the failure of a race's reference into a plain error."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from envloom.bench.driver import ContestantFailed
+
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    # Redrawn between rounds only: a refresh thread would take time from whoever is playing.
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as progress:
+        task = progress.add_task(one_line(title, 60), total=rounds)
+        try:
+            yield lambda: progress.update(task, advance=1, refresh=True)
+        except ContestantFailed as error:
+            raise click.ClickException(printable(f"could not run {title}: {error}")) from None
+
+
+def _print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*headers, box=box.SIMPLE_HEAD)
+    table.columns[0].no_wrap = True
+    for row in rows:
+        table.add_row(*(Text(one_line(cell)) for cell in row))
+    Console().print(table)
