@@ -1,0 +1,29 @@
+"""envloom against PufferLib when each has one worker, so that its learner has a core to spin on."""
+
+from functools import partial
+
+from figures import duel, installed, race_parser, show
+
+from envloom.bench.entrants import ENTRANTS
+from envloom.bench.peers import pufferlib
+from envloom.bench.pools import native
+from envloom.bench.report import format_ratio
+from envloom.shared.kernel import usable_cores
+
+NAMES = ("cartpole-64", "cartpole-1024", "cheetah-64", "minigrid-64")
+
+
+def main() -> None:
+    args = race_parser(__doc__, NAMES).parse_args()
+    if not ENTRANTS["pufferlib"].installed:
+        raise SystemExit("PufferLib is missing: see benchmarks/README.md")
+    if usable_cores() < 2:
+        raise SystemExit("this needs two cores: one for the worker and one for the learner")
+    for workload in installed(args.workload or NAMES):
+        theirs = partial(pufferlib, workload, num_workers=1, batch_size=workload.num_envs)
+        score, _ = duel(theirs, partial(native, workload, num_workers=1), args.turns)
+        show(workload.name, f"{format_ratio(score)} of PufferLib", "over 1", score.ratio > 1)
+
+
+if __name__ == "__main__":
+    main()
