@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from envloom.diagnosis.rig import Rig, Take, episode_of
 from envloom.shared.panic import Panic
-from envloom.shared.reports import Report, read_report
+from envloom.shared.reports import Report, current_versions, read_report
 from envloom.shared.status import Status
 
 
@@ -29,6 +29,15 @@ class Replay:
     def came_from_outside(self) -> bool:
         """Whether the fault was a kill or a stop, which the env most likely did not cause."""
         return self.report.panic.signal in (signal.SIGKILL, signal.SIGSTOP)
+
+    @property
+    def other_versions(self) -> list[str]:
+        """The software that the report was made with, where it is not this machine's."""
+        then = self.report.versions
+        pairs = current_versions().items()
+        return [
+            f"{name} {then[name]}, not {now}" for name, now in pairs if then.get(name, now) != now
+        ]
 
 
 def same_bug(then: Panic, now: Panic) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 from envloom.client.opening import open_private
 from envloom.client.pool import Pool
 from envloom.diagnosis.witness import witness
+from envloom.server.inquest import _plain
 from envloom.shared.control import Start
 from envloom.shared.episode import Episode, Note, digest_of
 from envloom.shared.errors import Refused, ServerGone, SpecMismatch, StartError
@@ -151,6 +152,20 @@ class Rig:
                 break
         take.panic = next(iter(self._panics), None)
         return take
+
+    def plain_actions(self, episode: Episode) -> list[Any]:
+        """One env's actions as lists and numbers, in the form of ``Panic.last_action``."""
+
+        def leaves(step: int) -> Iterator[Any]:
+            for column in episode.actions:
+                if isinstance(column, list):
+                    value = pickle.loads(column[step])
+                    yield value if isinstance(value, str) else repr(value)
+                else:
+                    yield column[step].tolist()
+
+        space = self._spec.action_space
+        return [_plain(assemble(space, leaves(step))) for step in range(episode.steps)]
 
     def _apply(self, note: Note, take: Take) -> None:
         try:

@@ -1,0 +1,63 @@
+"""``envloom check``: is an env true to its spaces, deterministic and replayable?"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any
+
+import click
+
+from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
+from envloom.diagnosis.checking import Checkup, check
+from envloom.diagnosis.streams import stdout_to_stderr
+from envloom.shared.text import one_line, printable
+
+_ANSWERS = {True: "yes", False: "NO", None: "not checked"}
+_LABELS = {"runs": "runs cleanly", "spaces": "true to its spaces"}
+# The check sets these itself, or they change nothing that it looks at.
+_NOT_OFFERED = (
+    "autoreset", "batch_size", "copy", "fault_budget", "fault_reward", "fingerprint_every",
+    "mask_format", "memory_limit", "on_fault", "restore_timeout",
+)  # fmt: skip
+
+
+@click.command("check")
+@click.option(
+    "--steps",
+    type=click.IntRange(1, 100_000),
+    default=300,
+    help="Steps after each of the two resets. Default: 300.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@pool_options(without=_NOT_OFFERED)
+def command(**flags: Any) -> None:
+    """Tell whether ENV is true to its spaces, deterministic and replayable, and what to change.
+
+    Exits 0 when it is all of these and 1 when it is not. It plays random legal actions in two
+    envs: on one worker, and then on a worker each, unless --num-workers says otherwise.
+    """
+    arguments = pool_arguments(flags, seed=0)
+    if not isinstance(arguments.get("env_kwargs"), list):
+        arguments.setdefault("num_envs", 2)
+    launch = launch_of(arguments)
+    with stdout_to_stderr(arguments["as_json"]):
+        checkup = check(launch, arguments["steps"])
+    if arguments["as_json"]:
+        answers = {name: finding.ok for name, finding in checkup.findings.items()}
+        result = {"env": launch.recipe.name, "ok": checkup.ok, **answers}
+        click.echo(json.dumps({**result, **dataclasses.asdict(checkup)}, indent=1))
+    else:
+        click.echo(printable(_describe(launch.recipe.name, checkup)))
+    click.get_current_context().exit(0 if checkup.ok else 1)
+
+
+def _describe(name: str, checkup: Checkup) -> str:
+    lines = [one_line(name)]
+    for question, finding in checkup.findings.items():
+        lines.append(f"  {_LABELS.get(question, question)}: {_ANSWERS[finding.ok]}")
+        lines += [f"    {line}" for line in finding.detail.splitlines()]
+        if finding.advice:
+            lines.append(f"    What to change: {finding.advice}")
+    lines += [f"  Gymnasium warns: {one_line(text, 500)}" for text in checkup.warnings]
+    return "\n".join(lines)

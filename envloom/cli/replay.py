@@ -1,0 +1,210 @@
+"""``envloom replay``: make a reported fault happen again."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from envloom.diagnosis.debugging import debug
+from envloom.diagnosis.emitting import HEADER, emit_test
+from envloom.diagnosis.replay import Replay, replay
+from envloom.diagnosis.rig import episode_of
+from envloom.diagnosis.shrinking import shrink
+from envloom.diagnosis.streams import stdout_to_stderr
+from envloom.shared.errors import Refused
+from envloom.shared.panic import panic_to_plain
+from envloom.shared.reports import Report, read_report, write_report
+from envloom.shared.status import Status
+from envloom.shared.text import one_line, printable
+
+_CHARACTERS_SHOWN = 4000
+_SECONDS = click.FloatRange(min=0.001)
+
+
+@click.command("replay")
+@click.argument("report_file", metavar="REPORT", required=False, type=click.Path())
+@click.option("--pdb", "debugs", is_flag=True, help="Stop the debugger in the failing frame.")
+@click.option("--shrink", "shrinks", is_flag=True, help="Look for fewer actions with the same bug.")
+@click.option("--shrink-seconds", type=_SECONDS, default=60.0, help="For that search. Default: 60.")
+@click.option(
+    "--emit-test",
+    "test_file",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="Write a pytest file that needs only the env. Default: test_fault_FINGERPRINT.py.",
+)
+@click.option("--output", "-o", type=click.Path(dir_okay=False), help="Save the shrunk report.")
+@click.option("--timeout", type=_SECONDS, help="Seconds for a step or reset. Default: the run's.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def command(
+    report_file: str | None,
+    debugs: bool,
+    shrinks: bool,
+    shrink_seconds: float,
+    test_file: str | None,
+    output: str | None,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Rebuild REPORT's env, feed it the journalled actions and show the fault again.
+
+    Exits 0 when the same fault recurs and 1 when it does not. This runs the code that the report
+    holds or names: replay only reports that you trust.
+    """
+    if report_file is None and test_file:  # as in `replay --emit-test REPORT`
+        report_file, test_file = test_file, ""
+    if report_file is None:
+        raise click.UsageError("Name a REPORT. `envloom panics` lists them.")
+    if os.path.isdir(report_file):
+        raise Refused(f"{report_file} is a folder: `envloom panics` lists the reports in it")
+    if output and not shrinks:
+        raise click.UsageError("--output saves the report that --shrink makes: pass both.")
+    if debugs and as_json:
+        raise click.UsageError("--pdb is interactive, and cannot go with --json.")
+    report = read_report(report_file)
+    _refuse_to_overwrite(output, None)
+    test_path = None if test_file is None else _test_path(test_file, report)
+    _refuse_to_overwrite(test_path, HEADER)
+
+    say = functools.partial(_say, err=as_json)
+    say(_announcement(report, timeout))
+    with stdout_to_stderr(as_json):
+        result = replay(report, timeout=timeout)
+        summary = _summary(result)
+        say("\n".join(_verdict(result)))
+        if result.recurred and shrinks:
+            report, summary["shrunk"] = _shrink(result, shrink_seconds, timeout, output, say)
+        if test_path:  # for a bug that is fixed by now, too
+            _write_test(report, timeout, test_path, say)
+            summary["test_file"] = str(test_path)
+    if debugs and result.take.panic:
+        debug(report if result.recurred else _up_to_the_fault(result), result.take.panic, say)
+    if as_json:
+        click.echo(json.dumps(summary, indent=1))
+    click.get_current_context().exit(0 if result.recurred else 1)
+
+
+def _say(text: str, *, err: bool) -> None:
+    click.echo(printable(text), err=err)
+
+
+def _test_path(given: str, report: Report) -> Path:
+    name = f"test_fault_{report.panic.fingerprint:016x}.py"
+    return Path(given, name) if not given or os.path.isdir(given) else Path(given)
+
+
+def _refuse_to_overwrite(path: str | Path | None, own_header: str | None) -> None:
+    if path is None or not os.path.isfile(path) or not os.path.getsize(path):
+        return
+    if not (own_header and Path(path).read_bytes().startswith(own_header.encode())):
+        raise Refused(f"{path} exists already: remove it, or name another file")
+
+
+def _announcement(report: Report, timeout: float | None) -> str:
+    panic, steps = report.panic, episode_of(report).steps
+    text = f"Report: {panic}\nReplaying {steps:,} step(s) of {one_line(report.recipe.name)}."
+    limit = report.options.get(f"{panic.stage}_timeout")
+    if panic.code == Status.TIMEOUT and timeout is None and isinstance(limit, float):
+        text += f" A hang takes {limit:g} s to show; --timeout changes that."
+    return text
+
+
+def _verdict(result: Replay) -> list[str]:
+    then, take = result.report.panic, result.take
+    now, difference = take.panic, take.difference
+    lines = ["", now.traceback.rstrip() or now.message, ""] if now else []
+    if now and result.recurred:
+        lines.append(f"The fault recurred, with the same fingerprint ({_both(now.fingerprint)}).")
+    else:
+        lines.append(f"The fault did not recur (fingerprint {_both(then.fingerprint)}).")
+        if now:
+            lines.append(f"Another came in its place: {now}")
+        elif take.steps < episode_of(result.report).steps:
+            lines.append(f"The episode ended early, after {take.steps:,} step(s).")
+    if difference:
+        moment = "the reset's" if difference.step == 0 else f"after {difference.step:,} action(s)"
+        lines.append(
+            f"The observations first differ at step {difference.step} ({moment}), in "
+            f"{difference.field} of env {difference.env_id}. Either the env has changed or it "
+            "is not replayable: `envloom check` tells which."
+        )
+    elif not result.recurred:
+        lines.append(_no_difference(result))
+    lines += [f"The env refused a recorded call or setting, {each}" for each in take.refused]
+    if not result.recurred:
+        lines += [f"The report was made with {each}." for each in result.other_versions]
+    return lines
+
+
+def _both(fingerprint: int) -> str:
+    return f"{fingerprint:016x}, or {fingerprint} in decimal"
+
+
+def _no_difference(result: Replay) -> str:
+    compared = any(result.take.digests)
+    seen = "No observation differs from the record." if compared else "No observation is on record."
+    if result.take.panic:
+        return seen
+    if result.came_from_outside:
+        return f"{seen} The worker was killed or stopped, most likely from outside the env."
+    return f"{seen} The bug is fixed, or depends on something that the journal does not hold."
+
+
+def _summary(result: Replay) -> dict[str, Any]:
+    take = result.take
+    return {
+        "recurred": result.recurred,
+        "expected": panic_to_plain(result.report.panic),
+        "observed": take.panic and panic_to_plain(take.panic),
+        "steps": take.steps,
+        "first_difference": take.difference and dataclasses.asdict(take.difference),
+        "shrunk": None,
+        "test_file": None,
+    }
+
+
+def _shrink(
+    result: Replay,
+    seconds: float,
+    timeout: float | None,
+    output: str | None,
+    say: Callable[[str], None],
+) -> tuple[Report, dict[str, Any]]:
+    shrunk = shrink(result.report, result.take, seconds=seconds, timeout=timeout)
+    before, after = episode_of(result.report).steps, episode_of(shrunk.report).steps
+    found = f"Shrunk from {before:,} to {after:,}" if after < before else f"Still {before:,}"
+    cut_short = "" if shrunk.finished else ", when --shrink-seconds ran out"
+    say(f"{found} action(s) after {shrunk.trials:,} trial(s){cut_short}:")
+    say("  " + one_line(json.dumps(shrunk.actions), _CHARACTERS_SHOWN))
+    if output:
+        try:
+            write_report(shrunk.report, Path(output))
+        except OSError as error:
+            raise Refused(f"cannot write {output}: {error.strerror}") from None
+        say(f"Wrote {output}")
+    summary = {"steps": after, "actions": shrunk.actions, "finished": shrunk.finished}
+    return shrunk.report, summary
+
+
+def _write_test(
+    report: Report, timeout: float | None, path: Path, say: Callable[[str], None]
+) -> None:
+    source, warning = emit_test(report, timeout=timeout)
+    try:
+        path.write_text(source, encoding="utf-8")
+    except OSError as error:
+        raise Refused(f"cannot write {path}: {error.strerror}") from None
+    say(f"Wrote {path}" + (f"\n{warning}" if warning else ""))
+
+
+def _up_to_the_fault(result: Replay) -> Report:
+    episode = dataclasses.replace(episode_of(result.report), steps=result.take.steps)
+    return dataclasses.replace(result.report, episode=episode)
