@@ -125,8 +125,7 @@ class Watcher:
     def __enter__(self) -> Watcher:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._connection.welcome["type"] = None  # no goodbye: a frozen server would not answer it
+    def __exit__(self, *_: object) -> None:
         self._connection.close()
 
 

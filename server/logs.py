@@ -18,7 +18,7 @@ class _TextFormatter(logging.Formatter):
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        entry = {
+        entry: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(),
             "level": record.levelname,
             "pid": record.process,
@@ -26,8 +26,7 @@ class _JsonFormatter(logging.Formatter):
         }
         if panic := getattr(record, "panic", None):
             entry["panic"] = panic_to_plain(panic)
-        # JSON has no NaN, and an action may: a strict parser would drop the whole record.
-        return json.dumps(json.loads(json.dumps(entry, default=repr), parse_constant=str))
+        return json.dumps(entry)
 
 
 def configure_logging(log_format: str, *, private: bool) -> None:

@@ -43,7 +43,7 @@ def main(launch_file: int) -> NoReturn:
             logger.error("%s", error)
         elif coordinator is None:
             owner.channel.send(errors.to_message(error))
-        status = 1
+        status = 2  # as for any error of the command line
     logging.shutdown()
     os._exit(status)  # the interpreter's own teardown would only keep the learner waiting
 

@@ -66,11 +66,11 @@ def start_exporter(name: str, address: tuple[str, int]) -> None:
 
 
 def _export(name: str, listener: socket.socket) -> None:
-    from prometheus_client import CollectorRegistry, MetricsHandler
-
     setproctitle(f"envloom metrics [{name}]")
     os.closerange(3, listener.fileno())
     os.closerange(listener.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+    from prometheus_client import CollectorRegistry, MetricsHandler
+
     registry = CollectorRegistry()
     registry.register(_Collector(name))  # type: ignore[arg-type]
     handler = MetricsHandler.factory(registry)

@@ -62,10 +62,9 @@ def _ask_to_stop(name: str, timeout: float) -> bool:
     Asking comes before a signal because it can be repeated, where a second signal cuts the step.
     """
     try:
-        with Connection.to_named(name, "watcher", timeout) as connection:
-            connection.request("stop", timeout)
-    except ServerGone:  # it is on its way out
-        return True
+        connection = Connection.to_named(name, "watcher", timeout)
     except (TimeoutError, EnvloomError):
         return False
+    with connection, contextlib.suppress(TimeoutError, ServerGone):  # sent is as good as answered
+        connection.request("stop", timeout)
     return True
