@@ -195,5 +195,14 @@ def test_a_watcher_that_never_reads_its_answers_does_not_block_recovery(pool):
 
 
 def test_a_server_that_freezes_under_a_watcher_is_a_timeout(pool):
-    with Watcher(name_of(pool), 2) as watcher, frozen(pool.server_pid):
-        pytest.raises(TimeoutError, watcher.watch, 0.01)
+    watcher = Watcher(name_of(pool), 2)
+    with frozen(pool.server_pid), watcher, pytest.raises(TimeoutError):
+        watcher.watch(0.01)
+
+
+def test_a_batched_shard_has_no_slowest_env():
+    with envloom.make("CartPole-v1", 8, num_workers=1, batched=True) as pool:
+        pool.reset()
+        with stepping(pool, [0] * 8):
+            view = view_of("--interval", 0.5)
+    assert view["slowest_envs"] == [] and view["episodes"] > 0
