@@ -102,7 +102,7 @@ ENTRANTS = {
         "envloom as Gymnasium", _fixed(pools.gymnasium_adapter, "autoreset=next_step")
     ),
     "envloom-sb3": Entrant(
-        "envloom as SB3", _fixed(pools.sb3_adapter, "defaults"), "stable_baselines3"
+        "envloom as SB3", _fixed(pools.sb3_adapter, "autoreset=same_step"), "stable_baselines3"
     ),
     "gymnasium-sync": Entrant(
         "Gymnasium sync", _fixed(peers.gymnasium_sync, "copy=False"), "gymnasium"
