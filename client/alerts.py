@@ -65,7 +65,17 @@ def remote_error(pickled: bytes | None, traceback: str) -> BaseException | None:
     """An env's own exception with the worker's traceback as its cause, if it can be rebuilt."""
     try:
         error = pickle.loads(pickled or b"")
+        _make_printable(error)
         error.__cause__ = RemoteTraceback("\n" + printable(traceback))
     except Exception:
         return None
     return error
+
+
+def _make_printable(error: BaseException) -> None:
+    """Python prints an uncaught exception raw. Raises if its text cannot be made harmless."""
+    if printable(str(error)) != str(error):
+        error.args = tuple(printable(x) if isinstance(x, str) else x for x in error.args)
+    shown = "".join([str(error), *getattr(error, "__notes__", ())])
+    if printable(shown) != shown:
+        raise ValueError("control characters")

@@ -71,6 +71,7 @@ class Post:
     generation: int = 0
     deaths_unready: int = 0
     spec: bytes | None = None
+    lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already
 
 
 class Crew:
@@ -230,8 +231,10 @@ class Crew:
                     f"worker uses but received {limit:,}"
                 )
             self._log.warn(post.index, "restoring its envs took a new worker past memory_limit")
-        self.counts["collateral"] += len(message["lost"])
-        for why in dict.fromkeys(why for _, why in message["lost"]):
+        lost = {(i, episode): why for i, episode, why in message["lost"]}
+        newly, post.lost = lost.keys() - post.lost, set(lost)
+        self.counts["collateral"] += len(newly)
+        for why in sorted({lost[key] for key in newly}):
             self._log.warn(
                 post.index, f"an env lost its episode with its worker (COLLATERAL): {why}"
             )

@@ -14,7 +14,7 @@ import numpy as np
 
 from envloom.server.rows import Rows
 from envloom.shared.buffers import Buffers
-from envloom.shared.episode import Episode, Note, digest_weights
+from envloom.shared.episode import DIGEST_PERIOD, Episode, Note, digest_weights
 from envloom.shared.layout import Phase, Total
 from envloom.shared.mailbox import Mailboxes
 
@@ -54,20 +54,19 @@ class Journal:
                 self._digests.append((k, ring, digest_weights(words, ring.dtype)))
 
     def digest_plan(self, obs: list[Any]) -> list[tuple[Any, np.ndarray, np.ndarray]]:
-        """For each array leaf: ``dot(weights, out=ring[entry])`` writes its digests."""
+        """For each array leaf: ``dot(weights, ring[entry])`` writes its digests."""
         plan = []
         for k, ring, weights in self._digests:
             words = obs[k].reshape(-1).view(ring.dtype).reshape(len(obs[k]), len(weights))
-            plan.append((words[: ring.shape[1]].dot, weights, ring))
+            words = words[: ring.shape[1]]
+            large = len(weights) >= 8 * DIGEST_PERIOD
+            plan.append((_folded_dot(words) if large else words.dot, weights, ring))
         return plan
 
-    def record_actions(self, entry: int, actions: list[Any]) -> None:
-        for ring, column in zip(self.actions, actions, strict=False):
-            if isinstance(ring, Mailboxes):
-                for i, data in enumerate(column):
-                    ring[entry * self._envs + i] = data
-            else:
-                ring[entry] = column
+    def action_plan(self, actions: list[Any]) -> list[tuple[Any, Any]]:
+        """For each leaf: ``ring[entry] = column`` records its actions."""
+        rings = [_MailboxRing(x) if isinstance(x, Mailboxes) else x for x in self.actions]
+        return list(zip(rings, actions, strict=False))  # none if the journal is off
 
     def anchor_of(self, rows: Rows, i: int) -> bytes:
         if not self.size:
@@ -120,3 +119,25 @@ class Journal:
         ]
         digests = [ring[entries, envs] for _, ring, _ in self._digests]
         return Episode(anchor, len(entries), actions, digests, notes)
+
+
+class _MailboxRing:
+    def __init__(self, cells: Mailboxes) -> None:
+        self._cells = cells
+
+    def __setitem__(self, entry: int, column: Mailboxes) -> None:
+        for i, data in enumerate(column):
+            self._cells[entry * len(column) + i] = data
+
+
+def _folded_dot(words: np.ndarray) -> Any:
+    """``words.dot`` for weights that repeat. Adding is several times quicker than multiplying."""
+    whole = words.shape[1] // DIGEST_PERIOD * DIGEST_PERIOD
+    body, tail = words[:, :whole].reshape(len(words), -1, DIGEST_PERIOD), words[:, whole:]
+
+    def dot(weights: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        folded = np.add.reduce(body, axis=1, dtype=words.dtype)
+        folded[:, : tail.shape[1]] += tail
+        return folded.dot(weights[:DIGEST_PERIOD], out)
+
+    return dot

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from envloom.shared.casting import exact_array
 from envloom.shared.mailbox import dumps
 from envloom.shared.spec import Spec
+
+if TYPE_CHECKING:
+    from envloom.server.rows import Rows
+
+_NATIVE = "?bBhHiIlLqQfd"
+FEW = 128  # up to so many numbers, Python's own sum is quicker than a call into NumPy
 
 
 class ObsWriter:
@@ -24,6 +30,20 @@ class ObsWriter:
         # An array of this dtype and shape is a whole observation, and needs no more checks.
         self.dtype: np.dtype | None = whole.dtype if whole and plain else None
         self.shape: tuple[int, ...] = whole.shape if whole else ()
+        self.flat = is_flat(spec)
+
+    def store_checked(self, out: Rows, i: int, obs: Any, checks_nan: bool) -> None:
+        if self.flat:
+            row = out.obs_rows[i]
+            try:
+                row[:] = obs
+                if not checks_nan or (len(row) <= FEW and (total := sum(row)) == total):
+                    return
+            except Exception:
+                pass
+        self.store(out.obs, i, obs)
+        if checks_nan:
+            self.refuse_nan(out.obs, i)
 
     def _store(self, columns: list[Any], i: Any, obs: Any) -> None:
         for column, (leaf, opaque, dtype, shape, fits) in zip(columns, self._leaves, strict=False):
@@ -56,6 +76,26 @@ class ObsWriter:
         for column, leaf in zip(columns, self._spec.obs_leaves, strict=True):
             if leaf.dtype.kind == "f" and has_nan(column[i]):
                 raise ValueError(f"{leaf.label('obs')} holds NaN; allow_nan=True lets it through")
+
+
+def is_flat(spec: Spec) -> bool:
+    """Whether an observation is one vector of a type that a memoryview can hold."""
+    leaves = spec.obs_leaves
+    plain = len(leaves) == 1 and not (leaves[0].path or spec.agents)
+    return (
+        plain
+        and len(leaves[0].shape) == 1
+        and leaves[0].dtype.char in _NATIVE
+        and leaves[0].dtype.isnative
+    )
+
+
+def summable(column: np.ndarray) -> Any:
+    """A float column in the form in which it is quickest to look for NaN."""
+    flat = column.reshape(-1)
+    return (
+        flat.data if flat.size <= FEW and flat.dtype.char in "fd" and flat.dtype.isnative else flat
+    )
 
 
 def has_nan(values: np.ndarray) -> bool:

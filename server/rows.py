@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import pickle
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from envloom.server.observations import is_flat, summable
 from envloom.shared.buffers import Buffers
-from envloom.shared.layout import Phase, Total
-from envloom.shared.mailbox import Mailboxes
+from envloom.shared.layout import Phase
+from envloom.shared.mailbox import HEADER, Mailboxes
 
 # Fields by what becomes of them in a row whose env does not step. The rest are carried or fixed.
 _DECISION = ("obs.", "masks", "actor", "decision_", "needs_action", "agent.episode_")
@@ -21,9 +23,9 @@ _NOT_REPEATED = (
     "valid", "agent.valid", "state_fingerprint", "events_fingerprint", "mask_fingerprint",
     "event_counts", "event_codes",
 )  # fmt: skip
-_CARRIED = ("episode_index", "episode_seed", "anchor", "seed_origin")
+_CARRIED = ("episode_index", "anchor")
+_SEEDS = ("episode_seed", "seed_origin")
 _CLEARED = ("terminated", "truncated", "engine_status", "phase")
-_STEPS, _COMMANDS = int(Total.STEPS), int(Total.COMMANDS)
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
@@ -38,7 +40,7 @@ class Rows:
         self.fields = fields = buffers.slot(slot, layout.shards[worker])
         leaves = range(len(layout.spec.obs_leaves))
         self.obs = [fields[f"obs.{k}"] for k in leaves]
-        self.float_obs = [x.reshape(-1) for x in self.obs if _is_float(x)]
+        self.float_obs = [summable(x) for x in self.obs if _is_float(x)]
         self.finals = [
             (column, fields[name.removeprefix("final_")])
             for name, column in fields.items()
@@ -71,8 +73,18 @@ class Rows:
 
         self._decision = [name for name in fields if name.startswith(_DECISION)]
         self._of_the_step = [x for name, x in fields.items() if name.startswith(_OF_THE_STEP)]
+        self._flat = is_flat(layout.spec)
         self.is_step = False  # else it is being written by a reset
+        self.reseeded = True  # its seeds may differ from the other slot's
         self.opening: list[tuple[memoryview, Any]] = []
+
+    @cached_property
+    def obs_rows(self) -> list[Any]:
+        """Each env's row of the observation, if that is one array."""
+        if len(self.obs) != 1 or isinstance(self.obs[0], Mailboxes):
+            return [None] * len(self.phase)
+        rows = [self.obs[0][i, ...] for i in range(len(self.phase))]
+        return [row.data for row in rows] if self._flat else rows
 
     @classmethod
     def pair(cls, buffers: Buffers, worker: int) -> tuple[Rows, Rows]:
@@ -85,16 +97,13 @@ class Rows:
                 *((_bytes_of(out.fields[x]), _bytes_of(before.fields[x])) for x in _CARRIED),
                 *((_bytes_of(out.fields[x]), bytes(count)) for x in _CLEARED),
                 (_bytes_of(out.fields["valid"]), b"\1" * count),
+                *((box.header(0), bytes(HEADER)) for box in (out.step_infos, out.reset_infos)),
             ]
         return pair
 
-    def open_step(self, before: Rows) -> None:
-        """Carry over what a step keeps, and clear what it sets only where something happens."""
-        for target, source in self.opening:
-            target[:] = source
-        self.totals[_STEPS] += 1
-        self.totals[_COMMANDS] += 1
-        self.is_step = True
+    def copy_seeds(self, before: Rows) -> None:
+        for name in _SEEDS:
+            self.fields[name][...] = before.fields[name]
 
     def clear_fingerprints(self) -> None:
         for kind in ("state", "events", "mask"):
@@ -111,7 +120,7 @@ class Rows:
             else:
                 column[...] = before.fields[name]
         self._totals[:] = before._totals
-        self.is_step = False
+        self.is_step, self.reseeded = False, True
         self.step_infos[0] = self.reset_infos[0] = b""
 
     def sit_out(self, before: Rows, i: Any) -> None:
@@ -134,7 +143,11 @@ class Rows:
     def save_row(self, i: int) -> bytes:
         return pickle.dumps({name: column[i] for name, column in self.fields.items()})
 
+    def set_seed(self, i: int, seed: int) -> None:
+        self.episode_seed[i], self.reseeded = seed, True
+
     def load_row(self, i: int, saved: bytes) -> None:
+        self.reseeded = True
         for name, value in pickle.loads(saved).items():
             self.fields[name][i] = value
 

@@ -45,9 +45,10 @@ class Traits:
         if layout.mask_width:
             self.keys.add("action_mask")
             masked = self._mask_leaf is not None or any(x.action_masks for x in runners)
+        if masked:  # for a later worker, which may have no env built when it asks
+            self._found[Found.TRAITS] = 1
         self.active = bool(
-            masked
-            or self._drains
+            self._drains
             or self._found[Found.TRAITS]
             or layout.columns
             or layout.spec.seats

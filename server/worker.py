@@ -102,13 +102,13 @@ class Worker:
             os.close(descriptor)
         self._requests, self._replies = buffers["requests"], buffers["replies"]
         self._shard.attach(buffers)
-        lost = {}
+        lost = []
         if replacing:
-            lost = self._shard.recover(
-                self._shard.slots[self._progress[DONE] & 1], _briefing(message)
-            )
+            rows = self._shard.slots[self._progress[DONE] & 1]
+            reasons = self._shard.recover(rows, _briefing(message))
+            lost = [(i, rows.episode_index[i], why) for i, why in reasons.items()]
         self._memory = kernel.private_memory(os.getpid())
-        self._link.send({"type": "ready", "lost": list(lost.items()), "memory": self._memory})
+        self._link.send({"type": "ready", "lost": lost, "memory": self._memory})
         return True
 
     def _serve(self) -> None:

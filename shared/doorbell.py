@@ -11,6 +11,7 @@ from envloom.shared import kernel
 from envloom.shared.control import RING
 
 SPIN_NS = 100_000
+_LONGEST_PAUSE = 255
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,32 @@ def ring(bell: int) -> None:
 
 
 class Waiter:
-    """Waits for a ring. It spins first, but only while recent waits were short enough to pay."""
+    """Waits for a ring. It spins first, but only while that has been paying.
+
+    Waking a sleeping core costs tens of microseconds, so a short wait is best spun out. Spinning
+    yields, for the sake of a learner on the same core. A spin that runs out has burnt time for
+    nothing, or given the core away to a stranger, so each one doubles the pause before the next.
+    """
 
     def __init__(self, bell: int, word: memoryview) -> None:
         self._bell, self._word = bell, word
-        self._spins = False
+        self._penalty = 0  # the length of the last pause, in waits
+        self._pause = 0
 
-    def wait(self, target: int) -> bool:
-        """False if every ringer has gone. A ring does not prove that ``target`` is reached."""
-        began = perf_counter_ns()
-        if self._spins:
-            word, deadline = self._word, began + SPIN_NS
+    def wait(self, target: int) -> bytes:
+        """Empty if every ringer has gone. A ring does not prove that ``target`` is reached."""
+        word = self._word
+        if self._pause:
+            self._pause -= 1
+        elif word[0] < target:
+            deadline = perf_counter_ns() + SPIN_NS
             while word[0] < target and perf_counter_ns() < deadline:
                 sched_yield()
-        rung = read(self._bell, 4096)
-        self._spins = perf_counter_ns() - began < SPIN_NS
-        return bool(rung)
+            if perf_counter_ns() < deadline:
+                self._penalty //= 2
+            else:
+                self._pause, self._penalty = (
+                    self._penalty,
+                    min(2 * self._penalty + 1, _LONGEST_PAUSE),
+                )
+        return read(self._bell, 256)

@@ -12,6 +12,8 @@ from gymnasium import Space
 from envloom.shared.control import Call
 from envloom.shared.spaces import assemble
 
+DIGEST_PERIOD = 251  # a prime, so that no image's rows line up with it
+
 
 class Note(NamedTuple):
     """A ``set_attr`` or ``call``, made after ``step`` steps of an episode (-1: before any)."""
@@ -51,9 +53,12 @@ class Episode:
 def digest_weights(words: int, dtype: np.dtype) -> np.ndarray:
     """An observation's digest is the wrapping dot product of its words with these.
 
-    They are odd, so that a change to any one word shows. Reports store digests: keep this fixed.
+    They are odd, so that a change to any one word shows, and they repeat, so that a large frame
+    can be summed first. Reports store digests: keep this fixed.
     """
-    mixed = np.arange(1, words + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (
+        np.arange(words, dtype=np.uint64) % np.uint64(DIGEST_PERIOD) + np.uint64(1)
+    ) * np.uint64(0x9E3779B97F4A7C15)
     return ((mixed ^ (mixed >> np.uint64(29))) | np.uint64(1)).astype(dtype)
 
 

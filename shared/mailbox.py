@@ -84,6 +84,10 @@ class Mailboxes:
             self._memory[start : start + size] = data
         self._sizes[cell] = size
 
+    def header(self, cell: int) -> memoryview:
+        """The bytes of a cell's length. Zeroing them empties it."""
+        return self._memory[cell * self._stride : cell * self._stride + HEADER]
+
     def part(self, cells: range) -> Mailboxes:
         memory = self._memory[cells.start * self._stride : cells.stop * self._stride]
         return Mailboxes(memory, self._inline, self._spill, self._first_cell + cells.start)

@@ -20,11 +20,13 @@ from envloom.shared.episode import Note
 from envloom.shared.errors import EnvloomError, SpecMismatch
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.infos import InfoEncoder, Infos
+from envloom.shared.layout import Total
 from envloom.shared.mailbox import Mailboxes, dumps
 from envloom.shared.options import Options
 from envloom.shared.spec import Spec
 from envloom.shared.status import Status
 
+_STEPS, _COMMANDS = int(Total.STEPS), int(Total.COMMANDS)
 MAX_REWARD = 3.4028234e38  # float32's
 Reply = tuple[bool, bytes | None, str]  # whether it worked, the value or exception, a traceback
 
@@ -71,7 +73,9 @@ class Shard(abc.ABC):
         self.journal = Journal(buffers, self.job.worker)
         self.finishers = finishers(self.layout, self.found)
         self.actions: list[Any] = buffers.actions(self.job.envs)
-        self.digest_plans = {rows: self.journal.digest_plan(rows.obs) for rows in self.slots}
+        self._entries, self._fingerprints = self.journal.entries, self.options.fingerprint_every
+        self._action_plan = self.journal.action_plan(self.actions)
+        self._digest_plans = {rows: self.journal.digest_plan(rows.obs) for rows in self.slots}
 
     @abc.abstractmethod
     def recover(self, rows: Rows, briefing: Briefing) -> dict[int, str]:
@@ -92,6 +96,24 @@ class Shard(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def open_step(self, before: Rows, out: Rows) -> None:
+        """Journal the step, carry over what it keeps, and clear what it only sometimes sets."""
+        for target, source in out.opening:
+            target[:] = source
+        if before.reseeded:
+            out.copy_seeds(before)
+        out.reseeded, out.is_step = False, True
+        totals = out.totals
+        entry = int(totals[_STEPS]) % self._entries
+        totals[_STEPS] += 1
+        totals[_COMMANDS] += 1
+        for ring, column in self._action_plan:
+            ring[entry] = column
+        for dot, weights, ring in self._digest_plans[before]:
+            dot(weights, ring[entry])
+        if self._fingerprints:
+            out.clear_fingerprints()
 
     def env_id(self, i: int) -> int:
         return self.job.first_env_id + self.job.envs.start + i

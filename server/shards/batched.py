@@ -101,26 +101,24 @@ class BatchedShard(Shard):
         return ShardFault(code, retire=self.report(WHOLE_SHARD, code, stage, error), **more)
 
     def step(self, before: Rows, out: Rows) -> None:
-        out.open_step(before)
-        entry = int(before.totals[Total.STEPS]) % self.journal.entries
-        self.journal.record_actions(entry, self.actions)
-        for dot, weights, ring in self.digest_plans[before]:
-            dot(weights, ring[entry])
-        out.step_infos[0] = out.reset_infos[0] = b""
-        if self.options.fingerprint_every:
-            out.clear_fingerprints()
+        self.open_step(before, out)
         try:
-            if verdict := self.pending.pop(WHOLE_SHARD, None):
+            verdict = self.pending.get(WHOLE_SHARD)
+            if verdict and verdict.row is None:
                 raise ShardFault(verdict.code, retire=verdict.retire)
+            if verdict and verdict.row and before.phase[0] != Phase.BROKEN:
+                # It died in an autoreset. The saved row has the code of the fault before, if any.
+                code = int(pickle.loads(verdict.row)["engine_status"]) or verdict.code
+                raise ShardFault(code, retire=False)
             self.advance(before, out)
         except ShardFault as fault:
             self._lose_all(before, out, fault)
         self.marker[0] = IDLE_MARK
 
     def _lose_all(self, before: Rows, out: Rows, fault: ShardFault) -> None:
-        out.open_step(before)
-        out.step_infos[0] = out.reset_infos[0] = b""
-        self.pending.clear()
+        before.reseeded = True  # so that a half-made autoreset is undone
+        self.open_step(before, out)
+        self.pending = {i: x for i, x in self.pending.items() if x.row}  # for `_attempt`
         fields = out.fields
         playing = np.flatnonzero(before.fields["phase"] <= Phase.FRESH)
         self.cut_short(before, out, self.all, Status.COLLATERAL)
@@ -180,6 +178,7 @@ class BatchedShard(Shard):
     def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         """Reset until it works or the shard must retire. After a fault, every env is reset."""
         fields = out.fields
+        self.unseeded |= before.phase[0] == Phase.BROKEN
         while True:
             rows = list(starts)
             fields["episode_index"][rows] += fields["phase"][rows] != Phase.UNSTARTED

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import abc
 import time
 from collections import deque
 from typing import Any
 
+from envloom.server.observations import ObsWriter
 from envloom.server.recovery import Verdict
 from envloom.server.restoring import NotRestored, Restorer, apply_notes
 from envloom.server.rows import Rows
 from envloom.server.runner import Runner, is_setting
-from envloom.server.shards.base import Briefing, Job, Reply, Shard, died_in_call, reply_to
+from envloom.server.shards.base import Briefing, Reply, Shard, died_in_call, reply_to
+from envloom.server.traits import AgentTraits, Traits
+from envloom.shared.buffers import Buffers
 from envloom.shared.control import IDLE_MARK, Call, Stage
 from envloom.shared.episode import Note
 from envloom.shared.layout import Phase
@@ -21,31 +23,44 @@ from envloom.shared.status import Status
 _IN_AN_EPISODE = (Phase.RUNNING, Phase.FRESH)
 
 
-class Roster(Shard):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.runners: list[Runner | None] = [None] * self.size
-        self.steps: list[Any] = [None] * self.size  # each env's bound `step`
+class Roster:
+    def __init__(self, shard: Shard) -> None:
+        self._shard, self._job, self._marker = shard, shard.job, shard.marker
+        self.runners: list[Runner | None] = [None] * shard.size
+        self.steps: list[Any] = [None] * shard.size  # each env's bound `step`
         self.verdicts: dict[int, Verdict] = {}  # for the env's next step or reset to show
         self.unseeded: set[int] = set()  # envs whose random stream is not to be gone on from
+        self.fresh: list[int] = []  # envs whose totals start again with the next step
+        self.resting: list[int] = []  # envs that the next step passes over
         self._settings: dict[int, list[Note]] = {}  # for envs that are not built yet
 
-    @abc.abstractmethod
-    def envs_changed(self, rows: Rows) -> None: ...
+    def attach(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self.writer = ObsWriter(buffers.layout.spec)
+        self._find_traits()
 
-    def start(self) -> Spec:
+    def _find_traits(self) -> None:
+        kind = AgentTraits if self._buffers.layout.spec.agents else Traits
+        self.traits = kind(self._buffers, filter(None, self.runners))
+
+    def take_stock(self, rows: Rows) -> None:
+        self.fresh = [i for i, phase in enumerate(rows.phase) if phase == Phase.FRESH]
+        self.resting = [i for i, phase in enumerate(rows.phase) if phase > Phase.FRESH]
+        self.unseeded.update(i for i in self.resting if rows.phase[i] == Phase.BROKEN)
+
+    def build_all(self) -> Spec:
         first = None
-        for i in range(self.size):
-            self.marker[0] = Stage.BUILD.mark(i)
+        for i in range(len(self.runners)):
+            self._marker[0] = Stage.BUILD.mark(i)
             spec = self._build(i).spec()
             first = first or spec
-            self.check_spec(i, spec, first, f"env {self.env_id(0)}")
-        self.marker[0] = IDLE_MARK
+            self._shard.check_spec(i, spec, first, f"env {self._shard.env_id(0)}")
+        self._marker[0] = IDLE_MARK
         assert first is not None
         return first
 
     def _build(self, i: int) -> Runner:
-        runner = self.runners[i] = Runner.of(self.job.builder.build(self.job.envs[i]))
+        runner = self.runners[i] = Runner.of(self._job.builder.build(self._job.envs[i]))
         self.steps[i] = runner.env.step
         return runner
 
@@ -61,7 +76,7 @@ class Roster(Shard):
         self.verdicts = dict(briefing.verdicts)
         lost: dict[int, str] = {}
         current: dict[int, deque[Note]] = {}
-        for i in range(self.size):
+        for i in range(len(self.runners)):
             notes = briefing.notes.get(i, [])
             settings = [note for note in notes if note.episode < rows.episode_index[i]]
             current[i] = deque(notes[len(settings) :])
@@ -69,10 +84,10 @@ class Roster(Shard):
             if problem := self._rebuild(rows, i, briefing):
                 lost[i] = problem
 
-        deadline = time.monotonic() + self.options.restore_timeout
-        restorer = Restorer(self.layout.spec, self.journal, self.job.beat, deadline)
+        deadline = time.monotonic() + self._shard.options.restore_timeout
+        restorer = Restorer(self._shard.layout.spec, self._shard.journal, self._job.beat, deadline)
         for i, runner in enumerate(self.runners):
-            self.marker[0] = Stage.RESTORE.mark(i)
+            self._marker[0] = Stage.RESTORE.mark(i)
             goes_on = rows.phase[i] in (*_IN_AN_EPISODE, Phase.ENDED) and i not in self.verdicts
             if runner and goes_on:
                 try:
@@ -89,7 +104,7 @@ class Roster(Shard):
                     runner.drain_events()
                 else:
                     self._settings[i] += lasting
-        self.marker[0] = IDLE_MARK
+        self._marker[0] = IDLE_MARK
 
         lost = {
             i: why
@@ -97,7 +112,8 @@ class Roster(Shard):
             if rows.phase[i] in _IN_AN_EPISODE and i not in self.verdicts
         }
         self.verdicts.update(dict.fromkeys(lost, Verdict(Status.COLLATERAL, Stage.RESTORE)))
-        self.envs_changed(rows)
+        self._find_traits()
+        self.take_stock(rows)
         return lost
 
     def _rebuild(self, rows: Rows, i: int, briefing: Briefing) -> str | None:
@@ -105,7 +121,7 @@ class Roster(Shard):
             return "a worker died or hung over rebuilding it"
         if rows.phase[i] == Phase.RETIRED:
             return "it is retired"
-        self.marker[0] = Stage.BUILD.mark(i)
+        self._marker[0] = Stage.BUILD.mark(i)
         try:
             self.runner(i)
         except BaseException as error:  # its next reset tries again, and reports what happens
@@ -121,7 +137,7 @@ class Roster(Shard):
             if verdict and verdict.command == command:
                 replies.append(died_in_call(call, verdict))
                 continue
-            self.marker[0] = Stage.CALL.mark(i)
+            self._marker[0] = Stage.CALL.mark(i)
             reply, done, result = reply_to(call, lambda asked, i=i: self.runner(i).invoke(asked))  # type: ignore[misc]
             replies.append(reply)
             if done and call.kind in ("set", "set_outer", "call"):
@@ -136,11 +152,11 @@ class Roster(Shard):
                     )
                 )
                 self.steps[i] = self.runner(i).env.step
-        self.marker[0] = IDLE_MARK
+        self._marker[0] = IDLE_MARK
         return replies, notes
 
     def close(self) -> None:
         for i, runner in enumerate(self.runners):
             if runner:
-                self.marker[0] = Stage.CLOSE.mark(i)
+                self._marker[0] = Stage.CLOSE.mark(i)
                 runner.close()

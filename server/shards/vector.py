@@ -132,7 +132,7 @@ class VectorShard(BatchedShard):
         fields["phase"][begun] = Phase.FRESH
         fields["episode_index"][begun] += np.uint32(1)
         out.decision_ids[begun] = 0
-        if info or self.layout.mask_width or self.layout.columns:
+        if info or self.layout.columns or self.runner.action_masks or not self.layout.plain_obs:
             read_step(self, before, out, info, last, done)
             read_decision(self, out, info, self.all)
         if info and self.options.infos:
@@ -155,7 +155,12 @@ class VectorShard(BatchedShard):
     def _store_obs(self, columns: list[Any], obs: Any) -> None:
         for leaf, column in zip(self.layout.spec.obs_leaves, columns, strict=True):
             label = leaf.label("obs")
-            column[...] = exact_array(leaf.pick(obs, "obs"), leaf.dtype, column.shape, label)
+            values = exact_array(leaf.pick(obs, "obs"), leaf.dtype, column.shape, label)
+            if values.ndim == 2 and values.shape[1] <= 8 and not values.flags.c_contiguous:
+                for k in range(values.shape[1]):  # NumPy would loop over the short axis innermost
+                    column[:, k] = values[:, k]
+            else:
+                column[...] = values
             if leaf.dtype.kind == "f" and not self.options.allow_nan and has_nan(column):
                 rows = np.isnan(column).reshape(self.size, -1).any(axis=1)
                 _refuse(rows, f"{label} holds NaN; allow_nan=True lets it through")
@@ -170,7 +175,7 @@ class VectorShard(BatchedShard):
         self.unseeded = False
         for i, given in enumerate(seeds):
             if given is not None:
-                out.episode_seed[i] = given
+                out.set_seed(i, given)
         seed: Any = None if all(x is None for x in seeds) else seeds
         if seeds[0] is not None and seeds == list(range(seeds[0], seeds[0] + self.size)):
             seed = seeds[0]  # which is all that some vector envs take

@@ -178,7 +178,7 @@ class WeissShard(BatchedShard):
                 _, out.episode_index[i], seed = start.resume
             if seed is None:
                 seed = self.own_seed(out, i, out.episode_index[i])
-            out.episode_seed[i] = seed
+            out.set_seed(i, seed)
             seeds.append(seed)
             if self.journal.size:
                 out.anchor[i] = side = 1 - before.anchor[i]
