@@ -32,33 +32,37 @@ class Group:
         self._last: Any = None
         self._lost: list[int] = []
 
-    def step(self, actions: list[Any]) -> Pieces:
+    def carry_out(self, operation: int, request: Any) -> Any:
+        """Return the changes to the rows, or a call's replies."""
+        if operation == STEP:
+            return self._step(request)
+        return self._reset(request) if operation == RESET else self._call(request)
+
+    def _step(self, actions: list[Any]) -> Pieces:
         barrier = self._barrier
         columns = [
             np.frombuffer(data, x.dtype).reshape(x.shape) if isinstance(x, np.ndarray) else data
             for x, data in zip(barrier.actions, actions, strict=True)
         ]
         barrier.write_actions(slice(None), columns)
-        if self._lost and not self._layout.same_step:
-            self._rows.column("phase")[self._lost] = Phase.RETIRED  # they sit this one step out
-        barrier.step_everyone(1 - barrier.slot(0))
         if self._lost:
-            self._show_loss()
+            self._step_after_loss()
+        else:
+            barrier.step_everyone(1 - barrier.slot(0))
         return self.changes()
 
-    def reset(self, starts: Entries) -> Pieces:
+    def _reset(self, starts: Entries) -> Pieces:
         self._ask(RESET, starts)
-        started = {env for env, _ in starts}
-        self._lost = [env for env in self._lost if env not in started]
+        phase = self._rows.column("phase")
+        self._lost = [env for env in self._lost if phase[env] == Phase.BROKEN]
         if not self._lost:
             return self.changes()
-        phase = self._rows.column("phase")
         phase[self._lost] = self._last.column("phase")[self._lost]
         changes = self.changes()
         phase[self._lost] = Phase.BROKEN
         return changes
 
-    def call(self, calls: Entries) -> list[Any]:
+    def _call(self, calls: Entries) -> list[Any]:
         return [reply for w in self._ask(CALL, calls) for reply in self._barrier.reply(w)]
 
     def changes(self) -> Pieces:
@@ -71,7 +75,7 @@ class Group:
         counting, and each env's next one gets a seed of its own, as after any other fault.
         """
         for calls in settings:
-            self.call(calls)
+            self._call(calls)
         rows = self._rows
         self._last = last = PackedFrame(self._layout, rows.found, rows.size, pieces)
         for name in self._layout.slot_fields:
@@ -81,6 +85,18 @@ class Group:
         self._lost = np.flatnonzero(phase <= Phase.FRESH).tolist()
         phase[phase <= Phase.ENDED] = Phase.BROKEN
         self._ask(RESET, [])  # so that the workers look at the phases
+
+    def _step_after_loss(self) -> None:
+        """A broken env resets in its next step. Only ``same_step`` wants that of this one."""
+        phase, waiting = self._rows.column("phase"), []
+        if not self._layout.same_step:
+            together = self._layout.spec.autoreset  # a vector env's envs reset all or none
+            waiting = np.flatnonzero(phase == Phase.BROKEN).tolist() if together else self._lost
+        phase[waiting] = Phase.RETIRED
+        self._barrier.step_everyone(1 - self._barrier.slot(0))
+        self._rows.column("phase")[waiting] = Phase.BROKEN
+        self._rows.column("engine_status")[waiting] = Status.OK
+        self._show_loss()
 
     def _show_loss(self) -> None:
         rows, last, lost, self._lost = self._rows, self._last, self._lost, []
@@ -96,8 +112,6 @@ class Group:
         for name in fields:
             if name.startswith("final_"):
                 self._put(name, lost, last.column(name.removeprefix("final_")))
-        if not self._layout.same_step:
-            rows.column("phase")[lost] = Phase.BROKEN
 
     @property
     def _rows(self) -> Frame:
@@ -125,9 +139,6 @@ class Group:
         barrier.ask(operation, requests)
         barrier.settle(list(requests))
         return list(requests)
-
-    def carry_out(self, operation: int, request: Any) -> Any:
-        return {STEP: self.step, RESET: self.reset, CALL: self.call}[operation](request)
 
 
 def _share(connection: Connection, workers: range) -> Connection:
