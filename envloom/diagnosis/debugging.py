@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import pdb
+import pickle
 import re
 import sysconfig
 import traceback
@@ -54,7 +55,9 @@ def debug(report: Report, seen: Panic, say: Callable[[str], None]) -> None:
                 say("In this process the env did not raise, so there is no frame to stop in.")
                 return
             say(_what_to_expect(seen))
-            debugger = _Ambush(seen)
+            # An unseeded reset is prepared by a seeded one, which is not the one that fails.
+            prepared = seen.stage == "reset" and pickle.loads(episode_of(report).anchor)[0] is None
+            debugger = _Ambush(seen, calls_to_skip=int(prepared))
             debugger.runcall(last_call)
             if not debugger.arrived:
                 say("In this process the env did not reach that place.")
@@ -100,9 +103,10 @@ def _last_line(panic: Panic) -> tuple[str, int] | None:
 class _Ambush(pdb.Pdb):
     """Steps in silence until it is at the place. A dead process leaves no frame to go back to."""
 
-    def __init__(self, panic: Panic) -> None:
+    def __init__(self, panic: Panic, calls_to_skip: int) -> None:
         super().__init__()
         self.arrived = False
+        self._calls_to_skip = calls_to_skip
         self._line = _last_line(panic)
         self._at_return = panic.code == Status.BAD_OUTPUT
         self._entry: FrameType | None = None
@@ -117,6 +121,8 @@ class _Ambush(pdb.Pdb):
         place = traceback.FrameSummary(code.co_filename, 0, code.co_name, lookup_line=False)
         if self._entry is None and code.co_name == self._stage and _is_own(place):
             self._entry = frame
+        if self._calls_to_skip:
+            return
         if self._line:
             self.arrived |= self._line == (code.co_filename, frame.f_lineno)
         else:
@@ -127,16 +133,11 @@ class _Ambush(pdb.Pdb):
     def user_return(self, frame: FrameType, return_value: Any) -> None:
         if frame is self._entry:
             self._entry = None
-            self.arrived |= self._at_return and not _is_warming_up(frame)
+            self.arrived |= self._at_return and not self._calls_to_skip
+            self._calls_to_skip = max(self._calls_to_skip - 1, 0)
         if self.arrived:
             super().user_return(frame, return_value)
 
     def user_exception(self, frame: FrameType, exc_info: Any) -> None:
         if self.arrived:
             super().user_exception(frame, exc_info)
-
-
-def _is_warming_up(frame: FrameType) -> bool:
-    """Whether this is the seeded reset that ``reset_from`` makes ahead of the episode's own."""
-    callers = {each.f_code for each, _ in traceback.walk_stack(frame)}
-    return Runner.reset_from.__code__ in callers and Runner.reset.__code__ not in callers

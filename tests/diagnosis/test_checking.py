@@ -1,0 +1,94 @@
+import json
+
+import pytest
+
+from envloom.client.opening import describe_launch
+from envloom.diagnosis.checking import check
+from tests.diagnosis import envs
+from tests.support import ROOT, run_cli
+
+
+def checkup_of(env, steps=8, **options):
+    return check(describe_launch(env, 2, {"seed": 0, **options}), steps)
+
+
+def flawed(flaw, env=envs.Flawed):
+    return checkup_of(env, env_kwargs={"flaw": flaw})
+
+
+def answers(checkup):
+    return [finding.ok for finding in checkup.findings.values()]
+
+
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        (envs.Parrot, {"seeding": "episode"}),
+        (envs.rigged_connect_four, {}),
+        ("envloom/Swarm-v0", {}),
+        ("CartPole-v1", {"batched": True}),
+    ],
+    ids=["text", "turns", "agents", "batched"],
+)
+def test_sound_envs_pass(env, options):
+    checkup = checkup_of(env, 60, **options)
+    assert checkup.ok and not checkup.warnings, checkup
+
+
+@pytest.mark.parametrize(
+    ("flaw", "step", "field", "advice"),
+    [
+        ("global", 3, "obs['position']", "global np.random"),
+        ("unseeded", 0, "obs['position']", "does not seed np_random"),
+        ("hidden", 3, "state_fingerprint", "unseeded generator"),
+        ("event", 3, "events_fingerprint", "the clock"),
+        ("shared", 3, "rewards", "share in a class"),
+    ],
+)
+def test_it_names_the_first_env_step_and_field_that_differ(flaw, step, field, advice):
+    checkup = flawed(flaw)
+    assert answers(checkup) == [True, True, False, False]
+    finding = checkup.findings["deterministic"]
+    found = finding.divergence
+    assert (found.env_id, found.step, found.field) == (0, step, field)
+    assert advice in finding.advice
+
+
+def test_state_that_outlives_an_episode_needs_a_snapshot():
+    checkup = flawed("curriculum")
+    assert answers(checkup) == [True, True, True, False]
+    finding = checkup.findings["replayable"]
+    assert (finding.divergence.step, finding.divergence.field) == (3, "rewards")
+    assert "snapshot()" in finding.advice
+    assert flawed("curriculum", envs.Saved).ok
+
+
+@pytest.mark.parametrize(
+    ("flaw", "detail"), [("bounds", "env 0, step 3, field obs['position']"), ("nan", "holds NaN")]
+)
+def test_an_observation_outside_its_space_is_named(flaw, detail):
+    checkup = flawed(flaw)
+    assert answers(checkup) == [True, False, True, True]
+    assert detail in checkup.findings["spaces"].detail
+
+
+def test_a_crash_is_shown_with_its_replay_command():
+    checkup = flawed("segfault")
+    assert answers(checkup) == [False, True, True, None]
+    assert "envloom replay" in checkup.findings["runs"].detail
+
+
+def test_the_command_passes_on_gymnasiums_warnings_in_clean_json():
+    env = ["tests.diagnosis.envs:Flawed", "--env-kwargs", '{"flaw": "dtype"}']
+    run = run_cli("check", *env, "--steps", 8, "--json", cwd=ROOT)
+    result = json.loads(run.stdout)
+    assert (run.returncode, result["ok"], result["deterministic"]) == (0, True, True)
+    assert "float64" in result["warnings"][0] and "\x1b" not in result["warnings"][0]
+
+
+def test_the_command_exits_1_for_no_and_2_for_an_error():
+    run = run_cli("check", "CartPole-v1", "--steps", 8, "--journal-size", 0)
+    assert run.returncode == 1
+    assert "replayable: NO" in run.stdout and "journal is off" in run.stdout
+    run = run_cli("check", "CartPol-v1")
+    assert run.returncode == 2 and "Did you mean 'CartPole-v1'" in run.stderr
