@@ -19,6 +19,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envloom.shared.control import Stage
 from envloom.shared.episode import Episode, Note
 from envloom.shared.errors import Refused
 from envloom.shared.panic import Panic, panic_from_plain, panic_to_plain
@@ -181,6 +182,8 @@ def _panic(part: _Part, path: Path) -> Panic:
     plain = {name: part[name].of(*kinds) for name, kinds in _PANIC_TYPES.items()}
     if not 0 <= plain["time"] <= _LAST_TIME:
         raise part["time"].wrong("seconds since 1970", plain["time"])
+    if plain["stage"] not in (stages := [stage.name.lower() for stage in Stage]):
+        raise part["stage"].wrong(f"one of {', '.join(stages)}", plain["stage"])
     action = part["last_action"].of(dict, list, str, int, float, bool, _NONE)
     panic = panic_from_plain({**plain, "last_action": action, "report_path": None})
     if panic.fingerprint != plain["fingerprint"]:
@@ -230,7 +233,7 @@ def _note(part: _Part) -> Note:
     if len(entries) != len(_NOTE_TYPES):
         raise part.wrong(f"{len(_NOTE_TYPES)} entries", len(entries))
     pairs = zip(entries, _NOTE_TYPES, strict=True)
-    return Note(*(each.binary() if kind is dict else each.of(kind) for each, kind in pairs))
+    return Note._make(each.binary() if kind is dict else each.of(kind) for each, kind in pairs)
 
 
 def _encode(value: Any) -> Any:

@@ -10,7 +10,6 @@ import click
 
 from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
 from envloom.diagnosis.checking import Checkup, check
-from envloom.diagnosis.streams import stdout_to_stderr
 from envloom.shared.text import one_line, printable
 
 _ANSWERS = {True: "yes", False: "NO", None: "not checked"}
@@ -40,9 +39,8 @@ def command(**flags: Any) -> None:
     arguments = pool_arguments(flags, seed=0)
     if not isinstance(arguments.get("env_kwargs"), list):
         arguments.setdefault("num_envs", 2)
-    launch = launch_of(arguments)
-    with stdout_to_stderr(arguments["as_json"]):
-        checkup = check(launch, arguments["steps"])
+    launch = dataclasses.replace(launch_of(arguments), prints_to_stderr=arguments["as_json"])
+    checkup = check(launch, arguments["steps"])
     if arguments["as_json"]:
         answers = {name: finding.ok for name, finding in checkup.findings.items()}
         result = {"env": launch.recipe.name, "ok": checkup.ok, **answers}

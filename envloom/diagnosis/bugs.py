@@ -40,7 +40,8 @@ def bugs_of_server(name: str) -> list[Bug]:
 
 def bugs_of_reports(place: Path) -> tuple[list[Bug], list[str]]:
     """The bugs in one report or under a folder, and what is wrong with each unreadable file."""
-    panics, problems = [], []
+    panics: list[Panic] = []
+    problems: list[str] = []
     reasons: dict[Path | None, str] = {}
     is_folder = place.is_dir()
     for path in _files_under(place, problems) if is_folder else [place]:

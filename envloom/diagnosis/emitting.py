@@ -182,13 +182,16 @@ class _Writer:
 
     def _imports(self) -> str:
         folders = _own_folders(self._report.recipe.path)
-        lines = [f"import {module}" for module in sorted(self.text.modules - {"sys"})]
+        modules = self.text.modules | ({"sys"} if folders else set())
+        standard = modules & sys.stdlib_module_names
+        blocks = [
+            "\n".join(f"import {module}" for module in sorted(group))
+            for group in (standard, modules - standard)
+        ]
         if folders:
             comment = "# Where the env's modules were in the run; not needed once it is installed."
-            lines[:0] = [comment, f"sys.path += {folders!r}", ""]
-        if folders or "sys" in self.text.modules:
-            lines[:0] = ["import sys", ""]
-        return "\n".join(lines)
+            blocks.insert(1, f"{comment}\nsys.path += {folders!r}")
+        return "\n\n".join(filter(None, blocks))
 
     def _actions(self) -> str:
         space = self._runner.env.action_space

@@ -117,6 +117,7 @@ def test_a_cut_off_or_foreign_file_is_refused_by_name(tmp_path, content):
         (["panic", "episode_seed"], 1, "fingerprint does not match"),
         (["panic", "fingerprint"], 1.6e19, "panic.fingerprint: expected int"),
         (["panic", "time"], 1e300, "panic.time: expected seconds"),
+        (["panic", "stage"], "Step", "panic.stage: expected one of step, reset"),
         (["episode", "steps"], 11, "an entry for each of 11 steps but received 10"),
         (["episode", "actions", 0, "shape"], [-1], "numbers that fill its shape"),
         (["episode", "actions", 0, "dtype"], "O", "numbers that fill its shape"),
