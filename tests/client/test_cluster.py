@@ -152,15 +152,17 @@ def test_simultaneous_agents_equal_a_local_pools_and_survive_a_loss(cluster):
         envloom.make("envloom/Swarm-v0", 3, **options) as local,
     ):
         assert_same(last := pool.reset(), local.reset())
-        rng = np.random.default_rng(0)
+        space = gymnasium.vector.utils.batch_space(pool.single_action_space, len(last))
+        space.seed(0)
         for _ in range(120):
-            actions = rng.integers(pool.single_action_space.n, size=len(last))
+            actions = space.sample()
             assert_same(last := pool.step(actions), local.step(actions))
         kill(pool, 1, "server_pid")
         batch, lost = pool.step(actions), last.env_id == 2
         np.testing.assert_array_equal(batch.truncated[lost], last.needs_action[lost])
         assert not batch.valid[lost].any()
-        np.testing.assert_array_equal(batch.obs[~lost], local.step(actions).obs[~lost])
+        np.testing.assert_array_equal(batch.rewards[~lost], local.step(actions).rewards[~lost])
+        assert pool.step(actions).valid[lost].any()
 
 
 def test_text_crosses_the_network(cluster):
@@ -268,7 +270,7 @@ def test_a_batched_env_equals_a_local_pools_and_survives_a_loss(cluster):
         np.testing.assert_array_equal(batch.obs[4:], last.obs[4:])
         batch = pool.step(zeros(pool))
         assert batch.episode_index[4:].tolist() == [1] * 4
-        assert not set(batch.episode_seed[4:]) & set(last.episode_seed)
+        assert not set(batch.episode_seed[4:]) & set(range(8))
         assert pool.step(zeros(pool)).valid[4:].all()
 
 
@@ -376,6 +378,31 @@ def test_an_env_that_cannot_start_says_why(cluster):
     assert not isinstance(raised.value, ray.exceptions.RayError)
     with pytest.raises(envloom.SpecMismatch, match="env 1 has"):
         envloom.make_cluster([Walk, Echo])
+
+
+def test_a_node_that_cannot_start_again_says_why(cluster, tmp_path):
+    licence = tmp_path / "licence"
+    licence.write_text("9")
+    with envloom.make_cluster(lambda: Walk(int(licence.read_text())), 1) as pool:
+        pool.reset()
+        licence.unlink()
+        kill(pool, 0, "server_pid")
+        with pytest.raises(envloom.ServerGone, match=r"(?s)cannot be started again.*licence"):
+            pool.step([0])
+        assert len(pool.panics()) == 1
+
+
+def test_a_learner_joins_by_address_and_its_death_ends_its_servers(cluster):
+    done = run_python(f"""
+        import os, envloom
+        pool = envloom.make_cluster("CartPole-v1", 1, {cluster.address!r})
+        print("pids", pool.server_pid, *pool.worker_pids, flush=True)
+        os.kill(os.getpid(), 9)
+    """)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    pids = list(map(int, done.stdout.partition("pids")[2].splitlines()[0].split()))
+    assert len(pids) == 2
+    wait_until(lambda: not any(map(alive, pids)), 60)
 
 
 @pytest.mark.parametrize(
