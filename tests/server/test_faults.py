@@ -5,6 +5,7 @@ import signal
 
 import numpy as np
 import pytest
+from gymnasium.vector import SyncVectorEnv
 
 import envloom
 from envloom import Status
@@ -279,3 +280,32 @@ def test_a_bug_that_keeps_firing_takes_bounded_memory_disk_and_log(tmp_path, cap
         assert len(pool.panics()) == MAX_RECENT + 1
     assert len(list(tmp_path.iterdir())) == REPORTS_PER_SIGNATURE
     assert len(caplog.messages) == 5  # at 1, 10, 100, 1,000 and 10,000
+
+
+@pytest.mark.parametrize("autoreset", ["SameStep", "NextStep"])
+def test_a_batched_shard_that_dies_in_the_reset_after_a_fault_does_not_repeat_it(autoreset):
+    bad_seeds = {episode_seed(0, 0, 1): "abort"}
+
+    def vector(size):
+        return SyncVectorEnv([lambda: Scripted(bad_seeds)] * size, autoreset_mode=autoreset)
+
+    with make(vector, 2, num_workers=1, batched=True, fault_budget=4) as pool:
+        pool.reset()
+        batch = pool.step(act(pool, e1="exception"))
+        assert (batch.engine_status[1], flags(batch, 1)) == (Status.PANIC, {"truncated"})
+        if autoreset == "NextStep":
+            batch = pool.step(act(pool))
+        assert batch.episode_index.tolist() == [2, 2]
+        assert pool.step(act(pool)).valid.all()
+        assert [panic.code for panic in pool.panics()] == [Status.PANIC, Status.RESET_PANIC]
+
+
+def test_different_bad_outputs_have_different_signatures(shared_pool):
+    pool = shared_pool
+    _, known = after_two_steps(pool)
+    for env in ("e0", "e3"):
+        for kind in ("nan", "wrong_shape", "infinite_reward"):
+            pool.step(act(pool, **{env: kind}))
+    signatures = [panic.signature for panic in pool.panics()[known:]]
+    assert signatures[:3] == signatures[3:]
+    assert len(set(signatures)) == 3
