@@ -1,0 +1,71 @@
+"""Short runs of the examples."""
+
+import contextlib
+import functools
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+import envloom
+from tests.client.learner_envs import flaky
+from tests.support import ROOT
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Run an example in this process, which has torch loaded already, and return its curve."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        try:
+            runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        finally:
+            folder = tmp_path / "runs" / name
+            run.curve = np.loadtxt(folder / "curve.csv", delimiter=",", skiprows=1)[:, 2]
+        assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+    return run
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    ("name", "needs", "steps", "gain", "shows"),
+    [
+        ("ppo", "torch", 12_000, 15, r"rows left out [1-9]"),
+        ("sb3_ppo", "stable_baselines3", 6_000, 15, r"rows left out [1-9]"),
+        ("dqn", "torch", 10_000, 10, r"stored 9,9\d\d"),
+        ("self_play", "torch", 21_000, 0.5, r"seat 0 sees: deal \w+, redacted"),
+        ("swarm", None, 3_000, 1, r"ate [1-9]\d*  born [1-9]"),
+    ],
+    ids=["ppo", "sb3_ppo", "dqn", "self_play", "swarm"],
+)
+def test_an_example_learns_but_not_from_rows_that_faulted(
+    run, monkeypatch, capsys, caplog, name, needs, steps, gain, shows
+):
+    if needs:
+        pytest.importorskip(needs)
+    opener = "VecEnv" if name == "sb3_ppo" else "make"
+    real, curves = getattr(envloom, opener), []
+    for fault_reward in (0.0, 1000.0):
+        faulty = functools.partial(real, wrappers=[flaky], fault_reward=fault_reward)
+        monkeypatch.setattr(envloom, opener, faulty)
+        with contextlib.suppress(SystemExit):  # PPO's way to say that the run was too short
+            run(name, "--steps", steps)
+        curves.append(run.curve.tolist())
+    assert "planted" in caplog.text
+    assert curves[0] == curves[1]
+    assert curves[0][-1] > curves[0][0] + gain
+    assert re.search(shows, capsys.readouterr().out)
+
+
+def test_ppo_reaches_its_target_while_workers_are_killed(run, capsys):
+    pytest.importorskip("torch")
+    with pytest.raises(SystemExit) as ended:
+        run("ppo", "--target", 80, "--steps", 60_000, "--kill-every", 1)
+    assert not ended.value.code and run.curve[-1] >= 80
+    assert re.search(r"kills [1-9]", capsys.readouterr().out)
