@@ -20,6 +20,7 @@ class Connection:
     """``welcome`` is the server's answer to the greeting; its descriptors close with this."""
 
     def __init__(self, peer: socket.socket, server: subprocess.Popen[bytes] | None = None) -> None:
+        peer.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._channel = Channel(peer)
         self._server = server
         self._pid = os.getpid()
@@ -33,10 +34,12 @@ class Connection:
         cls, name: str, role: str, timeout: float | None = None, **terms: Any
     ) -> Connection:
         """``role`` is ``"learner"``, which leases workers, or ``"watcher"``."""
+        _fill_standard_descriptors()
         return cls(endpoints.dial(name))._greet(role, timeout, terms)
 
     @classmethod
     def to_private(cls, launch: Launch) -> Connection:
+        _fill_standard_descriptors()
         ours, theirs = socket.socketpair()
         with theirs:
             launch_file = dataclasses.replace(launch, owner=(os.getpid(), theirs.fileno())).write()
@@ -124,3 +127,10 @@ class Connection:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _fill_standard_descriptors() -> None:
+    """If stdout is closed, a socket or doorbell would take its number, and get every print."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)

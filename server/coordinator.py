@@ -38,6 +38,8 @@ class Coordinator:
         self._began = time.monotonic()
         self._deadline: float | None = None
         self._stopping = False
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the learner's thread may have had some
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._wakeup, waker = os.pipe()
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)

@@ -72,7 +72,8 @@ class Inquest:
         fault = recovery.blame(marker, in_flight=self._control.in_flight(worker), hung_at=hung_at)
         if fault.stage in (Stage.BUILD, Stage.RESTORE):
             self._case(worker).set_back(read_mark(marker)[1], outside=outside)
-        if fault.stage == Stage.IDLE and not outside and self._control.in_flight(worker):
+        in_own_code = fault.stage in (Stage.IDLE, Stage.CLOSE)
+        if in_own_code and not outside and self._control.in_flight(worker):
             case = self._case(worker)
             case.unexplained_death(len(self._layout.shards[worker]))
             if case.unexplained > recovery.DEATHS_WITHOUT_PROGRESS:
@@ -147,7 +148,7 @@ class Inquest:
 
     def _last_action(self, env: int) -> Any:
         columns = self._buffers.actions(range(env, env + 1))
-        return _plain(assemble(self._layout.spec.action_space, map(_action_value, columns)))
+        return json_value(assemble(self._layout.spec.action_space, map(_action_value, columns)))
 
 
 def _panic(identity: tuple[int, int, int, int], fault: Blame, cause: Cause, action: Any) -> Panic:
@@ -176,12 +177,12 @@ def _action_value(column: Any) -> Any:
     return row.tolist() if row.size <= _MAX_ACTION_VALUES else f"(an array of shape {row.shape})"
 
 
-def _plain(value: Any) -> Any:
+def json_value(value: Any) -> Any:
     """As JSON can hold it."""
     if isinstance(value, dict):
-        return {str(key): _plain(part) for key, part in value.items()}
+        return {str(key): json_value(part) for key, part in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(part) for part in value]
+        return [json_value(part) for part in value]
     if isinstance(value, np.floating):  # a long double
         value = float(value)
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

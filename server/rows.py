@@ -101,6 +101,13 @@ class Rows:
             ]
         return pair
 
+    def round_rewards(self) -> None:
+        try:
+            self.rewards32[...] = self.rewards64
+        except FloatingPointError:  # an underflow, in an env that has turned NumPy's errors on
+            with np.errstate(all="ignore"):
+                self.rewards32[...] = self.rewards64
+
     def copy_seeds(self, before: Rows) -> None:
         for name in _SEEDS:
             self.fields[name][...] = before.fields[name]

@@ -55,9 +55,9 @@ class Runner:
     def _bypass_checks(self) -> None:
         """The pool checks outputs and the order of calls itself, so these two only cost time."""
         for layer in reversed(self.layers):
-            if type(layer) in (OrderEnforcing, PassiveEnvChecker):
+            if type(layer) in (OrderEnforcing, PassiveEnvChecker) and "step" not in vars(layer):
                 layer.step = layer.env.step  # type: ignore[method-assign]
-            if type(layer) is PassiveEnvChecker:
+            if type(layer) is PassiveEnvChecker and "reset" not in vars(layer):
                 layer.reset = layer.env.reset  # type: ignore[method-assign]
 
     def find(self, name: str, default: Any = None) -> Any:
@@ -84,7 +84,7 @@ class Runner:
             metadata,
             env.render_mode,
             time_limit=min(limits, default=None),
-            seats=int(self.find("num_seats", 0)),
+            seats=int(self.find("num_seats") or 0),
             agents=getattr(env, "simultaneous_agents", ()),
         )
 

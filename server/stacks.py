@@ -48,6 +48,8 @@ def cause_of_exception(error: BaseException) -> Cause:
     frames = traceback.extract_tb(error.__traceback__)
     identity = [type(error).__qualname__, *_frame_names(_own_frames(frames), with_source=True)]
     message = _headline(error)
+    if not _own_frames(frames):  # the pool's own checks, which only their words tell apart
+        identity.append(re.split(r"[\d(]| but received", message)[0])
     try:
         exception = dumps(error) if len(message) < MAX_MESSAGE else None
     except BaseException:
@@ -95,18 +97,18 @@ def _headline(error: BaseException) -> str:
     return f"{type(error).__qualname__}: {text}" if text else type(error).__qualname__
 
 
-def _is_own(frame: traceback.FrameSummary) -> bool:
+def is_own(frame: traceback.FrameSummary) -> bool:
     bundled = frame.filename.startswith(_SERVER + "envs")
     booting = frame.filename == "<string>" and frame.name == "<module>"
     return bundled or not (booting or frame.filename.startswith(_PLUMBING))
 
 
 def _own_frames(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return [frame for frame in frames if _is_own(frame)]
+    return [frame for frame in frames if is_own(frame)]
 
 
 def _after_plumbing(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return frames[next((k for k, frame in enumerate(frames) if _is_own(frame)), len(frames)) :]
+    return frames[next((k for k, frame in enumerate(frames) if is_own(frame)), len(frames)) :]
 
 
 def _frame_names(frames: list[traceback.FrameSummary], *, with_source: bool) -> list[str]:

@@ -128,7 +128,9 @@ class _Template:
             os.close(self._wakeup)
             os.close(self._waker)
             os.environ[_OWNER] = str(os.getpid())
-            Worker(self._launch, self._builder, index, Channel(socket.socket(fileno=link))).run()
+            connection = socket.socket(fileno=link)
+            connection.settimeout(None)  # an import may have called socket.setdefaulttimeout
+            Worker(self._launch, self._builder, index, Channel(connection)).run()
 
         try:
             pid = fork(work)

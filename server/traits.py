@@ -180,7 +180,7 @@ class AgentTraits(Traits):
         if "masks" not in before.fields:
             return False
         return any(
-            not self.mask_shape.allows(before.fields["masks"][i, agent], _entry(action, agent))
+            not self.mask_shape.allows(before.fields["masks"][i, agent], entry_of(action, agent))
             for agent in np.flatnonzero(before.fields["needs_action"][i]).tolist()
         )
 
@@ -236,11 +236,11 @@ class AgentTraits(Traits):
         return [((i, agent), agent) for agent in range(len(self._layout.spec.agents))]
 
 
-def _entry(batched: Any, index: int) -> Any:
+def entry_of(batched: Any, index: int) -> Any:
     if isinstance(batched, dict):
-        return {key: _entry(part, index) for key, part in batched.items()}
+        return {key: entry_of(part, index) for key, part in batched.items()}
     if isinstance(batched, tuple):
-        return tuple(_entry(part, index) for part in batched)
+        return tuple(entry_of(part, index) for part in batched)
     return batched[index]
 
 

@@ -52,7 +52,7 @@ def _number(low: float, expected: str) -> Check:
     def check(name: str, value: Any) -> float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(_wrong(name, expected, value))
-        if not low <= float(value) <= 3e38:
+        if not low <= value <= 3e38:  # type: ignore[operator]
             raise ValueError(_wrong(name, expected, value))
         return float(value)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import operator
 import os
-import pickle
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Recipe:
 
     @classmethod
     def of(cls, env: Any, options: Options) -> Recipe:
+        env = _from_main(env)
         makers = [] if isinstance(env, str) else env if isinstance(env, Sequence) else [env]
         if not all(map(callable, makers)) or not (makers or isinstance(env, str)):
             raise TypeError(
@@ -44,7 +46,7 @@ class Recipe:
             name=env if isinstance(env, str) else _label(makers[0]),
             makers=_pickles(makers, "env"),
             kwargs=_pickles(kwargs if isinstance(kwargs, list) else [kwargs], "env_kwargs"),
-            wrappers=_pickles([list(options.wrappers)], "wrappers")[0],
+            wrappers=_pickles([list(map(_from_main, options.wrappers))], "wrappers")[0],
             registrations=_registrations(env if isinstance(env, str) else None),
             path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
             cwd=os.getcwd(),
@@ -69,6 +71,14 @@ class Recipe:
         return dict(vars(self))
 
 
+def _from_main(reference: Any) -> Any:
+    """What ``"__main__:name"`` means here: the server's ``__main__`` is not the learner's."""
+    if isinstance(reference, str) and reference.startswith("__main__:"):
+        with contextlib.suppress(AttributeError):
+            return operator.attrgetter(reference.partition(":")[2])(sys.modules["__main__"])
+    return reference
+
+
 def _label(maker: Any) -> str:
     maker = getattr(maker, "func", maker)  # of a functools.partial
     return str(getattr(maker, "__qualname__", type(maker).__name__))
@@ -90,11 +100,12 @@ def _registrations(env_id: str | None) -> dict[str, bytes]:
     """The learner's Gymnasium registry: a callable, or an env inside an env, may use any of it."""
     found = {}
     for name, spec in list(gymnasium.registry.items()):
+        spec = copy.copy(spec)
+        spec.entry_point = _from_main(spec.entry_point)
+        spec.vector_entry_point = _from_main(spec.vector_entry_point)
         if name == env_id:
             found[name] = _pickles([spec], f"the registration of {name}")[0]
         else:
             with contextlib.suppress(Exception):  # it matters only if an env asks for it
-                found[name] = (pickle if isinstance(spec.entry_point, str) else cloudpickle).dumps(
-                    spec
-                )
+                found[name] = cloudpickle.dumps(spec)
     return found

@@ -142,7 +142,7 @@ class BatchedShard(Shard):
     def account(self, before: Rows, out: Rows) -> np.ndarray:
         """Bring the episodes' totals up to date with ``rewards64``; return the rows that ended."""
         fields = out.fields
-        out.rewards32[...] = out.rewards64
+        out.round_rewards()
         np.add(before.returns, out.rewards64, out.returns)
         np.add(before.lengths, np.uint32(1), out.lengths)
         fresh = np.flatnonzero(before.fields["phase"] == np.uint8(Phase.FRESH))

@@ -134,7 +134,7 @@ class SinglesShard(Shard):
         if infos or suspect or roster.traits.active:
             self._inspect(before, out, stepping, infos, suspect)
 
-        out.rewards32[...] = out.rewards64
+        out.round_rewards()
         add(before.returns, out.rewards64, out.returns)
         add(before.lengths, ones, out.lengths)
         if roster.fresh:

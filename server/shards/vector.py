@@ -74,7 +74,7 @@ class VectorShard(BatchedShard):
         for name in filter(misfits.get, misfits):
             raise Refused(f"batched=True does not go with {name}: that needs single envs")
         mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        seats = int(self.runner.find("num_seats", 0))
+        seats = int(self.runner.find("num_seats") or 0)
         return Spec(
             *spaces, dict(env.metadata), env.render_mode, seats=seats, autoreset=mode.name.lower()
         )
