@@ -18,7 +18,7 @@ from envloom.diagnosis.rig import episode_of, is_of_a_shard, local_recipe, split
 from envloom.server.builder import Builder
 from envloom.server.restoring import apply_notes
 from envloom.server.runner import Runner
-from envloom.server.stacks import _is_own, format_exception
+from envloom.server.stacks import format_exception, is_own
 from envloom.shared.errors import Refused
 from envloom.shared.panic import Panic
 from envloom.shared.reports import Report
@@ -119,7 +119,7 @@ class _Ambush(pdb.Pdb):
     def user_line(self, frame: FrameType) -> None:
         code = frame.f_code
         place = traceback.FrameSummary(code.co_filename, 0, code.co_name, lookup_line=False)
-        if self._entry is None and code.co_name == self._stage and _is_own(place):
+        if self._entry is None and code.co_name == self._stage and is_own(place):
             self._entry = frame
         if self._calls_to_skip:
             return

@@ -16,7 +16,7 @@ from envloom.diagnosis.literals import Literals
 from envloom.diagnosis.rig import episode_of, options_of, split_notes
 from envloom.server.builder import Builder
 from envloom.server.runner import Runner
-from envloom.server.traits import _entry
+from envloom.server.traits import entry_of
 from envloom.shared.episode import Note
 from envloom.shared.errors import Refused
 from envloom.shared.options import Options
@@ -197,7 +197,7 @@ class _Writer:
         space = self._runner.env.action_space
         actions = [self._episode.action(space, step) for step in range(self._episode.steps)]
         if self._agents:
-            actions = [{x: _entry(row, k) for k, x in enumerate(self._agents)} for row in actions]
+            actions = [{x: entry_of(row, k) for k, x in enumerate(self._agents)} for row in actions]
         return "\n".join(["ACTIONS = [", *(f"    {self.text(x)}," for x in actions), "]"])
 
     def _making(self) -> list[str]:

@@ -17,7 +17,7 @@ import numpy as np
 from envloom.client.opening import open_private
 from envloom.client.pool import Pool
 from envloom.diagnosis.witness import witness
-from envloom.server.inquest import _plain
+from envloom.server.inquest import json_value
 from envloom.shared.control import Start
 from envloom.shared.episode import Episode, Note, digest_of
 from envloom.shared.errors import Refused, ServerGone, SpecMismatch, StartError
@@ -165,7 +165,7 @@ class Rig:
                     yield column[step].tolist()
 
         space = self._spec.action_space
-        return [_plain(assemble(space, leaves(step))) for step in range(episode.steps)]
+        return [json_value(assemble(space, leaves(step))) for step in range(episode.steps)]
 
     def _apply(self, note: Note, take: Take) -> None:
         try:
