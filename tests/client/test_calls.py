@@ -81,6 +81,18 @@ def test_an_envs_exception_names_the_env_and_has_its_traceback(pool):
     assert "probes.py" in str(caught.value.__cause__)
 
 
+def test_a_worker_that_breaks_outside_any_env_is_not_restarted_for_ever():
+    def sabotage(_):
+        sys.modules["envloom.server.shards.singles"].add = None
+
+    with envloom.make(Counter, 1) as pool:
+        pool.reset()
+        pool.call("evaluate", sabotage)  # a setting, so every new worker repeats it
+        pool.send([0])
+        with pytest.raises(envloom.ServerGone, match="dies on every attempt"):
+            pool.recv(30)
+
+
 def test_stats_are_a_snapshot_in_plain_data(pool):
     pool.reset()
     before = pool.stats()

@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+from gymnasium.wrappers import TransformReward
 
 import envloom
 from envloom import Status
@@ -158,6 +159,18 @@ def test_an_observation_that_does_not_fit_is_an_error_and_not_a_broadcast(puppet
     assert batch.engine_status.tolist() == [0, 0, Status.BAD_OUTPUT, 0]
     assert_same(batch.final_obs[2], good)
     assert message in puppets.panics()[-1].message
+
+
+def test_a_tiny_reward_from_an_env_that_has_numpy_raise_on_underflow():
+    def strict():
+        np.seterr(all="raise")
+        return TransformReward(Counter(), lambda _: 1e-50)
+
+    with envloom.make(strict, 1) as pool:
+        pool.reset()
+        pool.send([0])
+        batch = pool.recv(10)
+        assert (batch.rewards[0], batch.episode_return[0], batch.valid[0]) == (0, 1e-50, True)
 
 
 def test_infos_arrive_as_sent(puppets):

@@ -15,6 +15,7 @@ from pathlib import Path
 import gymnasium
 import psutil
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import envloom
 from envloom.shared.kernel import usable_cores
@@ -78,10 +79,45 @@ def test_definitions_in_an_unguarded_main_work_and_it_runs_once(how, tmp_path):
     assert (done.stdout, done.stderr) == ("top level\n[1, 2, 3] noted\n", "")
 
 
-def test_workers_find_an_id_that_the_learner_registered(monkeypatch):
-    spec = gymnasium.envs.registration.EnvSpec(
-        "Mine-v0", lambda: Counter(label="mine"), max_episode_steps=1
+@pytest.mark.parametrize("env", ["Mine-v0", "__main__:Mine"])
+def test_a_string_may_name_a_definition_in_main(env, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "Mine", Counter, raising=False)
+    monkeypatch.setattr(sys.modules["__main__"], "Bonus", probes.PlusOne, raising=False)
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", EnvSpec("Mine-v0", "__main__:Mine"))
+    with envloom.make(env, 1, wrappers=["__main__:Bonus"]) as pool:
+        pool.reset()
+        assert pool.step([4]).rewards.tolist() == [5]
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        pytest.param("socket.setdefaulttimeout(0.01)", id="socket timeout"),
+        pytest.param("os.closerange(0, 3)", id="closed descriptors"),
+        pytest.param("signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])", id="blocked"),
+        pytest.param("signal.signal(signal.SIGCHLD, signal.SIG_IGN)", id="children ignored"),
+    ],
+)
+def test_a_pool_works_whatever_the_learner_did_to_its_process(habit):
+    done = run_python(
+        f"""
+        import os, signal, socket, envloom
+        report = os.dup(1)
+        {habit}
+        with envloom.make("tests.client.probes:Chatty", 1) as pool:
+            pool.reset()
+            os.kill(pool.worker_pids[0], signal.SIGKILL)
+            pool.send([7])
+            result = pool.recv(20).obs.tolist(), pool.stats()["restarts"]
+            os.write(report, repr(result).encode())
+        """,
+        cwd=ROOT,
     )
+    assert "([[1, 7]], 1)" in done.stdout, done.stderr
+
+
+def test_workers_find_an_id_that_the_learner_registered(monkeypatch):
+    spec = EnvSpec("Mine-v0", lambda: Counter(label="mine"), max_episode_steps=1)
     monkeypatch.setitem(gymnasium.registry, "Mine-v0", spec)
     with envloom.make("Mine-v0", 2) as pool:
         pool.reset()
@@ -300,14 +336,13 @@ def test_close_returns_though_an_env_raises_or_hangs_in_its_own(tmp_path):
 
 
 def test_pools_opened_and_closed_under_a_low_ulimit_leak_nothing():
-    # The count of descriptors is exact, so a few rounds prove as much as the full hundred.
-    rounds = int(os.environ.get("ENVLOOM_TEST_POOLS", 4))
-    done = run_python(f"""
+    # The count of descriptors is exact, so a few rounds prove as much as a hundred.
+    done = run_python("""
         import os, resource, warnings, psutil, envloom
         warnings.simplefilter("error")
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         me, kept, seen = psutil.Process(), [], set()
-        for _ in range({rounds}):
+        for _ in range(4):
             with envloom.make("CartPole-v1", 4, num_workers=4) as pool:
                 kept.append((pool, pool.reset().obs))
             seen.add((me.num_fds(), me.num_threads(), len(me.children())))
