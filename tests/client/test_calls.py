@@ -87,10 +87,10 @@ def test_a_worker_that_breaks_outside_any_env_is_not_restarted_for_ever():
 
     with envloom.make(Counter, 1) as pool:
         pool.reset()
-        pool.call("evaluate", sabotage)  # a setting, so every new worker repeats it
+        pool.call("evaluate", sabotage)  # a setting, so restoring the env repeats it
         pool.send([0])
-        with pytest.raises(envloom.ServerGone, match="dies on every attempt"):
-            pool.recv(30)
+        assert pool.recv(30).engine_status.tolist() == [envloom.Status.COLLATERAL]
+        assert pool.stats()["restarts"] == 3
 
 
 def test_stats_are_a_snapshot_in_plain_data(pool):
