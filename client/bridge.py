@@ -34,10 +34,10 @@ def refuse_misfits(pool: Pool, library: str) -> None:
             f"{library} has a row per env: expected one agent at a time but received "
             f"{len(pool.agents)} simultaneous agents. Step this pool directly."
         )
-    if not pool._in_step:
+    if not pool._turns.in_step:
         raise ValueError(
             f"{library} steps all envs together: expected batch_size={pool.num_envs} but received "
-            f"{pool._batch_size}. Use the pool's send and recv for ready-first stepping."
+            f"{pool._turns.batch_size}. Use the pool's send and recv for ready-first stepping."
         )
     if pool._layout.options.on_fault == "retire":
         raise ValueError(
@@ -98,7 +98,7 @@ def fault_infos(pool: Pool, batch: Batch) -> dict[int, dict[str, Any]]:
     codes = batch.engine_status
     if not np.count_nonzero(codes):
         return {}
-    panics = {(panic.env_id, panic.code): panic for panic in reversed(pool._alerts.latest)}
+    panics = {(panic.env_id, panic.code): panic for panic in reversed(pool._turns.alerts.latest)}
     faults = {}
     for row in np.flatnonzero(codes).tolist():
         status = Status(codes[row])

@@ -260,7 +260,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def _require_steppable(self, method: str) -> None:
         self._require_idle(method)
-        if not self.pool._was_reset:
+        if not self.pool._turns.was_reset:
             raise ResetNeeded("call reset() before the first step")
 
     def _wait(self, kind: str, timeout: float | None) -> Any:
@@ -275,7 +275,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             except _NotYet:
                 raise _timed_out(kind, timeout) from None
             except Exception:
-                self._pending = pending if self.pool._owed else None
+                self._pending = pending if self.pool._turns.owed else None
                 raise
             self._pending = None
             return self._step_result(batch)
@@ -316,7 +316,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         return reset
 
     def _observations(self, batch: Batch) -> Any:
-        return bridge.observations(batch, copy=self.copy and not self.pool._copies)
+        return bridge.observations(batch, copy=self.copy and not self.pool._turns.copies)
 
     def _step_result(self, batch: Batch) -> _Step:
         infos = vector_infos(batch, self._add_info, stepped=True)

@@ -1,12 +1,11 @@
-"""The pool: what a learner holds. It checks each call, and the barrier carries it out."""
+"""The pool: what a learner holds. It checks each call, and `Turns` has it carried out."""
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
 import pickle
-import time
+import types
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,12 +15,12 @@ from gymnasium import Space
 
 from envloom.client import selection
 from envloom.client.actions import action_columns, from_action_map, is_action_map
-from envloom.client.alerts import Alerts, remote_error
+from envloom.client.alerts import remote_error
 from envloom.client.barrier import Barrier
 from envloom.client.batch import Batch
-from envloom.client.frames import Frame
-from envloom.shared.control import CALL, RESET, STEP, Call, Start
-from envloom.shared.errors import EnvloomError, ServerGone, UsageError
+from envloom.client.turns import Turns
+from envloom.shared.control import Call, Start
+from envloom.shared.errors import EnvloomError, UsageError
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.layout import Phase
 from envloom.shared.mailbox import dumps_by_value
@@ -47,26 +46,15 @@ class Pool:
         self._layout = layout = barrier.layout
         self._env_ids, self._server_pid = barrier.env_ids, barrier.server_pid
         size = len(self._env_ids)
-        self._batch_size = (
-            size if batch_size is None else integer(1, size)("batch_size", batch_size)
+        wanted = size if batch_size is None else integer(1, size)("batch_size", batch_size)
+        self._turns = Turns(barrier, wanted, copy=copy)
+        self._addresses = selection.Addresses(
+            barrier.env_ids, barrier.shards, in_step=wanted == size, agents=bool(layout.spec.agents)
         )
-        self._in_step = self._batch_size == size  # else ready-first
-        self._copies = copy
-        self._worker_of = [w for w, shard in enumerate(barrier.shards) for _ in shard]
-        self._alerts = Alerts(layout.options.on_fault)
-        self._alerts_seen = barrier.alerts[0]
-        self._handed_out: list[dict[int, Batch]] = [{}, {}]  # by slot and worker
-        self._owed: dict[int, bool] = {}  # workers whose step recv has to return: is it ready?
-        self._returned: Sequence[int] = barrier.everyone  # the workers of the latest batch
         self._refusal: str | None = None
-        self._was_reset = False
-        self._interrupted = False
-
-        # While true, `step` may go straight to the barrier.
-        self._clear = False
-        self._can_be_clear = self._in_step and layout.options.autoreset != "disabled"
         column = barrier.actions[0] if len(barrier.actions) == 1 else None
         plain = isinstance(column, np.ndarray) and not layout.spec.action_leaves[0].path
+        # Actions of this array's dtype and row shape need no more checks.
         self._plain_actions: Any = column if plain and not layout.spec.agents else _NO_ARRAY
         _open_pools.add(self)
 
@@ -131,38 +119,20 @@ class Pool:
         ``actions`` has a row for each row of the last batch, nested as the action space is, or
         is an :class:`ActionMap`. Wrong actions are refused before any env steps.
         """
-        column = self._plain_actions
-        if not self._clear:
+        turns, column = self._turns, self._plain_actions
+        if not turns.clear:
             try:
                 self.send(actions)
                 return self.recv()
             except KeyboardInterrupt:
-                self._clear, self._interrupted = False, True
+                turns.clear, turns.interrupted = False, True
                 raise
-        if (
-            type(actions) is np.ndarray
-            and actions.dtype is column.dtype
-            and actions.shape == column.shape
-        ):
+        plain = type(actions) is np.ndarray and actions.dtype is column.dtype
+        if plain and actions.shape == column.shape:
             column[...] = actions
         else:
             self._write_actions(actions, slice(None), self._env_ids)
-        barrier = self._barrier
-        slot = 1 - barrier.slot(0)
-        handed_out = self._handed_out[slot]
-        if handed_out:
-            handed_out[0]._expire()
-        self._clear, self._interrupted = False, True
-        try:
-            barrier.step_everyone(slot)
-        except BaseException:
-            self._owed = dict.fromkeys(barrier.everyone if barrier.slot(0) == slot else (), False)
-            raise
-        self._clear, self._interrupted = True, False
-        if self._copies or barrier.alerts[0] != self._alerts_seen:
-            return self._deliver(barrier.everyone)
-        batch = handed_out[0] = Batch(barrier.whole[slot])
-        return batch
+        return turns.step_everyone()
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step and return at once; ``recv`` gives its result.
@@ -170,21 +140,17 @@ class Pool:
         ``env_ids`` says which env each action is for, and must cover whole shards, as a
         batch's ``env_id`` does. By default the actions are for the last batch's rows.
         """
-        self._begin()
-        if not self._was_reset:
-            raise UsageError("call reset() before the first step")
-        barrier, owed = self._barrier, self._owed
-        workers, envs = self._addressees(env_ids)
-        dropped = self._in_step and self._interrupted  # its caller never got to see that step
-        if not dropped and any(worker in owed for worker in workers):
-            raise UsageError("these envs are still stepping: call recv() before the next send")
+        turns, column = self._begin(), self._plain_actions
+        workers, envs, ids = self._addresses.of(env_ids, turns.returned)
+        turns.check_idle(workers)
         if self._layout.options.autoreset == "disabled":
             self._refuse_ended(workers)
-        self._write_actions(actions, np.array(envs), [self._env_ids[env] for env in envs])
-        self._expire(workers)
-        with self._interruptible():
-            barrier.start(STEP, workers)
-            owed.update(dict.fromkeys(workers, False))
+        plain = type(actions) is np.ndarray and actions.dtype is column.dtype
+        if plain and actions.shape == (len(ids), *column.shape[1:]):
+            column[envs] = actions
+        else:
+            self._write_actions(actions, envs, ids)
+        turns.start(workers)
 
     def recv(self, timeout: float | None = None) -> Batch:
         """Wait for the step that ``send`` started, or for the first ``batch_size`` envs of it.
@@ -193,24 +159,7 @@ class Pool:
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout: expected 0 or more seconds but received {timeout!r}")
-        self._begin(wait=False)
-        barrier, owed = self._barrier, self._owed
-        if not owed:
-            raise UsageError("nothing is stepping: call send() before recv()")
-        deadline = None if timeout is None else time.monotonic() + timeout
-        with self._interruptible():
-            expired = False
-            while (workers := self._first_ready()) is None and not expired:
-                remaining = None if deadline is None else min(deadline - time.monotonic(), 86_400)
-                for worker in barrier.finished(remaining):
-                    if owed.get(worker) is False:
-                        owed[worker] = True
-                expired = remaining is not None and remaining <= 0
-            if workers:  # in one store, which an interrupt cannot split
-                self._owed = {w: ready for w, ready in owed.items() if w not in workers}
-        if workers is None:
-            raise TimeoutError(f"no batch was ready within {timeout} seconds")
-        return self._deliver(sorted(workers))
+        return self._begin(wait=False).collect(timeout)
 
     def call(self, name: str, /, *args: Any, env_ids: Any = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, found through its wrappers, and return the results.
@@ -233,13 +182,13 @@ class Pool:
 
     def obs_fingerprints(self) -> np.ndarray:
         """uint64 per row: ``hash_bytes`` of its current observation, before any narrowing."""
-        frame = self._current_frame()
+        frame = self._begin().current_frame()
         leaves = [frame.rows(f"obs.{k}") for k in range(len(self._layout.spec.obs_leaves))]
         return _hash_rows(leaves, len(Batch(frame)))
 
     def state_fingerprints(self) -> np.ndarray:
         """uint64 per env: ``hash_bytes`` of its ``state_bytes()``, or else of its observation."""
-        frame = self._current_frame()
+        frame = self._begin().current_frame()
         leaves = [frame.column(f"obs.{k}") for k in range(len(self._layout.spec.obs_leaves))]
         own = self._call_each("fingerprint", "state", None, None)
         pairs = zip(own, _hash_rows(leaves, frame.size).tolist(), strict=True)
@@ -247,7 +196,7 @@ class Pool:
 
     def events_fingerprints(self) -> np.ndarray:
         """uint64 per env: a hash of its latest events, with none redacted."""
-        self._current_frame()
+        self._begin().current_frame()
         return np.array(self._call_each("fingerprint", "events", None, None), np.uint64)
 
     def panics(self) -> list[Panic]:
@@ -274,14 +223,13 @@ class Pool:
 
     def close(self) -> None:
         """Stop a private server, or leave a named one. Batches and views stay readable."""
-        self._refusal, self._clear = self._refusal or "the pool is closed", False
-        for batches in self._handed_out:  # the next learner of a lease overwrites the slots
-            for wait in [fence for batch in batches.values() for fence in batch._fences]:
-                wait()
+        self._refusal = self._refusal or "the pool is closed"
+        if self._turns is _CLOSED:
+            return
+        turns, self._turns, self._plain_actions = self._turns, _CLOSED, _NO_ARRAY
+        del self._barrier  # so that the memory goes with the last batch
+        turns.finish_copies()
         self._close()
-        self._handed_out, self._plain_actions = [{}, {}], _NO_ARRAY
-        with contextlib.suppress(AttributeError):
-            del self._barrier
 
     def __enter__(self) -> Pool:
         return self
@@ -299,54 +247,10 @@ class Pool:
         if self._refusal:
             raise UsageError(self._refusal)
 
-    def _begin(self, *, wait: bool = True) -> None:
-        """Before any command: take stock, if the last one was interrupted."""
+    def _begin(self, *, wait: bool = True) -> Turns:
         self._check_open()
-        if self._interrupted:
-            barrier = self._barrier
-            if wait and self._in_step:
-                barrier.settle(barrier.everyone)
-            else:
-                barrier.nudge(barrier.everyone)
-                barrier.settle([w for w in barrier.everyone if w not in self._owed])
-            self._owed = {worker: barrier.is_done(worker) for worker in self._owed}
-
-    @contextlib.contextmanager
-    def _interruptible(self) -> Any:
-        self._clear, self._interrupted = False, True
-        yield
-        self._interrupted = False
-        self._clear = self._can_be_clear and self._was_reset and not self._owed
-
-    def _settle(self, workers: Sequence[int]) -> None:
-        """Wait for some workers. Steps that they owe stay for ``recv``."""
-        self._barrier.settle(workers)
-        self._owed = {worker: self._barrier.is_done(worker) for worker in self._owed}
-
-    def _first_ready(self) -> list[int] | None:
-        """Enough ready workers for a batch, or all that are owed. Oldest first, so none starves."""
-        shards, workers, size = self._barrier.shards, [], 0
-        for worker, ready in self._owed.items():
-            if ready:
-                workers.append(worker)
-                size += len(shards[worker])
-                if size >= self._batch_size:
-                    return workers
-        return workers if len(workers) == len(self._owed) else None
-
-    def _addressees(self, env_ids: Any) -> tuple[Sequence[int], list[int]]:
-        shards = self._barrier.shards
-        if env_ids is None:
-            return self._returned, [env for worker in self._returned for env in shards[worker]]
-        if self.agents:  # a batch's env_id has each env once for every agent
-            env_ids = list(dict.fromkeys(np.ravel(env_ids).tolist()))
-        envs = selection.positions(env_ids, self._env_ids)
-        workers = sorted({self._worker_of[env] for env in envs})
-        needed = self.num_envs if self._in_step else sum(len(shards[w]) for w in workers)
-        if len(envs) != needed or not envs:
-            what = "all envs (pass batch_size to step fewer)" if self._in_step else "whole shards"
-            raise ValueError(f"env_ids: expected {what} but received {len(envs)} of {needed} envs")
-        return workers, envs
+        self._turns.take_stock(wait=wait)
+        return self._turns
 
     def _refuse_ended(self, workers: Sequence[int]) -> None:
         frame = self._barrier.frame(workers)
@@ -366,33 +270,10 @@ class Pool:
             actions = from_action_map(spec, actions, env_ids, needed)
         barrier.write_actions(envs, action_columns(spec, actions, len(env_ids)))
 
-    def _expire(self, workers: Sequence[int]) -> None:
-        for worker in workers:
-            batch = self._handed_out[1 - self._barrier.slot(worker)].pop(worker, None)
-            if batch is not None:
-                batch._expire()
-
-    def _deliver(self, workers: Sequence[int]) -> Batch:
-        barrier = self._barrier
-        frame = barrier.frame(workers)
-        batch = Batch(frame.copy() if self._copies else frame)
-        for worker in workers[:1] if self._in_step else workers:
-            if not self._copies:
-                self._handed_out[barrier.slot(worker)][worker] = batch
-        self._returned = workers
-        if barrier.alerts[0] != self._alerts_seen:
-            self._alerts_seen = barrier.alerts[0]
-            with contextlib.suppress(ServerGone):  # the batch is whole; the next call will tell
-                if error := self._alerts.hear(barrier.take_alerts()):
-                    error.batch = batch
-                    raise error
-        return batch
-
     def _reset(self, envs: list[int], seed: Any, options: Sequence[bytes | None]) -> Batch:
         """``options`` has each env's own, pickled."""
-        self._begin()
         first_seed = None
-        if not self._was_reset:
+        if not self._begin().was_reset:
             if len(envs) != self.num_envs:
                 raise UsageError("the first reset must be of all envs")
             unstarted = self._barrier.frame([0]).column("phase")[0] == Phase.UNSTARTED
@@ -407,28 +288,8 @@ class Pool:
         )
 
     def _start_episodes(self, starts: dict[int, Start]) -> Batch:
-        barrier, whole = self._barrier, len(starts) == self.num_envs
-        requests = self._by_worker(starts, everyone=self._in_step or not starts)
-        workers = list(requests)
-        if not (whole or self._interrupted) and any(worker in self._owed for worker in workers):
-            raise UsageError("these envs are still stepping: call recv() before a partial reset")
-        with self._interruptible():
-            self._settle(workers)
-            self._owed = {w: ready for w, ready in self._owed.items() if w not in requests}
-            self._expire(workers)
-            barrier.ask(RESET, requests)
-            self._settle(workers)
-            self._was_reset = True
-        return self._deliver(workers)
-
-    def _by_worker(self, items: dict[int, Any], *, everyone: bool) -> dict[int, list[Any]]:
-        barrier = self._barrier
-        requests: dict[int, list[Any]] = {w: [] for w in barrier.everyone} if everyone else {}
-        for env in sorted(items):
-            worker = self._worker_of[env]
-            entry = env - barrier.shards[worker].start, tuple(items[env])
-            requests.setdefault(worker, []).append(entry)
-        return requests
+        requests = self._addresses.by_worker(starts, everyone=self._turns.in_step or not starts)
+        return self._turns.reset(requests, whole=len(starts) == self.num_envs)
 
     def _call_each(self, kind: str, name: str, payload: Any, env_ids: Any) -> list[Any]:
         if not isinstance(name, str):
@@ -440,16 +301,7 @@ class Pool:
 
     def _call(self, calls: dict[int, Call]) -> list[Any]:
         """Each env's own call, by its position. The results are in the same order."""
-        self._begin()
-        barrier = self._barrier
-        requests = self._by_worker(calls, everyone=False)
-        workers, stepping = list(requests), self._interrupted
-        with self._interruptible():
-            self._settle(workers)
-            barrier.ask(CALL, requests)
-            self._settle(workers)
-        self._interrupted = stepping and bool(self._owed)
-        replies = [reply for worker in workers for reply in barrier.reply(worker)]
+        replies = self._begin().call(self._addresses.by_worker(calls, everyone=False))
         by_env = dict(zip(sorted(calls), replies, strict=True))
         return [self._result(env, call, *by_env[env]) for env, call in calls.items()]
 
@@ -459,15 +311,9 @@ class Pool:
         failure = f"{call.name!r} failed in env {self._env_ids[env]}:\n{printable(traceback)}"
         raise remote_error(data, failure) or EnvloomError(failure)
 
-    def _current_frame(self) -> Frame:
-        self._begin()
-        if not self._was_reset:
-            raise UsageError("call reset() first")
-        self._settle(self._barrier.everyone)
-        return self._barrier.frame(self._barrier.everyone)
-
 
 _NO_ARRAY = np.empty(0, "V1")
+_CLOSED: Any = types.SimpleNamespace(clear=False)
 
 
 def _hash_rows(leaves: Iterable[Any], rows: int) -> np.ndarray:
@@ -480,7 +326,7 @@ def _hash_rows(leaves: Iterable[Any], rows: int) -> np.ndarray:
 def _disown_pools() -> None:
     for pool in _open_pools:
         pool._refusal = "this pool belongs to the process that this one was forked from"
-        pool._clear = False
+        pool._turns.clear = False
 
 
 os.register_at_fork(after_in_child=_disown_pools)

@@ -193,7 +193,7 @@ class VecEnv(_Base):
 
     def _take(self, batch: Batch) -> Any:
         self._latest, self._called_since = batch, False
-        obs = bridge.observations(batch, copy=not self.pool._copies)
+        obs = bridge.observations(batch, copy=not self.pool._turns.copies)
         return OrderedDict(obs) if type(obs) is dict else obs
 
     def _infos_of_reset(self, batch: Batch, envs: list[int]) -> list[dict[str, Any]]:

@@ -13,11 +13,11 @@ from typing import Any
 import click
 import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
 from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
+from envloom.cli.progress import live_progress
 from envloom.client.opening import open_private
 from envloom.client.pool import Pool
 from envloom.client.random_policy import RandomPolicy
@@ -52,7 +52,7 @@ def command(**flags: Any) -> None:
         seconds = _SECONDS
     # What an env prints must not end up in the JSON.
     pool = open_private(dataclasses.replace(launch, prints_to_stderr=arguments["as_json"]))
-    with pool, _progress(launch.recipe.name) as show:
+    with pool, live_progress(launch.recipe.name) as show:
         elapsed = _play(pool, launch.options.seed, steps, seconds, show)
         summary = pool.stats()
     summary.update(seconds=elapsed, steps_per_second=summary["env_steps"] / elapsed)
@@ -60,27 +60,6 @@ def command(**flags: Any) -> None:
         click.echo(json.dumps(summary, indent=1))
     else:
         _print_summary(summary)
-
-
-@contextlib.contextmanager
-def _progress(name: str) -> Any:
-    console = Console(stderr=True)
-    columns = [TextColumn("{task.description}", markup=False), BarColumn()]
-    columns.append(TextColumn("{task.fields[status]}"))
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task(one_line(name, 40), total=1, status="")
-        printed = time.monotonic()
-
-        def show(share: float, status: str) -> None:
-            nonlocal printed
-            progress.update(task, completed=share, status=status)
-            if not console.is_terminal and time.monotonic() - printed >= 1:
-                printed = time.monotonic()
-                click.echo(f"{share:4.0%}  {status}", err=True)
-
-        yield show
 
 
 def _play(

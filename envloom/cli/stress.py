@@ -16,7 +16,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from envloom.cli.run import _progress
+from envloom.cli.progress import live_progress
 from envloom.shared.options import Options
 from envloom.shared.text import printable
 from envloom.stress.trial import MAX_ENVS, Outcome, Plan, run_trial
@@ -66,7 +66,7 @@ def command(
     pool["report_dir"] = pool["report_dir"] or scratch
     outcome = None
     try:
-        with _no_warnings(), _progress("stress") as show:
+        with _no_warnings(), live_progress("stress") as show:
             outcome = run_trial(
                 Plan(faults, pool, timeout, signal_interval or None, replay),
                 lambda what, done, of: show(min(done / of, 1), f"{done:,} of {of:,} {what}"),

@@ -19,5 +19,5 @@ class _Witness(Alerts):
 
 def witness(pool: Pool) -> list[Panic]:
     """Silence the pool. The list that is returned grows by each step's and reset's panics."""
-    pool._alerts = alerts = _Witness()
+    pool._turns.alerts = alerts = _Witness()
     return alerts.panics

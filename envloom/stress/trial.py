@@ -163,7 +163,7 @@ class _Player:
 
     def _read(self, batch: Batch) -> list[Row]:
         rows = rows_of(batch)
-        self._saboteur.answered({self._pool._worker_of[row["env_id"]] for row in rows})
+        self._saboteur.answered({self._pool._addresses.worker_of[row["env_id"]] for row in rows})
         answer = self._pool._barrier.connection.request("panics", since=self._heard)
         self._heard = answer["total"]
         self._checker.hear(map(panic_from_plain, answer["panics"]))

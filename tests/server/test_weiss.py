@@ -3,13 +3,13 @@ import signal
 
 import numpy as np
 import pytest
-import weiss_sim
 
 import envloom
 from envloom import Status
 from envloom.shared.masks import pack_bits, pack_ids
 from tests.support import run_cli, wait_until
 
+weiss_sim = pytest.importorskip("weiss_sim")
 DECK = weiss_sim.cards.resolve_deck(
     "preset:starter_deck_ws02_v1", rules_profile="approx", card_pool="all"
 )

@@ -1,0 +1,34 @@
+"""Live progress on standard error: a bar in a terminal, and a line a second elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from envloom.shared.text import one_line
+
+
+@contextlib.contextmanager
+def live_progress(name: str) -> Iterator[Callable[[float, str], None]]:
+    console = Console(stderr=True)
+    columns = [TextColumn("{task.description}", markup=False), BarColumn()]
+    columns.append(TextColumn("{task.fields[status]}"))
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task(one_line(name, 40), total=1, status="")
+        printed = time.monotonic()
+
+        def show(share: float, status: str) -> None:
+            nonlocal printed
+            progress.update(task, completed=share, status=status)
+            if not console.is_terminal and time.monotonic() - printed >= 1:
+                printed = time.monotonic()
+                click.echo(f"{share:4.0%}  {status}", err=True)
+
+        yield show
