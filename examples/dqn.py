@@ -16,7 +16,7 @@ import envloom
 
 ENVS, WARM_UP, EXPLORATION_STEPS, GAMMA = 8, 1_000, 15_000, 0.99
 
-args = arguments("dqn", __doc__, steps=100_000, env="CartPole-v1")
+args = arguments("dqn", __doc__, steps=80_000, env="CartPole-v1")
 torch.manual_seed(args.seed)
 torch.set_num_threads(1)
 rng = np.random.default_rng(args.seed)
@@ -42,7 +42,7 @@ with envloom.make(args.env, ENVS, seed=args.seed) as pool, Curve(args.out, "mean
         nn.Linear(obs_size, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, choices)
     )
     lagging = copy.deepcopy(online)
-    optimizer = torch.optim.Adam(online.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(online.parameters())
 
     batch = pool.reset()
     store.add(batch)
@@ -53,12 +53,13 @@ with envloom.make(args.env, ENVS, seed=args.seed) as pool, Curve(args.out, "mean
         actions = np.where(explores, envloom.sample_legal(batch, rng=rng), greedy)
         pool.send(actions)
         if len(store) >= WARM_UP:
+            optimizer.param_groups[0]["lr"] = 1e-3 * (1 - turn * ENVS / args.steps)
             learn(store.sample(128, rng))
         batch = pool.recv()
         store.add(batch, actions)
 
         returns.extend(batch.episode_return[(batch.terminated | batch.truncated) & batch.valid])
-        if turn % 100 == 0:
+        if turn % 25 == 0:
             lagging.load_state_dict(online.state_dict())
         if turn % 250 == 0:
             curve.add(turn * ENVS, np.mean(returns or [np.nan]), f"stored {len(store):,}")
