@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from envloom.server.rows import Rows
+from envloom.server.runner import full_anchor
 from envloom.shared.buffers import Buffers
 from envloom.shared.episode import DIGEST_PERIOD, Episode, Note, digest_weights
 from envloom.shared.layout import Phase, Total
@@ -53,20 +54,28 @@ class Journal:
                 words = buffers[f"0/obs.{k}"][0].nbytes // ring.itemsize
                 self._digests.append((k, ring, digest_weights(words, ring.dtype)))
 
-    def digest_plan(self, obs: list[Any]) -> list[tuple[Any, np.ndarray, np.ndarray]]:
-        """For each array leaf: ``dot(weights, ring[entry])`` writes its digests."""
-        plan = []
-        for k, ring, weights in self._digests:
-            words = obs[k].reshape(-1).view(ring.dtype).reshape(len(obs[k]), len(weights))
-            words = words[: ring.shape[1]]
-            large = len(weights) >= 8 * DIGEST_PERIOD
-            plan.append((_folded_dot(words) if large else words.dot, weights, ring))
-        return plan
-
-    def action_plan(self, actions: list[Any]) -> list[tuple[Any, Any]]:
-        """For each leaf: ``ring[entry] = column`` records its actions."""
+    def recording(self, actions: list[Any], obs: list[Any]) -> tuple[list[Any], list[Any]]:
+        """How to write an entry: ``ring[entry] = column`` for each of the first list, and
+        ``dot(weights, ring[entry])`` for each of the second.
+        """
         rings = [_MailboxRing(x) if isinstance(x, Mailboxes) else x for x in self.actions]
-        return list(zip(rings, actions, strict=False))  # none if the journal is off
+        copies = list(zip(rings, actions, strict=False))  # none if the journal is off
+        dots = []
+        for (k, ring, weights), (dot, _) in zip(self._digests, self.digesters(obs), strict=True):
+            if ring.ndim == 3:
+                copies.append((ring, _words(obs[k], ring, weights)))
+            else:
+                dots.append((dot, weights, ring))
+        return copies, dots
+
+    def digesters(self, obs: list[Any]) -> list[tuple[Any, np.ndarray]]:
+        """For each array leaf: ``dot(weights)`` gives the digests of its rows."""
+        found = []
+        for k, ring, weights in self._digests:
+            words = _words(obs[k], ring, weights)
+            large = len(weights) >= 8 * DIGEST_PERIOD
+            found.append((_folded_dot(words) if large else words.dot, weights))
+        return found
 
     def anchor_of(self, rows: Rows, i: int) -> bytes:
         if not self.size:
@@ -74,7 +83,7 @@ class Journal:
         anchor = self.anchors[2 * i + rows.anchor[i]]
         if not anchor:
             raise NotJournalled("the env's state before its reset could not be recorded")
-        return anchor
+        return full_anchor(anchor)
 
     def episode(self, rows: Rows, i: int, notes: list[Note], *, in_flight: bool = False) -> Episode:
         """Env ``i``'s episode up to the committed ``rows``, or with the step after them too."""
@@ -117,7 +126,10 @@ class Journal:
             else ring[entries, envs]
             for ring in self.actions
         ]
-        digests = [ring[entries, envs] for _, ring, _ in self._digests]
+        digests = [
+            ring[entries, envs] if ring.ndim == 2 else ring[entries, envs].dot(weights)
+            for _, ring, weights in self._digests
+        ]
         return Episode(anchor, len(entries), actions, digests, notes)
 
 
@@ -128,6 +140,10 @@ class _MailboxRing:
     def __setitem__(self, entry: int, column: Mailboxes) -> None:
         for i, data in enumerate(column):
             self._cells[entry * len(column) + i] = data
+
+
+def _words(column: np.ndarray, ring: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return column.reshape(-1).view(ring.dtype).reshape(len(column), len(weights))[: ring.shape[1]]
 
 
 def _folded_dot(words: np.ndarray) -> Any:

@@ -52,7 +52,7 @@ class Restorer:
         self._deadline = deadline
         self._writer = ObsWriter(spec)
         self._scratch = self._writer.scratch()
-        self._digests = journal.digest_plan(self._scratch)
+        self._digests = journal.digesters(self._scratch)
 
     def restore(self, runner: Runner, rows: Rows, i: int, notes: deque[Note]) -> None:
         """Replay env ``i``'s episode, taking from ``notes`` those that it gets to."""
@@ -71,7 +71,7 @@ class Restorer:
             if step == episode.steps:
                 break
             digests = zip(self._digests, episode.digests, strict=True)
-            if ended or any(dot(weights)[0] != then[step] for (dot, weights, _), then in digests):
+            if ended or any(dot(weights)[0] != then[step] for (dot, weights), then in digests):
                 raise NotRestored(DIVERGED)
             self._check_time()
             obs, reward, terminated, truncated, _ = runner.env.step(

@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from envloom.server.generators import public_state, raw_state
 from envloom.shared.control import Call
 from envloom.shared.errors import Refused
 from envloom.shared.events import Event, EventLog, events_fingerprint
@@ -19,6 +20,7 @@ from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.mailbox import dumps
 from envloom.shared.spec import Spec
 
+_RAW = b"R"  # a pickle starts with 0x80
 _NOT_SETTINGS = ("close", "render", "reset", "seed", "step")
 
 
@@ -39,6 +41,9 @@ class Runner:
         self._restore = self._method("restore")
         self._is_atari = hasattr(self.core, "ale") and hasattr(self.core, "clone_state")
         self.takes_snapshots = bool(self._snapshot and self._restore)
+        self._only_generator = not (self.takes_snapshots or self._is_atari)
+        self._generator: Any = None  # held, since `_raw_state` points into it
+        self._raw_state: memoryview | None = None
 
     @classmethod
     def of(cls, env: Any) -> Runner:
@@ -89,7 +94,13 @@ class Runner:
         )
 
     def anchor(self, seed: Any, options: bytes | None) -> bytes:
-        """All that the reset about to be made depends on."""
+        """All that the reset about to be made depends on. ``full_anchor`` makes it a pickle."""
+        if seed is None and options is None and self._only_generator:
+            generator = getattr(self.core, "_np_random", None)
+            if generator is not self._generator:
+                self._generator, self._raw_state = generator, raw_state(generator)
+            if self._raw_state is not None:
+                return _RAW + self._raw_state
         snapshot = generator = None
         if seed is None:
             generator = getattr(self.core, "_np_random", None)
@@ -108,7 +119,7 @@ class Runner:
 
     def reset_from(self, anchor: bytes, episode_seed: int) -> Any:
         """Make the reset that ``anchor`` was taken before, on a new env."""
-        seed, options, generator, snapshot = pickle.loads(anchor)
+        seed, options, generator, snapshot = pickle.loads(full_anchor(anchor))
         if seed is None:
             # The original had a seeded reset behind it, which may have drawn a level or an RNG.
             self.reset(episode_seed, options)
@@ -174,6 +185,13 @@ class Runner:
     def close(self) -> None:
         with contextlib.suppress(BaseException):  # the other envs must still be closed
             self.env.close()
+
+
+def full_anchor(anchor: bytes) -> bytes:
+    """An anchor as reports store it."""
+    if anchor[:1] != _RAW:
+        return anchor
+    return pickle.dumps((None, None, public_state(anchor[1:]), None), 5)
 
 
 def is_setting(call: Call, result: Any) -> bool:

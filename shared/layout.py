@@ -214,7 +214,15 @@ class Layout:
             ring = (ring[0], min(envs, _VECTOR_DIGESTS))
         for k, leaf in enumerate(self.spec.obs_leaves):
             if not leaf.opaque:
-                yield Field(f"{name}/digests.{k}", digest_dtype(leaf, len(self.spec.agents)), ring)
+                dtype = digest_dtype(leaf, len(self.spec.agents))
+                words = (
+                    leaf.dtype.itemsize
+                    * math.prod((*self.agent_shape, *leaf.shape))
+                    // dtype.itemsize
+                )
+                # A few words are quicker copied than digested, so that waits until they are read.
+                few = words <= 4 and words * ring[1] <= 256
+                yield Field(f"{name}/digests.{k}", dtype, (*ring, words) if few else ring)
 
 
 def _refuse_misfits(spec: Spec, options: Options, mask_width: int) -> None:

@@ -74,8 +74,7 @@ class Shard(abc.ABC):
         self.finishers = finishers(self.layout, self.found)
         self.actions: list[Any] = buffers.actions(self.job.envs)
         self._entries, self._fingerprints = self.journal.entries, self.options.fingerprint_every
-        self._action_plan = self.journal.action_plan(self.actions)
-        self._digest_plans = {rows: self.journal.digest_plan(rows.obs) for rows in self.slots}
+        self._recording = {x: self.journal.recording(self.actions, x.obs) for x in self.slots}
 
     @abc.abstractmethod
     def recover(self, rows: Rows, briefing: Briefing) -> dict[int, str]:
@@ -108,9 +107,10 @@ class Shard(abc.ABC):
         entry = int(totals[_STEPS]) % self._entries
         totals[_STEPS] += 1
         totals[_COMMANDS] += 1
-        for ring, column in self._action_plan:
+        copies, dots = self._recording[before]
+        for ring, column in copies:
             ring[entry] = column
-        for dot, weights, ring in self._digest_plans[before]:
+        for dot, weights, ring in dots:
             dot(weights, ring[entry])
         if self._fingerprints:
             out.clear_fingerprints()

@@ -1,0 +1,47 @@
+"""Reading a PCG64 generator's state as raw bytes.
+
+An anchor is taken at every reset. Asking NumPy for the state and pickling it costs a twentieth of
+a CartPole episode, and copying 40 bytes costs nothing. The layout is NumPy's own business, so it
+is checked against the public state each time that a generator is first seen.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from typing import Any
+
+import numpy as np
+
+# A pointer to the last two fields, the buffered half of a draw, padding, the state, the increment.
+_LAYOUTS = {
+    struct.calcsize(layout): struct.Struct(layout) for layout in ("<8xiI16s16s", "<8xiI8x16s16s")
+}
+
+
+def raw_state(generator: Any) -> memoryview | None:
+    """A live view of the state, valid while ``generator`` lives; None if it cannot be had."""
+    if (
+        type(generator) is not np.random.Generator
+        or type(generator.bit_generator) is not np.random.PCG64
+    ):
+        return None
+    address = generator.bit_generator.ctypes.state_address
+    size = (ctypes.c_void_p.from_address(address).value or 0) - address + 32
+    if size not in _LAYOUTS:
+        return None
+    view = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+    return view if public_state(bytes(view)) == generator.bit_generator.state else None
+
+
+def public_state(raw: bytes) -> dict[str, Any]:
+    buffered, half, state, increment = _LAYOUTS[len(raw)].unpack(raw)
+    return {
+        "bit_generator": "PCG64",
+        "state": {
+            "state": int.from_bytes(state, "little"),
+            "inc": int.from_bytes(increment, "little"),
+        },
+        "has_uint32": buffered,
+        "uinteger": half,
+    }
