@@ -11,16 +11,17 @@ import pickle
 import select
 from collections.abc import Sequence
 from os import read, write
+from sys import byteorder
 from typing import Any
 
 import numpy as np
 
 from envloom.client.connection import Connection
-from envloom.client.frames import Frame, JoinedFrame, SlotFrame
+from envloom.client.frames import Frame, GatheredFrame, SlotFrame
 from envloom.shared import control
 from envloom.shared.buffers import Buffers
 from envloom.shared.control import CALL, NEXT_COMMAND, RESET, RING, STEP, Control
-from envloom.shared.doorbell import Waiter
+from envloom.shared.doorbell import Spinner, has_spare_core
 from envloom.shared.layout import Layout
 from envloom.shared.mailbox import Mailboxes
 from envloom.shared.options import Options
@@ -52,17 +53,20 @@ class Barrier:
         self._requests: Mailboxes = buffers.part("requests", lease)
         self._replies: Mailboxes = buffers.part("replies", lease)
         self._commands = words.commands[lease.start : lease.stop]
-        self._command = self._commands.data
+        self._command, self._count = self._commands.data, len(lease)
+        self._command_bytes = self._command.cast("B")
         self._go, self._done_bells = bells[: len(lease)], bells[len(lease) :]
         self._done = [words.progress[worker, :1].data for worker in lease]
+        spare = has_spare_core(len(layout.shards))
         self._waits = [
-            (Waiter(bell, done).wait, done)
+            (Spinner(done).spin if spare else None, bell, done)
             for bell, done in zip(self._done_bells, self._done, strict=True)
         ]
         self._by_bell = {bell: worker for worker, bell in enumerate(self._done_bells)}
         self._poller = select.poll()
         for bell in self._done_bells:
             self._poller.register(bell, select.POLLIN)
+        self._both_slots = {name: buffers[f"slots/{name}"] for name in layout.slot_fields}
         self._frames: dict[tuple[int, int, int], SlotFrame] = {}
         self.whole = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
         self._sequence = int(self._commands.max()) // NEXT_COMMAND * NEXT_COMMAND
@@ -79,23 +83,31 @@ class Barrier:
 
     def step_everyone(self, slot: int) -> None:
         """The whole of a synchronous step: ``start`` and ``settle``, without their loops' cost."""
-        self._sequence += NEXT_COMMAND
-        word = self._sequence | STEP | slot
-        self._commands.fill(word)
+        self._sequence = sequence = self._sequence + NEXT_COMMAND
+        word = sequence | STEP | slot
+        self._command_bytes[:] = word.to_bytes(8, byteorder) * self._count
         for bell in self._go:
             write(bell, RING)
-        for wait, done in self._waits:
-            while True:
-                if not wait(word):
-                    raise self.connection.gone()
+        for spin, bell, done in self._waits:
+            if spin:
+                spin(word)
+            while read(bell, 256):
                 if done[0] == word:
                     break
+            else:
+                raise self.connection.gone()
 
     def start(self, operation: int, workers: Sequence[int]) -> None:
         """Give a command to some idle workers."""
         self._sequence += NEXT_COMMAND
         word, flip = self._sequence | operation, operation != CALL
-        self._commands[list(workers)] = [word | (self._command[w] & 1) ^ flip for w in workers]
+        command = self._command
+        if operation == STEP and len(workers) < self._count:  # ready-first, where each goes alone
+            for worker in workers:
+                command[worker] = word | (command[worker] & 1) ^ 1
+                write(self._go[worker], RING)
+            return
+        self._commands[list(workers)] = [word | (command[w] & 1) ^ flip for w in workers]
         for worker in workers:
             write(self._go[worker], RING)
 
@@ -121,21 +133,22 @@ class Barrier:
         """Wait until these workers are idle."""
         self.nudge(workers)
         for worker in workers:
-            wait, done = self._waits[worker]
+            _, bell, done = self._waits[worker]
             while done[0] != self._command[worker]:
-                if not wait(self._command[worker]):
+                if not read(bell, 256):
                     raise self.connection.gone()
         self.finished(0)  # a system call between seeing the words and reading the rows
 
     def finished(self, timeout: float | None) -> list[int]:
         """Take the rings that come within ``timeout``, and return the idle ones of the ringers."""
-        workers = []
+        workers, command = [], self._command
         for bell, _ in self._poller.poll(None if timeout is None else max(timeout, 0) * 1000):
             worker = self._by_bell[bell]
-            if not read(bell, 4096) and (timeout != 0 or not self.is_done(worker)):
-                raise self.connection.gone()
-            if self.is_done(worker):
+            rung = read(bell, 256)
+            if self._done[worker][0] == command[worker] and (rung or timeout == 0):
                 workers.append(worker)
+            elif not rung:
+                raise self.connection.gone()
         return workers
 
     def write_actions(self, envs: slice | np.ndarray, columns: list[Any]) -> None:
@@ -148,15 +161,12 @@ class Barrier:
 
     def frame(self, workers: Sequence[int]) -> Frame:
         """The latest rows of some workers, given in rising order. Neighbours share one view."""
-        runs: list[list[int]] = []
-        for worker in workers:
-            slot = self._command[worker] & 1
-            if runs and runs[-1][0] == slot and runs[-1][2] == worker:
-                runs[-1][2] += 1
-            else:
-                runs.append([slot, worker, worker + 1])
-        parts = [self._slot_frame(*run) for run in runs]
-        return parts[0] if len(parts) == 1 else JoinedFrame(parts)
+        command, first, last = self._command, workers[0], workers[-1]
+        slots = [command[worker] & 1 for worker in workers]
+        if last - first == len(workers) - 1 and len(set(slots)) == 1:
+            return self._slot_frame(slots[0], first, last + 1)
+        parts = [self._slot_frame(slot, w, w + 1) for slot, w in zip(slots, workers)]  # noqa: B905
+        return GatheredFrame(self._both_slots, parts)
 
     def _slot_frame(self, slot: int, start: int, stop: int) -> SlotFrame:
         frame = self._frames.get((slot, start, stop))

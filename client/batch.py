@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NoReturn, overload
 
 import numpy as np
@@ -30,6 +31,8 @@ STALE: Any = _Stale()
 
 
 def _field(name: str, text: str) -> Any:
+    if hasattr(Frame, name):
+        return property(attrgetter(f"_frame.{name}"), doc=text)
     return property(lambda batch: batch._frame.rows(name), doc=text)
 
 
@@ -80,7 +83,7 @@ class Batch:
     def obs(self) -> Any:
         """Observations: arrays, nested as the space is. Text and the like come as tuples."""
         frame = self._frame
-        return frame.rows("obs.0") if frame.layout.plain_obs else self._observations("")
+        return frame.first_obs if frame.layout.plain_obs else self._observations("")
 
     @property
     def final_obs(self) -> Any:

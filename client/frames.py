@@ -16,8 +16,28 @@ Parcels = list[tuple[int, bytes]]  # each shard's first env within the frame, an
 INFO_KINDS = ("step_infos", "reset_infos")
 
 
+class _Kept:
+    """A field as an attribute, which runs no Python code after its first read."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, frame: Frame | None, owner: type) -> Any:
+        if frame is None:
+            return self
+        rows = frame.__dict__[self._name] = frame.rows(self._field)
+        return rows
+
+
 class Frame(abc.ABC):
     """Some envs' slot fields, by their names in the layout."""
+
+    # What every learner reads on every step.
+    rewards, terminated, truncated = _Kept("rewards"), _Kept("terminated"), _Kept("truncated")
+    first_obs = _Kept("obs.0")
 
     def __init__(self, layout: Layout, found: np.ndarray, size: int) -> None:
         self.layout = layout
@@ -34,12 +54,10 @@ class Frame(abc.ABC):
 
     def rows(self, name: str) -> Any:
         """An entry per row, which is per agent where there are agents; None if not laid out."""
-        try:
+        if name in self._rows:
             return self._rows[name]
-        except KeyError:
-            pass
         fields, agents = self.layout.slot_fields, len(self.layout.spec.agents)
-        field = fields.get(f"agent.{name}") or fields.get(name)
+        field = (agents and fields.get(f"agent.{name}")) or fields.get(name)
         if field is None:
             return None
         rows = self.column(field.name)
@@ -77,6 +95,7 @@ class SlotFrame(Frame):
         self._envs = range(shards[0].start, shards[-1].stop)
         super().__init__(buffers.layout, buffers["found"], len(self._envs))
         self._buffers, self._slot = buffers, slot
+        self.index = np.array(self._envs) + slot * buffers.layout.options.num_envs  # in both slots
         self._starts = [shard.start - self._envs.start for shard in shards]
         self._infos: dict[str, Mailboxes] = {
             kind: buffers.part(f"{slot}/{kind}", workers) for kind in INFO_KINDS
@@ -93,6 +112,24 @@ class SlotFrame(Frame):
 
     def parcels(self, kind: str) -> Parcels:
         return [pair for pair in zip(self._starts, self._infos[kind], strict=True) if pair[1]]
+
+
+class GatheredFrame(Frame):
+    """Workers that are not neighbours in one slot. A field is copied when it is first read."""
+
+    def __init__(self, both_slots: dict[str, Any], parts: Sequence[SlotFrame]) -> None:
+        self._both_slots, self._parts = both_slots, parts
+        self._index = np.concatenate([part.index for part in parts])
+        super().__init__(parts[0].layout, parts[0].found, len(self._index))
+
+    def column(self, name: str) -> Any:
+        column = self._both_slots[name]
+        if type(column) is np.ndarray:
+            return column.take(self._index, 0)
+        return [column[cell] for cell in self._index.tolist()]
+
+    def parcels(self, kind: str) -> Parcels:
+        return JoinedFrame(self._parts).parcels(kind)
 
 
 class JoinedFrame(Frame):

@@ -85,12 +85,15 @@ class Turns:
             raise UsageError("nothing is stepping: call send() before recv()")
         deadline = None if timeout is None else time.monotonic() + timeout
         self.interrupted, expired = True, False
-        while (workers := self._first_ready()) is None and not expired:
+        missing = self.batch_size - sum([self._sizes[w] for w, ready in owed.items() if ready])
+        while missing > 0 and not expired and not all(owed.values()):
             remaining = None if deadline is None else min(deadline - time.monotonic(), 86_400)
             for worker in barrier.finished(remaining):
-                if worker in owed:
+                if owed.get(worker) is False:
                     owed[worker] = True
+                    missing -= self._sizes[worker]
             expired = remaining is not None and remaining <= 0
+        workers = self._first_ready()
         if workers is None:
             self.interrupted = False
             raise TimeoutError(f"no batch was ready within {timeout} seconds")

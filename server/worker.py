@@ -20,8 +20,22 @@ from envloom.server.shards.base import Briefing, Job, Shard, failed_reply
 from envloom.server.stacks import DUMP_SIGNAL, Cause, format_exception
 from envloom.shared import control, errors, kernel
 from envloom.shared.buffers import Buffers
-from envloom.shared.control import BUSY_NS, DONE, RING, Call, Control, Stage, Start
-from envloom.shared.doorbell import Waiter
+from envloom.shared.control import (
+    BUSY_NS,
+    CALL,
+    DONE,
+    LEAVE,
+    OPERATION_BITS,
+    RESET,
+    RING,
+    STEP,
+    TIMED_STEPS,
+    Call,
+    Control,
+    Stage,
+    Start,
+)
+from envloom.shared.doorbell import Spinner, has_spare_core
 from envloom.shared.episode import Note
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.launch import Launch
@@ -112,50 +126,67 @@ class Worker:
         return True
 
     def _serve(self) -> None:
-        index, shard, progress = self._index, self._shard, self._progress
+        # After a sleep the caches are cold, and a line here costs several times what it would in
+        # a hot loop. So everything is a local, and a step takes the shortest way.
+        index, shard, progress, options = (
+            self._index,
+            self._shard,
+            self._progress,
+            self._launch.options,
+        )
         command = self._control.commands[index : index + 1].data
         notices = self._control.notices[index].data
         durations = self._control.step_ns[index].data
         slots, step, finishers = shard.slots, shard.step, shard.finishers
-        wait = Waiter(self._go, command).wait
-        write, done_bell, timed = os.write, self._done, 0
-        options = self._launch.options
-        limited, self._memory_checked = options.memory_limit is not None, 0
-        cores = kernel.allowed_cores()
-        if options.num_workers == len(cores):
-            # Not before now, so that the threads and children of constructors keep every core.
-            kernel.run_on([cores[index]])
+        spin = Spinner(command).spin if has_spare_core(options.num_workers or 1) else None
+        read, write, go_bell, done_bell = os.read, os.write, self._go, self._done
+        limited, self._memory_checked, timed = options.memory_limit is not None, 0, 0
+        settled = False
 
         last = progress[DONE]
-        while not notices[control.LEAVE] or command[0] != last:
-            wait(last + 1)
+        while not notices[LEAVE] or command[0] != last:
+            if spin:
+                spin(last + 1)
+            read(go_bell, 8)
             word = command[0]
             if word == last:
                 continue
-            began = perf_counter_ns()
-            out = slots[word & 1]
-            operation = word & control.OPERATION_BITS
-            if operation == control.STEP:
-                step(slots[1 - (word & 1)], out)
-            elif operation == control.RESET:
-                self._reset(word & 1)
+            began, slot, operation = perf_counter_ns(), word & 1, word & OPERATION_BITS
+            if operation == STEP:
+                step(slots[1 - slot], slots[slot])
+            elif operation == RESET:
+                self._reset(slot)
             else:
                 self._call(word)
-            if finishers and operation != control.CALL:
+            if finishers and operation != CALL:
                 for finish in finishers:
-                    finish(out)
-            now = perf_counter_ns()
-            progress[BUSY_NS] += now - began
+                    finish(slots[slot])
+            took = perf_counter_ns() - began
+            progress[BUSY_NS] += took
+            if operation == STEP:
+                durations[timed] = took
+                timed = (timed + 1) % TIMED_STEPS
             progress[DONE] = last = word
             try:  # noqa: SIM105
                 write(done_bell, RING)
             except BlockingIOError:  # full of rings that no learner took
                 pass
-            if operation == control.STEP:
-                durations[timed] = now - began
-                timed = (timed + 1) % control.TIMED_STEPS
-            if limited and self._past_memory_limit(now):
+            if not settled and timed:
+                settled = True
+                self._settle_in()
+            if limited and self._past_memory_limit(began):
                 return
+
+    def _settle_in(self) -> None:
+        """After the first step, by when an env has started any threads and children of its own.
+
+        Those would inherit a pin, so a worker that has some is left as it is.
+        """
+        workers, cores = self._launch.options.num_workers or 1, kernel.allowed_cores()
+        if workers >= len(cores) and kernel.runs_alone():
+            kernel.wake_without_preempting()  # so that the learner rings every worker first
+            if workers == len(cores):
+                kernel.run_on([cores[self._index]])
 
     def _reset(self, slot: int) -> None:
         starts = pickle.loads(self._requests[self._index])

@@ -76,6 +76,10 @@ class Buffers:
         """The caller keeps both descriptors."""
         self.layout = layout
         self._mapped = Regions(layout.regions()).map(segment, SpillFile(os.dup(spill)))
+        count = layout.options.num_envs
+        for name in layout.slot_fields:
+            for slot, envs in enumerate((range(count), range(count, 2 * count))):
+                self._mapped[f"{slot}/{name}"] = self.part(f"slots/{name}", envs)
 
     @classmethod
     def create(cls, layout: Layout) -> tuple[Buffers, list[int]]:

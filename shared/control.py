@@ -1,7 +1,7 @@
 """The control segment: the few words with which a learner, a worker and the coordinator meet.
 
 A command is one word, so that it is given, and later published as done, by a single store.
-Each writer has its own cache lines. A reader always takes the doorbell's ring before it reads
+Each worker has its own cache lines. A reader always takes the doorbell's ring before it reads
 the data that a word announces: that system call is the memory fence.
 """
 
@@ -91,15 +91,17 @@ class Control:
 
     @staticmethod
     def regions(workers: int) -> Regions:
-        shapes = {"commands": 16, "progress": 32, "notices": 16, "step_ns": TIMED_STEPS}
+        shapes = {"progress": 32, "notices": 16, "step_ns": TIMED_STEPS}
         fields = [Field(name, np.uint64, (workers, words)) for name, words in shapes.items()]
-        return Regions([*fields, Field("alerts", np.uint64, (1,))])
+        return Regions(
+            [*fields, Field("commands", np.uint64, (workers,)), Field("alerts", np.uint64, (1,))]
+        )
 
     @classmethod
     def map(cls, descriptor: int, workers: int) -> Control:
         mapped: dict[str, Any] = cls.regions(workers).map(descriptor)
         del mapped["memory"]
-        return cls(**{**mapped, "commands": mapped["commands"][:, 0]})
+        return cls(**mapped)
 
     def done(self, worker: int) -> int:
         return int(self.progress[worker, DONE])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from os import read, sched_yield
+from os import sched_yield
 from time import perf_counter_ns
 
 from envloom.shared import kernel
@@ -41,21 +41,23 @@ def ring(bell: int) -> None:
         pass
 
 
-class Waiter:
-    """Waits for a ring. It spins first, but only while that has been paying.
+def has_spare_core(workers: int) -> bool:
+    """If not, a spinner would keep the process that it waits for from running."""
+    return workers < kernel.usable_cores()
 
-    Waking a sleeping core costs tens of microseconds, so a short wait is best spun out. Spinning
-    yields, for the sake of a learner on the same core. A spin that runs out has burnt time for
-    nothing, or given the core away to a stranger, so each one doubles the pause before the next.
+
+class Spinner:
+    """Waking a sleeping core costs tens of microseconds, so a short wait is best spun out.
+
+    A spin that runs out has burnt time for nothing, so each one doubles the pause before the next.
     """
 
-    def __init__(self, bell: int, word: memoryview) -> None:
-        self._bell, self._word = bell, word
-        self._penalty = 0  # the length of the last pause, in waits
+    def __init__(self, word: memoryview) -> None:
+        self._word = word
+        self._penalty = 0  # the length of the next pause, in waits
         self._pause = 0
 
-    def wait(self, target: int) -> bytes:
-        """Empty if every ringer has gone. A ring does not prove that ``target`` is reached."""
+    def spin(self, target: int) -> None:
         word = self._word
         if self._pause:
             self._pause -= 1
@@ -66,8 +68,5 @@ class Waiter:
             if perf_counter_ns() < deadline:
                 self._penalty //= 2
             else:
-                self._pause, self._penalty = (
-                    self._penalty,
-                    min(2 * self._penalty + 1, _LONGEST_PAUSE),
-                )
-        return read(self._bell, 256)
+                self._pause = self._penalty
+                self._penalty = min(2 * self._penalty + 1, _LONGEST_PAUSE)

@@ -44,6 +44,17 @@ def run_on(cores: list[int]) -> None:
             os.sched_setaffinity(0, cores)
 
 
+def wake_without_preempting() -> None:
+    if LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def runs_alone() -> bool:
+    """Whether this process has one thread and no children."""
+    return len(list(Path("/proc/self/task").glob("*"))) == 1 and not own_children()
+
+
 def counter_pair() -> tuple[int, int]:
     """The read and write ends of the cheapest thing that one process can wake another with."""
     if not LINUX:

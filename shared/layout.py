@@ -120,7 +120,7 @@ class Layout:
             64 if x.opaque else x.dtype.itemsize * math.prod(x.shape) for x in spec.action_leaves
         )
         if spec.autoreset:  # a vector env is checkpointed, so a short ring does
-            return max(16, min(1000, _JOURNAL_BYTES // max(row * options.num_envs, 1)))
+            return max(16, min(1000, 2 * _JOURNAL_BYTES // max(row * options.num_envs, 1)))
         step = (row * math.prod(self.agent_shape) + 8 * len(spec.obs_leaves)) * options.num_envs
         if spec.time_limit:
             return max(1, min(spec.time_limit, 1 << 20, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1)))
@@ -184,9 +184,9 @@ class Layout:
         num_envs, workers = self.options.num_envs, len(self.shards)
         for field in self.slot_fields.values():
             agents = self.agent_shape if field.per_agent else ()
-            for slot in (0, 1):
-                shape = (num_envs, *agents, *field.shape)
-                yield dataclasses.replace(field, name=f"{slot}/{field.name}", shape=shape)
+            # One slot after the other, so that one index can gather rows from both.
+            shape = (2 * num_envs, *agents, *field.shape)
+            yield dataclasses.replace(field, name=f"slots/{field.name}", shape=shape)
         for k, leaf in enumerate(self.spec.action_leaves):
             yield Field(f"actions.{k}", leaf.dtype, (num_envs, *self.agent_shape, *leaf.shape))
         info_bytes = min(4088 + 128 * len(self.shards[0]), 65_528)

@@ -47,6 +47,7 @@ class BatchedShard(Shard):
         self.all = np.arange(self.size)
         self.pending: dict[int, Verdict] = {}  # for the next step or reset to show
         self.unseeded = False  # its random streams are not to be gone on from
+        self.noted: dict[Phase, np.ndarray] = {}  # by the last step, to save the next a search
         self._runner: Runner | None = None
         self._settings: list[Note] = []
         self._deadline = float("inf")
@@ -116,6 +117,7 @@ class BatchedShard(Shard):
         self.marker[0] = IDLE_MARK
 
     def _lose_all(self, before: Rows, out: Rows, fault: ShardFault) -> None:
+        self.noted = {}
         before.reseeded = True  # so that a half-made autoreset is undone
         self.open_step(before, out)
         self.pending = {i: x for i, x in self.pending.items() if x.row}  # for `_attempt`
@@ -139,19 +141,23 @@ class BatchedShard(Shard):
         out.fields["engine_status"][rows] = code
         out.fields["truncated"][rows] = True
 
+    def rows_in(self, before: Rows, phase: Phase) -> np.ndarray:
+        known = self.noted.pop(phase, None)
+        return np.flatnonzero(before.fields["phase"] == np.uint8(phase)) if known is None else known
+
     def account(self, before: Rows, out: Rows) -> np.ndarray:
         """Bring the episodes' totals up to date with ``rewards64``; return the rows that ended."""
         fields = out.fields
         out.round_rewards()
         np.add(before.returns, out.rewards64, out.returns)
         np.add(before.lengths, np.uint32(1), out.lengths)
-        fresh = np.flatnonzero(before.fields["phase"] == np.uint8(Phase.FRESH))
+        fresh = self.rows_in(before, Phase.FRESH)
         out.returns[fresh], out.lengths[fresh] = out.rewards64[fresh], 1
         ended = np.flatnonzero(fields["terminated"] | fields["truncated"])
         clean = ended[fields["valid"][ended]]
         out.totals[Total.EPISODES] += len(clean)
-        out.totals[Total.RETURN] += out.returns[clean].sum()
-        out.totals[Total.LENGTH] += out.lengths[clean].sum()
+        out.totals[Total.RETURN] += np.add.reduce(out.returns[clean])
+        out.totals[Total.LENGTH] += np.add.reduce(out.lengths[clean])
         return ended
 
     def keep_finals(self, out: Rows, rows: np.ndarray) -> None:
@@ -159,6 +165,7 @@ class BatchedShard(Shard):
             final[rows] = current[rows]
 
     def reset(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
+        self.noted = {}
         if self.options.on_fault == "retire":
             starts = {i: x for i, x in starts.items() if before.phase[i] != Phase.RETIRED}
         if not starts:

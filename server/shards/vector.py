@@ -116,7 +116,7 @@ class VectorShard(BatchedShard):
         fields["terminated"][...] = exact_array(ended, np.dtype(bool), shape, "terminated")
         fields["truncated"][...] = exact_array(cut, np.dtype(bool), shape, "truncated")
         np.add(before.decision_ids, np.uint32(1), out.decision_ids)
-        begun = np.flatnonzero(before.fields["phase"] == np.uint8(Phase.ENDED))
+        begun = self.rows_in(before, Phase.ENDED)
         fields["valid"][begun] = False
         done = self.account(before, out)
         out.returns[begun] = out.lengths[begun] = 0
@@ -132,6 +132,7 @@ class VectorShard(BatchedShard):
         fields["phase"][begun] = Phase.FRESH
         fields["episode_index"][begun] += np.uint32(1)
         out.decision_ids[begun] = 0
+        self.noted = {Phase.FRESH: begun, Phase.ENDED: done[: 0 if self.layout.same_step else None]}
         if info or self.layout.columns or self.runner.action_masks or not self.layout.plain_obs:
             read_step(self, before, out, info, last, done)
             read_decision(self, out, info, self.all)
