@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import tempfile
 
 import pytest
@@ -14,6 +15,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# A background job ignores these, and so would every process that the tests start and signal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
 

@@ -13,8 +13,6 @@ from tests.support import alive, descendants, run_cli, serving
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda x: x.name)
 def test_a_signal_closes_the_envs_tells_the_learner_and_leaves_nothing(number, tmp_path):
-    if signal.getsignal(number) == signal.SIG_IGN:
-        pytest.skip("the server would inherit that this signal is ignored")
     kwargs = json.dumps([{"folder": str(tmp_path), "how": how} for how in ("well", "raises")])
     with serving("tests.client.probes:Closing", "--env-kwargs", kwargs) as server:
         folder = Path(os.environ["ENVLOOM_RUNTIME_DIR"])
