@@ -62,7 +62,9 @@ def main() -> None:
             Driver(partial(native, workload)) as pool,
         ):
             wait_built([bare, floor, pool])
-            result = race(bare.play, {"barrier alone": floor.play, "envloom": pool.play}, args.turns)
+            result = race(
+                bare.play, {"barrier alone": floor.play, "envloom": pool.play}, args.turns
+            )
         shares = (f"{name} {format_ratio(score)}" for name, score in result.scores.items())
         print(f"{workload.name}: {', '.join(shares)}", *result.failures.values(), flush=True)
 
