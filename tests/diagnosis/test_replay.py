@@ -119,6 +119,7 @@ def test_a_batched_shard_recurs(tmp_path, how):
 
 
 def test_a_weiss_engine_fault_recurs(tmp_path):
+    pytest.importorskip("weiss_sim")
     with envloom.make("weiss", 3, num_workers=1, seed=0, report_dir=tmp_path) as pool:
         policy = RandomPolicy(pool.single_action_space, 0)
 
