@@ -17,7 +17,7 @@ from envloom.server.rows import Rows
 from envloom.server.runner import Runner
 from envloom.shared.buffers import Buffers
 from envloom.shared.casting import exact_array
-from envloom.shared.events import Event, events_fingerprint, seen_by
+from envloom.shared.events import events_fingerprint, seen_by
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.layout import MAX_REWARD_COMPONENTS, Found, Phase, Total
 from envloom.shared.masks import MaskShape
@@ -77,19 +77,16 @@ class Traits:
                 rewards[i, max(actor, 0)] = out.reward[i]
         self._read_step(out, i, info)
         self._read_decision(out, i, runner, info)
-        self._take_events(out, i, runner, [], [])
+        self._take_events(out, i, runner, add=False)
 
     def after_reset(self, out: Rows, i: int, runner: Runner, info: Any, *, stepped: bool) -> None:
         """With ``stepped``, the row also holds the step that ended the episode before."""
-        earlier = []
         if not stepped:
             self._read_step(out, i, info)
             game = self._layout.spec.seats or "actor" in info
             out.fields["last_actor"][i] = -1 if game else 0
-        elif self._options.event_capacity and (kept := out.fields["events"][i]):
-            earlier = pickle.loads(kept)
         self._read_decision(out, i, runner, info)
-        self._take_events(out, i, runner, earlier, runner.latest_events if stepped else [])
+        self._take_events(out, i, runner, add=stepped)
 
     def after_fault(self, before: Rows, out: Rows, i: int, runner: Runner | None) -> None:
         actor = out.fields["last_actor"][i] = before.fields["actor"][i]
@@ -149,17 +146,17 @@ class Traits:
         if not self._found[Found.MASKS]:
             self._found[Found.MASKS] = 1
 
-    def _take_events(
-        self, out: Rows, i: int, runner: Runner, kept: list[Event], latest: list[Event]
-    ) -> None:
+    def _take_events(self, out: Rows, i: int, runner: Runner, *, add: bool) -> None:
+        """With ``add``, they go after those of the step that the row already holds."""
         if not self._drains:
             return
         new, dropped = runner.drain_events()
-        runner.latest_events = latest + new
+        runner.latest_events = runner.latest_events + new if add else new
         if self.due:
             out.fields["events_fingerprint"][i] = events_fingerprint(runner.latest_events)
         if capacity := self._options.event_capacity:
-            events = kept + new
+            kept = out.fields["events"][i] if add else b""
+            events = pickle.loads(kept) + new if kept else new
             out.totals[Total.EVENT_OVERFLOWS] += dropped + max(len(events) - capacity, 0)
             events = events[-capacity:]
             out.fields["events"][i] = pickle.dumps(events, 5) if events else b""
@@ -195,7 +192,7 @@ class AgentTraits(Traits):
         born = outcome.live & ~acted
         fields["agent.episode_return"][i, born] = fields["agent.episode_length"][i, born] = 0
         self._read_agents(out, i, runner, info, step=True)
-        self._take_events(out, i, runner, [], [])
+        self._take_events(out, i, runner, add=False)
         ended = np.flatnonzero(outcome.terminated | outcome.truncated)
         for final, current in out.finals:
             if final.ndim > 1:
@@ -205,9 +202,7 @@ class AgentTraits(Traits):
         if not stepped:
             out.fields["agent.episode_return"][i] = out.fields["agent.episode_length"][i] = 0
         self._read_agents(out, i, runner, info, step=not stepped)
-        kept = out.fields["events"][i] if stepped and self._options.event_capacity else b""
-        earlier = pickle.loads(kept) if kept else []
-        self._take_events(out, i, runner, earlier, runner.latest_events if stepped else [])
+        self._take_events(out, i, runner, add=stepped)
 
     def after_fault(self, before: Rows, out: Rows, i: int, runner: Runner | None) -> None:
         super().after_fault(before, out, i, runner)

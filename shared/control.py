@@ -80,6 +80,10 @@ class Call(NamedTuple):
     name: str
     payload: bytes
 
+    @property
+    def recorded(self) -> bool:
+        return self.kind in ("set", "set_outer", "call")
+
 
 @dataclass(frozen=True)
 class Control:

@@ -28,6 +28,7 @@ from envloom.shared.status import Status
 
 _STEPS, _COMMANDS = int(Total.STEPS), int(Total.COMMANDS)
 MAX_REWARD = 3.4028234e38  # float32's
+FORBIDDEN = "the mask forbids this action, or it is out of range"
 Reply = tuple[bool, bytes | None, str]  # whether it worked, the value or exception, a traceback
 
 

@@ -276,8 +276,7 @@ class BatchedShard(Shard):
         verdict = self.pending.get(WHOLE_SHARD)
         if verdict and verdict.command == command:
             return [died_in_call(call, verdict)] * len(calls), []
-        recorded = call.kind in ("set", "set_outer", "call")
-        if len(set(calls.values())) > 1 or (recorded and len(calls) < self.size):
+        if len(set(calls.values())) > 1 or (call.recorded and len(calls) < self.size):
             refusal = ValueError("a batched env takes one call for all the envs of its shard")
             return [failed_reply(refusal)] * len(calls), []
         self.marker[0] = Stage.CALL.mark(WHOLE_SHARD)
@@ -288,7 +287,7 @@ class BatchedShard(Shard):
         finally:
             self.marker[0] = IDLE_MARK
         replies = [reply_to(call, lambda _, i=i: results[i])[0] for i in calls]  # type: ignore[misc]
-        if not (recorded and is_setting(call, results[0])):
+        if not (call.recorded and is_setting(call, results[0])):
             return replies, []
         note = Note(-1, 0, call.kind, call.name, call.payload, True)
         return replies, [(0, note)]

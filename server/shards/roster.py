@@ -140,7 +140,7 @@ class Roster:
             self._marker[0] = Stage.CALL.mark(i)
             reply, done, result = reply_to(call, lambda asked, i=i: self.runner(i).invoke(asked))  # type: ignore[misc]
             replies.append(reply)
-            if done and call.kind in ("set", "set_outer", "call"):
+            if done and call.recorded:
                 episode = -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
                 position = episode, rows.steps_into_episode(i)
                 notes.append(

@@ -21,7 +21,15 @@ from numpy import add, ndarray, vdot
 from envloom.server.finishing import fingerprints_due
 from envloom.server.observations import FEW
 from envloom.server.rows import Rows
-from envloom.server.shards.base import MAX_REWARD, Briefing, Job, Reply, Shard, step_status
+from envloom.server.shards.base import (
+    FORBIDDEN,
+    MAX_REWARD,
+    Briefing,
+    Job,
+    Reply,
+    Shard,
+    step_status,
+)
 from envloom.server.shards.roster import Roster
 from envloom.server.shards.turnover import Turnover
 from envloom.shared.buffers import Buffers
@@ -171,7 +179,7 @@ class SinglesShard(Shard):
         if self._checks_actions:
             for i in stepping:
                 if roster.traits.forbids(before, i, actions[i]):
-                    error = ValueError("the mask forbids this action, or it is out of range")
+                    error = ValueError(FORBIDDEN)
                     self._fail(before, out, i, Status.ACTION_ERROR, error)
             stepping = [i for i in stepping if i not in self._failed]
         return stepping

@@ -261,7 +261,7 @@ class VectorShard(BatchedShard):
             isinstance(runner, VectorRunner) and runner.passes_on(call)
         ) or call.name == "render"
         result = runner.invoke(call)
-        self._changed = self._changed or call.kind in ("set", "set_outer", "call")
+        self._changed = self._changed or call.recorded
         return list(result) if each and result is not None else [result] * self.size
 
 

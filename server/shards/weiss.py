@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Discrete
 from envloom.server.finishing import fingerprints_due
 from envloom.server.rows import Rows
 from envloom.server.runner import Runner
-from envloom.server.shards.base import step_status
+from envloom.server.shards.base import FORBIDDEN, step_status
 from envloom.server.shards.batched import BatchedShard
 from envloom.shared.buffers import Buffers
 from envloom.shared.control import WHOLE_SHARD, Call, Stage, Start
@@ -107,7 +107,7 @@ class WeissShard(BatchedShard):
         legal = (actions < masks.shape[1]) & masks[
             self.all, np.minimum(actions, masks.shape[1] - 1)
         ]
-        error = ValueError("the mask forbids this action, or it is out of range")
+        error = ValueError(FORBIDDEN)
         code = Status.ACTION_ERROR
         illegal = [i for i in np.flatnonzero(~legal).tolist() if i not in exempt]
         return {i: (code, self.report(i, code, Stage.STEP, error)) for i in illegal}
