@@ -11,14 +11,14 @@ from functools import partial
 
 from figures import installed, race_parser
 
+from envloom.bench.contestants.bare_loop import bare_loop, limit
+from envloom.bench.contestants.ours import native
 from envloom.bench.driver import Driver, wait_built
-from envloom.bench.limit import bare_loop, limit
-from envloom.bench.pools import native
 from envloom.bench.race import race
 from envloom.bench.report import format_ratio
 from envloom.bench.timing import Play, timed
 from envloom.bench.workloads import WORKLOADS, Workload
-from envloom.shared.kernel import allowed_cores, run_on
+from envloom.shared.system import allowed_cores, run_on
 
 NAMES = [name for name, workload in WORKLOADS.items() if not workload.waits]
 

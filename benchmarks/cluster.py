@@ -18,13 +18,13 @@ from loopback_ray import loopback_cluster
 
 import envloom
 from envloom.bench.actions import draw_actions
+from envloom.bench.contestants.ours import native, pool_step
 from envloom.bench.machine import this_machine
-from envloom.bench.pools import native, pool_step
 from envloom.bench.race import Score, race
 from envloom.bench.timing import TURN_SECONDS, Play, timed
 from envloom.bench.workloads import Workload
 from envloom.server.envs.idle import IdleEnv
-from envloom.shared.kernel import usable_cores
+from envloom.shared.system import usable_cores
 
 NODES = 2
 # What the estimate assumes.

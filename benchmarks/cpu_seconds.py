@@ -10,8 +10,8 @@ import psutil
 from figures import duel, installed, positive, race_parser, show
 from usage import cpu_seconds, family
 
-from envloom.bench.limit import bare_loop
-from envloom.bench.pools import make_pool, pool_step
+from envloom.bench.contestants.bare_loop import bare_loop
+from envloom.bench.contestants.ours import make_pool, pool_step
 from envloom.bench.report import format_ratio
 from envloom.bench.timing import Play, Step
 from envloom.bench.workloads import Workload

@@ -6,7 +6,7 @@ import time
 from figures import positive, show
 from usage import cpu_seconds, family
 
-from envloom.bench.pools import make_pool, pool_step
+from envloom.bench.contestants.ours import make_pool, pool_step
 from envloom.bench.workloads import WORKLOADS
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from figures import duel, installed, race_parser, show
 
-from envloom.bench.pools import native
+from envloom.bench.contestants.ours import native
 from envloom.bench.workloads import WORKLOADS
 
 UNPROTECTED = {

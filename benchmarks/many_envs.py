@@ -8,14 +8,14 @@ import numpy as np
 from figures import in_fresh_process, race_parser, show
 from usage import family, memory
 
+from envloom.bench.contestants.bare_loop import limit
+from envloom.bench.contestants.ours import make_pool, native
 from envloom.bench.driver import Driver, wait_built
-from envloom.bench.limit import limit
-from envloom.bench.pools import make_pool, native
 from envloom.bench.race import Score
 from envloom.bench.report import format_ratio
 from envloom.bench.timing import TURN_SECONDS
 from envloom.bench.workloads import Workload
-from envloom.shared.kernel import usable_cores
+from envloom.shared.system import usable_cores
 
 FEW, MANY = 1000, 10_000
 STEPS = 20

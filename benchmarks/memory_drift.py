@@ -5,9 +5,9 @@ import argparse
 from figures import positive, show
 from usage import family, memory
 
-from envloom.bench.pools import make_pool, pool_step
+from envloom.bench.contestants.ours import make_pool, pool_step
 from envloom.bench.workloads import Workload
-from envloom.shared.kernel import usable_cores
+from envloom.shared.system import usable_cores
 
 
 def main() -> None:

@@ -4,11 +4,11 @@ from functools import partial
 
 from figures import duel, installed, race_parser, show
 
-from envloom.bench.entrants import ENTRANTS
-from envloom.bench.peers import pufferlib
-from envloom.bench.pools import native
+from envloom.bench.contestants import ENTRANTS
+from envloom.bench.contestants.ours import native
+from envloom.bench.contestants.peers import pufferlib
 from envloom.bench.report import format_ratio
-from envloom.shared.kernel import usable_cores
+from envloom.shared.system import usable_cores
 
 NAMES = ("cartpole-64", "cartpole-1024", "cheetah-64", "minigrid-64")
 

@@ -11,7 +11,7 @@ from time import perf_counter
 
 import numpy as np
 
-from envloom.client.ring_batch import RingBatch
+from envloom.client.learning.ring_batch import RingBatch
 
 RING_BYTES = 64 * 2**20
 ROUND_BYTES = 256 * 2**20

@@ -8,10 +8,10 @@ from functools import partial
 
 from figures import duel, race_parser, show
 
-from envloom.bench.pools import native
+from envloom.bench.contestants.ours import native
 from envloom.bench.timing import Play, timed
 from envloom.bench.workloads import Workload
-from envloom.shared.kernel import usable_cores
+from envloom.shared.system import usable_cores
 
 
 def echo(request: int, reply: int, core: int | None) -> None:

@@ -33,7 +33,7 @@ import numpy as np
 import psutil
 
 import envloom
-from envloom.client.watcher import Watcher
+from envloom.client.core.watcher import Watcher
 
 HERE = Path(__file__).parent
 NAME, WORKERS, SHARD = "soak", 3, 4

@@ -10,7 +10,7 @@ from figures import duel, race_parser, show
 import envloom
 from envloom.bench.report import format_ratio
 from envloom.bench.timing import Play, timed
-from envloom.shared.kernel import usable_cores
+from envloom.shared.system import usable_cores
 
 ENVS = 512
 

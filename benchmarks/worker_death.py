@@ -9,7 +9,7 @@ import time
 
 from figures import positive, show
 
-from envloom.bench.pools import make_pool, pool_step
+from envloom.bench.contestants.ours import make_pool, pool_step
 from envloom.bench.workloads import WORKLOADS
 
 

@@ -9,14 +9,14 @@ from typing import Any, NoReturn, overload
 
 import numpy as np
 
-from envloom.client.frames import Frame
+from envloom.client.core.frames import Frame
 from envloom.shared.errors import StaleBatch
 from envloom.shared.events import Event, seen_by
-from envloom.shared.infos import decode_infos
-from envloom.shared.layout import Found, Phase
-from envloom.shared.masks import pack_ids
-from envloom.shared.spaces import assemble
-from envloom.shared.spec import Spec
+from envloom.shared.memory.info_codec import decode_infos
+from envloom.shared.memory.layout import Discovered, Phase
+from envloom.shared.spaces.leaves import assemble
+from envloom.shared.spaces.masks import pack_ids
+from envloom.shared.spaces.spec import Spec
 
 
 class _Stale:
@@ -33,7 +33,7 @@ STALE: Any = _Stale()
 def _field(name: str, text: str) -> Any:
     if hasattr(Frame, name):
         return property(attrgetter(f"_frame.{name}"), doc=text)
-    return property(lambda batch: batch._frame.rows(name), doc=text)
+    return property(lambda batch: batch._frame.per_row(name), doc=text)
 
 
 class Batch:
@@ -98,7 +98,7 @@ class Batch:
     @property
     def mask_bits(self) -> Any:
         """uint64 ``[n, words]``, under ``mask_format="bits"``: word k, bit j is action 64k + j."""
-        return self._frame.rows("mask_bits") if self._mask_format == "bits" else None
+        return self._frame.per_row("mask_bits") if self._mask_format == "bits" else None
 
     @property
     def legal_ids(self) -> Any:
@@ -113,19 +113,21 @@ class Batch:
     @property
     def final_masks(self) -> Any:
         """bool ``[n, actions]`` in every format: the mask that goes with ``final_obs``."""
-        return self._frame.rows("final_masks") if self._mask_format else None
+        return self._frame.per_row("final_masks") if self._mask_format else None
 
     @property
     def reward_components(self) -> Any:
         """float32 ``[n, k]``, in the debug layout: the env's ``info["reward_components"]``."""
-        parts = self._frame.rows("reward_components")
-        return None if parts is None else parts[:, : self._frame.found[Found.REWARD_COMPONENTS]]
+        parts = self._frame.per_row("reward_components")
+        return (
+            None if parts is None else parts[:, : self._frame.found[Discovered.REWARD_COMPONENTS]]
+        )
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
         """The info keys named in ``columns``, from the step's info; 0 where it had no such key."""
         frame = self._frame
-        return {key: frame.rows(f"column.{key}") for key in frame.layout.columns}
+        return {key: frame.per_row(f"column.{key}") for key in frame.layout.columns}
 
     @property
     def infos(self) -> Sequence[dict[Any, Any]]:
@@ -142,7 +144,7 @@ class Batch:
         env, agent = self._locate(row)
         frame = self._frame
         capacity = frame.layout.options.event_capacity
-        data = frame.column("events")[env] if capacity else b""
+        data = frame.per_env("events")[env] if capacity else b""
         if not data:  # an engine has only codes, and has redacted them itself
             codes = self.event_codes[row, : self.event_counts[row]] if capacity else ()
             return [Event("engine", int(code)) for code in codes]
@@ -154,7 +156,7 @@ class Batch:
 
     def torch(self, device: Any = "cpu") -> Any:
         """The same fields as torch tensors. On the CPU they share the batch's memory."""
-        from envloom.client.tensors import tensors_of
+        from envloom.client.adapters.torch_batch import tensors_of
 
         return tensors_of(self, device)
 
@@ -174,7 +176,7 @@ class Batch:
     @property
     def _mask_format(self) -> str | None:
         options = self._frame.layout.options
-        shown = self._frame.found[Found.MASKS] and options.layout != "minimal_nomask"
+        shown = self._frame.found[Discovered.MASKS] and options.layout != "minimal_nomask"
         return options.mask_format if shown else None
 
     def _expire(self) -> None:
@@ -183,7 +185,7 @@ class Batch:
         self._frame = STALE
 
     def _dense_masks(self) -> Any:
-        return self._frame.rows("masks") if self._mask_format else None
+        return self._frame.per_row("masks") if self._mask_format else None
 
     def _packed_ids(self) -> tuple[Any, Any]:
         if self._mask_format != "ids":
@@ -196,18 +198,18 @@ class Batch:
         frame = self._frame
         columns = []
         for k, leaf in enumerate(frame.layout.spec.obs_leaves):
-            narrow = frame.rows(f"{prefix}obs_i16.{k}")
+            narrow = frame.per_row(f"{prefix}obs_i16.{k}")
             name = f"{prefix}obs.{k}"
             if leaf.opaque:
                 columns.append(self._unpickled(name, final=bool(prefix)))
             else:
-                columns.append(frame.rows(name) if narrow is None else narrow)
+                columns.append(frame.per_row(name) if narrow is None else narrow)
         return assemble(frame.layout.spec.observation_space, columns)
 
     def _unpickled(self, name: str, *, final: bool) -> tuple[Any, ...]:
         if name not in self._decoded:
             wanted = self.terminated | self.truncated | (not final)
-            pairs = zip(self._frame.column(name), wanted, strict=True)
+            pairs = zip(self._frame.per_env(name), wanted, strict=True)
             self._decoded[name] = tuple(pickle.loads(x) if x and ok else None for x, ok in pairs)
         return self._decoded[name]
 
@@ -225,7 +227,7 @@ class Batch:
         if kind not in self._decoded:
             self._decoded[kind] = {
                 start + i: info
-                for start, data in frame.parcels(kind)
+                for start, data in frame.info_blobs(kind)
                 for i, info in decode_infos(data).items()
             }
         return self._decoded[kind]
@@ -234,7 +236,7 @@ class Batch:
         env, agent = self._locate(row)
         if final and not (self.terminated[row] or self.truncated[row]):
             return {}
-        was_reset = not final and self._frame.column("phase")[env] == Phase.FRESH
+        was_reset = not final and self._frame.per_env("phase")[env] == Phase.FRESH
         info = self._env_infos("reset_infos" if was_reset else "step_infos").get(env, {})
         return info if agent is None else info.get(agent, {})
 

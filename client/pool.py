@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space
 
-from envloom.client import selection
-from envloom.client.actions import action_columns, from_action_map, is_action_map
-from envloom.client.alerts import remote_error
-from envloom.client.barrier import Barrier
 from envloom.client.batch import Batch
-from envloom.client.turns import Turns
-from envloom.shared.control import Call, Start
+from envloom.client.core import addressing
+from envloom.client.core.fault_policy import remote_error
+from envloom.client.core.scheduler import StepScheduler
+from envloom.client.core.transport import Transport, write_actions
 from envloom.shared.errors import EnvloomError, UsageError
+from envloom.shared.faults.panic import Panic
 from envloom.shared.fingerprints import hash_bytes
-from envloom.shared.layout import Phase
-from envloom.shared.mailbox import dumps_by_value
+from envloom.shared.memory.control import Call, Start
+from envloom.shared.memory.layout import Phase
+from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.options import integer
-from envloom.shared.panic import Panic
+from envloom.shared.spaces.actions import action_columns, from_action_map, is_action_map
 from envloom.shared.text import printable
 
 if TYPE_CHECKING:
@@ -40,19 +40,22 @@ class Pool:
     A pool is a context manager, and is for one thread at a time.
     """
 
-    def __init__(self, barrier: Barrier, *, batch_size: int | None, copy: bool) -> None:
-        self._close = weakref.finalize(self, barrier.close)
-        self._barrier = barrier
-        self._layout = layout = barrier.layout
-        self._env_ids, self._server_pid = barrier.env_ids, barrier.server_pid
+    def __init__(self, transport: Transport, *, batch_size: int | None, copy: bool) -> None:
+        self._close = weakref.finalize(self, transport.close)
+        self._transport = transport
+        self._layout = layout = transport.layout
+        self._env_ids, self._server_pid = transport.env_ids, transport.server_pid
         size = len(self._env_ids)
         wanted = size if batch_size is None else integer(1, size)("batch_size", batch_size)
-        self._turns = Turns(barrier, wanted, copy=copy)
-        self._addresses = selection.Addresses(
-            barrier.env_ids, barrier.shards, in_step=wanted == size, agents=bool(layout.spec.agents)
+        self._scheduler = StepScheduler(transport, wanted, copy=copy)
+        self._addresses = addressing.Addresses(
+            transport.env_ids,
+            transport.shards,
+            synchronous=wanted == size,
+            agents=bool(layout.spec.agents),
         )
         self._refusal: str | None = None
-        column = barrier.actions[0] if len(barrier.actions) == 1 else None
+        column = transport.actions[0] if len(transport.actions) == 1 else None
         plain = isinstance(column, np.ndarray) and not layout.spec.action_leaves[0].path
         # Actions of this array's dtype and row shape need no more checks.
         self._plain_actions: Any = column if plain and not layout.spec.agents else _NO_ARRAY
@@ -97,7 +100,7 @@ class Pool:
     def worker_pids(self) -> list[int]:
         """The workers' process ids. One changes when its worker is replaced."""
         self._check_open()
-        return self._barrier.worker_pids()
+        return self._transport.worker_pids()
 
     def reset(self, *, seed: Any = None, options: Any = None, env_ids: Any = None) -> Batch:
         """Begin new episodes, in every env or in ``env_ids``.
@@ -108,7 +111,7 @@ class Pool:
             options: Passed to each env's ``reset``.
             env_ids: The envs to reset. The others keep their rows, which are then not ``valid``.
         """
-        envs = selection.positions(env_ids, self._env_ids)
+        envs = addressing.positions(env_ids, self._env_ids)
         return self._reset(
             envs, seed, [None if options is None else dumps_by_value(options)] * len(envs)
         )
@@ -119,20 +122,20 @@ class Pool:
         ``actions`` has a row for each row of the last batch, nested as the action space is, or
         is an :class:`ActionMap`. Wrong actions are refused before any env steps.
         """
-        turns, column = self._turns, self._plain_actions
-        if not turns.clear:
+        scheduler, column = self._scheduler, self._plain_actions
+        if not scheduler.fast_path_ok:
             try:
                 self.send(actions)
                 return self.recv()
             except KeyboardInterrupt:
-                turns.clear, turns.interrupted = False, True
+                scheduler.fast_path_ok, scheduler.interrupted = False, True
                 raise
         plain = type(actions) is np.ndarray and actions.dtype is column.dtype
         if plain and actions.shape == column.shape:
             column[...] = actions
         else:
             self._write_actions(actions, slice(None), self._env_ids)
-        return turns.step_everyone()
+        return scheduler.step_everyone()
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start a step and return at once; ``recv`` gives its result.
@@ -140,9 +143,9 @@ class Pool:
         ``env_ids`` says which env each action is for, and must cover whole shards, as a
         batch's ``env_id`` does. By default the actions are for the last batch's rows.
         """
-        turns, column = self._begin(), self._plain_actions
-        workers, envs, ids = self._addresses.of(env_ids, turns.returned)
-        turns.check_idle(workers)
+        scheduler, column = self._begin(), self._plain_actions
+        workers, envs, ids = self._addresses.of(env_ids, scheduler.returned)
+        scheduler.check_idle(workers)
         if self._layout.options.autoreset == "disabled":
             self._refuse_ended(workers)
         plain = type(actions) is np.ndarray and actions.dtype is column.dtype
@@ -150,7 +153,7 @@ class Pool:
             column[envs] = actions
         else:
             self._write_actions(actions, envs, ids)
-        turns.start(workers)
+        scheduler.start(workers)
 
     def recv(self, timeout: float | None = None) -> Batch:
         """Wait for the step that ``send`` started, or for the first ``batch_size`` envs of it.
@@ -183,13 +186,13 @@ class Pool:
     def obs_fingerprints(self) -> np.ndarray:
         """uint64 per row: ``hash_bytes`` of its current observation, before any narrowing."""
         frame = self._begin().current_frame()
-        leaves = [frame.rows(f"obs.{k}") for k in range(len(self._layout.spec.obs_leaves))]
+        leaves = [frame.per_row(f"obs.{k}") for k in range(len(self._layout.spec.obs_leaves))]
         return _hash_rows(leaves, len(Batch(frame)))
 
     def state_fingerprints(self) -> np.ndarray:
         """uint64 per env: ``hash_bytes`` of its ``state_bytes()``, or else of its observation."""
         frame = self._begin().current_frame()
-        leaves = [frame.column(f"obs.{k}") for k in range(len(self._layout.spec.obs_leaves))]
+        leaves = [frame.per_env(f"obs.{k}") for k in range(len(self._layout.spec.obs_leaves))]
         own = self._call_each("fingerprint", "state", None, None)
         pairs = zip(own, _hash_rows(leaves, frame.size).tolist(), strict=True)
         return np.array([of_obs if given is None else given for given, of_obs in pairs], np.uint64)
@@ -202,33 +205,33 @@ class Pool:
     def panics(self) -> list[Panic]:
         """The latest 10,000 panics and the first of each signature, oldest first."""
         self._check_open()
-        return self._barrier.panics()
+        return self._transport.panics()
 
     def stats(self) -> dict[str, Any]:
         """A snapshot of counters: steps, episodes and their means, panics, each worker's load."""
         self._check_open()
-        return self._barrier.stats()
+        return self._transport.stats()
 
     def as_gymnasium(self, *, copy: bool = True) -> VectorEnv:
         """This pool as a ``gymnasium.vector.VectorEnv``, in the pool's autoreset mode."""
-        from envloom.client.gymnasium_adapter import adapt
+        from envloom.client.adapters.gymnasium_env import adapt
 
         return adapt(self, copy=copy)
 
     def as_sb3(self) -> Any:
         """This pool as a Stable-Baselines3 ``VecEnv``. It needs ``autoreset="same_step"``."""
-        from envloom.client.sb3_adapter import adapt
+        from envloom.client.adapters.sb3 import adapt
 
         return adapt(self)
 
     def close(self) -> None:
         """Stop a private server, or leave a named one. Batches and views stay readable."""
         self._refusal = self._refusal or "the pool is closed"
-        if self._turns is _CLOSED:
+        if self._scheduler is _CLOSED:
             return
-        turns, self._turns, self._plain_actions = self._turns, _CLOSED, _NO_ARRAY
-        del self._barrier  # so that the memory goes with the last batch
-        turns.finish_copies()
+        scheduler, self._scheduler, self._plain_actions = self._scheduler, _CLOSED, _NO_ARRAY
+        del self._transport  # so that the memory goes with the last batch
+        scheduler.finish_copies()
         self._close()
 
     def __enter__(self) -> Pool:
@@ -247,14 +250,16 @@ class Pool:
         if self._refusal:
             raise UsageError(self._refusal)
 
-    def _begin(self, *, wait: bool = True) -> Turns:
+    def _begin(self, *, wait: bool = True) -> StepScheduler:
         self._check_open()
-        self._turns.take_stock(wait=wait)
-        return self._turns
+        self._scheduler.take_stock(wait=wait)
+        return self._scheduler
 
     def _refuse_ended(self, workers: Sequence[int]) -> None:
-        frame = self._barrier.frame(workers)
-        ended = frame.column("env_id")[np.isin(frame.column("phase"), (Phase.ENDED, Phase.BROKEN))]
+        frame = self._transport.frame(workers)
+        ended = frame.per_env("env_id")[
+            np.isin(frame.per_env("phase"), (Phase.ENDED, Phase.BROKEN))
+        ]
         if len(ended):
             raise UsageError(
                 f"autoreset is disabled and envs {ended.tolist()!r:.200} have ended: call "
@@ -262,13 +267,15 @@ class Pool:
             )
 
     def _write_actions(self, actions: Any, envs: Any, env_ids: Sequence[int]) -> None:
-        barrier, spec = self._barrier, self._layout.spec
+        transport, spec = self._transport, self._layout.spec
         if is_action_map(spec, actions):
             needed = None
             if spec.agents:
-                needed = barrier.frame(barrier.everyone).column("needs_action")[envs].reshape(-1)
+                needed = (
+                    transport.frame(transport.everyone).per_env("needs_action")[envs].reshape(-1)
+                )
             actions = from_action_map(spec, actions, env_ids, needed)
-        barrier.write_actions(envs, action_columns(spec, actions, len(env_ids)))
+        write_actions(transport, envs, action_columns(spec, actions, len(env_ids)))
 
     def _reset(self, envs: list[int], seed: Any, options: Sequence[bytes | None]) -> Batch:
         """``options`` has each env's own, pickled."""
@@ -276,10 +283,10 @@ class Pool:
         if not self._begin().was_reset:
             if len(envs) != self.num_envs:
                 raise UsageError("the first reset must be of all envs")
-            unstarted = self._barrier.frame([0]).column("phase")[0] == Phase.UNSTARTED
+            unstarted = self._transport.frame([0]).per_env("phase")[0] == Phase.UNSTARTED
             first_seed = self._layout.options.seed if unstarted else None
         ids = [self._env_ids[env] for env in envs]
-        starts = selection.starts(seed, ids, self._layout.options.seeding, first_seed)
+        starts = addressing.starts(seed, ids, self._layout.options.seeding, first_seed)
         return self._start_episodes(
             {
                 env: x._replace(options=each)
@@ -288,8 +295,10 @@ class Pool:
         )
 
     def _start_episodes(self, starts: dict[int, Start]) -> Batch:
-        requests = self._addresses.by_worker(starts, everyone=self._turns.in_step or not starts)
-        return self._turns.reset(requests, whole=len(starts) == self.num_envs)
+        requests = self._addresses.by_worker(
+            starts, everyone=self._scheduler.synchronous or not starts
+        )
+        return self._scheduler.reset(requests, whole=len(starts) == self.num_envs)
 
     def _call_each(self, kind: str, name: str, payload: Any, env_ids: Any) -> list[Any]:
         if not isinstance(name, str):
@@ -297,7 +306,7 @@ class Pool:
         if kind == "call" and name in ("step", "reset", "close"):
             raise ValueError(f"call({name!r}) would bypass the pool: use pool.{name}()")
         call = Call(kind, name, dumps_by_value(payload))
-        return self._call(dict.fromkeys(selection.positions(env_ids, self._env_ids), call))
+        return self._call(dict.fromkeys(addressing.positions(env_ids, self._env_ids), call))
 
     def _call(self, calls: dict[int, Call]) -> list[Any]:
         """Each env's own call, by its position. The results are in the same order."""
@@ -313,7 +322,7 @@ class Pool:
 
 
 _NO_ARRAY = np.empty(0, "V1")
-_CLOSED: Any = types.SimpleNamespace(clear=False)
+_CLOSED: Any = types.SimpleNamespace(fast_path_ok=False)
 
 
 def _hash_rows(leaves: Iterable[Any], rows: int) -> np.ndarray:
@@ -326,7 +335,7 @@ def _hash_rows(leaves: Iterable[Any], rows: int) -> np.ndarray:
 def _disown_pools() -> None:
     for pool in _open_pools:
         pool._refusal = "this pool belongs to the process that this one was forked from"
-        pool._turns.clear = False
+        pool._scheduler.fast_path_ok = False
 
 
 os.register_at_fork(after_in_child=_disown_pools)

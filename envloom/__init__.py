@@ -12,16 +12,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from envloom.client.adapters.gymnasium_env import VectorEnv, make_vec
+    from envloom.client.adapters.sb3 import VecEnv as VecEnv
     from envloom.client.batch import Batch
     from envloom.client.cluster import make_cluster
-    from envloom.client.gymnasium_adapter import VectorEnv, make_vec
-    from envloom.client.opening import connect, make
+    from envloom.client.learning.ring_batch import RingBatch
+    from envloom.client.learning.sampling import sample_legal
+    from envloom.client.learning.transition_store import Transitions, TransitionStore
+    from envloom.client.make import connect, make
     from envloom.client.pool import Pool
-    from envloom.client.ring_batch import RingBatch
-    from envloom.client.sampling import sample_legal
-    from envloom.client.sb3_adapter import VecEnv as VecEnv
-    from envloom.client.transition_store import Transitions, TransitionStore
-    from envloom.shared.action_map import ActionMap
     from envloom.shared.errors import (
         EnvloomError,
         EnvPanic,
@@ -31,9 +30,10 @@ if TYPE_CHECKING:
         StaleBatch,
     )
     from envloom.shared.events import Event, EventLog
+    from envloom.shared.faults.panic import Panic
+    from envloom.shared.faults.status import Status
     from envloom.shared.fingerprints import hash_bytes, panic_fingerprint
-    from envloom.shared.panic import Panic
-    from envloom.shared.status import Status
+    from envloom.shared.spaces.action_map import ActionMap
 
 __version__ = "0.1.0"
 
@@ -68,22 +68,22 @@ __all__ = [
 _HOMES = {
     "client.batch": ("Batch",),
     "client.cluster": ("make_cluster",),
-    "client.gymnasium_adapter": ("VectorEnv", "make_vec"),
-    "client.opening": ("connect", "make"),
+    "client.adapters.gymnasium_env": ("VectorEnv", "make_vec"),
+    "client.make": ("connect", "make"),
     "client.pool": ("Pool",),
-    "client.ring_batch": ("RingBatch",),
-    "client.sampling": ("sample_legal",),
-    "client.sb3_adapter": ("VecEnv",),
-    "client.transition_store": ("Transitions", "TransitionStore"),
-    "shared.action_map": ("ActionMap",),
+    "client.learning.ring_batch": ("RingBatch",),
+    "client.learning.sampling": ("sample_legal",),
+    "client.adapters.sb3": ("VecEnv",),
+    "client.learning.transition_store": ("Transitions", "TransitionStore"),
+    "shared.spaces.action_map": ("ActionMap",),
     "shared.errors": (
         *("EnvloomError", "EnvPanic", "FaultBudgetError"),
         *("ServerGone", "SpecMismatch", "StaleBatch"),
     ),
     "shared.events": ("Event", "EventLog"),
     "shared.fingerprints": ("hash_bytes", "panic_fingerprint"),
-    "shared.panic": ("Panic",),
-    "shared.status": ("Status",),
+    "shared.faults.panic": ("Panic",),
+    "shared.faults.status": ("Status",),
 }
 
 

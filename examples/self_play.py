@@ -29,13 +29,13 @@ def act(batch):
 
 def learn(batches, actions):
     """Credit each move with what its seat won, if its hand was played to the end with no fault."""
-    chips, settled, moves = np.zeros((ENVS, 2), np.float32), np.zeros(ENVS, bool), []
+    chips, resolved, moves = np.zeros((ENVS, 2), np.float32), np.zeros(ENVS, bool), []
     for t in reversed(range(HORIZON)):
         before, after = batches[t], batches[t + 1]
         chips[after.terminated] = after.seat_rewards[after.terminated]
-        settled = (after.terminated | (settled & ~after.truncated)) & after.valid
+        resolved = (after.terminated | (resolved & ~after.truncated)) & after.valid
         won = chips[np.arange(ENVS), before.actor]
-        moves.append([x[settled] for x in (before.obs, before.masks, actions[t], won)])
+        moves.append([x[resolved] for x in (before.obs, before.masks, actions[t], won)])
     obs, masks, taken, won = (torch.from_numpy(np.concatenate(x)) for x in zip(*moves, strict=True))
 
     outputs = network(obs.float())

@@ -6,7 +6,7 @@ import json
 import logging
 from datetime import datetime, timezone
 
-from envloom.shared.panic import panic_to_plain
+from envloom.shared.faults.panic import panic_to_plain
 from envloom.shared.text import printable
 
 

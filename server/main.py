@@ -13,18 +13,18 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from envloom.server.builder import enter_recipe
-from envloom.server.coordinator import Coordinator, adopt_owner
+from envloom.server.coordinator.loop import Coordinator, adopt_owner
+from envloom.server.instances.builder import enter_recipe
 from envloom.server.logs import configure_logging
-from envloom.shared import errors, kernel
-from envloom.shared.endpoints import Listener
-from envloom.shared.launch import Launch
+from envloom.shared import errors, system
+from envloom.shared.protocol.endpoints import Listener
+from envloom.shared.protocol.launch import Launch
 
 logger = logging.getLogger("envloom.server")
 
 
 def main(launch_file: int) -> NoReturn:
-    launch = Launch.read(launch_file).settled()
+    launch = Launch.read(launch_file).resolved()
     owner = adopt_owner(launch)
     launch = dataclasses.replace(launch, name=launch.name or f"private-{os.getpid()}")
     setproctitle(f"envloom coordinator [{launch.name}]")
@@ -50,7 +50,7 @@ def main(launch_file: int) -> NoReturn:
 
 def _prepare_process(launch: Launch) -> None:
     enter_recipe(launch.recipe)
-    kernel.adopt_orphans()
+    system.adopt_orphans()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # so that an env's last words are shown
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -73,7 +73,7 @@ def _listen(launch: Launch, *, required: bool) -> Listener | None:
 def _export_metrics(launch: Launch, listener: Listener | None) -> None:
     if launch.metrics_address is None or listener is None:
         return
-    from envloom.server.metrics import start_exporter  # most servers never need it
+    from envloom.server.coordinator.metrics import start_exporter  # most servers never need it
 
     host, port = launch.metrics_address
     try:

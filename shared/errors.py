@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from envloom.shared.panic import Panic
+    from envloom.shared.faults.panic import Panic
 
 
 class EnvloomError(Exception):

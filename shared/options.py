@@ -234,3 +234,11 @@ class Options:
         """The options as plain data. The user's own objects travel in the recipe instead."""
         names = (field.name for field in dataclasses.fields(self))
         return {n: getattr(self, n) for n in names if n not in ("env_kwargs", "wrappers")}
+
+
+@dataclass(frozen=True)
+class ResolvedOptions(Options):
+    """The options of a running server, which has drawn its seed and counted its workers."""
+
+    num_workers: int = _option(1, integer(1, MAX_WORKERS), "")
+    seed: int = _option(0, integer(0, MAX_SEED), "")

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import envloom
-from tests.client.learner_envs import flaky
 from tests.support import ROOT
+from tests.support.learner_envs import flaky
 
 
 @pytest.fixture

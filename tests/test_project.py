@@ -59,7 +59,7 @@ def test_a_wheel_has_one_top_level_name_and_runs_outside_the_checkout(checkout, 
     ("tool", "fault", "complaint"),
     [
         ("mypy", "planted: int = 'text'", "client/planted.py:1: error"),
-        ("lint-imports", "import envloom.server.crew", "envloom.client.planted -> envloom.server"),
+        ("lint-imports", "import envloom.server.main", "envloom.client.planted -> envloom.server"),
     ],
 )
 def test_the_checks_see_a_fault_planted_in_the_client(checkout, tool, fault, complaint):
@@ -101,7 +101,9 @@ def test_a_public_name_has_docstrings_and_is_in_the_reference(name):
     assert f"`{name}" in (ROOT / "docs" / "api.md").read_text()
 
 
-@pytest.mark.parametrize("module", ["shared.events", "shared.action_map", "client.ring_batch"])
+@pytest.mark.parametrize(
+    "module", ["shared.events", "shared.spaces.action_map", "client.learning.ring_batch"]
+)
 def test_the_examples_in_docstrings_hold(module):
     results = doctest.testmod(importlib.import_module(f"envloom.{module}"))
     assert results.attempted and not results.failed

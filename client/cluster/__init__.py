@@ -8,6 +8,6 @@ The learner addresses *groups*: neighbouring workers of one node, which share on
 way per step. A node is one group, or several in ready-first mode.
 """
 
-from envloom.client.cluster.opening import make_cluster
+from envloom.client.cluster.make import make_cluster
 
 __all__ = ["make_cluster"]

@@ -10,28 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from envloom.client.frames import INFO_KINDS, Frame, Parcels
-from envloom.shared.layout import Layout
-from envloom.shared.spaces import OPAQUE
+from envloom.client.core.frames import INFO_KINDS, Frame, InfoBlobs
+from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.spaces.leaves import OPAQUE
 
-Pieces = dict[str, Any]
+FieldDeltas = dict[str, Any]
 
 
 class Packer:
     """The node's side. The learner must apply every result, in order."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: MemoryLayout) -> None:
         self._finals = [name for name in layout.slot_fields if name.startswith("final_")]
         self._others = [name for name in layout.slot_fields if name not in self._finals]
-        self._sent: Pieces = {}
+        self._sent: FieldDeltas = {}
 
-    def changes(self, frame: Frame, totals: np.ndarray) -> Pieces:
-        pieces: Pieces = {name: _piece(frame.column(name)) for name in self._others}
+    def changes(self, frame: Frame, totals: np.ndarray) -> FieldDeltas:
+        pieces: FieldDeltas = {name: _piece(frame.per_env(name)) for name in self._others}
         ended = _ended_envs(frame)
         for name in self._finals:
-            pieces[name] = (ended, _piece(frame.column(name), ended)) if ended else None
+            pieces[name] = (ended, _piece(frame.per_env(name), ended)) if ended else None
         for kind in INFO_KINDS:
-            pieces[kind] = frame.parcels(kind)
+            pieces[kind] = frame.info_blobs(kind)
         pieces["totals"], pieces["found"] = totals.tobytes(), frame.found.tobytes()
         sent, self._sent = self._sent, pieces
         return {name: piece for name, piece in pieces.items() if piece != sent.get(name, ())}
@@ -44,20 +44,22 @@ def _piece(column: Any, envs: list[int] | None = None) -> bytes | list[bytes]:
 
 
 def _ended_envs(frame: Frame) -> list[int]:
-    ended = frame.column("terminated") | frame.column("truncated")
+    ended = frame.per_env("terminated") | frame.per_env("truncated")
     if frame.layout.spec.agents:
-        ended |= (frame.column("agent.terminated") | frame.column("agent.truncated")).any(axis=1)
+        ended |= (frame.per_env("agent.terminated") | frame.per_env("agent.truncated")).any(axis=1)
     return ended.nonzero()[0].tolist()
 
 
 class PackedFrame(Frame):
     """Read-only rows, decoded when read. Nothing a learner does to a batch can change them."""
 
-    def __init__(self, layout: Layout, found: np.ndarray, size: int, pieces: Pieces) -> None:
+    def __init__(
+        self, layout: MemoryLayout, found: np.ndarray, size: int, pieces: FieldDeltas
+    ) -> None:
         super().__init__(layout, found, size)
         self.pieces = pieces
 
-    def after(self, changes: Pieces) -> PackedFrame:
+    def after(self, changes: FieldDeltas) -> PackedFrame:
         if "found" in changes:  # one array for the whole pool
             np.maximum(
                 self.found, np.frombuffer(changes["found"], self.found.dtype), out=self.found
@@ -69,7 +71,7 @@ class PackedFrame(Frame):
         """``[worker, Total]``."""
         return np.frombuffer(self.pieces["totals"]).reshape(-1, 8)
 
-    def column(self, name: str) -> Any:
+    def per_env(self, name: str) -> Any:
         field, piece = self.layout.slot_fields[name], self.pieces[name]
         shape = (*(self.layout.agent_shape if field.per_agent else ()), *field.shape)
         opaque = np.dtype(field.dtype) == OPAQUE
@@ -83,5 +85,5 @@ class PackedFrame(Frame):
         column[envs] = np.frombuffer(entries, field.dtype).reshape(len(envs), *shape)
         return column
 
-    def parcels(self, kind: str) -> Parcels:
+    def info_blobs(self, kind: str) -> InfoBlobs:
         return self.pieces[kind]

@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from envloom.shared import kernel
+from envloom.shared import system
 from envloom.shared.errors import ServerGone
 
 _DIAL_SECONDS = 10.0
@@ -40,7 +40,7 @@ def hold(address: str | None, least_cpus: int) -> object:
         if not ray.is_initialized():
             _holders.clear()
             if address is None:
-                _start_local(ray, max(kernel.usable_cores(), least_cpus))
+                _start_local(ray, max(system.usable_cores(), least_cpus))
             else:
                 _join(ray, address)
             _address = address

@@ -7,8 +7,8 @@ from collections import defaultdict
 from itertools import count, zip_longest
 from typing import Any
 
-from envloom.client.cluster.group import Entries
-from envloom.shared.control import Call
+from envloom.client.cluster.worker_group import Entries
+from envloom.shared.memory.control import Call
 
 MAX_REPEATS = 256  # of one method's calls
 MAX_BYTES = 16 << 20  # of one method's arguments
@@ -24,7 +24,7 @@ class Settings:
         self._serial = count()
 
     def record(self, calls: Entries, replies: list[Any]) -> None:
-        for (env, entry), (worked, value, _) in zip(calls, replies, strict=True):
+        for (env, entry), (worked, value, _) in zip(calls.items(), replies, strict=True):
             call = Call(*entry)
             for_effect = value == _NONE and call.name not in ("render", "seed")
             if worked and (for_effect if call.kind == "call" else call.kind.startswith("set")):
@@ -39,5 +39,5 @@ class Settings:
         by_env: defaultdict[int, Entries] = defaultdict(list)
         ordered = sorted((env, *x) for (env, _, _), kept in self._kept.items() for x in kept)
         for env, _, call in ordered:
-            by_env[env].append((env, tuple(call)))
-        return [list(filter(None, calls)) for calls in zip_longest(*by_env.values())]
+            by_env[env].append((env, call))
+        return [dict(filter(None, calls)) for calls in zip_longest(*by_env.values())]

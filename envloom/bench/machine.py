@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from envloom.shared.kernel import usable_cores
+from envloom.shared.system import usable_cores
 
 _PACKAGES = ("envloom", "numpy", "gymnasium", "stable-baselines3", "pufferlib", "envpool")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from envloom.bench.entrants import ENTRANTS
+from envloom.bench.contestants import ENTRANTS
 from envloom.bench.report import Report, caption, format_rate
 
 # EnvPool's C++ envs can be ten times past the limit, which would flatten every other bar.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from envloom.bench.entrants import ENTRANTS
+from envloom.bench.contestants import ENTRANTS
 from envloom.bench.machine import Machine
 from envloom.bench.race import Score
 from envloom.bench.suite import Outcome, Result

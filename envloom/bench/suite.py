@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from envloom.bench.contestants import ENTRANTS
+from envloom.bench.contestants.bare_loop import limit
 from envloom.bench.driver import ContestantFailed, Driver, wait_built
-from envloom.bench.entrants import ENTRANTS
-from envloom.bench.limit import limit
 from envloom.bench.race import TURNS, Score, race
 from envloom.bench.timing import TURN_SECONDS
 from envloom.bench.workloads import Workload
-from envloom.shared.kernel import usable_cores
+from envloom.shared.system import usable_cores
 
 _HEAT_TURNS = 3
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from envloom.bench.contestants.ours import native
 from envloom.bench.driver import Driver, wait_built
-from envloom.bench.pools import native
 from envloom.bench.race import TURNS, Score, race
 from envloom.bench.timing import TURN_SECONDS
 from envloom.bench.workloads import Workload

@@ -195,7 +195,7 @@ def _compare(
 
 
 def _print_result(result: "Result") -> None:
-    from envloom.bench.entrants import ENTRANTS
+    from envloom.bench.contestants import ENTRANTS
     from envloom.bench.report import format_rate, format_ratio
 
     rows = [("limit", "1.00", format_rate(result.limit_steps_per_second), "bare loops")]
@@ -217,7 +217,7 @@ def _tune(
 ) -> None:
     from envloom.bench.report import format_rate, format_ratio
     from envloom.bench.tuning import make_call, plan, recommend, tune
-    from envloom.shared.kernel import usable_cores
+    from envloom.shared.system import usable_cores
 
     cores = usable_cores()
     workload = Workload(env, env, num_envs or 8 * cores, wrappers, env_kwargs)

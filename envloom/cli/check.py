@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
-from envloom.diagnosis.checking import Checkup, check
+from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
+from envloom.diagnosis.check.check import Checkup, check
 from envloom.shared.text import one_line, printable
 
 _ANSWERS = {True: "yes", False: "NO", None: "not checked"}

@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from envloom.diagnosis.bugs import Bug, bugs_of_reports, bugs_of_server
-from envloom.shared.endpoints import reports_folder, server_names
+from envloom.diagnosis.panic_groups import Bug, bugs_of_reports, bugs_of_server
 from envloom.shared.errors import Refused
+from envloom.shared.faults.panic import NO_ENV, panic_to_plain
 from envloom.shared.options import suggestion
-from envloom.shared.panic import NO_ENV, panic_to_plain
+from envloom.shared.protocol.endpoints import reports_folder, server_names
 from envloom.shared.text import one_line, printable
 
 _ENVS_SHOWN = 8

@@ -12,16 +12,16 @@ from typing import Any
 
 import click
 
-from envloom.diagnosis.debugging import debug
-from envloom.diagnosis.emitting import HEADER, emit_test
-from envloom.diagnosis.replay import Replay, replay
-from envloom.diagnosis.rig import episode_of
-from envloom.diagnosis.shrinking import shrink
-from envloom.diagnosis.streams import stdout_to_stderr
+from envloom.cli.common.streams import stdout_to_stderr
+from envloom.diagnosis.replay.debugger import debug
+from envloom.diagnosis.replay.emit_test import HEADER, emit_test
+from envloom.diagnosis.replay.player import episode_of
+from envloom.diagnosis.replay.replay import Replay, replay
+from envloom.diagnosis.replay.shrink import shrink
 from envloom.shared.errors import Refused
-from envloom.shared.panic import panic_to_plain
-from envloom.shared.reports import Report, read_report, write_report
-from envloom.shared.status import Status
+from envloom.shared.faults.panic import panic_to_plain
+from envloom.shared.faults.reports import Report, read_report, write_report
+from envloom.shared.faults.status import Status
 from envloom.shared.text import one_line, printable
 
 _CHARACTERS_SHOWN = 4000

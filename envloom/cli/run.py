@@ -16,13 +16,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
-from envloom.cli.progress import live_progress
-from envloom.client.opening import open_private
+from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
+from envloom.cli.common.progress import live_progress
+from envloom.client.learning.random_policy import RandomPolicy
+from envloom.client.make import open_private
 from envloom.client.pool import Pool
-from envloom.client.random_policy import RandomPolicy
 from envloom.shared.errors import Refused
-from envloom.shared.layout import Phase
+from envloom.shared.memory.layout import Phase
 from envloom.shared.text import one_line
 
 _DEMO = {"env": "envloom/Demo-v0", "num_envs": 64, "seed": 0}
@@ -88,9 +88,9 @@ def _play(
             taken, rows = taken + 1, rows + batch._frame.size
             if resets_by_hand:
                 frame = batch._frame
-                ended = np.isin(frame.column("phase"), (Phase.ENDED, Phase.BROKEN))
+                ended = np.isin(frame.per_env("phase"), (Phase.ENDED, Phase.BROKEN))
                 if ended.any():
-                    batch = pool.reset(env_ids=frame.column("env_id")[ended])
+                    batch = pool.reset(env_ids=frame.per_env("env_id")[ended])
     return time.perf_counter() - began
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
-from envloom.shared.endpoints import check_name
+from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.shared.errors import Refused
-from envloom.shared.launch import server_command, server_environment
+from envloom.shared.protocol.endpoints import check_name
+from envloom.shared.protocol.launch import server_command, server_environment
 
 
 @click.command("serve")

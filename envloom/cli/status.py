@@ -9,8 +9,8 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from envloom.cli import servers
-from envloom.cli.dashboard import columns, duration
+from envloom.cli.common import servers
+from envloom.cli.common.dashboard import columns, duration
 from envloom.shared.text import one_line, printable
 
 _SHOWN_SIGNATURES = 20

@@ -9,11 +9,12 @@ import time
 
 import click
 
-from envloom.cli import servers
-from envloom.client.connection import Connection
-from envloom.shared import endpoints, kernel
+from envloom.cli.common import servers
+from envloom.client.core.connection import Connection
+from envloom.shared import system
 from envloom.shared.errors import EnvloomError, ServerGone
-from envloom.shared.wire import readable
+from envloom.shared.protocol import endpoints
+from envloom.shared.protocol.channel import readable
 
 _REQUEST_SECONDS = 2.0
 
@@ -41,8 +42,8 @@ def command(name: str, timeout: float) -> None:
         click.echo(f"Server {name!r} had died already. Its stale socket is now removed.")
         return
     with line:
-        pid, _ = kernel.peer_of(line)
-        death = kernel.watch_process(pid) if pid else None
+        pid, _ = system.peer_of(line)
+        death = system.watch_process(pid) if pid else None
         # Without a pidfd, the sign is this connection: the server writes to it only as it exits.
         ending = [line.fileno() if death is None else death]
         if not _ask_to_stop(name, min(timeout, _REQUEST_SECONDS)) and pid:
@@ -66,5 +67,5 @@ def _ask_to_stop(name: str, timeout: float) -> bool:
     except (TimeoutError, EnvloomError):
         return False
     with connection, contextlib.suppress(TimeoutError, ServerGone):  # sent is as good as answered
-        connection.request("stop", timeout)
+        connection.stop(timeout)
     return True

@@ -16,10 +16,10 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from envloom.cli.progress import live_progress
+from envloom.cli.common.progress import live_progress
 from envloom.shared.options import Options
 from envloom.shared.text import printable
-from envloom.stress.trial import MAX_ENVS, Outcome, Plan, run_trial
+from envloom.stress.run import MAX_ENVS, Outcome, Plan, run_trial
 
 _STAGES = ("step", "reset", "build", "restore", "idle")
 

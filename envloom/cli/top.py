@@ -10,9 +10,9 @@ import click
 from rich.console import Console
 from rich.live import Live
 
-from envloom.cli import servers
-from envloom.cli.dashboard import HISTORY, dashboard
-from envloom.client.watcher import Watcher
+from envloom.cli.common import servers
+from envloom.cli.common.dashboard import HISTORY, dashboard
+from envloom.client.core.watcher import Watcher
 from envloom.shared.errors import Refused, ServerGone
 from envloom.shared.text import printable
 

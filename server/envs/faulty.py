@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import hash_bytes
-from envloom.shared.status import Status
 
 _OBS_SIZE = 96  # several cache lines, so that a torn row would show
 _SPREAD = np.arange(1, 2 * _OBS_SIZE, 2, dtype=np.uint64)

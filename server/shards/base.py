@@ -8,32 +8,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from envloom.server.builder import Builder
-from envloom.server.finishing import finishers
-from envloom.server.journal import Journal
-from envloom.server.recovery import Verdict
-from envloom.server.rows import Rows
-from envloom.server.stacks import Cause, cause_of_exception, format_exception
-from envloom.shared.buffers import Buffers
-from envloom.shared.control import IDLE_MARK, Call, Stage, Start
-from envloom.shared.episode import Note
+from envloom.server.coordinator.blame import PendingFault
+from envloom.server.instances.builder import Builder
+from envloom.server.slots.derived_fields import finishers
+from envloom.server.slots.journal import Journal
+from envloom.server.slots.rows import Rows
+from envloom.server.tracebacks import Cause, cause_of_exception, format_exception
 from envloom.shared.errors import EnvloomError, SpecMismatch
+from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import episode_seed
-from envloom.shared.infos import InfoEncoder, Infos
-from envloom.shared.layout import Total
-from envloom.shared.mailbox import Mailboxes, dumps
+from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.control import IDLE_MARK, Call, Reply, Stage, Start
+from envloom.shared.memory.info_codec import InfoEncoder, Infos
+from envloom.shared.memory.layout import Total
+from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.options import Options
-from envloom.shared.spec import Spec
-from envloom.shared.status import Status
+from envloom.shared.spaces.spec import Spec
 
 _STEPS, _COMMANDS = int(Total.STEPS), int(Total.COMMANDS)
 MAX_REWARD = 3.4028234e38  # float32's
 FORBIDDEN = "the mask forbids this action, or it is out of range"
-Reply = tuple[bool, bytes | None, str]  # whether it worked, the value or exception, a traceback
 
 
 @dataclass(frozen=True)
-class Job:
+class ShardContext:
     builder: Builder
     options: Options
     worker: int
@@ -46,16 +45,16 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Briefing:
+class RecoveryPlan:
     """What a worker that replaces another is told."""
 
-    verdicts: dict[int, Verdict]
+    verdicts: dict[int, PendingFault]
     abandoned: set[int]
-    notes: dict[int, list[Note]]
+    notes: dict[int, list[RecordedCall]]
 
 
 class Shard(abc.ABC):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ShardContext) -> None:
         self.job = job
         self.marker = job.marker
         self.size = len(job.envs)
@@ -78,7 +77,7 @@ class Shard(abc.ABC):
         self._recording = {x: self.journal.recording(self.actions, x.obs) for x in self.slots}
 
     @abc.abstractmethod
-    def recover(self, rows: Rows, briefing: Briefing) -> dict[int, str]:
+    def recover(self, rows: Rows, briefing: RecoveryPlan) -> dict[int, str]:
         """Build the envs again and restore them to ``rows``. Return the lost ones, with why."""
 
     @abc.abstractmethod
@@ -91,7 +90,7 @@ class Shard(abc.ABC):
     @abc.abstractmethod
     def call(
         self, rows: Rows, calls: dict[int, Call], command: int
-    ) -> tuple[list[Reply], list[tuple[int, Note]]]:
+    ) -> tuple[list[Reply], list[tuple[int, RecordedCall]]]:
         """A reply for each call, and the notes for the journal."""
 
     @abc.abstractmethod
@@ -171,7 +170,7 @@ def reply_to(call: Call, invoke: Callable[[Call], Any]) -> tuple[Reply, bool, An
     except BaseException as error:
         return failed_reply(error), False, None
     try:
-        return (True, dumps(result), ""), True, result
+        return Reply(True, dumps(result), ""), True, result
     except Exception as error:
         problem = TypeError(f"the value of {call.name!r} cannot be pickled: {error}")
         return failed_reply(problem), True, result
@@ -179,10 +178,10 @@ def reply_to(call: Call, invoke: Callable[[Call], Any]) -> tuple[Reply, bool, An
 
 def failed_reply(error: BaseException) -> Reply:
     exception = cause_of_exception(error).exception if isinstance(error, Exception) else None
-    return False, exception, format_exception(error)
+    return Reply(False, exception, format_exception(error))
 
 
-def died_in_call(call: Call, verdict: Verdict) -> Reply:
+def died_in_call(call: Call, verdict: PendingFault) -> Reply:
     return failed_reply(
         EnvloomError(
             f"{Status(verdict.code).name} in {call.name!r}: the env was lost; see panics()"

@@ -4,7 +4,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from envloom.bench.entrants import ENTRANTS
+from envloom.bench.contestants import ENTRANTS
 from envloom.bench.race import Score
 from envloom.bench.suite import Outcome, Result
 from envloom.bench.workloads import WORKLOADS

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from envloom.bench.actions import draw_actions, first_rows
-from envloom.bench.entrants import ENTRANTS
-from envloom.bench.limit import bare_loop
+from envloom.bench.contestants import ENTRANTS
+from envloom.bench.contestants.bare_loop import bare_loop
 from envloom.bench.suite import run_workload
 from envloom.bench.workloads import WORKLOADS, Workload
 from tests.bench.test_driver import still_running
@@ -61,7 +61,7 @@ def test_nested_actions_are_cut_to_the_rows_that_are_ready():
 def test_a_run_scores_who_can_play_explains_who_cannot_and_leaves_no_process(monkeypatch):
     absent = dataclasses.replace(ENTRANTS["pufferlib"], module="no_such_library")
     monkeypatch.setitem(ENTRANTS, "pufferlib", absent)
-    monkeypatch.setattr("envloom.bench.entrants.MOST_PROCESSES", 3)
+    monkeypatch.setattr("envloom.bench.contestants.MOST_PROCESSES", 3)
     workload = dataclasses.replace(WORKLOADS["uneven-16"], num_envs=8)
     names = ["envloom-ready-first", "gymnasium-sync", "gymnasium-async", "pufferlib"]
     before, seen = set(psutil.Process().children(recursive=True)), set()

@@ -8,8 +8,8 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from envloom.cli.config import MAX_CONFIG, read_config
-from envloom.cli.pool_options import launch_of, pool_arguments, pool_options
+from envloom.cli.common.config import MAX_CONFIG, read_config
+from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.shared.errors import Refused
 from envloom.shared.options import Options
 from tests.support import ROOT
@@ -24,8 +24,8 @@ def options_from(*arguments):
         return launch_of(pool_arguments(flags)).options
 
     arguments = list(map(str, arguments))
-    runner = CliRunner()
-    return runner.invoke(
+    handle = CliRunner()
+    return handle.invoke(
         command, arguments, standalone_mode=False, catch_exceptions=False
     ).return_value
 

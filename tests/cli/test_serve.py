@@ -14,7 +14,7 @@ from tests.support import alive, descendants, run_cli, serving
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda x: x.name)
 def test_a_signal_closes_the_envs_tells_the_learner_and_leaves_nothing(number, tmp_path):
     kwargs = json.dumps([{"folder": str(tmp_path), "how": how} for how in ("well", "raises")])
-    with serving("tests.client.probes:Closing", "--env-kwargs", kwargs) as server:
+    with serving("tests.support.probes:Closing", "--env-kwargs", kwargs) as server:
         folder = Path(os.environ["ENVLOOM_RUNTIME_DIR"])
         assert folder.stat().st_mode & 0o777 == 0o700
         with envloom.connect("test") as pool:

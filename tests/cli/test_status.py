@@ -4,9 +4,9 @@ import socket
 import pytest
 
 import envloom
-from envloom.shared.endpoints import Listener, runtime_folder
+from envloom.shared.protocol.endpoints import Listener, runtime_folder
 from tests.support import run_cli, serving
-from tests.watched import ENV, PASS, RAISE, frozen, invoke
+from tests.support.watched import ENV, PASS, RAISE, frozen, invoke
 
 
 def listed(*arguments):

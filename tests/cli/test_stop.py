@@ -4,9 +4,9 @@ import subprocess
 import pytest
 
 import envloom
-from envloom.shared.endpoints import runtime_folder
+from envloom.shared.protocol.endpoints import runtime_folder
 from tests.support import ROOT, alive, cli_command, descendants, serving, wait_until
-from tests.watched import ENV, PASS, WAIT, closed_envs, frozen, invoke, serving_in
+from tests.support.watched import ENV, PASS, WAIT, closed_envs, frozen, invoke, serving_in
 
 
 def test_stop_returns_once_every_process_has_gone(tmp_path):

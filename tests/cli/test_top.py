@@ -11,12 +11,23 @@ import pytest
 from rich.console import Console
 
 import envloom
-from envloom.cli.dashboard import dashboard, duration
-from envloom.client.watcher import Watcher
-from envloom.shared import endpoints
-from envloom.shared.wire import PROTOCOL_VERSION, Channel, readable
+from envloom.cli.common.dashboard import dashboard, duration
+from envloom.client.core.watcher import Watcher
+from envloom.shared.protocol import endpoints
+from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel, readable
 from tests.support import cli_command, serving, wait_until
-from tests.watched import CRASH, DAWDLE, ENV, NEW_BUG, PASS, RAISE, WAIT, WIN, frozen, invoke
+from tests.support.watched import (
+    CRASH,
+    DAWDLE,
+    ENV,
+    NEW_BUG,
+    PASS,
+    RAISE,
+    WAIT,
+    WIN,
+    frozen,
+    invoke,
+)
 
 
 @pytest.fixture

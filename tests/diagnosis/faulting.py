@@ -3,7 +3,7 @@
 import numpy as np
 
 import envloom
-from envloom.shared.reports import read_report
+from envloom.shared.faults.reports import read_report
 from tests.diagnosis.envs import Lock
 
 OPENING = [0, 1, 2, 0, 1, 1, 0, 2, 1, 2]  # its last three open the lock

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from envloom.client.opening import describe_launch
-from envloom.diagnosis.checking import check
+from envloom.client.make import describe_launch
+from envloom.diagnosis.check.check import check
 from tests.diagnosis import envs
 from tests.support import ROOT, run_cli
 

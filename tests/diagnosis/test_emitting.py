@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import envloom
-from envloom.client.random_policy import RandomPolicy
-from envloom.diagnosis.emitting import emit_test
-from envloom.diagnosis.literals import Literals
+from envloom.client.learning.random_policy import RandomPolicy
+from envloom.diagnosis.replay.emit_test import emit_test
+from envloom.diagnosis.replay.literals import Literals
 from envloom.shared.errors import Refused
 from tests.diagnosis import envs
 from tests.diagnosis.faulting import first_report, lock_report

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from envloom.diagnosis.replay import replay
+from envloom.diagnosis.replay.replay import replay
 
 REPORTS = Path(__file__).parent / "reports_v1"
 

@@ -11,11 +11,11 @@ import pytest
 
 import envloom
 from envloom import Status
-from envloom.client.random_policy import RandomPolicy
-from envloom.diagnosis.replay import replay
-from envloom.diagnosis.rig import Difference
+from envloom.client.learning.random_policy import RandomPolicy
+from envloom.diagnosis.replay.player import Difference
+from envloom.diagnosis.replay.replay import replay
 from envloom.shared.errors import Refused, SpecMismatch, StartError
-from envloom.shared.reports import read_report
+from envloom.shared.faults.reports import read_report
 from tests.diagnosis import envs
 from tests.diagnosis.faulting import OPENING, first_report, lock_report
 from tests.support import ROOT, run_cli, run_python, wait_until

@@ -4,8 +4,8 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envloom.diagnosis.replay import replay
-from envloom.diagnosis.shrinking import reduce, shrink
+from envloom.diagnosis.replay.replay import replay
+from envloom.diagnosis.replay.shrink import reduce, shrink
 from tests.diagnosis.envs import Grudge
 from tests.diagnosis.faulting import OPENING, lock_report
 from tests.support import run_cli

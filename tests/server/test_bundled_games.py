@@ -6,11 +6,11 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
-from envloom.client.sampling import sample_legal
+from envloom.client.learning.sampling import sample_legal
 from envloom.server.envs.leduc import CALL, FOLD, RAISE, LeducPoker
 from envloom.server.envs.swarm import Swarm
 from envloom.shared.events import events_fingerprint, seen_by
-from envloom.shared.masks import MaskShape
+from envloom.shared.spaces.masks import MaskShape
 
 
 def dealt(seed):

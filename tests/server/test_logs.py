@@ -7,7 +7,7 @@ import psutil
 
 import envloom
 from tests.support import ROOT, descendants, run_cli, serving, wait_until
-from tests.watched import ENV, HOSTILE, PASS, RAISE, assert_inert
+from tests.support.watched import ENV, HOSTILE, PASS, RAISE, assert_inert
 
 
 def whole_log(server):

@@ -10,10 +10,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import envloom
-from envloom.server import metrics
-from envloom.shared.endpoints import runtime_folder
+from envloom.server.coordinator import metrics
+from envloom.shared.protocol.endpoints import runtime_folder
 from tests.support import ROOT, alive, run_cli, serving, wait_until
-from tests.watched import CRASH, ENV, NEW_BUG, PASS, RAISE, WIN, frozen
+from tests.support.watched import CRASH, ENV, NEW_BUG, PASS, RAISE, WIN, frozen
 
 
 def exporting(*arguments, env=ENV, port=0):
@@ -74,7 +74,7 @@ def test_metrics_count_what_the_pool_did_and_listen_on_loopback_only():
 def test_labels_are_text_and_their_number_is_bounded(tmp_path, monkeypatch):
     name = 'odd"} 1\\n{x="'
     (tmp_path / "odd.py").write_text(
-        f"from tests.watched import Obedient\nglobals()[{name!r}] = Obedient"
+        f"from tests.support.watched import Obedient\nglobals()[{name!r}] = Obedient"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with exporting("--fault-budget", "none", env=f"odd:{name}") as server:

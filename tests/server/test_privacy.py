@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import envloom
-from envloom.shared.endpoints import runtime_folder
+from envloom.shared.protocol.endpoints import runtime_folder
 from tests.support import ROOT, cli_command, descendants, run_python, serving
-from tests.watched import ENV, PASS, RAISE, assert_inert, invoke
+from tests.support.watched import ENV, PASS, RAISE, assert_inert, invoke
 
 NOBODY = 65534
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become a second user")
@@ -21,7 +21,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become a s
 VISITOR = """
     import json, os, socket
     import envloom
-    from envloom.shared.wire import PROTOCOL_VERSION, Channel
+    from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel
     connect = envloom.connect
     if {uid}:
         os.setgroups([]), os.setgid({uid}), os.setuid({uid})

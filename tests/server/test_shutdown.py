@@ -4,9 +4,9 @@ import signal
 import pytest
 
 import envloom
-from envloom.shared.endpoints import runtime_folder
+from envloom.shared.protocol.endpoints import runtime_folder
 from tests.support import alive, descendants, wait_until
-from tests.watched import PASS, WAIT, closed_envs, serving_in
+from tests.support.watched import PASS, WAIT, closed_envs, serving_in
 
 
 def start_a_long_step(pool, folder):

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 from envloom.shared.options import MAX_COLUMNS, MAX_ENVS, MAX_SEED, MAX_WORKERS, Options
-from envloom.shared.wire import pack, unpack
+from envloom.shared.protocol.channel import pack, unpack
 
 ACCEPTED = [
     ("num_envs", np.int32(4), 4),
@@ -24,10 +24,10 @@ ACCEPTED = [
 
 
 @pytest.mark.parametrize(("name", "given", "settled"), ACCEPTED)
-def test_a_value_is_settled_as_plain_data_that_survives_the_wire(name, given, settled):
+def test_a_value_is_settled_as_plain_data_that_survives_the_wire(name, given, resolved):
     options = Options(**{name: given})
-    assert getattr(options, name) == settled
-    assert type(getattr(options, name)) is type(settled)
+    assert getattr(options, name) == resolved
+    assert type(getattr(options, name)) is type(resolved)
     assert Options(**unpack(pack(options.plain()))) == options
 
 

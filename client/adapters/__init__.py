@@ -1,0 +1,1 @@
+"""A pool and its batches in the forms of other libraries."""

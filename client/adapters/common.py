@@ -1,0 +1,110 @@
+"""What the Gymnasium and Stable-Baselines3 adapters both need from a pool and its batches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from envloom.client.batch import Batch
+from envloom.client.make import describe_launch, open_private
+from envloom.client.pool import Pool
+from envloom.shared.errors import EnvPanic
+from envloom.shared.faults.status import Status
+from envloom.shared.spaces.leaves import assemble
+
+FAULT_KEY = "envloom_fault"
+
+
+def open_for_adapter(
+    env: Any, num_envs: int | None, options: dict[str, Any], *, same_bounds: bool
+) -> Pool:
+    launch = describe_launch(env, num_envs, options)
+    return open_private(dataclasses.replace(launch, same_bounds=same_bounds))
+
+
+def refuse_misfits(pool: Pool, library: str) -> None:
+    """Both libraries take every row of every step for one env's transition."""
+    pool._check_open()
+    if pool.agents:
+        raise ValueError(
+            f"{library} has a row per env: expected one agent at a time but received "
+            f"{len(pool.agents)} simultaneous agents. Step this pool directly."
+        )
+    if not pool._scheduler.synchronous:
+        raise ValueError(
+            f"{library} steps all envs together: expected batch_size={pool.num_envs} but received "
+            f"{pool._scheduler.batch_size}. Use the pool's send and recv for ready-first stepping."
+        )
+    if pool._layout.options.on_fault == "retire":
+        raise ValueError(
+            f"{library} cannot leave a row out: expected on_fault='restart' or 'raise' but "
+            "received 'retire'"
+        )
+
+
+def raising_env_errors(command: Callable[..., Batch], *args: Any) -> Batch:
+    """Run a pool's command. Under ``on_fault="raise"``, the env's own exception comes out."""
+    try:
+        return command(*args)
+    except EnvPanic as panic:
+        if not isinstance(panic.__cause__, Exception):  # a crash or a hang has none
+            raise
+        original = panic.__cause__
+    raise original
+
+
+def observations(batch: Batch, *, copy: bool, final: bool = False) -> Any:
+    """In the space's own dtypes, even where the layout narrows them."""
+    frame = batch._frame
+    prefix = "final_" if final else ""
+    if frame.layout.plain_obs:
+        whole = frame.per_row(f"{prefix}obs.0")
+        return whole.copy() if copy else whole
+    spec, columns = frame.layout.spec, []
+    for k, leaf in enumerate(spec.obs_leaves):
+        name = f"{prefix}obs.{k}"
+        if leaf.opaque:
+            columns.append(batch._unpickled(name, final=final))
+        else:
+            columns.append(frame.per_row(name).copy() if copy else frame.per_row(name))
+    return assemble(spec.observation_space, columns)
+
+
+def single_observations(batch: Batch, rows: Iterable[int], *, final: bool) -> list[Any]:
+    """A copy of each of these rows, shaped as one env returns it."""
+    space = batch._spec.observation_space
+    batched = observations(batch, copy=False, final=final)
+    if isinstance(space, spaces.Box) and space.shape:
+        return [batched[row].copy() for row in rows]
+    return [_single(space, batched, row) for row in rows]
+
+
+def _single(space: Space, batched: Any, row: int) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _single(part, batched[key], row) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_single(*pair, row) for pair in zip(space.spaces, batched, strict=True))
+    if isinstance(space, spaces.Discrete) or not isinstance(batched, np.ndarray):
+        return batched[row]
+    return batched[row, ...].copy()
+
+
+def fault_infos(pool: Pool, batch: Batch) -> dict[int, dict[str, Any]]:
+    """What to add to the info of each row whose status is not OK."""
+    codes = batch.engine_status
+    if not np.count_nonzero(codes):
+        return {}
+    panics = {
+        (panic.env_id, panic.code): panic for panic in reversed(pool._scheduler.faults.latest)
+    }
+    faults = {}
+    for row in np.flatnonzero(codes).tolist():
+        status = Status(codes[row])
+        panic = panics.get((pool.env_ids[row], status))
+        fault = {"status": status, "panic": panic, "valid": bool(batch.valid[row])}
+        faults[row] = {FAULT_KEY: fault}
+    return faults

@@ -1,0 +1,422 @@
+"""A pool as a Gymnasium vector env, and the drop-ins for ``AsyncVectorEnv`` and ``make_vec``."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, VectorizeMode
+from gymnasium.error import (
+    AlreadyPendingCallError,
+    ClosedEnvironmentError,
+    NoAsyncCallError,
+    ResetNeeded,
+)
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+
+from envloom.client.adapters import common
+from envloom.client.adapters.gymnasium_infos import VectorInfos, vector_infos
+from envloom.client.batch import Batch
+from envloom.client.pool import Pool
+from envloom.shared import system
+from envloom.shared.errors import SpecMismatch
+from envloom.shared.memory.control import Call
+from envloom.shared.memory.mailbox import dumps_by_value
+from envloom.shared.options import Options
+
+_Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, VectorInfos]
+
+
+@dataclasses.dataclass
+class _Pending:
+    """An ``_async`` call that has not been waited for."""
+
+    kind: str
+    future: concurrent.futures.Future[Any] | None  # None for a step, which the pool holds
+    given_up: bool = False  # its wait timed out or was interrupted
+
+
+class VectorEnv(gymnasium.vector.VectorEnv):
+    """Takes the place of ``gymnasium.vector.AsyncVectorEnv``, with the same arguments.
+
+    A fault truncates that env's episode and shows in ``infos["envloom_fault"]``. With
+    ``on_fault="raise"``, the env's own exception is raised instead.
+
+    Args:
+        env_fns: A callable for each env.
+        shared_memory: Ignored, as are ``context`` and ``daemon``: memory is always shared, the
+            learner is never forked, and envs may start processes.
+        copy: False returns observations that are valid only until the second later step.
+        worker: Must be None.
+        observation_mode: ``"same"``, ``"different"`` (in their bounds), or the batched and the
+            single observation space.
+        autoreset_mode: Any of Gymnasium's three; next-step by default.
+        max_concurrency: At most this many workers.
+        **options: Those of :func:`make`, such as ``num_workers`` and ``on_fault``.
+
+    Attributes:
+        pool: The pool underneath, for ``panics()`` and ``stats()``.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[gymnasium.Space, gymnasium.Space] = "same",
+        autoreset_mode: str | AutoresetMode | None = None,
+        max_concurrency: int | None = None,
+        **options: Any,
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                f"worker: expected None but received {worker!r:.80}. envloom runs its own "
+                "workers; put that logic in a wrapper."
+            )
+        _check_observation_mode(observation_mode)
+        if autoreset_mode is not None:
+            if "autoreset" in options:
+                raise TypeError("expected autoreset_mode or autoreset but received both")
+            options["autoreset"] = AutoresetMode(autoreset_mode)
+        elif options.get("autoreset") is None and not options.get("batched"):
+            options["autoreset"] = AutoresetMode.NEXT_STEP
+        if max_concurrency is not None:
+            if not isinstance(max_concurrency, (int, np.integer)) or max_concurrency < 1:
+                raise ValueError(
+                    f"max_concurrency: expected 1 or more but received {max_concurrency!r:.80}"
+                )
+            workers = options.get("num_workers") or system.usable_cores()
+            options["num_workers"] = min(workers, max_concurrency)
+
+        self.env_fns = env_fns
+        same = observation_mode == "same"
+        try:
+            num_envs = options.pop("num_envs", None)
+            pool = common.open_for_adapter(env_fns, num_envs, options, same_bounds=same)
+        except SpecMismatch as error:  # as the type that Gymnasium raises
+            hint = ". If only the observations' bounds differ, pass observation_mode='different'."
+            raise RuntimeError(f"{error}{hint if same else ''}") from error
+        try:
+            self._attach(pool, copy, observation_mode, private=True)
+        except BaseException:
+            pool.close()
+            raise
+
+    def _attach(self, pool: Pool, copy: bool, observation_mode: Any, *, private: bool) -> None:
+        common.refuse_misfits(pool, "A Gymnasium vector env")
+        layout = pool._layout
+        self.pool, self.copy, self._private = pool, copy, private
+        self._pending: _Pending | None = None
+        self.num_envs = pool.num_envs
+        self.observation_mode = observation_mode
+        self.autoreset_mode = AutoresetMode[str(layout.options.autoreset).upper()]
+        self.metadata = {**layout.spec.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = layout.spec.render_mode
+        self.single_action_space = pool.single_action_space
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.single_observation_space = pool.single_observation_space
+        if observation_mode == "same":
+            self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        elif observation_mode == "different":
+            self.observation_space = batch_differing_spaces(pool.get_attr("observation_space"))
+        else:
+            self.observation_space, self.single_observation_space = observation_mode
+
+    @property
+    def np_random_seed(self) -> Any:
+        """Each env's seed."""
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Any, VectorInfos]:
+        """Reset every env, or those that ``options["reset_mask"]`` marks."""
+        self._require_idle("reset")
+        return self._prepare_reset(seed, options)()
+
+    def reset_async(
+        self,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """Start a reset; ``reset_wait`` gives its result."""
+        self._require_idle("reset_async")
+        self._pending = _Pending("reset", _in_background(self._prepare_reset(seed, options)))
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, VectorInfos]:
+        """The result of ``reset_async``. See ``step_wait`` about ``timeout``."""
+        return self._wait("reset", timeout)
+
+    def step(self, actions: Any) -> _Step:
+        """Step every env: observations, float64 rewards, terminations, truncations and infos."""
+        self._require_steppable("step")
+        return self._step_result(common.raising_env_errors(self.pool.step, actions))
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step; ``step_wait`` gives its result."""
+        self._require_steppable("step_async")
+        self.pool.send(actions)
+        self._pending = _Pending("step", None)
+
+    def step_wait(self, timeout: float | None = None) -> _Step:
+        """The result of ``step_async``.
+
+        Raises ``multiprocessing.TimeoutError`` after ``timeout`` seconds. Then wait again, or
+        make another call, which first lets the step finish and drops its result.
+        """
+        return self._wait("step", timeout)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's result of a method, or its attribute if that is not callable."""
+        self._require_idle("call")
+        return self._call(name, args, kwargs)
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start a call; ``call_wait`` gives its results."""
+        self._require_idle("call_async")
+        self._pending = _Pending("call", _in_background(lambda: self._call(name, args, kwargs)))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """The results of ``call_async``. See ``step_wait`` about ``timeout``."""
+        return self._wait("call", timeout)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each env's attribute. As in Gymnasium, one that is callable is called."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute where each env has it. A list or tuple holds a value per env."""
+        self._require_idle("set_attr")
+        if not isinstance(values, (list, tuple)):
+            self.pool.set_attr(name, values)
+        elif len(values) != self.num_envs:
+            raise ValueError(
+                f"values: expected {self.num_envs}, one per env, but received {len(values)}"
+            )
+        else:
+            self.pool._call({i: Call("set", name, dumps_by_value(x)) for i, x in enumerate(values)})
+
+    def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
+        self._require_idle("render")
+        return tuple(self.pool.render())
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
+        """Close the pool. A pending reset or call gets ``timeout`` seconds, unless terminated."""
+        if not hasattr(self, "pool"):  # some Gymnasium releases close after a failed __init__
+            return
+        if self._pending and (future := self._pending.future):
+            # Its thread is inside the pool, and must be out before the pool is closed.
+            late = concurrent.futures.wait([future], 0 if terminate else timeout).not_done
+            if late and self._private:
+                # Its workers end with it. A gentler signal would wait for the hung env.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.pool.server_pid, signal.SIGKILL)
+            concurrent.futures.wait([future])
+        self._pending = None
+        self.pool.close()
+
+    def __enter__(self) -> VectorEnv:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError("this vector env is closed")
+
+    def _require_idle(self, method: str) -> None:
+        self._require_open()
+        if pending := self._pending:
+            if not pending.given_up:
+                raise AlreadyPendingCallError(
+                    f"{method} came while a {pending.kind} was pending: call {pending.kind}_wait",
+                    pending.kind,
+                )
+            self._wait(pending.kind, None)
+
+    def _require_steppable(self, method: str) -> None:
+        self._require_idle(method)
+        if not self.pool._scheduler.was_reset:
+            raise ResetNeeded("call reset() before the first step")
+
+    def _wait(self, kind: str, timeout: float | None) -> Any:
+        self._require_open()
+        pending = self._pending
+        if pending is None or pending.kind != kind:
+            raise NoAsyncCallError(f"no {kind} is pending: call {kind}_async first", kind)
+        pending.given_up = True  # unless this wait gets to its end
+        if pending.future is None:
+            try:
+                batch = common.raising_env_errors(self._receive, timeout)
+            except _NotYet:
+                raise _timed_out(kind, timeout) from None
+            except Exception:
+                self._pending = pending if self.pool._scheduler.owed else None
+                raise
+            self._pending = None
+            return self._step_result(batch)
+        if concurrent.futures.wait([pending.future], timeout).not_done:
+            raise _timed_out(kind, timeout)
+        self._pending = None
+        return pending.future.result()
+
+    def _receive(self, timeout: float | None) -> Batch:
+        try:
+            return self.pool.recv(timeout)
+        except TimeoutError:
+            raise _NotYet from None
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return tuple(self.pool._call_each("call", name, (args, kwargs), None))
+
+    def _prepare_reset(self, seed: Any, options: Any) -> Callable[[], tuple[Any, VectorInfos]]:
+        """Check the arguments now, and return the reset to run."""
+        if isinstance(seed, (int, np.integer)):
+            seed = range(int(seed), int(seed) + self.num_envs)  # a lease's ids do not start at 0
+        if seed is not None and len(seed) != self.num_envs:
+            raise ValueError(f"seed: expected {self.num_envs} seeds but received {len(seed)}")
+        envs = list(range(self.num_envs))
+        if options is not None and "reset_mask" in options:
+            envs = _marked(options.pop("reset_mask"), self.num_envs)  # Gymnasium pops it too
+        seeds = None if seed is None else [seed[env] for env in envs]
+        pickled = [None if options is None else dumps_by_value(options)] * len(envs)
+
+        def reset() -> tuple[Any, VectorInfos]:
+            batch = common.raising_env_errors(self.pool._reset, envs, seeds, pickled)
+            infos = vector_infos(batch, self._add_info, stepped=False)
+            for row, fault in common.fault_infos(self.pool, batch).items():
+                if row in envs:  # the others repeat their last step's status
+                    self._add_info(infos, fault, row)
+            return self._observations(batch), infos
+
+        return reset
+
+    def _observations(self, batch: Batch) -> Any:
+        return common.observations(batch, copy=self.copy and not self.pool._scheduler.copies)
+
+    def _step_result(self, batch: Batch) -> _Step:
+        infos = vector_infos(batch, self._add_info, stepped=True)
+        for row, fault in common.fault_infos(self.pool, batch).items():
+            self._add_info(infos, fault, row)
+        rows = batch._frame.per_row
+        flags = rows("terminated").copy(), rows("truncated").copy()
+        return self._observations(batch), rows("rewards64").copy(), *flags, infos
+
+
+class _NotYet(Exception):
+    """The wait timed out, as opposed to an env that raised a TimeoutError of its own."""
+
+
+def adapt(pool: Pool, *, copy: bool = True) -> VectorEnv:
+    """An open pool as a vector env. Closing that closes the pool."""
+    envs = VectorEnv.__new__(VectorEnv)
+    envs._attach(pool, copy, "same", private=False)
+    return envs
+
+
+def make_vec(
+    id: Any,
+    num_envs: int | None = None,
+    vectorization_mode: VectorizeMode | str | None = None,
+    vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    **kwargs: Any,
+) -> VectorEnv:
+    """Takes the place of ``gymnasium.make_vec``, with the same arguments.
+
+    Args:
+        id: A Gymnasium id or ``EnvSpec``, or anything else that :func:`make` takes.
+        num_envs: How many envs; by default one, or one for each callable of a list.
+        vectorization_mode: ``"vector_entry_point"`` means ``batched=True``. The others all run
+            single envs in the pool's workers.
+        vector_kwargs: Arguments of :class:`VectorEnv`.
+        wrappers: Applied to each env, in order.
+        **kwargs: Options of :func:`make`, ``autoreset_mode`` and ``observation_mode``. Any other
+            goes to the env's constructor; use ``env_kwargs`` for a name that is also an option.
+    """
+    ours = {field.name for field in dataclasses.fields(Options)}
+    ours |= {"autoreset_mode", "observation_mode"}
+    options = {**(vector_kwargs or {}), **{k: v for k, v in kwargs.items() if k in ours}}
+    if for_env := {k: v for k, v in kwargs.items() if k not in ours}:
+        given = options.get("env_kwargs") or {}
+        each = isinstance(given, (list, tuple))
+        options["env_kwargs"] = [{**x, **for_env} for x in given] if each else {**given, **for_env}
+    if vectorization_mode and VectorizeMode(vectorization_mode) is VectorizeMode.VECTOR_ENTRY_POINT:
+        options["batched"] = True
+    if num_envs is None and not isinstance(id, (list, tuple)):
+        num_envs = 1
+    env: Any = id
+    if isinstance(id, EnvSpec) and options.get("batched"):
+        env = functools.partial(gymnasium.make_vec, id, vectorization_mode="vector_entry_point")
+    elif isinstance(id, EnvSpec):
+        env = functools.partial(gymnasium.make, id)
+    envs = VectorEnv(env, num_envs=num_envs, wrappers=wrappers or (), **options)
+    if isinstance(id, (str, EnvSpec)):
+        envs.spec = gymnasium.registry.get(id) if isinstance(id, str) else id
+    return envs
+
+
+def _check_observation_mode(mode: Any) -> None:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, gymnasium.Space) for space in mode):
+            raise TypeError(f"observation_mode: expected two spaces but received {mode!r:.200}")
+    elif mode not in ("same", "different"):
+        raise ValueError(
+            "observation_mode: expected 'same', 'different' or the batched and the single space "
+            f"but received {mode!r:.200}"
+        )
+
+
+def _marked(mask: Any, size: int) -> list[int]:
+    what = "options['reset_mask']"
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{what}: expected a NumPy array but received {type(mask).__name__}")
+    if mask.shape != (size,):
+        raise ValueError(f"{what}: expected shape {(size,)} but received {mask.shape}")
+    if mask.dtype != bool:
+        raise TypeError(f"{what}: expected dtype bool but received {mask.dtype}")
+    if not mask.any():
+        raise ValueError(f"{what}: expected at least one env but received none")
+    return np.flatnonzero(mask).tolist()
+
+
+def _timed_out(kind: str, timeout: float | None) -> Exception:
+    return multiprocessing.TimeoutError(f"{kind}_wait timed out after {timeout} seconds")
+
+
+def _in_background(work: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+    """A pool's resets and calls block. The thread is a daemon, so that a hung one bars no exit."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="envloom-async", daemon=True).start()
+    return future

@@ -1,0 +1,79 @@
+"""A batch's infos in Gymnasium's vector form: an array and a ``_key`` mask for each key."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from envloom.client.adapters.common import single_observations
+from envloom.client.batch import Batch
+from envloom.shared.memory.info_codec import decode_infos, decode_table
+
+VectorInfos = dict[str, Any]
+AddInfo = Callable[[VectorInfos, dict[Any, Any], int], VectorInfos]
+# A shard's first row, its message, and which of the batch's rows to take (None for all).
+_Message = tuple[int, bytes, "np.ndarray | None"]
+
+
+def vector_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInfos:
+    """``add_info`` is Gymnasium's own rule for one env's dict."""
+    frame = batch._frame
+    of_steps = frame.info_blobs("step_infos") if stepped else []
+    of_resets: list[_Message] = [(*parcel, None) for parcel in frame.info_blobs("reset_infos")]
+    ended = batch.terminated | batch.truncated if stepped and frame.layout.same_step else None
+    if ended is None or not np.count_nonzero(ended):
+        return _merge([(*parcel, None) for parcel in of_steps] + of_resets, frame.size, add_info)
+
+    infos = _merge([(*parcel, ~ended) for parcel in of_steps] + of_resets, frame.size, add_info)
+    rows = ended.nonzero()[0].tolist()
+    final_obs = np.empty(frame.size, object)
+    for row, obs in zip(rows, single_observations(batch, rows, final=True), strict=True):
+        final_obs[row] = obs
+    final_info = _merge([(*parcel, ended) for parcel in of_steps], frame.size, add_info)
+    infos.update(
+        final_obs=final_obs, _final_obs=ended, final_info=final_info, _final_info=ended.copy()
+    )
+    return infos
+
+
+def _merge(messages: list[_Message], size: int, add_info: AddInfo) -> VectorInfos:
+    infos = _merge_tables(messages, size)
+    if infos is not None:
+        return infos
+    by_row = {
+        start + i: info
+        for start, data, wanted in messages
+        for i, info in decode_infos(data).items()
+        if wanted is None or wanted[start + i]
+    }
+    infos = {}
+    for row in sorted(by_row):  # the first env that has a key decides its dtype
+        infos = add_info(infos, by_row[row], row)
+    return infos
+
+
+def _merge_tables(messages: list[_Message], size: int) -> VectorInfos | None:
+    """By column, with no loop over envs. None unless every key has numbers of one type."""
+    infos: VectorInfos = {}
+    types: dict[str, type] = {}
+    for start, data, wanted in messages:
+        table = decode_table(data)
+        if table is None:
+            return None
+        indices, columns = table
+        rows = np.add(indices, start)
+        chosen = slice(None) if wanted is None else wanted[rows]
+        rows = rows[chosen]
+        for key, kind, column in columns if len(rows) else ():
+            if key not in types:
+                if kind is np.bool_ or key == "final_obs" or key.startswith("_"):
+                    return None  # Gymnasium has rules of its own for these
+                types[key] = kind
+                infos[key], infos[f"_{key}"] = np.zeros(size, kind), np.zeros(size, bool)
+            elif types[key] is not kind:
+                return None
+            infos[key][rows] = column[chosen]
+            infos[f"_{key}"][rows] = True
+    return infos

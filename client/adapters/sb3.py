@@ -1,0 +1,226 @@
+"""A pool as a Stable-Baselines3 vector env, and the drop-in for ``SubprocVecEnv``."""
+
+from __future__ import annotations
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envloom.client.adapters import common
+from envloom.client.batch import Batch
+from envloom.client.pool import Pool
+from envloom.shared.memory.mailbox import dumps_by_value
+from envloom.shared.spaces.leaves import assemble
+
+try:
+    from stable_baselines3.common.vec_env import VecEnv as _Base
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{error.name} is not installed. Run: pip install 'envloom[sb3]'", name=error.name
+    ) from error
+
+_Indices = int | Iterable[int] | None
+_Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
+_MASKS = "action_masks"
+
+
+class VecEnv(_Base):
+    """Takes the place of ``SubprocVecEnv``, also as the ``vec_env_cls`` of ``make_vec_env``.
+
+    A fault truncates that env's episode and shows in its ``info["envloom_fault"]``. With
+    ``on_fault="raise"``, the env's own exception is raised instead.
+
+    Args:
+        env_fns: A callable for each env.
+        start_method: Ignored: the learner is never forked, and needs no ``__main__`` guard.
+        **options: Those of :func:`make`, such as ``num_workers`` and ``on_fault``.
+
+    Attributes:
+        pool: The pool underneath, for ``panics()`` and ``stats()``.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env]],
+        start_method: str | None = None,
+        **options: Any,
+    ) -> None:
+        # Stable-Baselines3 takes the first env's bounds for all of them.
+        pool = common.open_for_adapter(env_fns, None, options, same_bounds=False)
+        try:
+            self._attach(pool)
+        except BaseException:
+            pool.close()
+            raise
+
+    def _attach(self, pool: Pool) -> None:
+        common.refuse_misfits(pool, "Stable-Baselines3")
+        if not pool._layout.same_step:
+            raise ValueError(
+                "Stable-Baselines3 resets an env in the step that ends it: expected "
+                f"autoreset='same_step' but received {pool._layout.options.autoreset!r}"
+            )
+        self.pool = pool
+        self._latest: Batch | None = None
+        self._called_since = False  # a call or a setting may have changed the masks
+        self._nested_actions = any(leaf.path for leaf in pool._layout.spec.action_leaves)
+        super().__init__(pool.num_envs, pool.single_observation_space, pool.single_action_space)
+        self.metadata = dict(pool._layout.spec.metadata)
+
+    def reset(self) -> Any:
+        """Reset every env, with what ``seed`` and ``set_options`` were last given."""
+        options = [dumps_by_value(each) if each else None for each in self._options]
+        envs = list(range(self.num_envs))
+        batch = common.raising_env_errors(self.pool._reset, envs, self._seeds, options)
+        self._reset_seeds()
+        self._reset_options()
+        self.reset_infos = self._infos_of_reset(batch, envs)
+        return self._take(batch)
+
+    def step(self, actions: Any) -> _Step:
+        """Step every env: observations, float32 rewards, dones and an info for each."""
+        return self._step_result(common.raising_env_errors(self.pool.step, self._batched(actions)))
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step; ``step_wait`` gives its result."""
+        self.pool.send(self._batched(actions))
+
+    def step_wait(self) -> _Step:
+        """The result of ``step_async``."""
+        return self._step_result(common.raising_env_errors(self.pool.recv))
+
+    def close(self) -> None:
+        """Close the pool."""
+        self._latest = None
+        self.pool.close()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        """Each env's frame, under ``render_mode="rgb_array"``."""
+        if self.render_mode != "rgb_array":
+            message = f"images need render_mode='rgb_array', and it is {self.render_mode!r}"
+            warnings.warn(message, stacklevel=2)
+            return [None] * self.num_envs
+        return self.pool.render()
+
+    def has_attr(self, attr_name: str) -> bool:
+        """Whether every env has it. ``action_masks`` stands for a mask given in any way."""
+        if attr_name == _MASKS and self._shared_masks() is not None:
+            return True
+        return self._envs_have(attr_name)
+
+    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
+        """Each env's attribute, found through its wrappers."""
+        return self._call("get", attr_name, None, indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
+        """Set an attribute on each env's outermost wrapper, as Stable-Baselines3 does."""
+        self._called_since = True
+        self._call("set_outer", attr_name, value, indices)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """Call a method of each env. ``action_masks`` is read from shared memory, as bools."""
+        if method_name == _MASKS and not (method_args or method_kwargs):
+            masks = self._shared_masks()
+            if masks is not None and not (self._called_since and self._envs_have(_MASKS)):
+                return list(masks[self._positions(indices)])
+        if method_name == "reset":
+            return self._reset_some(self._positions(indices), *method_args, **method_kwargs)
+        self._called_since = True
+        return self._call("call", method_name, (method_args, method_kwargs), indices)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: _Indices = None) -> list[bool]:
+        """Whether each env has a wrapper of this class."""
+        # By name: sending the class would make each worker import its module, and so torch.
+        name = wrapper_class.__module__, wrapper_class.__qualname__
+
+        def is_wrapped(env: Any) -> bool:
+            while isinstance(env, gymnasium.Wrapper):
+                if any((kind.__module__, kind.__qualname__) == name for kind in type(env).__mro__):
+                    return True
+                env = env.env
+            return False
+
+        return self._call("query", "env_is_wrapped", (is_wrapped, ()), indices)
+
+    def _envs_have(self, name: str) -> bool:
+        def has(env: Any) -> bool:  # local, so that it travels without this module
+            return getattr(env, "has_wrapper_attr", lambda name: hasattr(env, name))(name)
+
+        return all(self._call("query", "has_attr", (has, ()), None))
+
+    def _shared_masks(self) -> np.ndarray | None:
+        return None if self._latest is None else self._latest._dense_masks()
+
+    def _positions(self, indices: _Indices) -> list[int]:
+        everyone = range(self.num_envs)
+        if indices is None:
+            return list(everyone)
+        chosen = list(indices) if isinstance(indices, Iterable) else [indices]
+        try:
+            return [everyone[index] for index in chosen]
+        except IndexError:
+            raise IndexError(
+                f"indices: expected below {self.num_envs} but received {chosen!r:.80}"
+            ) from None
+
+    def _call(self, kind: str, name: str, payload: Any, indices: _Indices) -> list[Any]:
+        ids = [self.pool.env_ids[position] for position in self._positions(indices)]
+        rounds = [ids] if len(set(ids)) == len(ids) else [[each] for each in ids]
+        return [x for some in rounds for x in self.pool._call_each(kind, name, payload, some)]
+
+    def _reset_some(self, envs: list[int], seed: Any = None, options: Any = None) -> list[Any]:
+        """What each env's own ``reset`` returns. It goes through the pool, which must know."""
+        once = list(dict.fromkeys(envs))
+        pickled = [None if options is None else dumps_by_value(options)] * len(once)
+        batch = common.raising_env_errors(self.pool._reset, once, [seed] * len(once), pickled)
+        self._latest = batch
+        observations = common.single_observations(batch, envs, final=False)
+        return list(zip(observations, self._infos_of_reset(batch, envs), strict=True))
+
+    def _batched(self, actions: Any) -> Any:
+        """Stable-Baselines3 gives each env's whole action in turn, and the pool takes parts."""
+        if not self._nested_actions or isinstance(actions, Mapping):
+            return actions
+        leaves = self.pool._layout.spec.action_leaves
+        parts = [[leaf.pick(action, "action") for action in actions] for leaf in leaves]
+        return assemble(self.action_space, parts)
+
+    def _take(self, batch: Batch) -> Any:
+        self._latest, self._called_since = batch, False
+        obs = common.observations(batch, copy=not self.pool._scheduler.copies)
+        return OrderedDict(obs) if type(obs) is dict else obs
+
+    def _infos_of_reset(self, batch: Batch, envs: list[int]) -> list[dict[str, Any]]:
+        given, faults = batch._env_infos("reset_infos"), common.fault_infos(self.pool, batch)
+        return [{**given.get(env, {}), **faults.get(env, {})} for env in envs]
+
+    def _step_result(self, batch: Batch) -> _Step:
+        terminated = batch.terminated
+        dones = terminated | batch.truncated
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(len(dones))]
+        for row, info in batch._env_infos("step_infos").items():
+            info["TimeLimit.truncated"] = False
+            infos[row] = info
+        if ended := dones.nonzero()[0].tolist():
+            of_resets = batch._env_infos("reset_infos")
+            finals = common.single_observations(batch, ended, final=True)
+            for row, obs in zip(ended, finals, strict=True):
+                infos[row]["TimeLimit.truncated"] = not terminated[row]
+                infos[row]["terminal_observation"] = obs
+                self.reset_infos[row] = of_resets.get(row, {})
+        for row, fault in common.fault_infos(self.pool, batch).items():
+            infos[row].update(fault)
+        return self._take(batch), batch.rewards.copy(), dones, infos
+
+
+def adapt(pool: Pool) -> VecEnv:
+    """An open pool as a ``VecEnv``. Closing that closes the pool."""
+    envs = VecEnv.__new__(VecEnv)
+    envs._attach(pool)
+    return envs

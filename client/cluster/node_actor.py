@@ -1,0 +1,116 @@
+"""The Ray actor on each node: the learner's stand-in towards one private server."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import secrets
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from envloom.client.cluster.packing import FieldDeltas
+from envloom.client.cluster.worker_group import WorkerGroup
+from envloom.client.core.connection import Connection
+from envloom.shared.errors import Refused, SpecMismatch
+from envloom.shared.faults.reports import Report, read_report
+from envloom.shared.memory.control import Control
+from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.options import Options
+from envloom.shared.protocol.channel import Message
+from envloom.shared.protocol.launch import Launch
+
+
+@dataclass(frozen=True)
+class NodeUpdate:
+    """What the server has had to say since it was last asked."""
+
+    alerts: list[Message]
+    panics: list[Message]
+    reports: dict[str, Report]  # by their paths on the node
+    stats: dict[str, Any]
+
+
+class NodeActor:
+    """Groups step in threads of their own, so calls may come in any order."""
+
+    def __init__(self, launch: Launch, groups: list[range], spec_hash: int | None) -> None:
+        # Reports rest here only until the next message. The first one makes the folder.
+        self._folder = Path(tempfile.gettempdir()) / f"envloom-node-{secrets.token_hex(8)}"
+        options = dataclasses.replace(launch.options, report_dir=self._folder)
+        self._launch = dataclasses.replace(launch, options=options)
+        self._plan, self._spec_hash = groups, spec_hash
+        self._lock = threading.Lock()  # for the connection
+        self._group_locks = [threading.Lock() for _ in groups]
+        self._answered = [(0, b"")] * len(groups)
+        self._connection: Any = None
+        self._groups: list[WorkerGroup] = []
+        self._alerts_seen = self._panics_seen = 0
+        sys.path += launch.recipe.path  # a space may be of the learner's own class
+
+    def whereabouts(self) -> dict[str, Any]:
+        """Answered as soon as Ray has found room."""
+        import ray
+
+        node_id = ray.get_runtime_context().get_node_id()
+        return {"node_id": node_id, "host": socket.gethostname(), "actor_pid": os.getpid()}
+
+    def describe(self) -> tuple[bytes, list[FieldDeltas], NodeUpdate]:
+        """Start the server. Return its spec, and each group's rows before any reset."""
+        self._open()
+        return self._connection.welcome["spec"], [x.changes() for x in self._groups], self.news()
+
+    def exchange(self, message: bytes) -> bytes:
+        """One group's command and its answer. Ray passes bytes on without looking into them."""
+        group, sequence, operation, request, resumption = pickle.loads(message)
+        if not self._groups:
+            self._open()
+        with self._group_locks[group]:
+            # A learner that was interrupted cannot tell whether it had sent this.
+            if self._answered[group][0] < sequence:
+                if resumption:
+                    self._groups[group].resume(*resumption)
+                result = self._groups[group].carry_out(operation, request)
+                news = self.news() if resumption or self._alerts[0] != self._alerts_seen else None
+                self._answered[group] = sequence, pickle.dumps((result, news), 5)
+            return self._answered[group][1]
+
+    def news(self) -> NodeUpdate:
+        self._open()
+        with self._lock:
+            self._alerts_seen = self._alerts[0]
+            request = self._connection.request
+            alerts = request("alerts")["alerts"]
+            listed = request("panics", since=self._panics_seen)
+            self._panics_seen = listed["total"]
+            reports = {}
+            for path in filter(None, (panic["report_path"] for panic in listed["panics"])):
+                with contextlib.suppress(Refused):  # the panic then has no report
+                    reports[path] = read_report(path)
+                    os.unlink(path)
+            return NodeUpdate(alerts, listed["panics"], reports, request("stats")["stats"])
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection:
+                self._connection.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _open(self) -> None:
+        with self._lock:
+            if self._groups:
+                return
+            self._connection = self._connection or Connection.to_private(self._launch)
+            welcome = self._connection.welcome
+            layout = MemoryLayout(pickle.loads(welcome["spec"]), Options(**welcome["options"]))
+            if self._spec_hash not in (None, layout.spec_hash):
+                raise SpecMismatch(f"its envs now have other spaces: {layout.spec.summary()}")
+            self._alerts = Control.map(welcome["fds"][0], len(layout.shards)).alerts.data
+            self._groups = [WorkerGroup(self._connection, workers) for workers in self._plan]

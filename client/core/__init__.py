@@ -1,0 +1,1 @@
+"""What a pool stands on. Adapters and tools may use it too."""

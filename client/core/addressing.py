@@ -1,0 +1,105 @@
+"""Which envs a call is for, and with which seeds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envloom.shared.memory.control import Requests, Start
+from envloom.shared.options import MAX_SEED, integer
+
+_REMEMBERED_IDS = 1 << 15
+_check_seed = integer(0, MAX_SEED)
+
+
+def positions(env_ids: Any, own: range) -> list[int]:
+    """The given ids as positions within the pool, in the order given; all for None."""
+    if env_ids is None:
+        return list(range(len(own)))
+    ids = np.atleast_1d(list(env_ids) if isinstance(env_ids, (set, frozenset)) else env_ids)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        hint = " (for a mask, pass np.flatnonzero(mask))" if ids.dtype == bool else ""
+        raise TypeError(f"env_ids: expected a list of integers but received {env_ids!r:.80}{hint}")
+    chosen = ids.tolist()
+    if chosen and not (own.start <= min(chosen) and max(chosen) < own.stop):
+        stray = next(env for env in chosen if env not in own)
+        raise ValueError(f"env_ids: expected {own.start} to {own.stop - 1} but received {stray}")
+    if len(set(chosen)) != len(chosen):
+        raise ValueError(f"env_ids: expected each env once but received {chosen!r:.80}")
+    return [env - own.start for env in chosen] if own.start else chosen
+
+
+class Address(NamedTuple):
+    workers: list[int]
+    envs: slice | np.ndarray  # positions within the pool
+    ids: list[int]
+
+
+class Addresses:
+    """From env ids to workers. A learner names the same few groups again and again."""
+
+    def __init__(self, own: range, shards: list[range], *, synchronous: bool, agents: bool) -> None:
+        self._own, self._shards, self._in_step, self._agents = own, shards, synchronous, agents
+        self.worker_of = [worker for worker, shard in enumerate(shards) for _ in shard]
+        self._known: dict[Any, Address] = {}
+        self._room = max(_REMEMBERED_IDS // len(own), 4)
+
+    def of(self, env_ids: Any, default: Sequence[int]) -> Address:
+        """The whole shards that ``env_ids`` makes up, or those of the ``default`` workers."""
+        if env_ids is None:
+            key: Any = tuple(default)
+        elif type(env_ids) is np.ndarray and env_ids.ndim == 1:
+            key = env_ids.dtype.char, env_ids.tobytes()
+        else:
+            return self._look_up(env_ids, default)
+        address = self._known.get(key)
+        if address is None:
+            if len(self._known) >= self._room:
+                self._known.clear()
+            address = self._known[key] = self._look_up(env_ids, default)
+        return address
+
+    def _look_up(self, env_ids: Any, default: Sequence[int]) -> Address:
+        if env_ids is None:
+            envs = [env for worker in default for env in self._shards[worker]]
+        elif self._agents:  # a batch's env_id has each env once for every agent
+            envs = positions(list(dict.fromkeys(np.ravel(env_ids).tolist())), self._own)
+        else:
+            envs = positions(env_ids, self._own)
+        workers = sorted({self.worker_of[env] for env in envs})
+        needed = len(self._own) if self._in_step else sum(len(self._shards[w]) for w in workers)
+        if len(envs) != needed or not envs:
+            what = "all envs (pass batch_size to step fewer)" if self._in_step else "whole shards"
+            raise ValueError(f"env_ids: expected {what} but received {len(envs)} of {needed} envs")
+        run = range(envs[0], envs[0] + len(envs))
+        index = slice(run.start, run.stop) if envs == list(run) else np.array(envs)
+        return Address(workers, index, [self._own[env] for env in envs])
+
+    def by_worker(self, items: dict[int, Any], *, everyone: bool) -> Requests:
+        """Each worker's request: its envs' items, by index within its shard."""
+        requests: dict[int, dict[int, Any]] = {w: {} for w in range(len(self._shards)) if everyone}
+        for env in sorted(items):
+            worker = self.worker_of[env]
+            requests.setdefault(worker, {})[env - self._shards[worker].start] = items[env]
+        return requests
+
+
+def starts(seed: Any, env_ids: list[int], seeding: str, first_seed: int | None) -> list[Start]:
+    """``first_seed`` is the pool's own, for envs that have never been reset."""
+    if isinstance(seed, np.ndarray):
+        seed = seed.tolist()
+    if isinstance(seed, (list, tuple)):
+        if len(seed) != len(env_ids):
+            raise ValueError(f"seed: expected {len(env_ids)} seeds but received {len(seed)}")
+        given = [None if each is None else _check_seed("seed", each) for each in seed]
+        fallbacks = starts(None, env_ids, seeding, first_seed)
+        return [
+            x if each is None else Start(each, each)
+            for each, x in zip(given, fallbacks, strict=True)
+        ]
+    base = first_seed if seed is None else _check_seed("seed", seed)
+    if base is None:
+        return [Start()] * len(env_ids)
+    return [Start(base + env if seeding == "stream" else None, base) for env in env_ids]

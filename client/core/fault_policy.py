@@ -1,0 +1,90 @@
+"""Telling the learner of faults: a warning per signature, counts after that, and errors."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from collections import Counter
+
+from envloom.shared.errors import EnvPanic, FaultBudgetError, RemoteTraceback
+from envloom.shared.faults.panic import Panic, explain, is_round, panic_from_plain
+from envloom.shared.protocol.channel import Message
+from envloom.shared.text import one_line, printable
+
+logger = logging.getLogger("envloom")
+
+_MAX_SIGNATURES = 1000
+
+
+class FaultPolicy:
+    def __init__(self, on_fault: str) -> None:
+        self._collected: list[Panic] | None = None
+        self._raises = on_fault == "raise"
+        self._counts: Counter[str] = Counter()
+        self.latest: list[Panic] = []  # those that came with the last alerts
+
+    def collect(self) -> list[Panic]:
+        """Log and raise no more. The list that is returned grows by each command's panics."""
+        self._collected = []
+        return self._collected
+
+    def hear(self, alerts: list[Message]) -> EnvPanic | FaultBudgetError | None:
+        """Log the alerts, and return the error that the call in hand must raise, if any."""
+        error: EnvPanic | FaultBudgetError | None = None
+        self.latest = []
+        if self._collected is not None:
+            self._collected += [panic_from_plain(x["panic"]) for x in alerts if "panic" in x]
+            return None
+        for alert in alerts:
+            if "warning" in alert:
+                logger.warning("envloom: %s", alert["warning"])
+                continue
+            panic = panic_from_plain(alert["panic"])
+            self.latest.append(panic)
+            self._log(panic)
+            if alert["streak"] and not isinstance(error, FaultBudgetError):
+                error = FaultBudgetError(
+                    f"env {panic.env_id} has faulted {alert['streak']} times in a row, past "
+                    f"fault_budget, and is retired until the next reset. The last fault:\n"
+                    f"{explain(panic)}",
+                    panic,
+                )
+            elif self._raises and error is None:
+                error = EnvPanic(explain(panic), panic)
+            else:
+                continue
+            error.__cause__ = remote_error(alert["exception"], panic.traceback)
+        return error
+
+    def _log(self, panic: Panic) -> None:
+        known = panic.signature in self._counts or len(self._counts) < _MAX_SIGNATURES
+        signature = panic.signature if known else "past the first 1,000"
+        self._counts[signature] += 1
+        count = self._counts[signature]
+        if count == 1:
+            logger.warning("envloom contained a fault: %s", explain(panic), extra={"panic": panic})
+        elif is_round(count):
+            logger.warning(
+                "envloom: signature %s has now fired %s times: %s",
+                *(signature, f"{count:,}", one_line(panic.message)),
+            )
+
+
+def remote_error(pickled: bytes | None, traceback: str) -> BaseException | None:
+    """An env's own exception with the worker's traceback as its cause, if it can be rebuilt."""
+    try:
+        error = pickle.loads(pickled or b"")
+        _make_printable(error)
+        error.__cause__ = RemoteTraceback("\n" + printable(traceback))
+    except Exception:
+        return None
+    return error
+
+
+def _make_printable(error: BaseException) -> None:
+    """Python prints an uncaught exception raw. Raises if its text cannot be made harmless."""
+    if printable(str(error)) != str(error):
+        error.args = tuple(printable(x) if isinstance(x, str) else x for x in error.args)
+    shown = "".join([str(error), *getattr(error, "__notes__", ())])
+    if printable(shown) != shown:
+        raise ValueError("control characters")

@@ -1,0 +1,171 @@
+"""Where a batch's data is: in an output slot, in several, or in arrays of its own."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.memory.mailbox import Mailboxes
+
+InfoBlobs = list[tuple[int, bytes]]  # each shard's first env within the frame, and its infos
+INFO_KINDS = ("step_infos", "reset_infos")
+
+
+class _Kept:
+    """A field as an attribute, which runs no Python code after its first read."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, frame: Frame | None, owner: type) -> Any:
+        if frame is None:
+            return self
+        rows = frame.__dict__[self._name] = frame.per_row(self._field)
+        return rows
+
+
+class Frame(abc.ABC):
+    """Some envs' slot fields, by their names in the layout."""
+
+    # What every learner reads on every step.
+    rewards, terminated, truncated = _Kept("rewards"), _Kept("terminated"), _Kept("truncated")
+    first_obs = _Kept("obs.0")
+
+    def __init__(self, layout: MemoryLayout, found: np.ndarray, size: int) -> None:
+        self.layout = layout
+        self.found = found
+        self.size = size
+        self._rows: dict[str, Any] = {}
+
+    @abc.abstractmethod
+    def per_env(self, name: str) -> Any:
+        """An entry per env: an array, or a sequence of pickles."""
+
+    @abc.abstractmethod
+    def info_blobs(self, kind: str) -> InfoBlobs: ...
+
+    def per_row(self, name: str) -> Any:
+        """An entry per row, which is per agent where there are agents; None if not laid out."""
+        if name in self._rows:
+            return self._rows[name]
+        fields, agents = self.layout.slot_fields, len(self.layout.spec.agents)
+        field = (agents and fields.get(f"agent.{name}")) or fields.get(name)
+        if field is None:
+            return None
+        rows = self.per_env(field.name)
+        if agents and not field.per_agent:
+            return rows.repeat(agents, axis=0)  # a copy, so not one to keep
+        if agents:
+            rows = rows.reshape(self.size * agents, *rows.shape[2:])
+        self._rows[name] = rows
+        return rows
+
+    def copy(self) -> OwnedFrame:
+        fields = self.layout.slot_fields
+        prefix = "agent." if self.layout.spec.agents else ""
+        ended = np.nonzero(self.per_env(f"{prefix}terminated") | self.per_env(f"{prefix}truncated"))
+        columns: dict[str, Any] = {}
+        for name in fields:
+            column = self.per_env(name)
+            if not isinstance(column, np.ndarray):
+                columns[name] = list(column)
+            elif name.startswith("final_") and column.nbytes > 4096 and fields[name].per_agent:
+                # Most rows mean nothing here, and zeros that are never touched cost no memory.
+                columns[name] = np.zeros(column.shape, column.dtype)
+                columns[name][ended] = column[ended]
+            else:
+                columns[name] = column.copy()
+        info_blobs = {kind: self.info_blobs(kind) for kind in INFO_KINDS}
+        return OwnedFrame(self.layout, self.found.copy(), columns, info_blobs)
+
+
+class SlotFrame(Frame):
+    """Views of neighbouring workers' rows in one slot. It is made once and serves many batches."""
+
+    def __init__(self, buffers: Buffers, slot: int, workers: range) -> None:
+        shards = buffers.layout.shards[workers.start : workers.stop]
+        self._envs = range(shards[0].start, shards[-1].stop)
+        super().__init__(buffers.layout, buffers["found"], len(self._envs))
+        self._buffers, self._slot = buffers, slot
+        self.index = np.array(self._envs) + slot * buffers.layout.options.num_envs  # in both slots
+        self._starts = [shard.start - self._envs.start for shard in shards]
+        self._infos: dict[str, Mailboxes] = {
+            kind: buffers.part(f"{slot}/{kind}", workers) for kind in INFO_KINDS
+        }
+        self._columns: dict[str, Any] = {}
+
+    def per_env(self, name: str) -> Any:
+        column = self._columns.get(name)
+        if column is None:
+            column = self._columns[name] = self._buffers.part(f"{self._slot}/{name}", self._envs)
+            if self.layout.slot_fields[name].readonly:
+                column.flags.writeable = False
+        return column
+
+    def info_blobs(self, kind: str) -> InfoBlobs:
+        return [pair for pair in zip(self._starts, self._infos[kind], strict=True) if pair[1]]
+
+
+class GatheredFrame(Frame):
+    """Workers that are not neighbours in one slot. A field is copied when it is first read."""
+
+    def __init__(self, both_slots: dict[str, Any], parts: Sequence[SlotFrame]) -> None:
+        self._both_slots, self._parts = both_slots, parts
+        self._index = np.concatenate([part.index for part in parts])
+        super().__init__(parts[0].layout, parts[0].found, len(self._index))
+
+    def per_env(self, name: str) -> Any:
+        column = self._both_slots[name]
+        if type(column) is np.ndarray:
+            return column.take(self._index, 0)
+        return [column[cell] for cell in self._index.tolist()]
+
+    def info_blobs(self, kind: str) -> InfoBlobs:
+        return JoinedFrame(self._parts).info_blobs(kind)
+
+
+class JoinedFrame(Frame):
+    """Frames one after another. A field is gathered when it is first read."""
+
+    def __init__(self, parts: Sequence[Frame]) -> None:
+        super().__init__(parts[0].layout, parts[0].found, sum(part.size for part in parts))
+        self._parts = parts
+
+    def per_env(self, name: str) -> Any:
+        pieces = [part.per_env(name) for part in self._parts]
+        if isinstance(pieces[0], np.ndarray):
+            return np.concatenate(pieces)
+        return [data for piece in pieces for data in piece]
+
+    def info_blobs(self, kind: str) -> InfoBlobs:
+        info_blobs, offset = [], 0
+        for part in self._parts:
+            info_blobs += [(offset + start, data) for start, data in part.info_blobs(kind)]
+            offset += part.size
+        return info_blobs
+
+
+class OwnedFrame(Frame):
+    def __init__(
+        self,
+        layout: MemoryLayout,
+        found: np.ndarray,
+        columns: dict[str, Any],
+        infos: dict[str, InfoBlobs],
+    ) -> None:
+        super().__init__(layout, found, len(columns["env_id"]))
+        self.columns, self.infos = columns, infos
+
+    def per_env(self, name: str) -> Any:
+        return self.columns[name]
+
+    def info_blobs(self, kind: str) -> InfoBlobs:
+        return self.infos[kind]

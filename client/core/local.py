@@ -1,0 +1,185 @@
+"""The learner's side of the hot path: write a command, ring, and wait for the rings back.
+
+Shared memory holds the truth about what is in flight, and a command reaches all its workers in
+one store. So after a KeyboardInterrupt at any point, ``wait_idle`` can pick up where things stand.
+Workers are numbered from 0 within the lease here, and envs likewise.
+"""
+
+from __future__ import annotations
+
+import pickle
+import select
+from collections.abc import Sequence
+from os import read, write
+from sys import byteorder
+from typing import Any
+
+from envloom.client.core.connection import Connection
+from envloom.client.core.frames import Frame, GatheredFrame, SlotFrame
+from envloom.shared.faults.panic import Panic
+from envloom.shared.memory import control
+from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.control import CALL, NEXT_COMMAND, RESET, RING, STEP, Control
+from envloom.shared.memory.doorbell import Spinner, has_spare_core
+from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.options import Options
+from envloom.shared.protocol.channel import Message
+
+_MAX_CACHED_FRAMES = 4096
+
+
+class LocalTransport:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        welcome = connection.welcome
+        spec = pickle.loads(welcome["spec"])
+        self.layout = layout = MemoryLayout(
+            spec, Options(**welcome["options"]), welcome["first_env_id"]
+        )
+        self._lease = lease = range(*welcome["workers"])
+        control_file, segment, spill, *bells = welcome["fds"]
+        self._control = words = Control.map(control_file, len(layout.shards))
+        self.buffers = buffers = Buffers(layout, segment, spill)
+
+        shards = layout.shards[lease.start : lease.stop]
+        envs = range(shards[0].start, shards[-1].stop)
+        self.env_ids = range(layout.first_env_id + envs.start, layout.first_env_id + envs.stop)
+        self.shards = [range(x.start - envs.start, x.stop - envs.start) for x in shards]
+        self.everyone = range(len(lease))
+        self.server_pid: int = welcome["pid"]
+        self.actions = buffers.actions(envs)
+        self.alerts = words.alerts.data
+        self._requests: Mailboxes = buffers.part("requests", lease)
+        self._replies: Mailboxes = buffers.part("replies", lease)
+        self._commands = words.commands[lease.start : lease.stop]
+        self._command, self._count = self._commands.data, len(lease)
+        self._command_bytes = self._command.cast("B")
+        self._go, self._done_bells = bells[: len(lease)], bells[len(lease) :]
+        self._done = [words.progress[worker, :1].data for worker in lease]
+        spare = has_spare_core(len(layout.shards))
+        self._waits = [
+            (Spinner(done).spin if spare else None, bell, done)
+            for bell, done in zip(self._done_bells, self._done, strict=True)
+        ]
+        self._by_bell = {bell: worker for worker, bell in enumerate(self._done_bells)}
+        self._poller = select.poll()
+        for bell in self._done_bells:
+            self._poller.register(bell, select.POLLIN)
+        self._both_slots = {name: buffers[f"slots/{name}"] for name in layout.slot_fields}
+        self._frames: dict[tuple[int, int, int], SlotFrame] = {}
+        self.whole = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
+        self._sequence = int(self._commands.max()) // NEXT_COMMAND * NEXT_COMMAND
+
+        # The learner before may have died mid-step, and left its workers in different slots.
+        self.wait_idle(self.everyone)
+        if strays := [w for w in self.everyone if self.slot(w) != self.slot(0)]:
+            self.ask(RESET, {worker: {} for worker in strays})
+            self.wait_idle(strays)
+
+    def slot(self, worker: int) -> int:
+        """Where the worker's latest command puts its rows."""
+        return self._command[worker] & 1
+
+    def step_everyone(self, slot: int) -> None:
+        """The whole of a synchronous step: ``start`` and ``wait_idle``, without their loops' cost."""
+        self._sequence = sequence = self._sequence + NEXT_COMMAND
+        word = sequence | STEP | slot
+        self._command_bytes[:] = word.to_bytes(8, byteorder) * self._count
+        for bell in self._go:
+            write(bell, RING)
+        for spin, bell, done in self._waits:
+            if spin:
+                spin(word)
+            while read(bell, 256):
+                if done[0] == word:
+                    break
+            else:
+                raise self.connection.gone()
+
+    def start(self, operation: int, workers: Sequence[int]) -> None:
+        """Give a command to some idle workers."""
+        self._sequence += NEXT_COMMAND
+        word, flip = self._sequence | operation, operation != CALL
+        command = self._command
+        if operation == STEP and len(workers) < self._count:  # ready-first, where each goes alone
+            for worker in workers:
+                command[worker] = word | (command[worker] & 1) ^ 1
+                write(self._go[worker], RING)
+            return
+        self._commands[list(workers)] = [word | (command[w] & 1) ^ flip for w in workers]
+        for worker in workers:
+            write(self._go[worker], RING)
+
+    def ask(self, operation: int, requests: dict[int, Any]) -> None:
+        """Give a RESET or a CALL, with each worker's own request."""
+        for worker, request in requests.items():
+            self._requests[worker] = pickle.dumps(request)
+        self.start(operation, list(requests))
+
+    def reply(self, worker: int) -> Any:
+        return pickle.loads(self._replies[worker])
+
+    def is_done(self, worker: int) -> bool:
+        return self._done[worker][0] == self._command[worker]
+
+    def nudge(self, workers: Sequence[int]) -> None:
+        """Ring again, in case an interrupt came between a command and its ring."""
+        for worker in workers:
+            if not self.is_done(worker):
+                write(self._go[worker], RING)
+
+    def wait_idle(self, workers: Sequence[int]) -> None:
+        """Wait until these workers are idle."""
+        self.nudge(workers)
+        for worker in workers:
+            _, bell, done = self._waits[worker]
+            while done[0] != self._command[worker]:
+                if not read(bell, 256):
+                    raise self.connection.gone()
+        self.finished(0)  # a system call between seeing the words and reading the rows
+
+    def finished(self, timeout: float | None) -> list[int]:
+        """Take the rings that come within ``timeout``, and return the idle ones of the ringers."""
+        workers, command = [], self._command
+        for bell, _ in self._poller.poll(None if timeout is None else max(timeout, 0) * 1000):
+            worker = self._by_bell[bell]
+            rung = read(bell, 256)
+            if self._done[worker][0] == command[worker] and (rung or timeout == 0):
+                workers.append(worker)
+            elif not rung:
+                raise self.connection.gone()
+        return workers
+
+    def frame(self, workers: Sequence[int]) -> Frame:
+        """The latest rows of some workers, given in rising order. Neighbours share one view."""
+        command, first, last = self._command, workers[0], workers[-1]
+        slots = [command[worker] & 1 for worker in workers]
+        if last - first == len(workers) - 1 and len(set(slots)) == 1:
+            return self._slot_frame(slots[0], first, last + 1)
+        parts = [self._slot_frame(slot, w, w + 1) for slot, w in zip(slots, workers)]  # noqa: B905
+        return GatheredFrame(self._both_slots, parts)
+
+    def _slot_frame(self, slot: int, start: int, stop: int) -> SlotFrame:
+        frame = self._frames.get((slot, start, stop))
+        if frame is None:
+            if len(self._frames) >= _MAX_CACHED_FRAMES:
+                self._frames.clear()
+            frame = SlotFrame(self.buffers, slot, self._lease[start:stop])
+            self._frames[slot, start, stop] = frame
+        return frame
+
+    def worker_pids(self) -> list[int]:
+        return self._control.notices[self._lease.start : self._lease.stop, control.PID].tolist()
+
+    def take_alerts(self) -> list[Message]:
+        return self.connection.request("alerts")["alerts"]
+
+    def panics(self) -> list[Panic]:
+        return self.connection.panics()[0]
+
+    def stats(self) -> dict[str, Any]:
+        return self.connection.request("stats")["stats"]
+
+    def close(self) -> None:
+        self.connection.close()

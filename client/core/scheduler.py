@@ -1,0 +1,184 @@
+"""Whose turn it is: which workers are stepping, which batch comes next, and which go stale.
+
+A KeyboardInterrupt may come between any two lines. ``interrupted`` is true from before a command
+is given until all is in order again, and the next call then takes stock from shared memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from envloom.client.batch import Batch
+from envloom.client.core.fault_policy import FaultPolicy
+from envloom.client.core.frames import Frame
+from envloom.client.core.transport import Transport
+from envloom.shared.errors import ServerGone, UsageError
+from envloom.shared.memory.control import CALL, RESET, STEP
+
+
+class StepScheduler:
+    def __init__(self, transport: Transport, batch_size: int, *, copy: bool) -> None:
+        self.transport = transport
+        self.batch_size = batch_size
+        self.synchronous = batch_size == len(transport.env_ids)  # else ready-first
+        self.copies = copy
+        self.faults = FaultPolicy(transport.layout.options.on_fault)
+        self.owed: dict[int, bool] = {}  # workers whose step recv has to return: is it ready?
+        self.returned: Sequence[int] = transport.everyone  # the workers of the latest batch
+        self.was_reset = False
+        self.interrupted = False
+        self.fast_path_ok = False  # whether `step_everyone` may be called with no more checks
+        self._has_fast_path = self.synchronous and transport.layout.options.autoreset != "disabled"
+        self._sizes = [len(shard) for shard in transport.shards]
+        self._alerts_seen = transport.alerts[0]
+        self._handed_out: list[dict[int, Batch]] = [{}, {}]  # by slot and worker
+
+    def step_everyone(self) -> Batch:
+        """``start``, ``collect`` and ``deliver`` in one, for the usual synchronous step."""
+        transport = self.transport
+        slot = 1 - transport.slot(0)
+        handed_out = self._handed_out[slot]
+        if handed_out:
+            handed_out[0]._expire()
+        self.fast_path_ok, self.interrupted = False, True
+        try:
+            transport.step_everyone(slot)
+        except BaseException:
+            self.owed = dict.fromkeys(
+                transport.everyone if transport.slot(0) == slot else (), False
+            )
+            raise
+        self.fast_path_ok, self.interrupted = True, False
+        if self.copies or transport.alerts[0] != self._alerts_seen:
+            return self._deliver(transport.everyone)
+        batch = handed_out[0] = Batch(transport.whole[slot])
+        return batch
+
+    def take_stock(self, *, wait: bool = True) -> None:
+        if self.interrupted:
+            transport = self.transport
+            if wait and self.synchronous:
+                transport.wait_idle(transport.everyone)
+            else:
+                transport.nudge(transport.everyone)
+                transport.wait_idle([w for w in transport.everyone if w not in self.owed])
+            self.owed = {worker: transport.is_done(worker) for worker in self.owed}
+
+    def check_idle(self, workers: Sequence[int]) -> None:
+        if not self.was_reset:
+            raise UsageError("call reset() before the first step")
+        dropped = self.synchronous and self.interrupted  # its caller never got to see that step
+        if not (dropped or self.owed.keys().isdisjoint(workers)):
+            raise UsageError("these envs are still stepping: call recv() before the next send")
+
+    def start(self, workers: Sequence[int]) -> None:
+        self._expire(workers)
+        self.fast_path_ok, self.interrupted = False, True
+        self.transport.start(STEP, workers)
+        self.owed.update(dict.fromkeys(workers, False))
+        self.interrupted = False
+
+    def collect(self, timeout: float | None) -> Batch:
+        transport, owed = self.transport, self.owed
+        if not owed:
+            raise UsageError("nothing is stepping: call send() before recv()")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        self.interrupted, expired = True, False
+        missing = self.batch_size - sum([self._sizes[w] for w, ready in owed.items() if ready])
+        while missing > 0 and not expired and not all(owed.values()):
+            remaining = None if deadline is None else min(deadline - time.monotonic(), 86_400)
+            for worker in transport.finished(remaining):
+                if owed.get(worker) is False:
+                    owed[worker] = True
+                    missing -= self._sizes[worker]
+            expired = remaining is not None and remaining <= 0
+        workers = self._first_ready()
+        if workers is None:
+            self.interrupted = False
+            raise TimeoutError(f"no batch was ready within {timeout} seconds")
+        # In one store, which an interrupt cannot split.
+        self.owed = {worker: ready for worker, ready in owed.items() if worker not in workers}
+        self._in_order()
+        return self._deliver(sorted(workers))
+
+    def reset(self, requests: dict[int, Any], *, whole: bool) -> Batch:
+        workers = list(requests)
+        if not (whole or self.interrupted or self.owed.keys().isdisjoint(workers)):
+            raise UsageError("these envs are still stepping: call recv() before a partial reset")
+        self.fast_path_ok, self.interrupted = False, True
+        self._wait_idle(workers)
+        self.owed = {w: ready for w, ready in self.owed.items() if w not in requests}
+        self._expire(workers)
+        self.transport.ask(RESET, requests)
+        self._wait_idle(workers)
+        self.was_reset = True
+        self._in_order()
+        return self._deliver(workers)
+
+    def call(self, requests: dict[int, Any]) -> list[Any]:
+        """Every env's reply, in the order of the requests."""
+        workers, dropped = list(requests), self.interrupted
+        self.fast_path_ok, self.interrupted = False, True
+        self._wait_idle(workers)
+        self.transport.ask(CALL, requests)
+        self._wait_idle(workers)
+        if not (dropped and self.owed):
+            self._in_order()
+        return [reply for worker in workers for reply in self.transport.reply(worker)]
+
+    def current_frame(self) -> Frame:
+        if not self.was_reset:
+            raise UsageError("call reset() first")
+        self._wait_idle(self.transport.everyone)
+        return self.transport.frame(self.transport.everyone)
+
+    def finish_copies(self) -> None:
+        """Wait for whatever still reads the slots, which the next learner of a lease overwrites."""
+        for batches in self._handed_out:
+            for wait in [fence for batch in batches.values() for fence in batch._fences]:
+                wait()
+
+    def _in_order(self) -> None:
+        self.interrupted = False
+        self.fast_path_ok = self._has_fast_path and self.was_reset and not self.owed
+
+    def _wait_idle(self, workers: Sequence[int]) -> None:
+        """Wait for some workers. Steps that they owe stay for ``collect``."""
+        self.transport.wait_idle(workers)
+        self.owed = {worker: self.transport.is_done(worker) for worker in self.owed}
+
+    def _first_ready(self) -> set[int] | None:
+        """Enough ready workers for a batch, or all that are owed. Oldest first, so none starves."""
+        workers, size = set(), 0
+        for worker, ready in self.owed.items():
+            if ready:
+                workers.add(worker)
+                size += self._sizes[worker]
+                if size >= self.batch_size:
+                    return workers
+        return workers if len(workers) == len(self.owed) else None
+
+    def _expire(self, workers: Sequence[int]) -> None:
+        for worker in workers:
+            batch = self._handed_out[1 - self.transport.slot(worker)].pop(worker, None)
+            if batch is not None:
+                batch._expire()
+
+    def _deliver(self, workers: Sequence[int]) -> Batch:
+        transport = self.transport
+        frame = transport.frame(workers)
+        batch = Batch(frame.copy() if self.copies else frame)
+        if not self.copies:
+            for worker in workers[:1] if self.synchronous else workers:
+                self._handed_out[transport.slot(worker)][worker] = batch
+        self.returned = workers
+        if transport.alerts[0] != self._alerts_seen:
+            self._alerts_seen = transport.alerts[0]
+            with contextlib.suppress(ServerGone):  # the batch is whole; the next call will tell
+                if error := self.faults.hear(transport.take_alerts()):
+                    error.batch = batch
+                    raise error
+        return batch

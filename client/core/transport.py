@@ -1,0 +1,83 @@
+"""How a pool reaches its workers: the seam between a ``Pool`` and local or Ray workers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from envloom.client.core.frames import Frame
+from envloom.shared.faults.panic import Panic
+from envloom.shared.memory.control import Reply, Requests
+from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.protocol.channel import Message as Alert
+from envloom.shared.protocol.stats import Stats
+
+
+class Transport(Protocol):
+    """Its ``workers`` number what takes one command: a local worker, or a node's group of them.
+
+    The transport holds the truth about what is in flight. A KeyboardInterrupt may come anywhere,
+    and ``nudge`` or ``wait_idle`` then picks up where things stand.
+    """
+
+    layout: MemoryLayout
+    env_ids: range
+    shards: list[range]  # each worker's envs, numbered from 0 within the pool
+    everyone: range
+    actions: Sequence[np.ndarray | Mailboxes | list[bytes]]  # per leaf: what a step will send
+    whole: Sequence[Frame]  # by slot: all rows, after `step_everyone`
+    alerts: Sequence[int]  # one counter, which rises when `take_alerts` has something
+
+    @property
+    def server_pid(self) -> int: ...
+
+    def slot(self, worker: int) -> int:
+        """Where the worker's latest command puts its rows."""
+
+    def step_everyone(self, slot: int) -> None:
+        """A whole synchronous step into ``slot``."""
+
+    def start(self, operation: int, workers: Sequence[int]) -> None:
+        """Give a command to some idle workers."""
+
+    def ask(self, operation: int, requests: Requests) -> None:
+        """Give a RESET or a CALL, with each worker's own request."""
+
+    def reply(self, worker: int) -> list[Reply]: ...
+
+    def is_done(self, worker: int) -> bool: ...
+
+    def nudge(self, workers: Sequence[int]) -> None:
+        """See that their commands are on their way."""
+
+    def wait_idle(self, workers: Sequence[int]) -> None: ...
+
+    def finished(self, timeout: float | None) -> list[int]:
+        """Wait up to ``timeout`` for workers to finish, and return some that have."""
+
+    def frame(self, workers: Sequence[int]) -> Frame:
+        """The latest rows of some workers, given in rising order."""
+
+    def worker_pids(self) -> list[int]: ...
+
+    def take_alerts(self) -> list[Alert]: ...
+
+    def panics(self) -> list[Panic]: ...
+
+    def stats(self) -> Stats: ...
+
+    def close(self) -> None: ...
+
+
+def write_actions(
+    transport: Transport, envs: slice | np.ndarray, columns: Sequence[np.ndarray | list[bytes]]
+) -> None:
+    for target, values in zip(transport.actions, columns, strict=True):
+        if isinstance(target, np.ndarray):
+            target[envs] = values
+        else:
+            for env, data in zip(np.arange(len(target))[envs].tolist(), values, strict=True):
+                target[env] = data

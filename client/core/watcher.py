@@ -1,0 +1,144 @@
+"""Watching a server from outside: its counters, and samples of what its workers are doing.
+
+The samples are plain reads of the control segment, whose words the workers write anyway. So no
+worker or learner does anything for a watcher, or ever waits for one.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from envloom.client.core.connection import Connection
+from envloom.shared.memory import control
+from envloom.shared.memory.control import Control, Stage
+from envloom.shared.memory.layout import shard_ranges
+
+_WINDOW_SECONDS = 5.0
+_MEAN_GAP = 0.005  # between two samples
+_SLOWEST = 5
+_LEAST_SAMPLES = 3  # fewer say nothing about an env
+
+
+@dataclass
+class _Tally:
+    """How many samples found each thing."""
+
+    samples: int = 0
+    busy: Counter[int] = field(default_factory=Counter)  # by worker
+    awaited: Counter[int] = field(default_factory=Counter)  # by worker
+    inside: Counter[tuple[int, int]] = field(default_factory=Counter)  # by worker and env index
+
+    def add(self, other: _Tally) -> None:
+        self.samples += other.samples
+        self.busy.update(other.busy)
+        self.awaited.update(other.awaited)
+        self.inside.update(other.inside)
+
+
+class Watcher:
+    """A connection that leases nothing. A silent server raises TimeoutError after ``timeout``."""
+
+    def __init__(self, name: str, timeout: float) -> None:
+        self._timeout = timeout
+        self._connection = Connection.to_named(name, "watcher", timeout)
+        welcome = self._connection.welcome
+        options = welcome["options"]
+        self._shards = shard_ranges(options["num_envs"], options["num_workers"])
+        self._first_env_id: int = welcome["first_env_id"]
+        self._control = Control.map(welcome["fds"][0], len(self._shards))
+        self._latest: dict[str, Any] | None = None
+        self._window: deque[tuple[dict[str, Any], _Tally]] = deque()  # with the stats before each
+
+    def stats(self) -> dict[str, Any]:
+        """What ``Pool.stats`` gives, for the whole server."""
+        return self._connection.request("stats", self._timeout)["stats"]
+
+    def watch(self, seconds: float) -> dict[str, Any]:
+        """Sample for ``seconds``. Returns the stats, with rates over the last few seconds added."""
+        self._window.append((self._latest or self.stats(), self._sample(seconds)))
+        now = self._latest = self.stats()
+        while len(self._window) > 1 and _seconds(self._window[1][0], now) >= _WINDOW_SECONDS:
+            self._window.popleft()
+        then, tally = self._window[0][0], _Tally()
+        for _, part in self._window:
+            tally.add(part)
+        env_share = max(tally.awaited.values(), default=0) / tally.samples
+        return {
+            **now,
+            "window_seconds": _seconds(then, now),
+            "steps_per_second": (now["env_steps"] - then["env_steps"]) / _seconds(then, now),
+            "recent_return": _recent_mean(then, now, "mean_return"),
+            "recent_length": _recent_mean(then, now, "mean_length"),
+            "env_share": env_share,
+            "bottleneck": _bottleneck(env_share) if now["learners"] else None,
+            "slowest_envs": self._slowest(tally, then, now),
+            "workers": [
+                {**worker, "load": tally.busy[index] / tally.samples}
+                for index, worker in enumerate(now["workers"])
+            ],
+        }
+
+    def _sample(self, seconds: float) -> _Tally:
+        tally, deadline = _Tally(), time.monotonic() + seconds
+        while not tally.samples or time.monotonic() < deadline:
+            # Even gaps could fall in step with the pool, and keep finding the same env.
+            time.sleep(random.uniform(0, 2 * _MEAN_GAP))
+            self._look(tally)
+        return tally
+
+    def _look(self, tally: _Tally) -> None:
+        commands = self._control.commands.tolist()
+        done = self._control.progress[:, control.DONE].tolist()
+        markers = self._control.progress[:, control.MARKER].tolist()
+        # A later command has a larger word, so a step that ends between the reads is not counted.
+        busy = [worker for worker, command in enumerate(commands) if command > done[worker]]
+        # Workers that were given one word make one batch, which waits for the last of them.
+        unfinished = {commands[worker] for worker in busy}
+        tally.samples += 1
+        tally.busy.update(busy)
+        tally.awaited.update(w for w, command in enumerate(commands) if command in unfinished)
+        for worker in busy:
+            stage, index = control.read_mark(markers[worker])
+            if stage in (Stage.STEP, Stage.RESET) and index != control.WHOLE_SHARD:
+                tally.inside[worker, index] += 1
+
+    def _slowest(
+        self, tally: _Tally, then: dict[str, Any], now: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        slowest = []
+        for (worker, index), samples in tally.inside.most_common(_SLOWEST):
+            if samples < _LEAST_SAMPLES:
+                break
+            shard, share = self._shards[worker], samples / tally.samples
+            rows = now["workers"][worker]["env_steps"] - then["workers"][worker]["env_steps"]
+            each = share * _seconds(then, now) * len(shard) / rows if rows else None
+            env_id = self._first_env_id + shard[index]
+            slowest.append(
+                {"env_id": env_id, "worker": worker, "share": share, "seconds_per_step": each}
+            )
+        return slowest
+
+    def __enter__(self) -> Watcher:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+
+def _seconds(then: dict[str, Any], now: dict[str, Any]) -> float:
+    return now["uptime_seconds"] - then["uptime_seconds"]
+
+
+def _recent_mean(then: dict[str, Any], now: dict[str, Any], key: str) -> float | None:
+    episodes = now["episodes"] - then["episodes"]
+    if episodes <= 0:
+        return None
+    return (now[key] * now["episodes"] - (then[key] or 0.0) * then["episodes"]) / episodes
+
+
+def _bottleneck(env_share: float) -> str:
+    return "envs" if env_share > 0.6 else "learner" if env_share < 0.4 else "both"

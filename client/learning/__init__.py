@@ -1,0 +1,1 @@
+"""Helpers for learners, built on a batch's public members."""

@@ -1,0 +1,81 @@
+"""The two ways to get a pool: a private server, or a named one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from envloom.client.core.connection import Connection
+from envloom.client.core.local import LocalTransport
+from envloom.client.pool import Pool
+from envloom.shared.options import MAX_ENVS, Options, integer
+from envloom.shared.protocol.launch import Launch
+from envloom.shared.protocol.recipe import Recipe
+
+
+def make(env: Any, num_envs: int | None = None, **options: Any) -> Pool:
+    """Start a private server for some envs, and return its pool.
+
+    Args:
+        env: A Gymnasium id, ``"module:name"``, a callable, or a list with a callable per env.
+        num_envs: How many envs. It may be left out with a list.
+        **options: See docs/options.md. The usual ones are ``seed``, ``env_kwargs``,
+            ``wrappers``, ``num_workers``, ``autoreset`` and ``on_fault``.
+    """
+    return open_private(describe_launch(env, num_envs, options))
+
+
+def connect(
+    name: str,
+    num_envs: int | None = None,
+    *,
+    spec_hash: int | None = None,
+    batch_size: int | None = None,
+    copy: bool | None = None,
+) -> Pool:
+    """Attach to a server that ``envloom serve`` started. It lives on when this learner goes.
+
+    Args:
+        name: The server's name.
+        num_envs: Lease only this many envs, which must make up whole workers.
+        spec_hash: Raise :class:`SpecMismatch` unless the pool's is this.
+        batch_size: As for ``make``; by default the server's.
+        copy: As for ``make``; by default the server's.
+    """
+    if num_envs is not None:
+        num_envs = integer(1, MAX_ENVS)("num_envs", num_envs)
+    if spec_hash is not None:
+        spec_hash = integer(0, (1 << 64) - 1)("spec_hash", spec_hash)
+    if copy is not None:
+        copy = Options(copy=copy).copy
+    connection = Connection.to_named(name, "learner", num_envs=num_envs, spec_hash=spec_hash)
+    return _open(connection, batch_size, copy)
+
+
+def describe_launch(env: Any, num_envs: int | None, keywords: dict[str, Any]) -> Launch:
+    listed = isinstance(env, Sequence) and not isinstance(env, (str, bytes))
+    if listed and num_envs not in (None, len(env)):
+        raise ValueError(
+            f"env: expected {num_envs} callables, one per env, but received {len(env)}"
+        )
+    if not listed and num_envs is None:
+        raise TypeError("num_envs: expected how many envs to run but received none")
+    options = Options.of({**keywords, "num_envs": max(len(env), 1) if listed else num_envs})
+    return Launch(Recipe.of(env, options), options)
+
+
+def open_private(launch: Launch) -> Pool:
+    return _open(Connection.to_private(launch), None, None)
+
+
+def _open(connection: Connection, batch_size: int | None, copy: bool | None) -> Pool:
+    try:
+        transport = LocalTransport(connection)
+        served = transport.layout.options
+        if batch_size is None and served.batch_size is not None:
+            batch_size = min(served.batch_size, len(transport.env_ids))
+        transport.take_alerts()  # of a step that the learner before left in flight
+        return Pool(transport, batch_size=batch_size, copy=served.copy if copy is None else copy)
+    except BaseException:
+        connection.close()
+        raise

@@ -1,0 +1,1 @@
+"""``envloom check``: whether an env is deterministic and replayable."""

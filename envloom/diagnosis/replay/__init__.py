@@ -1,0 +1,1 @@
+"""Making a reported fault happen again."""

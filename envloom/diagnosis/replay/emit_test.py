@@ -1,0 +1,295 @@
+"""Writing a report as a pytest file that needs the env and not envloom."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from envloom.diagnosis.replay.debugger import built_here
+from envloom.diagnosis.replay.literals import Literals
+from envloom.diagnosis.replay.player import episode_of, options_of, split_notes
+from envloom.server.instances.builder import Builder
+from envloom.server.instances.env_handle import EnvHandle
+from envloom.server.shards.extras import entry_of
+from envloom.shared.errors import Refused
+from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.faults.reports import Report
+from envloom.shared.faults.status import Status
+from envloom.shared.options import Options
+
+HEADER = '"""Written by `envloom replay --emit-test`. It fails until the bug is fixed."""\n'
+
+_FROZEN = (
+    "Part of the env was a lambda, or was defined in a script or a notebook. The test holds a "
+    "pickled copy of that code, which a fix will not reach: import it in make_env() instead."
+)
+
+_LAYERS = """
+def holder(env, name):
+    \"\"\"The wrapper, or the env itself, that has this attribute.\"\"\"
+    while name not in vars(env) and (inner := vars(env).get("env") or vars(env).get("aec_env")):
+        env = inner
+    return env
+"""
+
+_CHECKS = """
+def check_obs(space, obs):
+    if isinstance(space, gymnasium.spaces.Dict):
+        for key, part in space.spaces.items():
+            check_obs(part, obs[key])
+    elif isinstance(space, gymnasium.spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            check_obs(part, obs[index])
+    elif space.shape is not None:
+        obs = numpy.asarray(obs)
+        assert obs.shape == space.shape, f"expected shape {space.shape} but received {obs.shape}"
+        stored = obs.astype(space.dtype)
+        if stored.dtype.kind == "f":
+            assert ALLOW_NAN or not numpy.isnan(obs).any(), "the observation holds NaN"
+            assert (numpy.isinf(stored) == numpy.isinf(obs)).all(), f"it overflows {space.dtype}"
+        else:
+            assert (stored == obs).all(), f"{space.dtype} cannot hold {obs}"
+
+
+def check_reward(reward):
+    assert abs(float(reward)) <= 3.4028234e38, f"expected a finite reward but received {reward}"
+"""
+
+_IN_A_CHILD = """
+def test_{name}():
+    # In a process of its own, so that a crash or a hang does not take pytest with it.
+    command = [sys.executable, "-X", "faulthandler", __file__]
+    variables = {{**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}}
+    run = subprocess.run(command, capture_output=True, text=True, errors="replace", env=variables)
+    assert run.returncode == 0 and "played to the end" in run.stdout, run.stderr
+"""
+
+_IN_PLACE = """
+def test_{name}():
+    play()
+"""
+
+_MAIN = """
+if __name__ == "__main__":
+    play()
+    print("played to the end")
+"""
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """How to play one kind of env. Lines that begin with ``check_`` are for bad outputs only."""
+
+    reset: str
+    step: str
+
+
+_GYMNASIUM = _Dialect(
+    reset="obs, info = env.reset({})\ncheck_obs(env.observation_space, obs)",
+    step="""obs, reward, terminated, truncated, info = env.step(action)
+check_obs(env.observation_space, obs)
+check_reward(reward)
+if terminated or truncated:
+    break""",
+)
+_OBSERVE = """obs = env.observe(env.agent_selection)
+check_obs(env.observation_space(env.agent_selection), obs)"""
+_TURN_BASED = _Dialect(
+    reset="env.reset({})\n" + _OBSERVE,
+    step=f"""env.step(action)
+check_reward(sum(env.rewards.values()))
+while any(playing := [not (env.terminations[x] or env.truncations[x]) for x in env.agents]):
+    if playing[env.agents.index(env.agent_selection)]:
+        break
+    env.step(None)
+{_OBSERVE}
+if not any(playing):
+    break""",
+)
+_EACH_OBS = "check_obs(gymnasium.spaces.Dict({{x: env.observation_space(x) for x in obs}}), obs)"
+_PARALLEL = _Dialect(
+    reset="obs, infos = env.reset({})\n" + _EACH_OBS,
+    step=f"""obs, rewards, _, _, infos = env.step({{x: action[x] for x in env.agents}})
+{_EACH_OBS.format()}
+check_reward(sum(rewards.values()))
+if not env.agents:
+    break""",
+)
+
+
+def emit_test(report: Report, *, timeout: float | None = None) -> tuple[str, str | None]:
+    """The test's source, and a warning about it if there is one."""
+    if report.panic.code == Status.ACTION_ERROR:
+        raise Refused("--emit-test: the illegal action never reached the env, so it has no bug")
+    with built_here(report, "--emit-test") as (builder, handle):
+        writer = _Writer(report, options_of(report, timeout), builder, handle)
+        source = writer.source()
+        # A mask, a column or an info may be at fault too, by rules that only the pool has.
+        if report.panic.code == Status.BAD_OUTPUT and _passes(source):
+            raise Refused(
+                "--emit-test: a test checks observations and rewards, and this output is wrong "
+                f"in another way: {report.panic.message}"
+            )
+    return source, _FROZEN if writer.text.has_frozen_code else None
+
+
+def _passes(source: str) -> bool:
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with tempfile.NamedTemporaryFile("w", suffix=".py", encoding="utf-8") as file:
+        file.write(source)
+        file.flush()
+        run = subprocess.run([sys.executable, file.name], capture_output=True, env=variables)
+    return run.returncode == 0
+
+
+class _Writer:
+    def __init__(
+        self, report: Report, options: Options, builder: Builder, handle: EnvHandle
+    ) -> None:
+        self._report, self._options = report, options
+        self._builder, self._handle = builder, handle
+        self._episode, self._code = episode_of(report), report.panic.code
+        self._is_game = handle.is_game
+        self._agents = handle.spec().agents
+        game = _PARALLEL if self._agents else _TURN_BASED
+        self._dialect = game if self._is_game else _GYMNASIUM
+        self._needs_holder = False
+        self.text = Literals()
+
+    def source(self) -> str:
+        panic = self._report.panic
+        fatal = self._code in (Status.CRASH, Status.RESET_PANIC, Status.TIMEOUT)
+        parts = [self._actions(), _function("make_env", self._making())]
+        parts.append(_function("play", self._playing()))
+        if self._needs_holder:
+            parts.insert(1, _LAYERS)
+        if self._code == Status.BAD_OUTPUT:
+            self.text.modules |= {"gymnasium", "numpy"}
+            parts[0] += f"\nALLOW_NAN = {self._options.allow_nan}"
+            parts.insert(1, _CHECKS)
+        if fatal:
+            self.text.modules |= {"os", "subprocess", "sys"}
+        name = f"fault_{panic.fingerprint:016x}"
+        parts += [(_IN_A_CHILD if fatal else _IN_PLACE).format(name=name), _MAIN]
+        remarks = [str(panic), *([_FROZEN] if self.text.has_frozen_code else [])]
+        comment = "".join(f"# {line}\n" for text in remarks for line in textwrap.wrap(text, 98))
+        body = "\n\n\n".join(part.strip("\n") for part in parts)
+        return f"{HEADER}\n{comment}\n{self._imports()}\n\n{body}\n"
+
+    def _imports(self) -> str:
+        folders = _own_folders(self._report.recipe.path)
+        modules = self.text.modules | ({"sys"} if folders else set())
+        standard = modules & sys.stdlib_module_names
+        blocks = [
+            "\n".join(f"import {module}" for module in sorted(group))
+            for group in (standard, modules - standard)
+        ]
+        if folders:
+            comment = "# Where the env's modules were in the run; not needed once it is installed."
+            blocks.insert(1, f"{comment}\nsys.path += {folders!r}")
+        return "\n\n".join(filter(None, blocks))
+
+    def _actions(self) -> str:
+        space = self._handle.env.action_space
+        actions = [self._episode.action(space, step) for step in range(self._episode.steps)]
+        if self._agents:
+            actions = [{x: entry_of(row, k) for k, x in enumerate(self._agents)} for row in actions]
+        return "\n".join(["ACTIONS = [", *(f"    {self.text(x)}," for x in actions), "]"])
+
+    def _making(self) -> list[str]:
+        builder, text = self._builder, self.text
+        kwargs = builder.kwargs(0)
+        if builder.registered is None:
+            made = text.call(builder._maker(0), (), kwargs)
+        else:
+            text.modules.add("gymnasium")
+            module, _, _ = builder.name.rpartition(":")
+            text.modules |= {module} & sys.modules.keys()  # it may register inner envs too
+            kwargs = {**kwargs, "disable_env_checker": True}  # as in a pool
+            made = f"gymnasium.make({text.arguments([builder.registered], kwargs)})"
+        wrapped = [f"env = {text(wrapper)}(env)" for wrapper in builder.wrappers]
+        return [f"env = {made}", *wrapped, "return env"]
+
+    def _playing(self) -> list[str]:
+        earlier, within = split_notes(self._report)
+        lines = ["env = make_env()", *map(self._note, earlier)]
+        lines += [*self._deadline(self._options.reset_timeout), *self._resetting()]
+        lines.append(
+            f"for {'step, action in enumerate(ACTIONS)' if within else 'action in ACTIONS'}:"
+        )
+        loop = self._deadline(self._options.step_timeout)
+        for note in within:
+            loop += [f"if step == {note.step}:", f"    {self._note(note)}"]
+        lines += [f"    {line}" for line in loop + self._dialect.step.splitlines()]
+        lines.append("env.close()")
+        checks = self._code == Status.BAD_OUTPUT
+        return [line for line in lines if checks or not line.lstrip().startswith("check_")]
+
+    def _deadline(self, seconds: float | None) -> list[str]:
+        if self._code != Status.TIMEOUT or seconds is None:
+            return []
+        self.text.modules.add("faulthandler")
+        return [f"faulthandler.dump_traceback_later({seconds:g}, exit=True)"]
+
+    def _resetting(self) -> list[str]:
+        """The source of ``Runner.reset_from``."""
+        seed, options, generator, snapshot = pickle.loads(self._episode.anchor)
+        text, lines = self.text, []
+        given = {} if options is None else {"options": pickle.loads(options)}
+        if seed is None:
+            first = text.arguments((), {"seed": self._report.panic.episode_seed, **given})
+            lines.append(f"env.reset({first})")
+            lines += self._generator(generator)
+        if snapshot is not None and self._handle.takes_snapshots:
+            lines.append(f"{self._attribute('restore')}({text(snapshot)})")
+        elif snapshot is not None:
+            lines.append(f"env.unwrapped.restore_state({text(snapshot)})")
+        arguments = text.arguments((), {"seed": seed, **given})
+        return lines + self._dialect.reset.format(arguments).splitlines()
+
+    def _generator(self, saved: Any) -> list[str]:
+        if not isinstance(saved, dict):
+            return [] if saved is None else [f"env.unwrapped.np_random = {self.text(saved)}"]
+        lines = [f"env.unwrapped.np_random.bit_generator.state = {self.text(saved)}"]
+        if saved["bit_generator"] != "PCG64":
+            self.text.modules.add("numpy")
+            new = f"numpy.random.Generator(numpy.random.{saved['bit_generator']}())"
+            lines.insert(0, f"env.unwrapped.np_random = {new}")
+        return lines
+
+    def _attribute(self, name: str) -> str:
+        return f"getattr(env, {name!r})" if self._is_game else f"env.get_wrapper_attr({name!r})"
+
+    def _note(self, note: RecordedCall) -> str:
+        value = pickle.loads(note.payload)
+        if note.kind == "call":
+            found = self._attribute(note.name)
+            is_data = not callable(self._handle.find(note.name, callable))
+            return found if is_data else f"{found}({self.text.arguments(*value)})"
+        if note.kind == "set" and not self._is_game:
+            return f"env.set_wrapper_attr({note.name!r}, {self.text(value)})"
+        self._needs_holder |= note.kind == "set"
+        target = f"holder(env, {note.name!r})" if note.kind == "set" else "env"
+        return f"setattr({target}, {note.name!r}, {self.text(value)})"
+
+
+def _function(name: str, lines: list[str]) -> str:
+    return "\n    ".join([f"def {name}():", *lines])
+
+
+def _own_folders(path: list[str]) -> list[str]:
+    """The folders of ``path`` that are no part of Python, and that gave a module now loaded."""
+    homes = set()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and name != "__main__" and name.partition(".")[0] != "envloom":
+            depth = name.count(".") + 1 + (os.path.basename(file) == "__init__.py")
+            homes.add(file.rsplit(os.sep, depth)[0])
+    installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    return [x for x in dict.fromkeys(path) if x in homes and not x.startswith(installed)]

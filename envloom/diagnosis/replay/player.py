@@ -1,0 +1,213 @@
+"""A report's env in a private pool of its own, so that a fault comes back the way it first came."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import sys
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from envloom.client.make import open_private
+from envloom.client.pool import Pool
+from envloom.server.coordinator.fault_recorder import json_value
+from envloom.shared.errors import Refused, ServerGone, SpecMismatch, StartError
+from envloom.shared.faults.episode import Episode, RecordedCall, digest_of
+from envloom.shared.faults.panic import Panic
+from envloom.shared.faults.reports import Report
+from envloom.shared.memory.control import Start
+from envloom.shared.memory.layout import digest_dtype
+from envloom.shared.options import Options
+from envloom.shared.protocol.launch import Launch
+from envloom.shared.protocol.recipe import Recipe
+from envloom.shared.spaces.leaves import assemble
+from envloom.shared.text import one_line
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The observation after ``step`` steps (0: the reset's) is not the recorded one."""
+
+    env_id: int
+    step: int
+    field: str
+
+
+@dataclass
+class Playback:
+    """What came of playing an episode once."""
+
+    panic: Panic | None = None
+    steps: int = 0  # with the one that faulted
+    difference: Difference | None = None
+    digests: list[list[int]] = dataclasses.field(default_factory=list)  # [step][leaf], first env
+    refused: list[str] = dataclasses.field(default_factory=list)  # notes that the env turned down
+
+
+def episode_of(report: Report) -> Episode:
+    """The report's episode, or the reason why it has none as an error."""
+    if report.episode is None:
+        raise Refused(f"this report cannot be replayed: {report.cannot_replay}")
+    return report.episode
+
+
+def is_of_a_shard(report: Report) -> bool:
+    """Whether the fault was in a call into a batched simulator, with no one env to blame."""
+    options, digests = report.options, episode_of(report).digests
+    several = options.get("batched") or options.get("num_envs", 1) > 1
+    return bool(several or any(each.ndim == 2 for each in digests))
+
+
+def split_notes(report: Report) -> tuple[list[RecordedCall], list[RecordedCall]]:
+    """The notes from before the episode's reset, and those from within the episode."""
+    notes, index = episode_of(report).notes, report.panic.episode_index
+    return [x for x in notes if x.episode < index], [x for x in notes if x.episode >= index]
+
+
+@contextlib.contextmanager
+def local_recipe(recipe: Recipe) -> Iterator[Recipe]:
+    """The recipe for this machine, with its modules importable here for the while.
+
+    This Python's own path comes first: the report's may lead into another installation.
+    """
+    original = sys.path[:]
+    folders = [*original, *filter(os.path.exists, recipe.path), os.getcwd()]
+    sys.path[:] = dict.fromkeys(map(os.path.abspath, folders))
+    try:
+        cwd = recipe.cwd if os.path.isdir(recipe.cwd) else os.getcwd()
+        yield dataclasses.replace(recipe, path=sys.path[:], cwd=cwd)
+    finally:
+        sys.path[:] = original
+
+
+def options_of(report: Report, timeout: float | None) -> Options:
+    """The run's options, for one worker that stops at a fault. ``timeout`` replaces the run's."""
+    known = {field.name for field in dataclasses.fields(Options)}
+    options = {name: value for name, value in report.options.items() if name in known}
+    options.update(num_workers=1, batch_size=None, copy=False, memory_limit=None, report_dir=None)
+    # With no budget, a fault is not retried, and its env rests until the next take.
+    options.update(on_fault="restart", fault_budget=0, restore_timeout=0)
+    if timeout is not None:
+        options.update(step_timeout=timeout, reset_timeout=timeout)
+    try:
+        return Options(**options)
+    except (TypeError, ValueError) as error:
+        raise Refused(f"cannot replay with these options: {error}") from None
+
+
+class EpisodePlayer:
+    """Plays episodes from the start that a report records."""
+
+    def __init__(self, report: Report, pool: Pool) -> None:
+        self._report, self._pool = report, pool
+        self._panics = pool._scheduler.faults.collect()
+        self._spec = spec = pool._layout.spec
+        self._rows = pool.num_envs * (len(spec.agents) or 1)
+        self._arrays = [(k, leaf) for k, leaf in enumerate(spec.obs_leaves) if not leaf.opaque]
+        self._refuse_other_spaces(episode_of(report))
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, report: Report, timeout: float | None = None) -> Iterator[EpisodePlayer]:
+        """Build the report's env, which runs its code."""
+        episode_of(report)
+        options = options_of(report, timeout)
+        with local_recipe(report.recipe) as recipe:
+            launch = Launch(recipe, options, first_env_id=report.panic.env_id, write_reports=False)
+            try:
+                pool = open_private(launch)
+            except (Refused, StartError) as error:
+                raise StartError(
+                    f"cannot build the report's env {one_line(recipe.name)!r}: {error}\n"
+                    "It needs the env's modules: run this in their folder, or set PYTHONPATH."
+                ) from None
+            with pool:
+                yield cls(report, pool)
+
+    def play(self, episode: Episode) -> Playback:
+        """Play up to the first fault, or to the end of the episode or of its actions."""
+        pool, panic, take = self._pool, self._report.panic, Playback()
+        self._panics.clear()
+        earlier, within = split_notes(dataclasses.replace(self._report, episode=episode))
+        for note in earlier:
+            self._apply(note, take)
+        start = Start(resume=(episode.anchor, panic.episode_index, panic.episode_seed))
+        batch = pool._start_episodes(dict.fromkeys(range(pool.num_envs), start))
+        notes, one_env = deque(within), not is_of_a_shard(self._report)
+        while take.steps < episode.steps and not self._panics:
+            self._compare(batch._frame, episode, take)
+            while notes and notes[0].step <= take.steps:
+                self._apply(notes.popleft(), take)
+            batch = pool.step(self._actions(episode, take.steps))
+            take.steps += 1
+            frame = batch._frame
+            if one_env and (frame.per_env("terminated")[0] or frame.per_env("truncated")[0]):
+                break
+        take.panic = next(iter(self._panics), None)
+        return take
+
+    def plain_actions(self, episode: Episode) -> list[Any]:
+        """One env's actions as lists and numbers, in the form of ``Panic.last_action``."""
+
+        def leaves(step: int) -> Iterator[Any]:
+            for column in episode.actions:
+                if isinstance(column, list):
+                    value = pickle.loads(column[step])
+                    yield value if isinstance(value, str) else repr(value)
+                else:
+                    yield column[step].tolist()
+
+        space = self._spec.action_space
+        return [json_value(assemble(space, leaves(step))) for step in range(episode.steps)]
+
+    def _apply(self, note: RecordedCall, take: Playback) -> None:
+        try:
+            self._pool._call({0: note.call})
+        except ServerGone:
+            raise
+        except Exception as error:  # the env's own, of any type
+            take.refused.append(f"{note.name}: {one_line(repr(error))}")
+
+    def _actions(self, episode: Episode, step: int) -> Any:
+        columns = [
+            [pickle.loads(column[step])]
+            if leaf.opaque
+            else np.reshape(column[step], (self._rows, *leaf.shape))
+            for leaf, column in zip(self._spec.action_leaves, episode.actions, strict=True)
+        ]
+        return assemble(self._spec.action_space, columns)
+
+    def _compare(self, frame: Any, episode: Episode, take: Playback) -> None:
+        take.digests.append([])
+        for position, (k, leaf) in enumerate(self._arrays):
+            rows, dtype = frame.per_env(f"obs.{k}"), digest_dtype(leaf, len(self._spec.agents))
+            take.digests[-1].append(digest_of(rows[0], dtype))
+            if take.difference or position >= len(episode.digests):
+                continue
+            for env, recorded in enumerate(np.ravel(episode.digests[position][take.steps])):
+                if digest_of(rows[env], dtype) != int(recorded):
+                    env_id = self._report.panic.env_id + env
+                    take.difference = Difference(env_id, take.steps, leaf.label("obs"))
+                    break
+
+    def _refuse_other_spaces(self, episode: Episode) -> None:
+        def size(column: Any) -> tuple[str, int] | None:
+            if isinstance(column, list):
+                return None
+            return column.dtype.name, int(np.prod(column.shape[1:]))
+
+        wanted = [
+            None if leaf.opaque else (leaf.dtype.name, self._rows * int(np.prod(leaf.shape)))
+            for leaf in self._spec.action_leaves
+        ]
+        if episode.steps and wanted != list(map(size, episode.actions)):
+            raise SpecMismatch(
+                "the report's actions do not fit the env's action space, which is now "
+                f"{self._spec.action_space}"
+            )

@@ -1,0 +1,1 @@
+"""What runs in the coordinator. It builds and steps no env."""

@@ -1,0 +1,1 @@
+"""One live env: building it, calling it and restoring it."""

@@ -1,0 +1,166 @@
+"""PettingZoo envs in the shape of one Gymnasium env, so that a shard of single envs runs them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+from pettingzoo import AECEnv, ParallelEnv
+
+from envloom.shared.errors import SpecMismatch
+from envloom.shared.spaces.action_map import ActionMap, route_actions
+from envloom.shared.spaces.leaves import describe
+
+
+def as_gymnasium(env: Any) -> Any:
+    if isinstance(env, AECEnv):
+        return TurnBased(env)
+    return Simultaneous(env) if isinstance(env, ParallelEnv) else env
+
+
+class _Adapter(gymnasium.Env):
+    adapts_pettingzoo = True
+
+    def __init__(self, game: Any) -> None:
+        self.game = game
+        self._agents = tuple(game.possible_agents)
+        self._index = {agent: k for k, agent in enumerate(self._agents)}
+        self.observation_space = self._shared_space(game.observation_space, "observation")
+        self.action_space = self._shared_space(game.action_space, "action")
+        self.metadata = dict(getattr(game, "metadata", {}))
+        self.render_mode = getattr(game, "render_mode", None)
+        self._layers = [game]
+        while inner := vars(self._layers[-1]).get("env") or vars(self._layers[-1]).get("aec_env"):
+            if not isinstance(inner, (AECEnv, ParallelEnv)):
+                break
+            self._layers.append(inner)
+
+    def _shared_space(self, space_of: Any, kind: str) -> gymnasium.Space:
+        first = space_of(self._agents[0])
+        for agent in self._agents[1:]:
+            if describe(space_of(agent)) != describe(first):
+                raise SpecMismatch(
+                    f"agents must share one {kind} space, but {agent!r} has {space_of(agent)} and "
+                    f"{self._agents[0]!r} has {first}. SuperSuit's pad wrappers make them equal."
+                )
+        return first
+
+    def _holder(self, name: str) -> Any:
+        """The layer that really has the attribute: wrappers pass reads on, but not writes."""
+        return next((x for x in self._layers if name in vars(x)), self._layers[-1])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "game":
+            raise AttributeError(name)
+        for layer in self._layers:
+            if hasattr(layer, name):
+                return getattr(layer, name)
+        raise AttributeError(f"{type(self._layers[-1]).__name__} has no attribute {name!r}")
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        setattr(self._holder(name), name, value)
+        return True
+
+    @property
+    def _np_random(self) -> Any:
+        return getattr(self._layers[-1], "np_random", None)
+
+    @_np_random.setter
+    def _np_random(self, generator: Any) -> None:
+        self._layers[-1].np_random = generator
+
+    def render(self) -> Any:
+        return self.game.render()
+
+    def close(self) -> None:
+        self.game.close()
+
+
+class TurnBased(_Adapter):
+    """One row, which shows the game as the seat to act sees it."""
+
+    @property
+    def num_seats(self) -> int:
+        return len(self._agents)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.game.reset(seed=seed, options=options)
+        return self._view()
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        game = self.game
+        seat = self._index[game.agent_selection]
+        game.step(action)
+        rewards = np.zeros(len(self._agents))
+        while True:
+            for agent, reward in game.rewards.items():
+                rewards[self._index[agent]] += reward
+            over = all(map(self._is_out, game.agents))
+            if over or not self._is_out(game.agent_selection):
+                break
+            game.step(None)  # a player who is out leaves, and the game goes on
+        obs, info = self._view()
+        info["seat_rewards"] = rewards
+        truncated = over and any(game.truncations.values())
+        terminated = over and (any(game.terminations.values()) or not truncated)
+        return obs, rewards[seat], terminated, truncated, info
+
+    def _is_out(self, agent: Any) -> bool:
+        return bool(self.game.terminations[agent] or self.game.truncations[agent])
+
+    def _view(self) -> tuple[Any, dict[str, Any]]:
+        agent = self.game.agent_selection
+        return self.game.observe(agent), {
+            **self.game.infos.get(agent, {}),
+            "actor": self._index[agent],
+        }
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of the last step or reset, with an entry for each possible agent."""
+
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    live: np.ndarray
+
+
+class Simultaneous(_Adapter):
+    """A row per possible agent. Observations and infos are dicts by the agent's index."""
+
+    def __init__(self, game: Any) -> None:
+        super().__init__(game)
+        self.simultaneous_agents = self._agents
+        self._actions = ActionMap(self.action_space)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[Any, Any]]:
+        obs, infos = self.game.reset(seed=seed, options=options)
+        return self._absorb(obs, {}, {}, {}, infos)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
+        live = {self._agents[k] for k in np.flatnonzero(self.outcome.live)}
+        routed = route_actions(self._actions, self._agents, action, live)
+        obs, infos = self._absorb(
+            *self.game.step({x: routed[x] for x in self._agents if x in live})
+        )
+        over = not self.outcome.live.any()
+        truncated = over and bool(self.outcome.truncated.any())
+        return obs, float(self.outcome.rewards.sum()), over and not truncated, truncated, infos
+
+    def _absorb(
+        self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any
+    ) -> tuple[dict[int, Any], dict[int, Any]]:
+        def column(values: Any, dtype: type) -> np.ndarray:
+            return np.array([values.get(agent, 0) for agent in self._agents], dtype)
+
+        terminated, truncated = column(terminations, bool), column(truncations, bool)
+        live = column(dict.fromkeys(self.game.agents, True), bool) & ~(terminated | truncated)
+        self.outcome = Outcome(column(rewards, float), terminated, truncated, live)
+        index = self._index
+        return (
+            {index[agent]: value for agent, value in obs.items() if agent in index},
+            {index[agent]: info for agent, info in infos.items() if info and agent in index},
+        )

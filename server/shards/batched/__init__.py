@@ -1,0 +1,1 @@
+"""Shards that are one natively batched simulator."""

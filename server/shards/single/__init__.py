@@ -1,0 +1,1 @@
+"""A shard of single envs, stepped one after another."""

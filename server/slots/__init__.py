@@ -1,0 +1,1 @@
+"""A shard's part of shared memory. The coordinator reads it too."""

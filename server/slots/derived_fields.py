@@ -1,0 +1,69 @@
+"""The fields that are derived from others once per shard, just before a command is published."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from envloom.server.slots.rows import Rows
+from envloom.shared.fingerprints import hash_bytes
+from envloom.shared.memory.layout import Discovered, MemoryLayout, Phase, Total
+from envloom.shared.spaces.masks import pack_bits
+
+Finisher = Callable[[Rows], None]
+_I16 = np.iinfo(np.int16)
+
+
+def finishers(layout: MemoryLayout, found: np.ndarray) -> list[Finisher]:
+    """Only those that this layout needs."""
+    chosen: list[Finisher] = []
+    if layout.options.layout == "minimal_i16":
+        chosen.append(_narrow)
+    if "mask_bits" in layout.slot_fields:
+        chosen.append(_pack_masks)
+    if layout.options.fingerprint_every and layout.mask_width:
+        chosen.append(lambda out: _fingerprint_masks(layout, found, out))
+    return chosen
+
+
+def fingerprints_due(layout: MemoryLayout, out: Rows) -> bool:
+    """Whether ``out`` is step N, 2N, ..."""
+    every = layout.options.fingerprint_every
+    return bool(every) and out.is_step and out.totals[Total.STEPS] % every == 0
+
+
+def _narrow(out: Rows) -> None:
+    """Only the rows that this command wrote, so that no overflow is counted twice."""
+    fields = out.fields
+    prefix = "agent." if "needs_action" in fields else ""
+    ended = np.nonzero((fields[f"{prefix}terminated"] | fields[f"{prefix}truncated"]) & out.is_step)
+    written = slice(None) if out.is_step else np.flatnonzero(fields["phase"] == Phase.FRESH)
+    for name, narrow in fields.items():
+        if not name.startswith(("obs_i16.", "final_obs_i16.")):
+            continue
+        rows: Any = ended if name.startswith("final_") else written
+        wide = fields[name.replace("_i16", "")][rows]
+        if wide.size and (int(wide.max()) > _I16.max or int(wide.min()) < _I16.min):
+            limits = np.iinfo(wide.dtype)
+            clamped = np.clip(wide, max(_I16.min, limits.min), min(_I16.max, limits.max))
+            out.totals[Total.I16_OVERFLOWS] += np.count_nonzero(clamped != wide)
+            wide = clamped
+        narrow[rows] = wide
+
+
+def _pack_masks(out: Rows) -> None:
+    dense, bits = out.fields["masks"], out.fields["mask_bits"]
+    bits[...] = pack_bits(dense.reshape(-1, dense.shape[-1])).reshape(bits.shape)
+
+
+def _fingerprint_masks(layout: MemoryLayout, found: np.ndarray, out: Rows) -> None:
+    if not (fingerprints_due(layout, out) and found[Discovered.MASKS]):
+        return
+    mask_format = layout.options.mask_format
+    masks = out.fields["mask_bits" if mask_format == "bits" else "masks"]
+    prints = out.fields["mask_fingerprint"].reshape(-1)
+    for row, mask in enumerate(masks.reshape(len(prints), -1)):
+        stored = np.flatnonzero(mask).astype("<u2") if mask_format == "ids" else mask
+        prints[row] = hash_bytes(stored.tobytes())

@@ -1,0 +1,1 @@
+"""Records of faults. Nothing here handles a process."""

@@ -1,0 +1,67 @@
+"""What the journal knows of one env: enough to bring a new one to the same point."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from envloom.shared.memory.control import Call
+from envloom.shared.spaces.leaves import assemble
+
+DIGEST_PERIOD = 251  # a prime, so that no image's rows line up with it
+
+
+class RecordedCall(NamedTuple):
+    """A ``set_attr`` or ``call``, made after ``step`` steps of an episode (-1: before any)."""
+
+    episode: int
+    step: int
+    kind: str
+    name: str
+    payload: bytes
+    persistent: bool  # a setting, which outlives its episode
+
+    @property
+    def call(self) -> Call:
+        return Call(self.kind, self.name, self.payload)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """An episode so far. Every array has one entry per step."""
+
+    anchor: bytes  # pickled (seed or None, pickled reset options or None, RNG state, snapshot)
+    steps: int
+    actions: list[Any]  # per leaf: an array, or a list of pickles
+    digests: list[np.ndarray]  # per array leaf, of the observation that the action answered
+    notes: list[RecordedCall] = field(default_factory=list)
+
+    def action(self, space: Space, step: int) -> Any:
+        return assemble(
+            space,
+            (
+                pickle.loads(x[step]) if isinstance(x, list) else x[step].copy()
+                for x in self.actions
+            ),
+        )
+
+
+def digest_weights(words: int, dtype: np.dtype) -> np.ndarray:
+    """An observation's digest is the wrapping dot product of its words with these.
+
+    They are odd, so that a change to any one word shows, and they repeat, so that a large frame
+    can be summed first. Reports store digests: keep this fixed.
+    """
+    mixed = (
+        np.arange(words, dtype=np.uint64) % np.uint64(DIGEST_PERIOD) + np.uint64(1)
+    ) * np.uint64(0x9E3779B97F4A7C15)
+    return ((mixed ^ (mixed >> np.uint64(29))) | np.uint64(1)).astype(dtype)
+
+
+def digest_of(row: np.ndarray, dtype: np.dtype) -> int:
+    words = np.frombuffer(row.tobytes(), dtype)
+    return int(np.dot(words[None], digest_weights(len(words), dtype))[0])

@@ -1,0 +1,1 @@
+"""The hot path's shared memory."""

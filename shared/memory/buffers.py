@@ -1,0 +1,113 @@
+"""Fields laid out in a segment and mapped as arrays and mailboxes."""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from envloom.shared import system
+from envloom.shared.errors import SpecMismatch
+from envloom.shared.fingerprints import hash_bytes
+from envloom.shared.memory.layout import Field, MemoryLayout
+from envloom.shared.memory.mailbox import HEADER, Mailboxes, SpillFile
+from envloom.shared.memory.segment import create_segment, map_segment
+from envloom.shared.protocol.channel import PROTOCOL_VERSION
+from envloom.shared.spaces.leaves import OPAQUE
+
+_ALIGNMENT = 128  # two cache lines, which are fetched as a pair
+_HEADER = struct.Struct("<8sQQ")  # magic, protocol version, hash of the layout
+
+
+class Regions:
+    """The places of some fields in one segment."""
+
+    def __init__(self, fields: Iterable[Field]) -> None:
+        self.places: list[tuple[Field, int, int]] = []
+        self.size = _ALIGNMENT
+        for field in fields:
+            dtype = np.dtype(field.dtype)
+            item = HEADER + field.inline if dtype == OPAQUE else dtype.itemsize
+            size = item * math.prod(field.shape)
+            self.places.append((field, self.size, size))
+            self.size += -(-size // _ALIGNMENT) * _ALIGNMENT
+        plan = [(f.name, np.dtype(f.dtype).str, f.shape, start) for f, start, _ in self.places]
+        self._header = _HEADER.pack(b"envloom\0", PROTOCOL_VERSION, hash_bytes(repr(plan).encode()))
+
+    def create(self) -> int:
+        descriptor = create_segment(self.size)
+        memory = map_segment(descriptor)
+        memory[: _HEADER.size] = np.frombuffer(self._header, np.uint8)
+        for field, start, size in self.places:
+            if field.fill:
+                memory[start : start + size].view(field.dtype).fill(field.fill)
+        return descriptor
+
+    def map(self, descriptor: int, spill: SpillFile | None = None) -> dict[str, Any]:
+        """Each field by name, and all the bytes under ``"memory"``."""
+        memory = map_segment(descriptor)
+        header = memory[: _HEADER.size].tobytes()
+        if header != self._header:
+            raise SpecMismatch(
+                f"expected segment header {_HEADER.unpack(self._header)} but received "
+                f"{_HEADER.unpack(header)}: are both sides the same release of envloom?"
+            )
+        mapped: dict[str, Any] = {"memory": memory}
+        cells = 0
+        for field, start, size in self.places:
+            raw = memory[start : start + size]
+            if np.dtype(field.dtype) == OPAQUE:
+                assert spill is not None
+                mapped[field.name] = Mailboxes(raw.data, field.inline, spill, cells)
+                cells += math.prod(field.shape)
+            else:
+                mapped[field.name] = raw.view(field.dtype).reshape(field.shape)
+        return mapped
+
+
+class Buffers:
+    """One process's map of a pool's data: two output slots, the actions and the journal."""
+
+    def __init__(self, layout: MemoryLayout, segment: int, spill: int) -> None:
+        """The caller keeps both descriptors."""
+        self.layout = layout
+        self._mapped = Regions(layout.regions()).map(segment, SpillFile(os.dup(spill)))
+        count = layout.options.num_envs
+        for name in layout.slot_fields:
+            for slot, envs in enumerate((range(count), range(count, 2 * count))):
+                self._mapped[f"{slot}/{name}"] = self.part(f"slots/{name}", envs)
+
+    @classmethod
+    def create(cls, layout: MemoryLayout) -> tuple[Buffers, list[int]]:
+        """New buffers, and the two descriptors from which other processes map them."""
+        descriptors = [Regions(layout.regions()).create(), system.scratch_file("envloom-spill")]
+        buffers = cls(layout, *descriptors)
+        for slot in (0, 1):
+            ids = buffers[f"{slot}/env_id"]
+            ids[:] = np.arange(len(ids)) + layout.first_env_id
+            buffers[f"{slot}/spec_hash"].fill(layout.spec_hash)
+            buffers[f"{slot}/seed_origin"][:, 0] = layout.options.seed or 0
+            if layout.spec.agents:
+                buffers[f"{slot}/agent_id"][:] = np.arange(len(layout.spec.agents))
+        return buffers, descriptors
+
+    def __getitem__(self, name: str) -> Any:
+        return self._mapped[name]
+
+    def part(self, name: str, envs: range) -> Any:
+        column = self._mapped[name]
+        return (
+            column.part(envs) if isinstance(column, Mailboxes) else column[envs.start : envs.stop]
+        )
+
+    def slot(self, slot: int, envs: range) -> dict[str, Any]:
+        """Some envs' part of every field in one output slot."""
+        return {name: self.part(f"{slot}/{name}", envs) for name in self.layout.slot_fields}
+
+    def actions(self, envs: range) -> list[Any]:
+        count = len(self.layout.spec.action_leaves)
+        return [self.part(f"actions.{k}", envs) for k in range(count)]

@@ -1,0 +1,127 @@
+"""The control segment: the few words with which a learner, a worker and the coordinator meet.
+
+A command is one word, so that it is given, and later published as done, by a single store.
+Each worker has its own cache lines. A reader always takes the doorbell's ring before it reads
+the data that a word announces: that system call is the memory fence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envloom.shared.memory.buffers import Regions
+from envloom.shared.memory.layout import Field
+
+RING = (1).to_bytes(8, "little")
+TIMED_STEPS = 256
+
+# A command is `sequence << 8 | operation << 1 | slot`. After it, `slot` holds the current rows.
+STEP, RESET, CALL = 2, 4, 6
+OPERATION_BITS = 0xFE
+NEXT_COMMAND = 1 << 8
+
+# The words of `Control.progress`, which the worker writes.
+DONE = 0
+BUSY_NS = 1
+MARKER = 16  # a line of its own, since a learner spins on DONE while this one changes
+BEAT = 17
+
+# The words of `Control.notices`, which the coordinator writes.
+LEAVE = 0
+PID = 1
+
+
+class Stage(IntEnum):
+    """What a worker is doing. The marker is ``stage << 32 | env index within the shard``."""
+
+    STEP = 0  # zero, so that the per-env loop stores the bare index
+    RESET = 1
+    CALL = 2
+    BUILD = 3
+    RESTORE = 4
+    CLOSE = 5
+    IDLE = 6  # waiting, or in envloom's own code
+
+    def mark(self, index: int = 0) -> int:
+        return self << 32 | index
+
+
+IDLE_MARK = Stage.IDLE.mark()
+WHOLE_SHARD = 0xFFFF_FFFF  # the index for a call into a batched env, where no one env is to blame
+
+
+def read_mark(marker: int) -> tuple[Stage, int]:
+    return Stage(marker >> 32), marker & 0xFFFF_FFFF
+
+
+class Start(NamedTuple):
+    """How one env begins an episode in a RESET command."""
+
+    seed: int | None = None  # for this episode, as given
+    base: int | None = None  # from which this and later seeds are derived
+    options: bytes | None = None  # pickled
+    # To begin a journalled episode again: its anchor, episode index and episode seed.
+    resume: tuple[bytes, int, int] | None = None
+
+
+class Call(NamedTuple):
+    """What one env does in a CALL command. Reports store these, so the kinds are a format.
+
+    The journal records ``set`` and ``set_outer`` (the outermost wrapper only), which carry a
+    pickled value, and ``call``, which carries ``(args, kwargs)``. It does not record ``get``,
+    ``fingerprint`` (of the ``state`` or the ``events``) or ``query`` (``(function, args)``).
+    """
+
+    kind: str
+    name: str
+    payload: bytes
+
+    @property
+    def recorded(self) -> bool:
+        return self.kind in ("set", "set_outer", "call")
+
+
+class Reply(NamedTuple):
+    """One env's answer to a call."""
+
+    worked: bool
+    data: bytes | None  # the pickled value, or the exception if it could be pickled
+    traceback: str = ""
+
+
+# For each worker, its envs' parts of a command, by index within the shard.
+Requests = Mapping[int, Mapping[int, Start | Call]]
+
+
+@dataclass(frozen=True)
+class Control:
+    commands: np.ndarray  # [worker], written by the learner
+    progress: np.ndarray  # [worker, word]
+    notices: np.ndarray  # [worker, word]
+    step_ns: np.ndarray  # [worker, TIMED_STEPS], a ring of the latest commands' durations
+    alerts: np.ndarray  # [1], raised by the coordinator when it has news for a learner
+
+    @staticmethod
+    def regions(workers: int) -> Regions:
+        shapes = {"progress": 32, "notices": 16, "step_ns": TIMED_STEPS}
+        fields = [Field(name, np.uint64, (workers, words)) for name, words in shapes.items()]
+        return Regions(
+            [*fields, Field("commands", np.uint64, (workers,)), Field("alerts", np.uint64, (1,))]
+        )
+
+    @classmethod
+    def map(cls, descriptor: int, workers: int) -> Control:
+        mapped: dict[str, Any] = cls.regions(workers).map(descriptor)
+        del mapped["memory"]
+        return cls(**mapped)
+
+    def done(self, worker: int) -> int:
+        return int(self.progress[worker, DONE])
+
+    def in_flight(self, worker: int) -> bool:
+        return int(self.commands[worker]) != self.done(worker)

@@ -1,0 +1,253 @@
+"""The declared lists of fields from which both sides derive the buffers.
+
+To add a batch field, add a line to ``Layout._slot_fields`` and a reader to ``Batch``.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from envloom.shared.errors import Refused
+from envloom.shared.fingerprints import hash_bytes
+from envloom.shared.options import Options
+from envloom.shared.spaces.leaves import OPAQUE, Leaf
+from envloom.shared.spaces.masks import MAX_ID_ACTIONS, MaskShape
+from envloom.shared.spaces.spec import Spec
+
+MAX_MASK_WIDTH = 1 << 20
+MAX_REWARD_COMPONENTS = 32
+_JOURNAL_BYTES = 16 << 20  # for envs with no time limit; small enough for Docker's /dev/shm
+_JOURNAL_BYTES_WITH_LIMIT = 256 << 20
+_VECTOR_DIGESTS = 64
+_JOURNAL_STEPS = 32_768  # above Atari's 27,000
+
+
+class Phase(IntEnum):
+    """Where an env stands after a command."""
+
+    RUNNING = 0
+    FRESH = 1  # reset, and not yet stepped
+    ENDED = 2  # waits for its reset
+    BROKEN = 3  # ended by a fault, so the next episode needs a seed of its own
+    RETIRED = 4
+    UNSTARTED = 5
+
+
+class Total(IntEnum):
+    """A shard's running totals. They sit in the slot, so that they commit with it."""
+
+    COMMANDS = 0  # steps and resets
+    STEPS = 1
+    EPISODES = 2
+    RETURN = 3
+    LENGTH = 4
+    I16_OVERFLOWS = 5
+    EVENT_OVERFLOWS = 6
+    ANCHORED_AT = 7  # STEPS when a vector env, which has one anchor for all its envs, got it
+
+
+class Discovered(IntEnum):
+    """What shows only once an env has run, and tells the client which fields are in use."""
+
+    MASKS = 0
+    REWARD_COMPONENTS = 1  # how many
+    TRAITS = 2  # anything beyond observations and rewards
+
+
+@dataclass(frozen=True)
+class Field:
+    """An array, or with an object dtype, mailboxes that hold ``inline`` bytes before they spill."""
+
+    name: str
+    dtype: Any
+    shape: tuple[int, ...] = ()
+    fill: int = 0
+    inline: int = 248
+    per_agent: bool = False
+    readonly: bool = False  # for the learner, because the worker's next step builds on it
+
+
+def shard_ranges(num_envs: int, num_workers: int) -> list[range]:
+    """Split the envs as evenly as they go, the larger shards first."""
+    size, extra = divmod(num_envs, num_workers)
+    starts = [worker * size + min(worker, extra) for worker in range(num_workers + 1)]
+    return [range(starts[worker], starts[worker + 1]) for worker in range(num_workers)]
+
+
+def digest_dtype(leaf: Leaf, agents: int = 0) -> np.dtype:
+    """The widest word into which one env's part of an observation leaf divides."""
+    size = leaf.dtype.itemsize * math.prod(leaf.shape) * max(agents, 1)
+    return np.dtype(f"u{math.gcd(size, 8)}")
+
+
+class MemoryLayout:
+    """The fields of one pool, with the options that depend on the envs settled."""
+
+    def __init__(self, spec: Spec, options: Options, first_env_id: int = 0) -> None:
+        self.spec = spec
+        self.first_env_id = first_env_id
+        self.shards = shard_ranges(options.num_envs, options.num_workers or 1)
+        self.agent_shape = (len(spec.agents),) if spec.agents else ()
+        self.columns = {**spec.columns, **(options.columns or {})}
+        width = MaskShape(spec.action_space).width
+        wanted = options.layout != "minimal_nomask" or options.check_actions
+        self.mask_width = width if wanted and width <= MAX_MASK_WIDTH else 0
+        _refuse_misfits(spec, options, width)
+        if options.journal_size is None:
+            options = dataclasses.replace(options, journal_size=self._journal_size(options))
+        autoreset = options.autoreset or spec.autoreset or "same_step"
+        self.options = dataclasses.replace(options, autoreset=autoreset)
+        self.journal_size = self.options.journal_size or 0
+        self.same_step = autoreset == "same_step"
+        self.slot_fields = {field.name: field for field in self._slot_fields()}
+        only = spec.obs_leaves[0] if len(spec.obs_leaves) == 1 else None
+        narrowed = options.layout == "minimal_i16"
+        self.plain_obs = bool(only and not (only.path or only.opaque or narrowed))
+        shape = [options.layout, options.mask_format, sorted(self.columns.items())]
+        self.spec_hash = hash_bytes(msgpack.packb([spec.identity(), shape]))
+
+    def _journal_size(self, options: Options) -> int:
+        spec = self.spec
+        row = sum(
+            64 if x.opaque else x.dtype.itemsize * math.prod(x.shape) for x in spec.action_leaves
+        )
+        if spec.autoreset:  # a vector env is checkpointed, so a short ring does
+            return max(16, min(1000, 2 * _JOURNAL_BYTES // max(row * options.num_envs, 1)))
+        step = (row * math.prod(self.agent_shape) + 8 * len(spec.obs_leaves)) * options.num_envs
+        if spec.time_limit:
+            return max(1, min(spec.time_limit, 1 << 20, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1)))
+        floor = min(1000, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1))
+        return max(1, floor, min(_JOURNAL_STEPS, _JOURNAL_BYTES // max(step, 1)))
+
+    def _slot_fields(self) -> Iterator[Field]:
+        """One entry per env in each of the two output slots."""
+        spec, options = self.spec, self.options
+        for prefix in ("", "final_") if self.same_step else ("",):
+            for k, leaf in enumerate(spec.obs_leaves):
+                yield Field(f"{prefix}obs.{k}", leaf.dtype, leaf.shape, per_agent=True)
+                if options.layout == "minimal_i16" and leaf.dtype.kind in "iu":
+                    yield Field(f"{prefix}obs_i16.{k}", np.int16, leaf.shape, per_agent=True)
+            if self.mask_width:
+                yield Field(f"{prefix}masks", bool, (self.mask_width,), fill=1, per_agent=True)
+            yield Field(f"{prefix}actor", np.int8, readonly=True)
+        if self.mask_width and options.mask_format == "bits":
+            yield Field("mask_bits", np.uint64, (-(-self.mask_width // 64),), per_agent=True)
+        for prefix in ("", "agent.") if spec.agents else ("",):
+            each = bool(prefix)
+            yield Field(f"{prefix}rewards", np.float32, per_agent=each)
+            yield Field(f"{prefix}rewards64", np.float64, per_agent=each)
+            for flag in ("terminated", "truncated", "valid"):
+                yield Field(prefix + flag, bool, per_agent=each)
+            yield Field(f"{prefix}episode_return", np.float64, per_agent=each, readonly=True)
+            yield Field(f"{prefix}episode_length", np.uint32, per_agent=each, readonly=True)
+        yield Field("engine_status", np.uint8)
+        yield Field("last_actor", np.int8, readonly=True)
+        yield Field("decision_kind", np.int8, fill=-1, readonly=True)
+        yield Field("decision_id", np.uint32, readonly=True)
+        yield Field("episode_index", np.uint32, readonly=True)
+        yield Field("episode_seed", np.uint64, readonly=True)
+        yield Field("env_id", np.uint32, readonly=True)
+        yield Field("spec_hash", np.uint64, readonly=True)
+        yield Field("phase", np.uint8, fill=Phase.UNSTARTED)
+        yield Field("anchor", np.uint8)  # which of the env's two anchors is its episode's
+        yield Field("seed_origin", np.uint64, (2,))  # the last seed given, and in which episode
+        for key, name in self.columns.items():
+            dtype = np.dtype(name)
+            yield Field(f"column.{key}", dtype.base, dtype.shape, per_agent=True)
+        if spec.seats:
+            yield Field("seat_rewards", np.float32, (spec.seats,))
+        if spec.agents:
+            yield Field("agent_id", np.uint32, per_agent=True, readonly=True)
+            yield Field("needs_action", bool, per_agent=True, readonly=True)
+        debug = options.layout == "debug"
+        if debug:
+            yield Field("reward_components", np.float32, (MAX_REWARD_COMPONENTS,), per_agent=True)
+        if debug or options.fingerprint_every:
+            for kind in ("state", "events", "mask"):
+                yield Field(f"{kind}_fingerprint", np.uint64, per_agent=kind == "mask")
+        if debug or options.event_capacity:
+            yield Field("event_counts", np.uint16, per_agent=True)
+            yield Field("event_codes", np.uint32, (options.event_capacity,), per_agent=True)
+        if options.event_capacity:
+            yield Field("events", OPAQUE, inline=1016)
+
+    def regions(self) -> Iterator[Field]:
+        """Everything in the data segment, with full shapes."""
+        num_envs, workers = self.options.num_envs, len(self.shards)
+        for field in self.slot_fields.values():
+            agents = self.agent_shape if field.per_agent else ()
+            # One slot after the other, so that one index can gather rows from both.
+            shape = (2 * num_envs, *agents, *field.shape)
+            yield dataclasses.replace(field, name=f"slots/{field.name}", shape=shape)
+        for k, leaf in enumerate(self.spec.action_leaves):
+            yield Field(f"actions.{k}", leaf.dtype, (num_envs, *self.agent_shape, *leaf.shape))
+        info_bytes = min(4088 + 128 * len(self.shards[0]), 65_528)
+        for slot in (0, 1):
+            yield Field(f"{slot}/totals", np.float64, (workers, 8))
+            yield Field(f"{slot}/step_infos", OPAQUE, (workers,), inline=info_bytes)
+            yield Field(f"{slot}/reset_infos", OPAQUE, (workers,), inline=4088)
+        yield Field("requests", OPAQUE, (workers,), inline=4088)
+        yield Field("replies", OPAQUE, (workers,), inline=4088)
+        yield Field("found", np.uint32, (len(Discovered),))
+        if self.journal_size:
+            for worker, shard in enumerate(self.shards):
+                yield from self._journal_regions(f"journal.{worker}", len(shard))
+
+    def _journal_regions(self, name: str, envs: int) -> Iterator[Field]:
+        # One entry more than is promised, since the step in flight overwrites the oldest.
+        ring = (self.journal_size + 1, envs)
+        yield Field(
+            f"{name}/anchors", OPAQUE, (2 if self.spec.autoreset else 2 * envs,), inline=184
+        )
+        for k, leaf in enumerate(self.spec.action_leaves):
+            shape = (*ring, *self.agent_shape, *leaf.shape)
+            yield Field(f"{name}/actions.{k}", leaf.dtype, shape, inline=56)
+        if self.spec.autoreset:  # a digest of every row would cost as much as the step
+            ring = (ring[0], min(envs, _VECTOR_DIGESTS))
+        for k, leaf in enumerate(self.spec.obs_leaves):
+            if not leaf.opaque:
+                dtype = digest_dtype(leaf, len(self.spec.agents))
+                words = (
+                    leaf.dtype.itemsize
+                    * math.prod((*self.agent_shape, *leaf.shape))
+                    // dtype.itemsize
+                )
+                # A few words are quicker copied than digested, so that waits until they are read.
+                few = words <= 4 and words * ring[1] <= 256
+                yield Field(f"{name}/digests.{k}", dtype, (*ring, words) if few else ring)
+
+
+def _refuse_misfits(spec: Spec, options: Options, mask_width: int) -> None:
+    try:
+        leaves = spec.obs_leaves + spec.action_leaves
+    except ValueError as error:
+        raise Refused(str(error)) from None
+    if options.layout == "minimal_i16":
+        for leaf in spec.obs_leaves:
+            if leaf.dtype.kind == "f":
+                raise Refused(
+                    f"layout='minimal_i16': expected integer observations but received "
+                    f"{leaf.dtype} for {leaf.label('obs')}"
+                )
+    if options.mask_format == "ids" and mask_width > MAX_ID_ACTIONS:
+        raise Refused(
+            f"mask_format='ids': expected at most {MAX_ID_ACTIONS:,} actions but received "
+            f"{mask_width:,}. Use 'bits' or 'dense'."
+        )
+    if spec.agents and any(leaf.opaque for leaf in leaves):
+        raise Refused(f"simultaneous agents need spaces of fixed size but have {spec.summary()}")
+    if not 0 <= spec.seats <= 127:
+        raise Refused(f"num_seats: expected at most 127 but received {spec.seats}")
+    if spec.autoreset and options.autoreset not in (None, spec.autoreset):
+        raise Refused(
+            f"this batched env resets itself: expected autoreset={spec.autoreset!r} but received "
+            f"{options.autoreset!r}"
+        )

@@ -1,0 +1,82 @@
+"""Shared memory segments. One is unlinked as soon as it is made and travels as a descriptor."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import sys
+import weakref
+from multiprocessing import resource_tracker, shared_memory
+from typing import Any
+
+import numpy as np
+
+from envloom.shared import system
+from envloom.shared.errors import StartError
+
+_mmap = ctypes.CFUNCTYPE(
+    ctypes.c_void_p,
+    *(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long),
+    use_errno=True,
+)(("mmap", system.libc))
+_munmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", system.libc))
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def create_segment(size: int) -> int:
+    """Return the descriptor of a new, zeroed segment with all its pages reserved."""
+    try:
+        descriptor = _unlinked_segment(1 if system.LINUX else size)
+    except OSError as error:
+        raise StartError(f"cannot create shared memory in /dev/shm: {error}") from None
+    disk = os.fstatvfs(descriptor)
+    free = disk.f_bavail * disk.f_frsize
+    try:
+        if disk.f_blocks and size > free:
+            raise OSError(errno.ENOSPC, "it has too little room")
+        system.reserve(descriptor, size)
+    except OSError as error:
+        os.close(descriptor)
+        raise StartError(
+            f"this pool needs {size:,} bytes of /dev/shm and {free:,} are free "
+            f"({error.strerror}). In Docker, pass --shm-size={(size >> 20) + 64}m. "
+            f"Or use fewer envs or a smaller journal_size."
+        ) from None
+    return descriptor
+
+
+def _unlinked_segment(size: int) -> int:
+    if sys.version_info >= (3, 13):
+        return _detach(shared_memory.SharedMemory(create=True, size=size, track=False))
+    # The resource tracker is one more process, and has nothing to clean up after an unlink.
+    tracker: Any = resource_tracker
+    saved = tracker.register, tracker.unregister
+    tracker.register = tracker.unregister = lambda *_: None
+    try:
+        return _detach(shared_memory.SharedMemory(create=True, size=size))
+    finally:
+        tracker.register, tracker.unregister = saved
+
+
+def _detach(memory: Any) -> int:
+    memory.unlink()
+    descriptor = os.dup(memory._fd)
+    memory.close()
+    return descriptor
+
+
+def map_segment(descriptor: int) -> np.ndarray:
+    """Map a segment until its last view is gone.
+
+    The ``mmap`` module would hold a descriptor for that long too (before Python 3.13), so that
+    arrays kept from many closed pools would run the learner out of them.
+    """
+    size = os.fstat(descriptor).st_size
+    address = _mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), f"cannot map {size:,} bytes of shared memory")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _munmap, address, size).atexit = False
+    return np.ctypeslib.as_array(memory)

@@ -1,0 +1,1 @@
+"""The cold path: sockets, and what travels on them."""

@@ -1,0 +1,149 @@
+"""Control messages: size-limited msgpack maps on a Unix socket, with descriptors attached."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import os
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+
+from envloom.shared.errors import Refused
+
+PROTOCOL_VERSION = 1
+MAX_REQUEST = 1 << 16  # what a server takes from a client
+MAX_MESSAGE_BYTES = 1 << 30  # what any process takes from the server's own
+_DESCRIPTORS_PER_SEND = 200  # the kernel's limit is 253
+
+Message = dict[str, Any]
+
+
+def pack(value: Any) -> bytes:
+    return msgpack.packb(value, unicode_errors="surrogatepass")
+
+
+def unpack(data: bytes | bytearray) -> Any:
+    return msgpack.unpackb(data, unicode_errors="surrogatepass")
+
+
+class Channel:
+    """One end of a connection. On a non-blocking socket, ``send`` queues what does not fit."""
+
+    def __init__(self, connection: socket.socket, limit: int = MAX_MESSAGE_BYTES) -> None:
+        self.socket = connection
+        self._limit = limit
+        self._inbox = bytearray()
+        self._descriptors: list[int] = []
+        self._outbox: deque[tuple[memoryview, list[int]]] = deque()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    @property
+    def sending(self) -> bool:
+        return bool(self._outbox)
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        """The receiver finds copies of ``descriptors`` under the message's ``"fds"``."""
+        body = pack({**message, "fds": len(descriptors)})
+        frame = memoryview(len(body).to_bytes(4, "big") + body)
+        for start in range(0, len(descriptors), _DESCRIPTORS_PER_SEND):
+            copies = [os.dup(each) for each in descriptors[start : start + _DESCRIPTORS_PER_SEND]]
+            self._outbox.append((frame[:1], copies))
+            frame = frame[1:]
+        self._outbox.append((frame, []))
+        self.flush()
+
+    def flush(self) -> None:
+        """Send what is queued. A dead peer shows in the next ``fill``, not here."""
+        while self._outbox:
+            data, descriptors = self._outbox[0]
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+            try:
+                sent = self.socket.sendmsg(
+                    [data], rights if descriptors else [], socket.MSG_NOSIGNAL
+                )
+            except BlockingIOError:
+                return
+            except OSError:
+                sent = len(data)
+            self._outbox.popleft()
+            _close_all(descriptors)
+            if sent < len(data):
+                self._outbox.appendleft((data[sent:], []))
+
+    def fill(self) -> bool:
+        """Read once; False if nothing was there. Raises EOFError when the peer has gone."""
+        room = 0 if self._limit == MAX_REQUEST else _DESCRIPTORS_PER_SEND
+        try:
+            data, descriptors, flags, _ = socket.recv_fds(self.socket, 1 << 18, room)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            raise EOFError from None
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._descriptors += descriptors
+        if room and flags & socket.MSG_CTRUNC:
+            raise Refused("too many open files for this pool: raise `ulimit -n`")
+        if not data:
+            raise EOFError
+        self._inbox += data
+        return True
+
+    def take(self) -> Message | None:
+        """The next whole message that has been read, if there is one."""
+        if len(self._inbox) < 4:
+            return None
+        size = int.from_bytes(self._inbox[:4], "big")
+        if size > self._limit:
+            raise Refused(
+                f"expected a message of at most {self._limit:,} bytes but received {size:,}"
+            )
+        if len(self._inbox) < 4 + size:
+            return None
+        body = self._inbox[4 : 4 + size]
+        del self._inbox[: 4 + size]
+        try:
+            message = unpack(body)
+        except (ValueError, TypeError, msgpack.UnpackException):
+            message = None
+        if not isinstance(message, dict) or not isinstance(message.get("type"), str):
+            raise Refused("expected a msgpack map with a 'type' but received something else")
+        count = message.get("fds") if isinstance(message.get("fds"), int) else 0
+        message["fds"], self._descriptors = self._descriptors[:count], self._descriptors[count:]
+        return message
+
+    def receive(self, timeout: float | None = None) -> Message:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while (message := self.take()) is None:
+            if deadline is not None and not readable([self.fileno()], deadline - time.monotonic()):
+                raise TimeoutError
+            self.fill()
+        return message
+
+    def close(self) -> None:
+        _close_all(self._descriptors)
+        while self._outbox:
+            _close_all(self._outbox.pop()[1])
+        self.socket.close()
+
+
+def readable(descriptors: Sequence[int], timeout: float | None) -> list[int]:
+    """Wait for input. Unlike ``select``, this works for descriptors past 1,023."""
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return [fd for fd, _ in poller.poll(None if timeout is None else max(timeout, 0) * 1000)]
+
+
+def _close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        with contextlib.suppress(OSError):
+            os.close(descriptors.pop())

@@ -1,0 +1,1 @@
+"""What an env's values look like: spaces, masks and actions."""

@@ -1,0 +1,98 @@
+import warnings
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import envloom
+from tests.support.learner_envs import Generated
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    parts = spaces.Tuple([spaces.Discrete(3), spaces.Text(4)])
+    space = spaces.Dict(image=spaces.Box(0, 255, (2, 2), np.uint8), parts=parts)
+    options = {"columns": {"x": "float32"}, "report_dir": tmp_path_factory.mktemp("reports")}
+    with envloom.make(lambda: Generated(space, spaces.Discrete(2), "mixed"), 4, **options) as pool:
+        yield pool
+
+
+def step(pool):
+    return pool.step(torch.zeros(4, dtype=torch.int64))
+
+
+def test_cpu_tensors_share_the_batchs_memory_and_nesting(pool):
+    pool.reset()
+    batch = step(pool)
+    tensors = batch.torch()
+    for tensor, array in [
+        (tensors.obs["image"], batch.obs["image"]),
+        (tensors.obs["parts"][0], batch.obs["parts"][0]),
+        (tensors.columns["x"], batch.columns["x"]),
+        (tensors.rewards, batch.rewards),
+        (tensors.valid, batch.valid),
+    ]:
+        assert tensor.data_ptr() == array.ctypes.data and tensor.numpy().dtype == array.dtype
+    assert tensors.obs["parts"][1] == batch.obs["parts"][1]
+    assert tensors.masks is None and len(tensors) == 4
+
+
+def test_every_field_converts_and_none_lets_a_worker_be_corrupted(pool):
+    pool.reset()
+    batch = step(pool)
+    tensors = batch.torch("cpu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for name in dir(tensors):
+            if isinstance(array := getattr(batch, name), np.ndarray):
+                assert getattr(tensors, name).numpy().tobytes() == array.tobytes()
+    tensors.episode_return.fill_(-1)
+    assert (batch.episode_return >= 0).all()
+    with pytest.raises(AttributeError, match="no field 'reward'"):
+        _ = tensors.reward
+
+
+def test_tensors_go_stale_with_their_batch(pool):
+    batch = pool.reset()
+    tensors, kept = batch.torch(), batch.copy().torch()
+    image = tensors.obs["image"].clone()
+    step(pool), step(pool)
+    for read in (lambda: tensors.obs, batch.torch):
+        with pytest.raises(envloom.StaleBatch):
+            read()
+    assert torch.equal(kept.obs["image"], image)
+
+
+def test_another_device_gets_every_part(pool):
+    obs = pool.reset().torch("meta").obs
+    assert obs["image"].is_meta and obs["parts"][0].is_meta and obs["image"].shape == (4, 2, 2)
+
+
+@pytest.mark.parametrize("reuse", ["step", "send", "reset"])
+def test_a_slot_is_not_reused_before_its_copies_are_done(pool, reuse):
+    pool.reset()
+    batch = step(pool)
+    view, expected, late_copies = batch.rewards, batch.rewards.tolist(), []
+    batch._fences += (lambda: late_copies.append(view.tolist()),)  # as a copy to a GPU leaves
+    step(pool)
+    assert not late_copies
+    pool.reset() if reuse == "reset" else getattr(pool, reuse)(np.zeros(4, np.int64))
+    assert late_copies == [expected]
+    if reuse == "send":
+        pool.recv()
+
+
+def test_cuda_tensors_keep_their_values_or_cuda_is_refused(pool):
+    batch = pool.reset()
+    if not torch.cuda.is_available():
+        with pytest.raises(ValueError, match="no CUDA device"):
+            batch.torch("cuda")
+        return
+    pairs = []
+    for _ in range(100):
+        pairs.append((batch.torch("cuda").obs["image"], batch.obs["image"].tolist()))
+        batch = step(pool)
+    assert torch.from_numpy(batch.rewards).is_pinned()
+    assert all(tensor.tolist() == expected for tensor, expected in pairs)

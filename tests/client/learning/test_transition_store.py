@@ -1,0 +1,273 @@
+import base64
+import json
+import os
+import struct
+from collections import Counter
+
+import gymnasium
+import numpy as np
+import pytest
+from blake3 import blake3
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+
+import envloom
+from envloom.client.learning.sampling import sample_legal
+from envloom.client.learning.transition_store import TransitionStore
+from envloom.server.envs.leduc import LeducPoker
+from envloom.server.envs.swarm import Swarm
+
+# Written by format version 1. Every later release must still open it: never regenerate it.
+VERSION_1 = base64.b64decode(
+    "RU5WTE9PTVQBAAAAcQIAAHsiY2FwYWNpdHkiOiAyLCAicm93cyI6IDIsICJ0cmVlIjogeyJkaWN0IjogW1sib2JzIiwg"
+    "eyJkaWN0IjogW1siYXQiLCB7ImR0eXBlIjogIjxpOCIsICJzaGFwZSI6IFsxXX1dLCBbImNsb2NrIiwgeyJ0dXBsZSI6"
+    "IFt7ImR0eXBlIjogIjxpOCIsICJzaGFwZSI6IFtdfV19XV19XSwgWyJhY3RvciIsIHsiZHR5cGUiOiAifGkxIiwgInNo"
+    "YXBlIjogW119XSwgWyJhY3Rpb25zIiwgeyJkaWN0IjogW1sic3RyaWRlIiwgeyJkdHlwZSI6ICI8aTgiLCAic2hhcGUi"
+    "OiBbXX1dXX1dLCBbInJld2FyZHMiLCB7ImR0eXBlIjogIjxmNCIsICJzaGFwZSI6IFtdfV0sIFsidGVybWluYXRlZCIs"
+    "IHsiZHR5cGUiOiAifGIxIiwgInNoYXBlIjogW119XSwgWyJ0cnVuY2F0ZWQiLCB7ImR0eXBlIjogInxiMSIsICJzaGFw"
+    "ZSI6IFtdfV0sIFsibmV4dF9vYnMiLCB7ImRpY3QiOiBbWyJhdCIsIHsiZHR5cGUiOiAiPGk4IiwgInNoYXBlIjogWzFd"
+    "fV0sIFsiY2xvY2siLCB7InR1cGxlIjogW3siZHR5cGUiOiAiPGk4IiwgInNoYXBlIjogW119XX1dXX1dLCBbIm5leHRf"
+    "YWN0b3IiLCB7ImR0eXBlIjogInxpMSIsICJzaGFwZSI6IFtdfV0sIFsibmV4dF9tYXNrcyIsIHsiZHR5cGUiOiAifGIx"
+    "IiwgInNoYXBlIjogWzNdfV1dfX0MAAAAAAAAAA0AAAAAAAAAAQAAAAAAAAACAAAAAAAAAAAAAQAAAAAAAAACAAAAAAAA"
+    "AAAAgD8AAABAAAEAAA0AAAAAAAAADwAAAAAAAAACAAAAAAAAAAMAAAAAAAAAAAABAAEAAQGPX1Ummxi8UCgQtjZjebzj"
+    "bhheX6f0kGIE/5SchdFlYA=="
+)
+
+
+class Walk(gymnasium.Env):
+    """Each observation follows from the last and the action, so a wrong pairing shows."""
+
+    observation_space = Dict(at=Box(0, 10**6, (1,), np.int64), clock=Tuple([Discrete(9)]))
+    action_space = Dict(stride=Discrete(3, start=1))
+
+    def __init__(self, fail_at=None):
+        self.fail_at = fail_at
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.clock = int(self.np_random.integers(10**5)), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.at += int(action["stride"])
+        self.clock += 1
+        if self.clock == self.fail_at:
+            raise RuntimeError("fell over")
+        return self.observe(), float(action["stride"]), self.at % 5 == 0, self.clock == 4, {}
+
+    def observe(self):
+        return {"at": np.array([self.at]), "clock": (self.clock,)}
+
+    def action_masks(self):
+        return np.arange(3) != self.at % 3
+
+
+def assert_true_successors(store):
+    rows = store.export()
+    at, next_at = rows.obs["at"][:, 0], rows.next_obs["at"][:, 0]
+    np.testing.assert_equal(next_at, at + rows.actions["stride"])
+    np.testing.assert_equal(rows.next_obs["clock"][0], rows.obs["clock"][0] + 1)
+    np.testing.assert_equal(rows.rewards, rows.actions["stride"])
+    np.testing.assert_equal(rows.terminated, next_at % 5 == 0)
+    np.testing.assert_equal(rows.truncated, rows.next_obs["clock"][0] == 4)
+    np.testing.assert_equal(rows.next_masks, np.arange(3) != next_at[:, None] % 3)
+
+
+def play(pool, store, steps, batch=None):
+    """Step with random actions, and return the number of valid rows."""
+    if batch is None:
+        batch = pool.reset()
+    store.add(batch)
+    valid = 0
+    for step in range(steps):
+        actions = sample_legal(batch, rng=step)
+        batch = pool.step(actions)
+        store.add(batch, actions)
+        valid += int(batch.valid.sum())
+    return valid
+
+
+def walks(**options):
+    return envloom.make(Walk, 4, num_workers=2, seed=0, **options)
+
+
+@pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
+@pytest.mark.parametrize("mask_format", ["dense", "bits", "ids"])
+def test_each_observation_is_paired_with_its_true_successor(autoreset, mask_format):
+    store = TransitionStore(1000)
+    with walks(autoreset=autoreset, mask_format=mask_format) as pool:
+        assert play(pool, store, 20) == len(store)
+    assert store.export().terminated.any() and store.export().truncated.any()
+    assert_true_successors(store)
+
+
+def test_faulted_steps_are_left_out():
+    store = TransitionStore(1000)
+    with walks(env_kwargs={"fail_at": 3}, fault_budget=None) as pool:
+        assert play(pool, store, 12) == len(store) < 4 * 12
+    assert_true_successors(store)
+
+
+@pytest.mark.parametrize("autoreset", ["same_step", "disabled"])
+def test_a_partial_reset_adds_nothing_and_loses_nothing(autoreset):
+    store, actions = TransitionStore(1000), {"stride": [1, 2, 3, 1]}
+    with walks(autoreset=autoreset) as pool:
+        store.add(pool.reset())
+        for step in range(12):
+            batch = pool.step(actions)
+            store.add(batch, actions)
+            ended = np.flatnonzero(batch.terminated | batch.truncated).tolist()
+            store.add(pool.reset(env_ids=sorted({step % 4, *ended})))
+    assert len(store) == 4 * 12
+    assert_true_successors(store)
+
+
+def test_ready_first_rows_find_their_own_actions():
+    store, valid = TransitionStore(1000), 0
+    with walks(batch_size=2) as pool:
+        batch = pool.reset()
+        store.add(batch)
+        for step in range(30):
+            actions = sample_legal(batch, rng=step)
+            store.record_actions(batch, actions)
+            pool.send(actions, batch.env_id)
+            batch = pool.recv()
+            store.add(batch)
+            valid += int(batch.valid.sum())
+    assert len(store) == valid >= 30
+    assert_true_successors(store)
+
+
+def test_agents_are_followed_from_birth_to_death():
+    store, expected, env = TransitionStore(1000), Counter(), Swarm()
+    obs, _ = env.reset(seed=0)
+    with envloom.make(Swarm, 1, seed=0) as pool:
+        batch = pool.reset()
+        store.add(batch)
+        while env.agents:
+            drawn = sample_legal(batch, rng=len(store))
+            rows = np.flatnonzero(batch.needs_action).tolist()
+            actions = {(0, row): {key: drawn[key][row] for key in drawn} for row in rows}
+            batch = pool.step(actions)
+            store.add(batch, actions)
+            acted = {env.possible_agents[row]: actions[0, row] for row in rows}
+            following, _, died, _, _ = env.step(acted)
+            expected.update((obs[a].tobytes(), following[a].tobytes(), died[a]) for a in acted)
+            obs = following
+    kept = store.export()
+    triples = zip(kept.obs, kept.next_obs, kept.terminated, strict=True)
+    assert Counter((a.tobytes(), b.tobytes(), bool(end)) for a, b, end in triples) == expected
+
+
+def test_a_game_records_who_acted_and_who_is_next():
+    store = TransitionStore(1000)
+    with envloom.make(LeducPoker, 2, num_workers=1, seed=0) as pool:
+        play(pool, store, 20)
+    rows = store.export()
+    np.testing.assert_equal(rows.actor, rows.obs[:, 6])
+    np.testing.assert_equal(rows.next_actor, np.where(rows.terminated, -1, rows.next_obs[:, 6]))
+
+
+def test_a_refused_batch_changes_nothing():
+    store, actions = TransitionStore(1000), {"stride": [1, 2, 3, 1]}
+    with walks() as pool, envloom.make("CartPole-v1", 4, num_workers=1) as other:
+        batch = pool.reset()
+        with pytest.raises(ValueError, match="a batch that has been added"):
+            store.record_actions(batch, actions)
+        store.add(batch)
+        batch = pool.step(actions)
+        for wrong in (batch,), (batch, {"stride": [1]}), (other.reset(),):
+            with pytest.raises(ValueError, match=r"expected .* but received"):
+                store.add(*wrong)
+        store.add(batch, actions)
+    assert len(store) == 4
+    assert_true_successors(store)
+
+
+@pytest.mark.parametrize("capacity", [3, 10, 1000])
+def test_the_latest_transitions_survive_a_save_and_more_can_follow(tmp_path, capacity):
+    store, everything = TransitionStore(capacity), TransitionStore(1000)
+    for each in store, everything:
+        with walks() as pool:
+            play(pool, each, 7)
+    store.save(tmp_path / "store")
+    loaded = TransitionStore.load(tmp_path / "store")
+    assert loaded.capacity == capacity
+    np.testing.assert_equal(vars(loaded.export()), vars(store.export()))
+    np.testing.assert_equal(loaded.export().obs["at"], everything.export().obs["at"][-capacity:])
+    with walks() as pool:
+        play(pool, loaded, 1)
+    assert len(loaded) == min(capacity, 32)
+    assert_true_successors(loaded)
+
+
+class TestSavedFiles:
+    @pytest.fixture
+    def path(self, tmp_path):
+        (tmp_path / "store").write_bytes(VERSION_1)
+        return tmp_path / "store"
+
+    def test_version_1_still_opens(self, path):
+        store = TransitionStore.load(path)
+        assert (store.capacity, store.export().obs["at"].tolist()) == (2, [[12], [13]])
+        assert_true_successors(store)
+
+    def test_samples_cover_the_store_and_follow_the_seed(self, path):
+        store = TransitionStore.load(path)
+        assert set(store.sample(50, rng=0).obs["at"][:, 0]) == {12, 13}
+        np.testing.assert_equal(vars(store.sample(9, rng=1)), vars(store.sample(9, rng=1)))
+        for size in -1, 2**40, 1.0:
+            with pytest.raises((ValueError, TypeError), match=r"expected .* size"):
+                store.sample(size)
+
+    def test_an_empty_store_saves_but_has_no_samples(self, path):
+        TransitionStore(5).save(path)
+        store = TransitionStore.load(path)
+        assert (len(store), store.capacity) == (0, 5)
+        with pytest.raises(ValueError, match="the store is empty"):
+            store.sample(1)
+
+    def test_every_cut_is_noticed(self, path):
+        for size in reversed(range(len(VERSION_1))):
+            os.truncate(path, size)
+            with pytest.raises(ValueError, match="cut-off or damaged"):
+                TransitionStore.load(path)
+
+    @pytest.mark.parametrize(
+        ("contents", "message"),
+        [
+            (b"PK\x03\x04 a zip archive", "another format"),
+            (VERSION_1[:8] + b"\x02" + VERSION_1[9:], "received 2: upgrade envloom"),
+            (VERSION_1[:-40] + b"\xee" + VERSION_1[-39:], "cut-off or damaged"),
+        ],
+        ids=["foreign", "newer", "damaged"],
+    )
+    def test_other_files_are_named_for_what_they_are(self, path, contents, message):
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match=message):
+            TransitionStore.load(path)
+
+    @pytest.mark.parametrize(
+        "header",
+        [
+            [],
+            {"capacity": 1, "rows": 2, "tree": {"dict": []}},
+            {"capacity": 1, "rows": 1, "tree": {"dict": []}},
+            {"capacity": 1, "rows": 1, "tree": {"dtype": "|O", "shape": []}},
+            {"capacity": 1, "rows": 1, "tree": {"dtype": "<f8", "shape": [10**15]}},
+        ],
+    )
+    def test_a_good_checksum_does_not_excuse_a_bad_header(self, path, header):
+        encoded = json.dumps(header).encode()
+        signed = b"ENVLOOMT" + struct.pack("<II", 1, len(encoded)) + encoded
+        path.write_bytes(signed + blake3(signed).digest())
+        with pytest.raises(ValueError, match="malformed header"):
+            TransitionStore.load(path)
+
+    def test_a_failed_save_leaves_the_old_file_and_nothing_else(self, path, monkeypatch):
+        def full_disk(descriptor):
+            raise OSError("No space left on device")
+
+        monkeypatch.setattr(os, "fsync", full_disk)
+        with pytest.raises(OSError, match="No space"):
+            TransitionStore(5).save(path)
+        assert [file.read_bytes() for file in path.parent.iterdir()] == [VERSION_1]
