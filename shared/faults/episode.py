@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import pickle
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,15 +32,54 @@ class RecordedCall(NamedTuple):
         return Call(self.kind, self.name, self.payload)
 
 
+class Anchor(NamedTuple):
+    """All that a reset depends on."""
+
+    seed: int | None
+    options: bytes | None  # pickled
+    generator: Any = None  # before an unseeded reset: the env's RNG, or its state
+    snapshot: Any = None  # the env's own
+
+    def pack(self) -> bytes:
+        """A pickle of a plain tuple: reports store it, so it names nothing of envloom."""
+        return pickle.dumps(tuple(self), 5)
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Anchor:
+        return cls(*pickle.loads(packed))
+
+
+class Reset(NamedTuple):
+    anchor: bytes  # packed
+
+
+class Step(NamedTuple):
+    number: int  # of the steps before it
+    action: Any
+
+
 @dataclass(frozen=True)
 class Episode:
     """An episode so far. Every array has one entry per step."""
 
-    anchor: bytes  # pickled (seed or None, pickled reset options or None, RNG state, snapshot)
+    anchor: bytes  # a packed ``Anchor``; of a batched shard, its pickled history
     steps: int
     actions: list[Any]  # per leaf: an array, or a list of pickles
     digests: list[np.ndarray]  # per array leaf, of the observation that the action answered
-    notes: list[RecordedCall] = field(default_factory=list)
+    calls: list[RecordedCall] = field(default_factory=list)
+
+    def script(
+        self, action_space: Space, episode_index: int
+    ) -> Iterator[RecordedCall | Reset | Step]:
+        """What to do to a new env, in order. Calls made after the last step come last."""
+        yield from (call for call in self.calls if call.episode < episode_index)
+        yield Reset(self.anchor)
+        within = deque(call for call in self.calls if call.episode >= episode_index)
+        for number in range(self.steps):
+            while within and within[0].step <= number:
+                yield within.popleft()
+            yield Step(number, self.action(action_space, number))
+        yield from within
 
     def action(self, space: Space, step: int) -> Any:
         return assemble(
@@ -53,7 +94,7 @@ class Episode:
 def digest_weights(words: int, dtype: np.dtype) -> np.ndarray:
     """An observation's digest is the wrapping dot product of its words with these.
 
-    They are odd, so that a change to any one word shows, and they repeat, so that a large frame
+    They are odd, so that a change to any one word shows, and they repeat, so that a large image
     can be summed first. Reports store digests: keep this fixed.
     """
     mixed = (

@@ -73,7 +73,8 @@ def write_report(report: Report, path: Path) -> None:
         "versions": report.versions,
         "options": report.options,
         "recipe": report.recipe.plain(),
-        "episode": report.episode and vars(report.episode),
+        "episode": report.episode
+        and {key.replace("calls", "notes"): x for key, x in vars(report.episode).items()},
     }
     text = json.dumps(document, default=_encode, indent=1) + "\n"
     if len(text) > MAX_REPORT:

@@ -66,7 +66,7 @@ def is_of_a_shard(report: Report) -> bool:
 
 def split_notes(report: Report) -> tuple[list[RecordedCall], list[RecordedCall]]:
     """The notes from before the episode's reset, and those from within the episode."""
-    notes, index = episode_of(report).notes, report.panic.episode_index
+    notes, index = episode_of(report).calls, report.panic.episode_index
     return [x for x in notes if x.episode < index], [x for x in notes if x.episode >= index]
 
 

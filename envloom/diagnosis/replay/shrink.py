@@ -99,7 +99,7 @@ def _steps_taken(take: Playback | None) -> int | None:
 
 
 def _only(episode: Episode, kept: list[int]) -> Episode:
-    """The episode with only these steps. A note stays in front of the steps that followed it."""
+    """The episode with only these steps. A call stays in front of the steps that followed it."""
     actions = [[x[k] for k in kept] if isinstance(x, list) else x[kept] for x in episode.actions]
-    notes = [note._replace(step=bisect.bisect_left(kept, note.step)) for note in episode.notes]
-    return Episode(episode.anchor, len(kept), actions, [], notes)
+    calls = [call._replace(step=bisect.bisect_left(kept, call.step)) for call in episode.calls]
+    return Episode(episode.anchor, len(kept), actions, [], calls)

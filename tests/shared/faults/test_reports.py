@@ -45,7 +45,7 @@ def test_a_version_1_report_opens():
     assert (panic.code, panic.env_id, panic.episode_index) == (Status.PANIC, 1, 2)
     assert (panic.decision_id, panic.last_action, panic.report_path) == (9, 2, SAMPLE)
     assert report.episode.actions[0].tolist() == [0, 1, 2, 0, 1, 1, 0, 2, 1, 2]
-    assert [(x.episode, x.step, x.kind) for x in report.episode.notes] == [
+    assert [(x.episode, x.step, x.kind) for x in report.episode.calls] == [
         (0, 3, "set"),
         (2, 6, "call"),
     ]
