@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import importlib
 import pickle
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, NoReturn, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from envloom.client.core.frames import Frame
 from envloom.shared.errors import StaleBatch
 from envloom.shared.events import Event, seen_by
-from envloom.shared.memory.info_codec import decode_infos
-from envloom.shared.memory.layout import Discovered, Phase
-from envloom.shared.spaces.leaves import assemble
+from envloom.shared.memory.layout import Discovered
 from envloom.shared.spaces.masks import pack_ids
-from envloom.shared.spaces.spec import Spec
+
+if TYPE_CHECKING:
+    from envloom.client.adapters.torch_batch import Tensors
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+# A field that a pool may lack. `| None` would make users check what their own options decide.
+IfAny: TypeAlias = NDArray[_Scalar] | Any
 
 
 class _Stale:
@@ -27,13 +33,13 @@ class _Stale:
         )
 
 
-STALE: Any = _Stale()
+STALE = cast(Frame, _Stale())
 
 
 def _field(name: str, text: str) -> Any:
     if hasattr(Frame, name):
         return property(attrgetter(f"_frame.{name}"), doc=text)
-    return property(lambda batch: batch._frame.per_row(name), doc=text)
+    return property(lambda self: self._frame.per_row(name), doc=text)
 
 
 class Batch:
@@ -47,76 +53,74 @@ class Batch:
     the next decision. ``rewards``, the flags and the episode's totals describe the step just taken.
     """
 
-    __slots__ = ("_decoded", "_fences", "_frame")
+    __slots__ = ("_frame",)
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
-        self._decoded: dict[str, Any] = {}
-        self._fences: tuple[Callable[[], None], ...] = ()  # copies to a GPU that read the slot
 
-    rewards: np.ndarray = _field("rewards", "float32: the reward of the seat that acted.")
-    terminated: np.ndarray = _field("terminated", "bool: the episode reached a terminal state.")
-    truncated: np.ndarray = _field("truncated", "bool: the episode was cut short, or faulted.")
-    valid: np.ndarray = _field("valid", "bool: the row is a real transition to learn from.")
-    engine_status: np.ndarray = _field("engine_status", "uint8: a :class:`Status` code.")
-    actor: np.ndarray = _field("actor", "int8: the seat to act, -1 for none.")
-    last_actor: np.ndarray = _field("last_actor", "int8: the seat that acted, -1 for none.")
-    decision_kind: np.ndarray = _field("decision_kind", "int8: the env's own code, -1 for none.")
-    decision_id: np.ndarray = _field("decision_id", "uint32: steps into the episode, by default.")
-    spec_hash: np.ndarray = _field("spec_hash", "uint64: the pool's ``spec_hash``.")
-    env_id: np.ndarray = _field("env_id", "uint32: which env the row belongs to.")
-    episode_index: np.ndarray = _field("episode_index", "uint32: the env's episodes before this.")
-    episode_seed: np.ndarray = _field("episode_seed", "uint64: of the env's last seeded reset.")
-    episode_return: np.ndarray = _field("episode_return", "float64: of the step's episode so far.")
-    episode_length: np.ndarray = _field("episode_length", "uint32: of the step's episode so far.")
-    final_actor: Any = _field("final_actor", "int8: ``actor`` where an episode ended.")
-    seat_rewards: Any = _field("seat_rewards", "float32 ``[n, seats]``: every seat's reward.")
-    agent_id: Any = _field("agent_id", "uint32: the row's index into ``pool.agents``.")
-    needs_action: Any = _field("needs_action", "bool: the row's agent is alive and must act.")
-    state_fingerprint: Any = _field("state_fingerprint", "uint64, on every Nth step, else 0.")
-    events_fingerprint: Any = _field("events_fingerprint", "uint64, on every Nth step, else 0.")
-    mask_fingerprint: Any = _field("mask_fingerprint", "uint64, on every Nth step, else 0.")
-    event_counts: Any = _field("event_counts", "uint16: how many of ``event_codes`` are set.")
-    event_codes: Any = _field("event_codes", "uint32 ``[n, event_capacity]``, oldest first.")
+    rewards: NDArray[np.float32] = _field("rewards", "The reward of the seat that acted.")
+    terminated: NDArray[np.bool_] = _field("terminated", "The episode reached a terminal state.")
+    truncated: NDArray[np.bool_] = _field("truncated", "The episode was cut short, or faulted.")
+    valid: NDArray[np.bool_] = _field("valid", "The row is a real transition to learn from.")
+    engine_status: NDArray[np.uint8] = _field("engine_status", "A :class:`Status` code.")
+    actor: NDArray[np.int8] = _field("actor", "The seat to act, -1 for none.")
+    last_actor: NDArray[np.int8] = _field("last_actor", "The seat that acted, -1 for none.")
+    decision_kind: NDArray[np.int8] = _field("decision_kind", "The env's own code, -1 for none.")
+    decision_id: NDArray[np.uint32] = _field("decision_id", "Steps into the episode, by default.")
+    spec_hash: NDArray[np.uint64] = _field("spec_hash", "The pool's ``spec_hash``.")
+    env_id: NDArray[np.uint32] = _field("env_id", "Which env the row belongs to.")
+    episode_index: NDArray[np.uint32] = _field("episode_index", "The env's episodes before this.")
+    episode_seed: NDArray[np.uint64] = _field("episode_seed", "Of the env's last seeded reset.")
+    episode_return: NDArray[np.float64] = _field("episode_return", "Of the step's episode so far.")
+    episode_length: NDArray[np.uint32] = _field("episode_length", "Of the step's episode so far.")
+    final_actor: IfAny[np.int8] = _field("final_actor", "``actor`` where an episode ended.")
+    seat_rewards: IfAny[np.float32] = _field("seat_rewards", "``[n, seats]``: every seat's reward.")
+    agent_id: IfAny[np.uint32] = _field("agent_id", "The row's index into ``pool.agents``.")
+    needs_action: IfAny[np.bool_] = _field("needs_action", "The row's agent is alive and must act.")
+    state_fingerprint: IfAny[np.uint64] = _field("state_fingerprint", "Every Nth step, or 0.")
+    events_fingerprint: IfAny[np.uint64] = _field("events_fingerprint", "Every Nth step, or 0.")
+    mask_fingerprint: IfAny[np.uint64] = _field("mask_fingerprint", "Every Nth step, or 0.")
+    event_counts: IfAny[np.uint16] = _field("event_counts", "How many of ``event_codes`` are set.")
+    event_codes: IfAny[np.uint32] = _field("event_codes", "``[n, event_capacity]``, oldest first.")
 
     @property
     def obs(self) -> Any:
         """Observations: arrays, nested as the space is. Text and the like come as tuples."""
         frame = self._frame
-        return frame.first_obs if frame.layout.plain_obs else self._observations("")
+        return frame.first_obs if frame.layout.plain_obs else frame.observations()
 
     @property
     def final_obs(self) -> Any:
         """Under ``same_step``, the last observation where an episode ended; other rows are junk."""
-        return self._observations("final_") if self._frame.layout.same_step else None
+        return self._frame.observations(final=True) if self._frame.layout.same_step else None
 
     @property
-    def masks(self) -> Any:
+    def masks(self) -> IfAny[np.bool_]:
         """bool ``[n, actions]``: the legal actions, under ``mask_format="dense"``."""
-        return self._dense_masks() if self._mask_format == "dense" else None
+        return self._frame.per_row("masks") if self._frame.mask_format == "dense" else None
 
     @property
-    def mask_bits(self) -> Any:
+    def mask_bits(self) -> IfAny[np.uint64]:
         """uint64 ``[n, words]``, under ``mask_format="bits"``: word k, bit j is action 64k + j."""
-        return self._frame.per_row("mask_bits") if self._mask_format == "bits" else None
+        return self._frame.per_row("mask_bits") if self._frame.mask_format == "bits" else None
 
     @property
-    def legal_ids(self) -> Any:
+    def legal_ids(self) -> IfAny[np.uint16]:
         """uint16, under ``mask_format="ids"``: every row's legal actions, one after another."""
         return self._packed_ids()[0]
 
     @property
-    def legal_offsets(self) -> Any:
+    def legal_offsets(self) -> IfAny[np.uint32]:
         """uint32 ``[n + 1]``: row i has ``legal_ids[legal_offsets[i]:legal_offsets[i + 1]]``."""
         return self._packed_ids()[1]
 
     @property
-    def final_masks(self) -> Any:
+    def final_masks(self) -> IfAny[np.bool_]:
         """bool ``[n, actions]`` in every format: the mask that goes with ``final_obs``."""
-        return self._frame.per_row("final_masks") if self._mask_format else None
+        return self._frame.per_row("final_masks") if self._frame.mask_format else None
 
     @property
-    def reward_components(self) -> Any:
+    def reward_components(self) -> IfAny[np.float32]:
         """float32 ``[n, k]``, in the debug layout: the env's ``info["reward_components"]``."""
         parts = self._frame.per_row("reward_components")
         return (
@@ -135,13 +139,13 @@ class Batch:
         return _Infos(self, final=False)
 
     @property
-    def final_infos(self) -> Any:
+    def final_infos(self) -> Sequence[dict[Any, Any]] | Any:
         """The info that goes with ``final_obs``; empty for the other rows."""
         return _Infos(self, final=True) if self._frame.layout.same_step else None
 
     def events(self, row: int) -> list[Event]:
         """The row's events since the batch before, as the seat to act may see them."""
-        env, agent = self._locate(row)
+        env, agent = self._frame.locate(row)
         frame = self._frame
         capacity = frame.layout.options.event_capacity
         data = frame.per_env("events")[env] if capacity else b""
@@ -154,91 +158,39 @@ class Batch:
         """A batch that owns its data, never goes stale and can be pickled."""
         return Batch(self._frame.copy())
 
-    def torch(self, device: Any = "cpu") -> Any:
+    def torch(self, device: Any = "cpu") -> Tensors:
         """The same fields as torch tensors. On the CPU they share the batch's memory."""
-        from envloom.client.adapters.torch_batch import tensors_of
-
-        return tensors_of(self, device)
+        return importlib.import_module("envloom.client.adapters.torch_batch").Tensors(self, device)
 
     def __len__(self) -> int:
-        return self._frame.size * (len(self._spec.agents) or 1)
+        return self._frame.num_rows
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Batch], tuple[Frame]]:
         return Batch, (self._frame.copy(),)
 
     def __repr__(self) -> str:
         return "<stale Batch>" if self._frame is STALE else f"<Batch of {len(self)} rows>"
 
-    @property
-    def _spec(self) -> Spec:
-        return self._frame.layout.spec
-
-    @property
-    def _mask_format(self) -> str | None:
-        options = self._frame.layout.options
-        shown = self._frame.found[Discovered.MASKS] and options.layout != "minimal_nomask"
-        return options.mask_format if shown else None
-
-    def _expire(self) -> None:
-        for wait in self._fences:
-            wait()
-        self._frame = STALE
-
-    def _dense_masks(self) -> Any:
-        return self._frame.per_row("masks") if self._mask_format else None
-
-    def _packed_ids(self) -> tuple[Any, Any]:
-        if self._mask_format != "ids":
+    def _packed_ids(self) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
+        frame = self._frame
+        if frame.mask_format != "ids":
             return None, None
-        if "ids" not in self._decoded:
-            self._decoded["ids"] = pack_ids(self._dense_masks())
-        return self._decoded["ids"]
+        if "ids" not in frame.decoded:
+            frame.decoded["ids"] = pack_ids(frame.per_row("masks"))
+        return frame.decoded["ids"]
 
-    def _observations(self, prefix: str) -> Any:
-        frame = self._frame
-        columns = []
-        for k, leaf in enumerate(frame.layout.spec.obs_leaves):
-            narrow = frame.per_row(f"{prefix}obs_i16.{k}")
-            name = f"{prefix}obs.{k}"
-            if leaf.opaque:
-                columns.append(self._unpickled(name, final=bool(prefix)))
-            else:
-                columns.append(frame.per_row(name) if narrow is None else narrow)
-        return assemble(frame.layout.spec.observation_space, columns)
 
-    def _unpickled(self, name: str, *, final: bool) -> tuple[Any, ...]:
-        if name not in self._decoded:
-            wanted = self.terminated | self.truncated | (not final)
-            pairs = zip(self._frame.per_env(name), wanted, strict=True)
-            self._decoded[name] = tuple(pickle.loads(x) if x and ok else None for x, ok in pairs)
-        return self._decoded[name]
+# The way in for envloom's own adapters and tools. Keep the batch, which goes stale, not its frame.
+frame_of: Callable[[Batch], Frame] = attrgetter("_frame")
 
-    def _locate(self, row: int) -> tuple[int, int | None]:
-        """A row's env within the batch, and its agent."""
-        try:
-            row = range(len(self))[row]
-        except IndexError:
-            raise IndexError(f"expected a row below {len(self)} but received {row}") from None
-        agents = len(self._spec.agents)
-        return divmod(row, agents) if agents else (row, None)
 
-    def _env_infos(self, kind: str) -> dict[int, dict[Any, Any]]:
-        frame = self._frame
-        if kind not in self._decoded:
-            self._decoded[kind] = {
-                start + i: info
-                for start, data in frame.info_blobs(kind)
-                for i, info in decode_infos(data).items()
-            }
-        return self._decoded[kind]
-
-    def _info(self, row: int, *, final: bool) -> dict[Any, Any]:
-        env, agent = self._locate(row)
-        if final and not (self.terminated[row] or self.truncated[row]):
-            return {}
-        was_reset = not final and self._frame.per_env("phase")[env] == Phase.FRESH
-        info = self._env_infos("reset_infos" if was_reset else "step_infos").get(env, {})
-        return info if agent is None else info.get(agent, {})
+def expire(batch: Batch) -> None:
+    """Make a batch stale, before its slot is written again."""
+    frame = frame_of(batch)
+    if frame is not STALE:
+        if frame.decoded or frame.fences:
+            frame.release()
+        batch._frame = STALE
 
 
 class _Infos(Sequence[dict[Any, Any]]):
@@ -252,10 +204,10 @@ class _Infos(Sequence[dict[Any, Any]]):
     def __getitem__(self, row: int) -> dict[Any, Any]: ...
     @overload
     def __getitem__(self, row: slice) -> list[dict[Any, Any]]: ...
-    def __getitem__(self, row: int | slice) -> Any:
+    def __getitem__(self, row: int | slice) -> dict[Any, Any] | list[dict[Any, Any]]:
         if isinstance(row, slice):
             return [self[each] for each in self._rows[row]]
-        return self._batch._info(row, final=self._final)
+        return frame_of(self._batch).info(row, final=self._final)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from envloom.client.batch import Batch
+from envloom.client.batch import Batch, frame_of
 from envloom.client.make import describe_launch, open_private
-from envloom.client.pool import Pool
+from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import EnvPanic
 from envloom.shared.faults.status import Status
-from envloom.shared.spaces.leaves import assemble
 
 FAULT_KEY = "envloom_fault"
 
@@ -26,20 +25,26 @@ def open_for_adapter(
     return open_private(dataclasses.replace(launch, same_bounds=same_bounds))
 
 
+def refuse_options(given: object) -> None:
+    if given:
+        raise TypeError(f"an open pool has its options already, but received {given!r:.80}")
+
+
 def refuse_misfits(pool: Pool, library: str) -> None:
     """Both libraries take every row of every step for one env's transition."""
-    pool._check_open()
+    core = core_of(pool)
+    core.check_open()
     if pool.agents:
         raise ValueError(
             f"{library} has a row per env: expected one agent at a time but received "
             f"{len(pool.agents)} simultaneous agents. Step this pool directly."
         )
-    if not pool._scheduler.synchronous:
+    if not core.scheduler.synchronous:
         raise ValueError(
             f"{library} steps all envs together: expected batch_size={pool.num_envs} but received "
-            f"{pool._scheduler.batch_size}. Use the pool's send and recv for ready-first stepping."
+            f"{core.scheduler.batch_size}. Use the pool's send and recv for ready-first stepping."
         )
-    if pool._layout.options.on_fault == "retire":
+    if core.layout.options.on_fault == "retire":
         raise ValueError(
             f"{library} cannot leave a row out: expected on_fault='restart' or 'raise' but "
             "received 'retire'"
@@ -59,24 +64,16 @@ def raising_env_errors(command: Callable[..., Batch], *args: Any) -> Batch:
 
 def observations(batch: Batch, *, copy: bool, final: bool = False) -> Any:
     """In the space's own dtypes, even where the layout narrows them."""
-    frame = batch._frame
-    prefix = "final_" if final else ""
+    frame = frame_of(batch)
     if frame.layout.plain_obs:
-        whole = frame.per_row(f"{prefix}obs.0")
+        whole = frame.per_row("final_obs.0" if final else "obs.0")
         return whole.copy() if copy else whole
-    spec, columns = frame.layout.spec, []
-    for k, leaf in enumerate(spec.obs_leaves):
-        name = f"{prefix}obs.{k}"
-        if leaf.opaque:
-            columns.append(batch._unpickled(name, final=final))
-        else:
-            columns.append(frame.per_row(name).copy() if copy else frame.per_row(name))
-    return assemble(spec.observation_space, columns)
+    return frame.observations(final=final, narrow=False, copy=copy)
 
 
 def single_observations(batch: Batch, rows: Iterable[int], *, final: bool) -> list[Any]:
     """A copy of each of these rows, shaped as one env returns it."""
-    space = batch._spec.observation_space
+    space = frame_of(batch).layout.spec.observation_space
     batched = observations(batch, copy=False, final=final)
     if isinstance(space, spaces.Box) and space.shape:
         return [batched[row].copy() for row in rows]
@@ -99,7 +96,8 @@ def fault_infos(pool: Pool, batch: Batch) -> dict[int, dict[str, Any]]:
     if not np.count_nonzero(codes):
         return {}
     panics = {
-        (panic.env_id, panic.code): panic for panic in reversed(pool._scheduler.faults.latest)
+        (panic.env_id, panic.code): panic
+        for panic in reversed(core_of(pool).scheduler.faults.latest)
     }
     faults = {}
     for row in np.flatnonzero(codes).tolist():

@@ -27,8 +27,8 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from envloom.client.adapters import common
 from envloom.client.adapters.gymnasium_infos import VectorInfos, vector_infos
-from envloom.client.batch import Batch
-from envloom.client.pool import Pool
+from envloom.client.batch import Batch, frame_of
+from envloom.client.pool import Pool, core_of
 from envloom.shared import system
 from envloom.shared.errors import SpecMismatch
 from envloom.shared.memory.control import Call
@@ -71,7 +71,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env]],
+        env_fns: Sequence[Callable[[], gymnasium.Env]] | Pool,
         shared_memory: bool = True,
         copy: bool = True,
         context: str | None = None,
@@ -88,6 +88,10 @@ class VectorEnv(gymnasium.vector.VectorEnv):
                 "workers; put that logic in a wrapper."
             )
         _check_observation_mode(observation_mode)
+        if isinstance(env_fns, Pool):  # from `as_gymnasium`
+            common.refuse_options(options or autoreset_mode or max_concurrency)
+            self._attach(env_fns, copy, observation_mode, private=False)
+            return
         if autoreset_mode is not None:
             if "autoreset" in options:
                 raise TypeError("expected autoreset_mode or autoreset but received both")
@@ -118,7 +122,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def _attach(self, pool: Pool, copy: bool, observation_mode: Any, *, private: bool) -> None:
         common.refuse_misfits(pool, "A Gymnasium vector env")
-        layout = pool._layout
+        self._core = core_of(pool)
+        layout = self._core.layout
         self.pool, self.copy, self._private = pool, copy, private
         self._pending: _Pending | None = None
         self.num_envs = pool.num_envs
@@ -216,7 +221,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
                 f"values: expected {self.num_envs}, one per env, but received {len(values)}"
             )
         else:
-            self.pool._call({i: Call("set", name, dumps_by_value(x)) for i, x in enumerate(values)})
+            self._core.call({i: Call("set", name, dumps_by_value(x)) for i, x in enumerate(values)})
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
@@ -260,7 +265,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def _require_steppable(self, method: str) -> None:
         self._require_idle(method)
-        if not self.pool._scheduler.was_reset:
+        if not self._core.scheduler.was_reset:
             raise ResetNeeded("call reset() before the first step")
 
     def _wait(self, kind: str, timeout: float | None) -> Any:
@@ -275,7 +280,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             except _NotYet:
                 raise _timed_out(kind, timeout) from None
             except Exception:
-                self._pending = pending if self.pool._scheduler.owed else None
+                self._pending = pending if self._core.scheduler.owed else None
                 raise
             self._pending = None
             return self._step_result(batch)
@@ -291,7 +296,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             raise _NotYet from None
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return tuple(self.pool._call_each("call", name, (args, kwargs), None))
+        return tuple(self._core.call_each("call", name, (args, kwargs), None))
 
     def _prepare_reset(self, seed: Any, options: Any) -> Callable[[], tuple[Any, VectorInfos]]:
         """Check the arguments now, and return the reset to run."""
@@ -306,7 +311,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         pickled = [None if options is None else dumps_by_value(options)] * len(envs)
 
         def reset() -> tuple[Any, VectorInfos]:
-            batch = common.raising_env_errors(self.pool._reset, envs, seeds, pickled)
+            batch = common.raising_env_errors(self._core.reset, envs, seeds, pickled)
             infos = vector_infos(batch, self._add_info, stepped=False)
             for row, fault in common.fault_infos(self.pool, batch).items():
                 if row in envs:  # the others repeat their last step's status
@@ -316,26 +321,19 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         return reset
 
     def _observations(self, batch: Batch) -> Any:
-        return common.observations(batch, copy=self.copy and not self.pool._scheduler.copies)
+        return common.observations(batch, copy=self.copy and not self._core.scheduler.copies)
 
     def _step_result(self, batch: Batch) -> _Step:
         infos = vector_infos(batch, self._add_info, stepped=True)
         for row, fault in common.fault_infos(self.pool, batch).items():
             self._add_info(infos, fault, row)
-        rows = batch._frame.per_row
+        rows = frame_of(batch).per_row
         flags = rows("terminated").copy(), rows("truncated").copy()
         return self._observations(batch), rows("rewards64").copy(), *flags, infos
 
 
 class _NotYet(Exception):
     """The wait timed out, as opposed to an env that raised a TimeoutError of its own."""
-
-
-def adapt(pool: Pool, *, copy: bool = True) -> VectorEnv:
-    """An open pool as a vector env. Closing that closes the pool."""
-    envs = VectorEnv.__new__(VectorEnv)
-    envs._attach(pool, copy, "same", private=False)
-    return envs
 
 
 def make_vec(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from envloom.client.adapters.common import single_observations
-from envloom.client.batch import Batch
+from envloom.client.batch import Batch, frame_of
 from envloom.shared.memory.info_codec import decode_infos, decode_table
 
 VectorInfos = dict[str, Any]
@@ -19,7 +19,7 @@ _Message = tuple[int, bytes, "np.ndarray | None"]
 
 def vector_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInfos:
     """``add_info`` is Gymnasium's own rule for one env's dict."""
-    frame = batch._frame
+    frame = frame_of(batch)
     of_steps = frame.info_blobs("step_infos") if stepped else []
     of_resets: list[_Message] = [(*parcel, None) for parcel in frame.info_blobs("reset_infos")]
     ended = batch.terminated | batch.truncated if stepped and frame.layout.same_step else None

@@ -11,8 +11,8 @@ import gymnasium
 import numpy as np
 
 from envloom.client.adapters import common
-from envloom.client.batch import Batch
-from envloom.client.pool import Pool
+from envloom.client.batch import Batch, frame_of
+from envloom.client.pool import Pool, core_of
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.spaces.leaves import assemble
 
@@ -45,10 +45,14 @@ class VecEnv(_Base):
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env]],
+        env_fns: Sequence[Callable[[], gymnasium.Env]] | Pool,
         start_method: str | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(env_fns, Pool):  # from `as_sb3`
+            common.refuse_options(options)
+            self._attach(env_fns)
+            return
         # Stable-Baselines3 takes the first env's bounds for all of them.
         pool = common.open_for_adapter(env_fns, None, options, same_bounds=False)
         try:
@@ -59,23 +63,25 @@ class VecEnv(_Base):
 
     def _attach(self, pool: Pool) -> None:
         common.refuse_misfits(pool, "Stable-Baselines3")
-        if not pool._layout.same_step:
+        self._core = core_of(pool)
+        layout = self._core.layout
+        if not layout.same_step:
             raise ValueError(
                 "Stable-Baselines3 resets an env in the step that ends it: expected "
-                f"autoreset='same_step' but received {pool._layout.options.autoreset!r}"
+                f"autoreset='same_step' but received {layout.options.autoreset!r}"
             )
         self.pool = pool
         self._latest: Batch | None = None
         self._called_since = False  # a call or a setting may have changed the masks
-        self._nested_actions = any(leaf.path for leaf in pool._layout.spec.action_leaves)
+        self._nested_actions = any(leaf.path for leaf in layout.spec.action_leaves)
         super().__init__(pool.num_envs, pool.single_observation_space, pool.single_action_space)
-        self.metadata = dict(pool._layout.spec.metadata)
+        self.metadata = dict(layout.spec.metadata)
 
     def reset(self) -> Any:
         """Reset every env, with what ``seed`` and ``set_options`` were last given."""
         options = [dumps_by_value(each) if each else None for each in self._options]
         envs = list(range(self.num_envs))
-        batch = common.raising_env_errors(self.pool._reset, envs, self._seeds, options)
+        batch = common.raising_env_errors(self._core.reset, envs, self._seeds, options)
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = self._infos_of_reset(batch, envs)
@@ -155,7 +161,7 @@ class VecEnv(_Base):
         return all(self._call("query", "has_attr", (has, ()), None))
 
     def _shared_masks(self) -> np.ndarray | None:
-        return None if self._latest is None else self._latest._dense_masks()
+        return None if self._latest is None else frame_of(self._latest).dense_masks()
 
     def _positions(self, indices: _Indices) -> list[int]:
         everyone = range(self.num_envs)
@@ -172,13 +178,13 @@ class VecEnv(_Base):
     def _call(self, kind: str, name: str, payload: Any, indices: _Indices) -> list[Any]:
         ids = [self.pool.env_ids[position] for position in self._positions(indices)]
         rounds = [ids] if len(set(ids)) == len(ids) else [[each] for each in ids]
-        return [x for some in rounds for x in self.pool._call_each(kind, name, payload, some)]
+        return [x for some in rounds for x in self._core.call_each(kind, name, payload, some)]
 
     def _reset_some(self, envs: list[int], seed: Any = None, options: Any = None) -> list[Any]:
         """What each env's own ``reset`` returns. It goes through the pool, which must know."""
         once = list(dict.fromkeys(envs))
         pickled = [None if options is None else dumps_by_value(options)] * len(once)
-        batch = common.raising_env_errors(self.pool._reset, once, [seed] * len(once), pickled)
+        batch = common.raising_env_errors(self._core.reset, once, [seed] * len(once), pickled)
         self._latest = batch
         observations = common.single_observations(batch, envs, final=False)
         return list(zip(observations, self._infos_of_reset(batch, envs), strict=True))
@@ -187,28 +193,31 @@ class VecEnv(_Base):
         """Stable-Baselines3 gives each env's whole action in turn, and the pool takes parts."""
         if not self._nested_actions or isinstance(actions, Mapping):
             return actions
-        leaves = self.pool._layout.spec.action_leaves
+        leaves = self._core.layout.spec.action_leaves
         parts = [[leaf.pick(action, "action") for action in actions] for leaf in leaves]
         return assemble(self.action_space, parts)
 
     def _take(self, batch: Batch) -> Any:
         self._latest, self._called_since = batch, False
-        obs = common.observations(batch, copy=not self.pool._scheduler.copies)
+        obs = common.observations(batch, copy=not self._core.scheduler.copies)
         return OrderedDict(obs) if type(obs) is dict else obs
 
     def _infos_of_reset(self, batch: Batch, envs: list[int]) -> list[dict[str, Any]]:
-        given, faults = batch._env_infos("reset_infos"), common.fault_infos(self.pool, batch)
+        given, faults = (
+            frame_of(batch).env_infos("reset_infos"),
+            common.fault_infos(self.pool, batch),
+        )
         return [{**given.get(env, {}), **faults.get(env, {})} for env in envs]
 
     def _step_result(self, batch: Batch) -> _Step:
         terminated = batch.terminated
         dones = terminated | batch.truncated
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(len(dones))]
-        for row, info in batch._env_infos("step_infos").items():
+        for row, info in frame_of(batch).env_infos("step_infos").items():
             info["TimeLimit.truncated"] = False
             infos[row] = info
         if ended := dones.nonzero()[0].tolist():
-            of_resets = batch._env_infos("reset_infos")
+            of_resets = frame_of(batch).env_infos("reset_infos")
             finals = common.single_observations(batch, ended, final=True)
             for row, obs in zip(ended, finals, strict=True):
                 infos[row]["TimeLimit.truncated"] = not terminated[row]
@@ -217,10 +226,3 @@ class VecEnv(_Base):
         for row, fault in common.fault_infos(self.pool, batch).items():
             infos[row].update(fault)
         return self._take(batch), batch.rewards.copy(), dones, infos
-
-
-def adapt(pool: Pool) -> VecEnv:
-    """An open pool as a ``VecEnv``. Closing that closes the pool."""
-    envs = VecEnv.__new__(VecEnv)
-    envs._attach(pool)
-    return envs

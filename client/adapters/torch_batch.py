@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from envloom.client.batch import Batch
+from envloom.client.batch import Batch, frame_of
 from envloom.client.core.frames import SlotFrame
 
 try:
@@ -30,7 +30,11 @@ class Tensors:
     it is the caller's own. Either way, read the fields before the batch goes stale.
     """
 
-    def __init__(self, batch: Batch, device: torch.device) -> None:
+    def __init__(self, batch: Batch, device: str | int | torch.device) -> None:
+        device = torch.device(device)
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f"device: received {str(device)!r}, but this torch has no CUDA device")
+        len(batch)  # a stale batch is refused here, and not at the first field
         self._batch, self._device = batch, device
         self._converted: dict[str, Any] = {}
 
@@ -60,22 +64,14 @@ class Tensors:
             return value
         # torch has no read-only tensors, and a worker's next step builds on these small fields.
         tensor = torch.from_numpy(value if value.flags.writeable else value.copy())
-        frame = self._batch._frame
+        frame = frame_of(self._batch)
         if self._device.type != "cuda" or not isinstance(frame, SlotFrame):
             return tensor.to(self._device)
-        _pin(frame._buffers["memory"])
+        _pin(frame.buffers["memory"])
         on_device = tensor.to(self._device, non_blocking=True)
         copied = torch.cuda.current_stream(self._device).record_event()
-        self._batch._fences += (copied.synchronize,)
+        frame.fences.append(copied.synchronize)
         return on_device
-
-
-def tensors_of(batch: Batch, device: Any) -> Tensors:
-    device = torch.device(device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device: received {str(device)!r}, but this torch has no CUDA device")
-    len(batch)  # a stale batch is refused here, and not at the first field
-    return Tensors(batch, device)
 
 
 def _pin(memory: np.ndarray) -> None:

@@ -20,14 +20,6 @@ from envloom.shared.protocol.launch import Launch
 logger = logging.getLogger("envloom")
 
 
-class ClusterPool(Pool):
-    @property
-    def server_pid(self) -> int:
-        """The first node's coordinator, which may be replaced. ``stats()`` has every node's."""
-        self._check_open()
-        return self._transport.server_pid
-
-
 def make_cluster(
     env: Any,
     num_envs: int | None = None,
@@ -63,7 +55,7 @@ def make_cluster(
     except BaseException:
         release()
         raise
-    return ClusterPool(cast(Any, transport), batch_size=plain.batch_size, copy=plain.copy)
+    return Pool(cast(Any, transport), batch_size=plain.batch_size, copy=plain.copy)
 
 
 def _places(num_nodes: int | None, most: int) -> list[tuple[str, int]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +10,19 @@ import numpy as np
 from envloom.shared.memory.control import Requests, Start
 from envloom.shared.options import MAX_SEED, integer
 
+Integer = int | np.integer
+EnvIds = Integer | Sequence[Integer] | Set[Integer] | np.ndarray
+Seed = Integer | Sequence[Integer | None] | np.ndarray | None
+
 _REMEMBERED_IDS = 1 << 15
 _check_seed = integer(0, MAX_SEED)
 
 
-def positions(env_ids: Any, own: range) -> list[int]:
+def positions(env_ids: EnvIds | None, own: range) -> list[int]:
     """The given ids as positions within the pool, in the order given; all for None."""
     if env_ids is None:
         return list(range(len(own)))
-    ids = np.atleast_1d(list(env_ids) if isinstance(env_ids, (set, frozenset)) else env_ids)
+    ids = np.atleast_1d(np.asarray(list(env_ids) if isinstance(env_ids, Set) else env_ids))
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         hint = " (for a mask, pass np.flatnonzero(mask))" if ids.dtype == bool else ""
         raise TypeError(f"env_ids: expected a list of integers but received {env_ids!r:.80}{hint}")
@@ -41,15 +45,16 @@ class Addresses:
     """From env ids to workers. A learner names the same few groups again and again."""
 
     def __init__(self, own: range, shards: list[range], *, synchronous: bool, agents: bool) -> None:
-        self._own, self._shards, self._in_step, self._agents = own, shards, synchronous, agents
+        self._own, self._shards = own, shards
+        self._synchronous, self._agents = synchronous, agents
         self.worker_of = [worker for worker, shard in enumerate(shards) for _ in shard]
-        self._known: dict[Any, Address] = {}
+        self._known: dict[object, Address] = {}
         self._room = max(_REMEMBERED_IDS // len(own), 4)
 
-    def of(self, env_ids: Any, default: Sequence[int]) -> Address:
+    def of(self, env_ids: EnvIds | None, default: Sequence[int]) -> Address:
         """The whole shards that ``env_ids`` makes up, or those of the ``default`` workers."""
         if env_ids is None:
-            key: Any = tuple(default)
+            key: object = tuple(default)
         elif type(env_ids) is np.ndarray and env_ids.ndim == 1:
             key = env_ids.dtype.char, env_ids.tobytes()
         else:
@@ -61,17 +66,19 @@ class Addresses:
             address = self._known[key] = self._look_up(env_ids, default)
         return address
 
-    def _look_up(self, env_ids: Any, default: Sequence[int]) -> Address:
+    def _look_up(self, env_ids: EnvIds | None, default: Sequence[int]) -> Address:
         if env_ids is None:
             envs = [env for worker in default for env in self._shards[worker]]
         elif self._agents:  # a batch's env_id has each env once for every agent
-            envs = positions(list(dict.fromkeys(np.ravel(env_ids).tolist())), self._own)
+            envs = positions(list(dict.fromkeys(np.asarray(env_ids).ravel().tolist())), self._own)
         else:
             envs = positions(env_ids, self._own)
         workers = sorted({self.worker_of[env] for env in envs})
-        needed = len(self._own) if self._in_step else sum(len(self._shards[w]) for w in workers)
+        needed = len(self._own) if self._synchronous else sum(len(self._shards[w]) for w in workers)
         if len(envs) != needed or not envs:
-            what = "all envs (pass batch_size to step fewer)" if self._in_step else "whole shards"
+            what = (
+                "all envs (pass batch_size to step fewer)" if self._synchronous else "whole shards"
+            )
             raise ValueError(f"env_ids: expected {what} but received {len(envs)} of {needed} envs")
         run = range(envs[0], envs[0] + len(envs))
         index = slice(run.start, run.stop) if envs == list(run) else np.array(envs)
@@ -86,11 +93,11 @@ class Addresses:
         return requests
 
 
-def starts(seed: Any, env_ids: list[int], seeding: str, first_seed: int | None) -> list[Start]:
+def starts(seed: Seed, env_ids: list[int], seeding: str, first_seed: int | None) -> list[Start]:
     """``first_seed`` is the pool's own, for envs that have never been reset."""
     if isinstance(seed, np.ndarray):
         seed = seed.tolist()
-    if isinstance(seed, (list, tuple)):
+    if isinstance(seed, (list, tuple, range)):
         if len(seed) != len(env_ids):
             raise ValueError(f"seed: expected {len(env_ids)} seeds but received {len(seed)}")
         given = [None if each is None else _check_seed("seed", each) for each in seed]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.memory.info_codec import decode_infos
+from envloom.shared.memory.layout import Discovered, MemoryLayout, Phase
 from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.spaces.leaves import assemble
 
 InfoBlobs = list[tuple[int, bytes]]  # each shard's first env within the frame, and its infos
 INFO_KINDS = ("step_infos", "reset_infos")
@@ -43,7 +46,11 @@ class Frame(abc.ABC):
         self.layout = layout
         self.found = found
         self.size = size
+        self.num_rows = size * (len(layout.spec.agents) or 1)
         self._rows: dict[str, Any] = {}
+        # These two belong to the frame's current batch, and `release` ends them.
+        self.decoded: dict[str, Any] = {}
+        self.fences: list[Callable[[], None]] = []  # each waits for a copy to a GPU
 
     @abc.abstractmethod
     def per_env(self, name: str) -> Any:
@@ -67,6 +74,70 @@ class Frame(abc.ABC):
             rows = rows.reshape(self.size * agents, *rows.shape[2:])
         self._rows[name] = rows
         return rows
+
+    @property
+    def mask_format(self) -> str | None:
+        """None where a batch shows no masks."""
+        options = self.layout.options
+        shown = self.found[Discovered.MASKS] and options.layout != "minimal_nomask"
+        return options.mask_format if shown else None
+
+    def dense_masks(self) -> np.ndarray | None:
+        """Bools, in whichever format the batch shows them."""
+        return self.per_row("masks") if self.mask_format else None
+
+    def observations(self, *, final: bool = False, narrow: bool = True, copy: bool = False) -> Any:
+        """Nested as the space is. ``narrow=False`` gives the space's own dtypes in any layout."""
+        prefix, parts = "final_" if final else "", []
+        for k, leaf in enumerate(self.layout.spec.obs_leaves):
+            name, narrowed = f"{prefix}obs.{k}", f"{prefix}obs_i16.{k}"
+            if leaf.opaque:
+                parts.append(self._unpickled(name, final=final))
+                continue
+            rows = self.per_row(narrowed) if narrow else None
+            rows = self.per_row(name) if rows is None else rows
+            parts.append(rows.copy() if copy else rows)
+        return assemble(self.layout.spec.observation_space, parts)
+
+    def _unpickled(self, name: str, *, final: bool) -> Any:
+        if name not in self.decoded:
+            wanted = self.terminated | self.truncated | (not final)
+            pairs = zip(self.per_env(name), wanted, strict=True)
+            self.decoded[name] = tuple(pickle.loads(x) if x and ok else None for x, ok in pairs)
+        return self.decoded[name]
+
+    def locate(self, row: int) -> tuple[int, int | None]:
+        """A row's env within the frame, and its agent."""
+        try:
+            row = range(self.num_rows)[row]
+        except IndexError:
+            raise IndexError(f"expected a row below {self.num_rows} but received {row}") from None
+        agents = len(self.layout.spec.agents)
+        return divmod(row, agents) if agents else (row, None)
+
+    def env_infos(self, kind: str) -> dict[int, dict[Any, Any]]:
+        """The infos of one of ``INFO_KINDS``, for the envs that gave one."""
+        if kind not in self.decoded:
+            self.decoded[kind] = {
+                start + i: info
+                for start, data in self.info_blobs(kind)
+                for i, info in decode_infos(data).items()
+            }
+        return self.decoded[kind]
+
+    def info(self, row: int, *, final: bool) -> dict[Any, Any]:
+        env, agent = self.locate(row)
+        if final and not (self.terminated[row] or self.truncated[row]):
+            return {}
+        was_reset = not final and self.per_env("phase")[env] == Phase.FRESH
+        info = self.env_infos("reset_infos" if was_reset else "step_infos").get(env, {})
+        return info if agent is None else info.get(agent, {})
+
+    def release(self) -> None:
+        """Wait for whatever still reads the rows, and forget what was decoded from them."""
+        for wait in self.fences:
+            wait()
+        self.decoded, self.fences = {}, []
 
     def copy(self) -> OwnedFrame:
         fields = self.layout.slot_fields
@@ -94,7 +165,7 @@ class SlotFrame(Frame):
         shards = buffers.layout.shards[workers.start : workers.stop]
         self._envs = range(shards[0].start, shards[-1].stop)
         super().__init__(buffers.layout, buffers["found"], len(self._envs))
-        self._buffers, self._slot = buffers, slot
+        self.buffers, self._slot = buffers, slot
         self.index = np.array(self._envs) + slot * buffers.layout.options.num_envs  # in both slots
         self._starts = [shard.start - self._envs.start for shard in shards]
         self._infos: dict[str, Mailboxes] = {
@@ -105,7 +176,7 @@ class SlotFrame(Frame):
     def per_env(self, name: str) -> Any:
         column = self._columns.get(name)
         if column is None:
-            column = self._columns[name] = self._buffers.part(f"{self._slot}/{name}", self._envs)
+            column = self._columns[name] = self.buffers.part(f"{self._slot}/{name}", self._envs)
             if self.layout.slot_fields[name].readonly:
                 column.flags.writeable = False
         return column

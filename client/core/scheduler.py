@@ -1,4 +1,4 @@
-"""Whose turn it is: which workers are stepping, which batch comes next, and which go stale.
+"""Which workers are stepping, which batch comes next, and which go stale.
 
 A KeyboardInterrupt may come between any two lines. ``interrupted`` is true from before a command
 is given until all is in order again, and the next call then takes stock from shared memory.
@@ -9,14 +9,13 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import Any
 
-from envloom.client.batch import Batch
+from envloom.client.batch import STALE, Batch, expire, frame_of
 from envloom.client.core.fault_policy import FaultPolicy
 from envloom.client.core.frames import Frame
 from envloom.client.core.transport import Transport
 from envloom.shared.errors import ServerGone, UsageError
-from envloom.shared.memory.control import CALL, RESET, STEP
+from envloom.shared.memory.control import CALL, RESET, STEP, Reply, Requests
 
 
 class StepScheduler:
@@ -42,7 +41,7 @@ class StepScheduler:
         slot = 1 - transport.slot(0)
         handed_out = self._handed_out[slot]
         if handed_out:
-            handed_out[0]._expire()
+            expire(handed_out[0])
         self.fast_path_ok, self.interrupted = False, True
         try:
             transport.step_everyone(slot)
@@ -104,7 +103,7 @@ class StepScheduler:
         self._in_order()
         return self._deliver(sorted(workers))
 
-    def reset(self, requests: dict[int, Any], *, whole: bool) -> Batch:
+    def reset(self, requests: Requests, *, whole: bool) -> Batch:
         workers = list(requests)
         if not (whole or self.interrupted or self.owed.keys().isdisjoint(workers)):
             raise UsageError("these envs are still stepping: call recv() before a partial reset")
@@ -118,7 +117,7 @@ class StepScheduler:
         self._in_order()
         return self._deliver(workers)
 
-    def call(self, requests: dict[int, Any]) -> list[Any]:
+    def call(self, requests: Requests) -> list[Reply]:
         """Every env's reply, in the order of the requests."""
         workers, dropped = list(requests), self.interrupted
         self.fast_path_ok, self.interrupted = False, True
@@ -138,8 +137,9 @@ class StepScheduler:
     def finish_copies(self) -> None:
         """Wait for whatever still reads the slots, which the next learner of a lease overwrites."""
         for batches in self._handed_out:
-            for wait in [fence for batch in batches.values() for fence in batch._fences]:
-                wait()
+            for frame in map(frame_of, batches.values()):
+                for wait in () if frame is STALE else frame.fences:
+                    wait()
 
     def _in_order(self) -> None:
         self.interrupted = False
@@ -165,7 +165,7 @@ class StepScheduler:
         for worker in workers:
             batch = self._handed_out[1 - self.transport.slot(worker)].pop(worker, None)
             if batch is not None:
-                batch._expire()
+                expire(batch)
 
     def _deliver(self, workers: Sequence[int]) -> Batch:
         transport = self.transport

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envloom.client.batch import Batch
+from envloom.client.batch import Batch, frame_of
 from envloom.client.learning.sampling import sample_legal
 
 
@@ -19,7 +19,7 @@ class RandomPolicy:
         self._rng = np.random.default_rng(seed)
 
     def __call__(self, batch: Batch) -> Any:
-        if batch._dense_masks() is not None:
+        if frame_of(batch).dense_masks() is not None:
             return sample_legal(batch, rng=self._rng)
         return self._draw(self._space, len(batch))
 

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from envloom.client.batch import Batch, frame_of
 from envloom.shared.spaces.action_map import action_leaves
 from envloom.shared.spaces.leaves import assemble
 from envloom.shared.spaces.masks import MaskShape
@@ -78,10 +79,10 @@ def _masks_and_space(
 ) -> tuple[np.ndarray, spaces.Space[Any], MaskShape]:
     if space is not None and not isinstance(space, spaces.Space):
         raise TypeError(f"expected a Gymnasium space but received {type(space).__name__}")
-    if hasattr(masks, "_dense_masks"):
+    if isinstance(masks, Batch):
         batch = masks
-        space = batch._spec.action_space if space is None else space
-        masks = batch._dense_masks()
+        space = frame_of(batch).layout.spec.action_space if space is None else space
+        masks = frame_of(batch).dense_masks()
         if masks is None:
             masks = np.ones((len(batch.env_id), MaskShape(space).width), bool)
     legal = np.asarray(masks)

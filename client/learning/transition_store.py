@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
+from envloom.client.batch import Batch, frame_of
 from envloom.client.learning.ring_batch import (
     RingBatch,
     count_rows,
@@ -218,7 +219,7 @@ class TransitionStore:
 
 
 def _row_keys(batch: Any) -> list[tuple[int, int]]:
-    if not hasattr(batch, "_dense_masks"):
+    if not isinstance(batch, Batch):
         raise TypeError(f"expected a Batch but received {type(batch).__name__}")
     env_ids = batch.env_id.tolist()
     agent_ids = [0] * len(env_ids) if batch.agent_id is None else batch.agent_id.tolist()
@@ -227,7 +228,7 @@ def _row_keys(batch: Any) -> list[tuple[int, int]]:
 
 def _stacked(batch: Any, actions: Any, keys: list[tuple[int, int]], needed: Any) -> Any:
     """``actions`` in the dtypes and structure of the action space, a row per row of ``batch``."""
-    space = batch._spec.action_space
+    space = frame_of(batch).layout.spec.action_space
     # The keys of a Dict space's own parts are never pairs.
     if isinstance(actions, ActionMap) or (
         isinstance(actions, Mapping) and all(isinstance(key, tuple) for key in actions)
@@ -240,7 +241,7 @@ def _outcome(batch: Any, rows: np.ndarray) -> dict[str, Any]:
     """What the step led to in ``rows``, from before any autoreset."""
     terminated, truncated = batch.terminated[rows], batch.truncated[rows]
     following = {"next_obs": batch.obs, "next_actor": batch.actor}
-    masks = batch._dense_masks()
+    masks = frame_of(batch).dense_masks()
     if masks is not None:
         following["next_masks"] = masks
     following = _take(following, rows)

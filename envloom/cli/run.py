@@ -18,9 +18,10 @@ from rich.text import Text
 
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.cli.common.progress import live_progress
+from envloom.client.batch import frame_of
 from envloom.client.learning.random_policy import RandomPolicy
 from envloom.client.make import open_private
-from envloom.client.pool import Pool
+from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import Refused
 from envloom.shared.memory.layout import Phase
 from envloom.shared.text import one_line
@@ -70,7 +71,7 @@ def _play(
     show: Callable[[float, str], None],
 ) -> float:
     policy = RandomPolicy(pool.single_action_space, seed)
-    resets_by_hand = pool._layout.options.autoreset == "disabled"
+    resets_by_hand = core_of(pool).layout.options.autoreset == "disabled"
     batch = pool.reset()
     began = shown = time.perf_counter()
     taken = rows = 0
@@ -85,9 +86,9 @@ def _play(
                 shown = now
                 show(share, f"{rows:,} steps, {rows / (now - began):,.0f} per second")
             batch = pool.step(policy(batch))
-            taken, rows = taken + 1, rows + batch._frame.size
+            taken, rows = taken + 1, rows + frame_of(batch).size
             if resets_by_hand:
-                frame = batch._frame
+                frame = frame_of(batch)
                 ended = np.isin(frame.per_env("phase"), (Phase.ENDED, Phase.BROKEN))
                 if ended.any():
                     batch = pool.reset(env_ids=frame.per_env("env_id")[ended])

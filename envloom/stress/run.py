@@ -12,7 +12,7 @@ import numpy as np
 
 from envloom.client.batch import Batch
 from envloom.client.make import describe_launch, open_private
-from envloom.client.pool import Pool
+from envloom.client.pool import Pool, core_of
 from envloom.server.envs.faulty import FaultyEnv
 from envloom.shared import system
 from envloom.shared.errors import EnvloomError, Refused
@@ -163,7 +163,9 @@ class _Player:
 
     def _read(self, batch: Batch) -> list[Row]:
         rows = rows_of(batch)
-        self._saboteur.answered({self._pool._addresses.worker_of[row["env_id"]] for row in rows})
-        panics, self._heard = self._pool._transport.connection.panics(self._heard)
+        self._saboteur.answered(
+            {core_of(self._pool).addresses.worker_of[row["env_id"]] for row in rows}
+        )
+        panics, self._heard = core_of(self._pool).transport.connection.panics(self._heard)
         self._checker.hear(panics)
         return rows

@@ -6,7 +6,8 @@ Every other space is opaque: its values are pickled, one mailbox per env.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,3 +110,17 @@ def describe(space: Any, *, bounds: bool = True) -> Any:
     if isinstance(space, spaces.Graph):
         return ["Graph", again(space.node_space), again(space.edge_space)]
     return [type(space).__qualname__]
+
+
+def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
+    """``tree``'s dicts and tuples, with ``function`` applied to everything else in them."""
+    if isinstance(tree, Mapping):
+        return {key: map_tree(function, child) for key, child in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(map_tree(function, child) for child in tree)
+    return function(tree)
+
+
+def entry_of(batched: Any, index: int) -> Any:
+    """One env's part of a value that has an entry per env in each of its leaves."""
+    return map_tree(operator.itemgetter(index), batched)

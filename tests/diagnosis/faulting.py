@@ -3,6 +3,7 @@
 import numpy as np
 
 import envloom
+from envloom.client.pool import core_of
 from envloom.shared.faults.reports import read_report
 from tests.diagnosis.envs import Lock
 
@@ -17,7 +18,7 @@ def first_report(pool, act, limit=3000):
             return read_report(pool.panics()[0].report_path)
         batch = pool.step(act(batch, step))
         ended = np.flatnonzero(batch.terminated)
-        if pool._layout.options.autoreset == "disabled" and len(ended):
+        if core_of(pool).layout.options.autoreset == "disabled" and len(ended):
             batch = pool.reset(env_ids=ended)
     raise AssertionError("no fault came")
 

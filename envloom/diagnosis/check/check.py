@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from envloom.client.batch import Batch
+from envloom.client.batch import Batch, frame_of
 from envloom.client.learning.random_policy import RandomPolicy
 from envloom.client.make import open_private
-from envloom.client.pool import Pool
+from envloom.client.pool import Pool, core_of
 from envloom.diagnosis.check import probes
 from envloom.diagnosis.check.traces import Divergence, Moment, first_divergence, moment_of
 from envloom.server.instances.builder import WEISS
@@ -108,7 +108,7 @@ class _FirstRun:
 
     def __init__(self, pool: Pool, launch: Launch, steps: int) -> None:
         self._pool, self._steps = pool, steps
-        self._panics = pool._scheduler.faults.collect()
+        self._panics = core_of(pool).scheduler.faults.collect()
         self._policy = RandomPolicy(pool.single_action_space, launch.options.seed or 0)
         self._stray: str | None = None
         self._stuck: str | None = None
@@ -137,7 +137,7 @@ class _FirstRun:
     def _ask(self, probe: Callable[..., Any], *args: Any) -> Any:
         """Of the first env. A probe only explains a finding, so its failure is not one."""
         try:
-            return self._pool._call_each("query", probe.__name__, (probe, args), [0])[0]
+            return core_of(self._pool).call_each("query", probe.__name__, (probe, args), [0])[0]
         except ServerGone:
             raise
         except Exception:
@@ -149,7 +149,7 @@ class _FirstRun:
 
     def _opening(self) -> list[Any]:
         """The first env's first action, if it took one without a fault."""
-        spec = self._pool._layout.spec
+        spec = core_of(self._pool).layout.spec
         if self._panics or not self.early.actions:
             return []
         rows = (leaf.pick(self.early.actions[0], "actions") for leaf in spec.action_leaves)
@@ -159,7 +159,7 @@ class _FirstRun:
         stretch = _Stretch()
         # A death's effect on the other envs depends on the sharding, so it ends the comparison.
         while not self._worker_died():
-            stretch.moments.append(moment_of(batch._frame))
+            stretch.moments.append(moment_of(frame_of(batch)))
             if batch.engine_status.any():
                 break
             self._look_for_strays(batch, len(stretch.actions))
@@ -174,7 +174,7 @@ class _FirstRun:
         return stretch
 
     def _look_for_strays(self, batch: Batch, step: int) -> None:
-        frame, spec = batch._frame, self._pool._layout.spec
+        frame, spec = frame_of(batch), core_of(self._pool).layout.spec
         present = np.ones(len(batch), bool) if batch.needs_action is None else batch.needs_action
         shown = {"obs": present}
         if frame.layout.same_step and not spec.agents:
@@ -194,7 +194,7 @@ class _FirstRun:
                         return
 
     def _take_anchors(self, *, batched: bool) -> None:
-        transport = self._pool._transport
+        transport = core_of(self._pool).transport
         try:
             for worker, shard in enumerate(transport.shards):
                 rows = Rows(transport.buffers, transport.slot(worker), worker)
@@ -248,7 +248,7 @@ def _open_again(launch: Launch, run: int) -> Pool:
         launch, num_workers=options.num_workers or workers, seed=(options.seed or 0) ^ run
     )
     pool = open_private(dataclasses.replace(launch, write_reports=False))
-    pool._scheduler.faults.collect()
+    core_of(pool).scheduler.faults.collect()
     return pool
 
 
@@ -256,7 +256,7 @@ def _follow(pool: Pool, batch: Batch, stretch: _Stretch, first_step: int = 0) ->
     for step, moment in enumerate(stretch.moments):
         if step:
             batch = pool.step(stretch.actions[step - 1])
-        if found := first_divergence(moment, moment_of(batch._frame), first_step + step):
+        if found := first_divergence(moment, moment_of(frame_of(batch)), first_step + step):
             return found
     return None
 
@@ -290,7 +290,7 @@ def _check_replay(launch: Launch, first: _FirstRun, deterministic: Finding) -> F
     if first.unjournalled:
         return Finding(False, first.unjournalled)
     with _open_again(launch, 2) as pool:
-        found = _follow(pool, pool._start_episodes(first.starts), first.later)
+        found = _follow(pool, core_of(pool).start_episodes(first.starts), first.later)
     if found is None:
         return Finding(True, "new envs repeated a later episode from the journal")
     detail = f"new envs that begin a later episode from the journal first differ at {found}"

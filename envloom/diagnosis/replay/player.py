@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from envloom.client.batch import frame_of
 from envloom.client.make import open_private
-from envloom.client.pool import Pool
+from envloom.client.pool import Pool, core_of
 from envloom.server.coordinator.fault_recorder import json_value
 from envloom.shared.errors import Refused, ServerGone, SpecMismatch, StartError
 from envloom.shared.faults.episode import Episode, RecordedCall, digest_of
@@ -106,8 +107,8 @@ class EpisodePlayer:
 
     def __init__(self, report: Report, pool: Pool) -> None:
         self._report, self._pool = report, pool
-        self._panics = pool._scheduler.faults.collect()
-        self._spec = spec = pool._layout.spec
+        self._panics = core_of(pool).scheduler.faults.collect()
+        self._spec = spec = core_of(pool).layout.spec
         self._rows = pool.num_envs * (len(spec.agents) or 1)
         self._arrays = [(k, leaf) for k, leaf in enumerate(spec.obs_leaves) if not leaf.opaque]
         self._refuse_other_spaces(episode_of(report))
@@ -138,15 +139,15 @@ class EpisodePlayer:
         for note in earlier:
             self._apply(note, take)
         start = Start(resume=(episode.anchor, panic.episode_index, panic.episode_seed))
-        batch = pool._start_episodes(dict.fromkeys(range(pool.num_envs), start))
+        batch = core_of(pool).start_episodes(dict.fromkeys(range(pool.num_envs), start))
         notes, one_env = deque(within), not is_of_a_shard(self._report)
         while take.steps < episode.steps and not self._panics:
-            self._compare(batch._frame, episode, take)
+            self._compare(frame_of(batch), episode, take)
             while notes and notes[0].step <= take.steps:
                 self._apply(notes.popleft(), take)
             batch = pool.step(self._actions(episode, take.steps))
             take.steps += 1
-            frame = batch._frame
+            frame = frame_of(batch)
             if one_env and (frame.per_env("terminated")[0] or frame.per_env("truncated")[0]):
                 break
         take.panic = next(iter(self._panics), None)
@@ -168,7 +169,7 @@ class EpisodePlayer:
 
     def _apply(self, note: RecordedCall, take: Playback) -> None:
         try:
-            self._pool._call({0: note.call})
+            core_of(self._pool).call({0: note.call})
         except ServerGone:
             raise
         except Exception as error:  # the env's own, of any type

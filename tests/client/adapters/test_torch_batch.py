@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import envloom
+from envloom.client.batch import frame_of
 from tests.support.learner_envs import Generated
 
 torch = pytest.importorskip("torch")
@@ -75,7 +76,7 @@ def test_a_slot_is_not_reused_before_its_copies_are_done(pool, reuse):
     pool.reset()
     batch = step(pool)
     view, expected, late_copies = batch.rewards, batch.rewards.tolist(), []
-    batch._fences += (lambda: late_copies.append(view.tolist()),)  # as a copy to a GPU leaves
+    frame_of(batch).fences.append(lambda: late_copies.append(view.tolist()))  # as a GPU copy does
     step(pool)
     assert not late_copies
     pool.reset() if reuse == "reset" else getattr(pool, reuse)(np.zeros(4, np.int64))

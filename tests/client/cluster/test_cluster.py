@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 import envloom
 from envloom import Status
+from envloom.client.pool import core_of
 from envloom.shared.errors import StartError
 from envloom.shared.fingerprints import episode_seed
 from tests.support import alive, descendants, run_cli, run_python, wait_until
@@ -350,7 +351,7 @@ def test_a_dead_raylets_envs_wait_for_room_and_then_move(cluster):
         (doomed,) = cluster.worker_nodes
         stats = pool.stats()
         (index,) = [k for k, x in enumerate(stats["nodes"]) if x["node_id"] == doomed.node_id]
-        node = pool._transport._nodes[index]
+        node = core_of(pool).transport._nodes[index]
         launch = node.launch  # a timeout this short would not have let the pool start
         node.launch = dataclasses.replace(
             launch, options=dataclasses.replace(launch.options, start_timeout=0.5)

@@ -1,0 +1,146 @@
+"""The inside of a pool, which adapters and tools reach through ``core_of(pool)``."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+from gymnasium import spaces
+
+from envloom.client.batch import Batch
+from envloom.client.core import addressing
+from envloom.client.core.fault_policy import remote_error
+from envloom.client.core.scheduler import StepScheduler
+from envloom.client.core.transport import Transport, write_actions
+from envloom.shared.errors import EnvloomError, UsageError
+from envloom.shared.memory.control import Call, Start
+from envloom.shared.memory.layout import Phase
+from envloom.shared.memory.mailbox import dumps_by_value
+from envloom.shared.options import integer
+from envloom.shared.spaces.actions import action_columns, from_action_map, is_action_map
+from envloom.shared.text import printable
+
+_NO_ARRAY = np.empty(0, "V1")
+# `step` reads this one flag of a closed pool, and is then refused on the slow path.
+_CLOSED = cast(StepScheduler, types.SimpleNamespace(fast_path_ok=False))
+_open_cores: weakref.WeakSet[PoolCore] = weakref.WeakSet()
+
+
+class PoolCore:
+    """``envs`` are positions within the pool, and ``env_ids`` are ids as the user gives them."""
+
+    def __init__(self, transport: Transport, *, batch_size: int | None, copy: bool) -> None:
+        self._close = weakref.finalize(self, transport.close)
+        self.transport, self.layout, self.env_ids = transport, transport.layout, transport.env_ids
+        self._server_pid = transport.server_pid
+        spec, size = self.layout.spec, len(self.env_ids)
+        wanted = size if batch_size is None else integer(1, size)("batch_size", batch_size)
+        self.scheduler = StepScheduler(transport, wanted, copy=copy)
+        self.addresses = addressing.Addresses(
+            self.env_ids, transport.shards, synchronous=wanted == size, agents=bool(spec.agents)
+        )
+        self.refusal: str | None = None
+        nested = spec.agents or isinstance(spec.action_space, spaces.Dict | spaces.Tuple)
+        only = None if nested else transport.actions[0]
+        # Actions of this array's dtype and row shape need no more checks.
+        self.plain_actions = only if isinstance(only, np.ndarray) else _NO_ARRAY
+        _open_cores.add(self)
+
+    def server_pid(self) -> int:
+        if not self.refusal:  # a cluster's may be replaced
+            self._server_pid = self.transport.server_pid
+        return self._server_pid
+
+    def check_open(self) -> None:
+        if self.refusal:
+            raise UsageError(self.refusal)
+
+    def begin(self, *, wait: bool = True) -> StepScheduler:
+        """The scheduler, put in order after any interrupt."""
+        self.check_open()
+        self.scheduler.take_stock(wait=wait)
+        return self.scheduler
+
+    def close(self) -> None:
+        self.server_pid()
+        self.refusal = self.refusal or "the pool is closed"
+        if self.scheduler is _CLOSED:
+            return
+        scheduler, self.scheduler, self.plain_actions = self.scheduler, _CLOSED, _NO_ARRAY
+        del self.transport  # so that the memory goes with the last batch
+        scheduler.finish_copies()
+        self._close()
+
+    def refuse_ended(self, workers: Sequence[int]) -> None:
+        field = self.transport.frame(workers).per_env
+        ended = field("env_id")[np.isin(field("phase"), (Phase.ENDED, Phase.BROKEN))]
+        if len(ended):
+            raise UsageError(
+                f"autoreset is disabled and envs {ended.tolist()!r:.200} have ended: call "
+                "reset(env_ids=...) before the next step"
+            )
+
+    def write_actions(self, actions: Any, envs: slice | np.ndarray, env_ids: Sequence[int]) -> None:
+        transport, spec = self.transport, self.layout.spec
+        if is_action_map(spec, actions):
+            needed = None
+            if spec.agents:
+                needed = transport.frame(transport.everyone).per_env("needs_action")[envs].ravel()
+            actions = from_action_map(spec, actions, env_ids, needed)
+        write_actions(transport, envs, action_columns(spec, actions, len(env_ids)))
+
+    def reset(
+        self, envs: list[int], seed: addressing.Seed, options: Sequence[bytes | None]
+    ) -> Batch:
+        """``options`` has each env's own, pickled."""
+        first_seed = None
+        if not self.begin().was_reset:
+            if len(envs) != len(self.env_ids):
+                raise UsageError("the first reset must be of all envs")
+            unstarted = self.transport.frame([0]).per_env("phase")[0] == Phase.UNSTARTED
+            first_seed = self.layout.options.seed if unstarted else None
+        ids = [self.env_ids[env] for env in envs]
+        starts = addressing.starts(seed, ids, self.layout.options.seeding, first_seed)
+        given = zip(envs, starts, options, strict=True)
+        return self.start_episodes({env: x._replace(options=own) for env, x, own in given})
+
+    def start_episodes(self, starts: dict[int, Start]) -> Batch:
+        everyone = self.scheduler.synchronous or not starts
+        requests = self.addresses.by_worker(starts, everyone=everyone)
+        return self.scheduler.reset(requests, whole=len(starts) == len(self.env_ids))
+
+    def call_each(
+        self, kind: str, name: str, payload: object, env_ids: addressing.EnvIds | None
+    ) -> list[Any]:
+        if not isinstance(name, str):
+            raise TypeError(f"name: expected a string but received {name!r:.80}")
+        if kind == "call" and name in ("step", "reset", "close"):
+            raise ValueError(f"call({name!r}) would bypass the pool: use pool.{name}()")
+        call = Call(kind, name, dumps_by_value(payload))
+        return self.call(dict.fromkeys(addressing.positions(env_ids, self.env_ids), call))
+
+    def call(self, calls: dict[int, Call]) -> list[Any]:
+        """Each env's own call, by its position. The results are in the same order."""
+        replies = self.begin().call(self.addresses.by_worker(calls, everyone=False))
+        by_env = dict(zip(sorted(calls), replies, strict=True))
+        return [self._result(env, call, *by_env[env]) for env, call in calls.items()]
+
+    def _result(self, env: int, call: Call, worked: bool, data: bytes, traceback: str) -> Any:
+        if worked:
+            return pickle.loads(data)
+        failure = f"{call.name!r} failed in env {self.env_ids[env]}:\n{printable(traceback)}"
+        raise remote_error(data, failure) or EnvloomError(failure)
+
+
+def _disown_cores() -> None:
+    for core in _open_cores:
+        core.refusal = "this pool belongs to the process that this one was forked from"
+        core.scheduler.fast_path_ok = False
+
+
+os.register_at_fork(after_in_child=_disown_cores)
