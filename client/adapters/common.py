@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from envloom.client.batch import Batch, frame_of
 from envloom.client.make import describe_launch, open_private
 from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import EnvPanic
 from envloom.shared.faults.status import Status
+from envloom.shared.spaces.leaves import Leaf, assemble
 
 FAULT_KEY = "envloom_fault"
 
@@ -73,21 +74,16 @@ def observations(batch: Batch, *, copy: bool, final: bool = False) -> Any:
 
 def single_observations(batch: Batch, rows: Iterable[int], *, final: bool) -> list[Any]:
     """A copy of each of these rows, shaped as one env returns it."""
-    space = frame_of(batch).layout.spec.observation_space
-    batched = observations(batch, copy=False, final=final)
-    if isinstance(space, spaces.Box) and space.shape:
+    spec, batched = frame_of(batch).layout.spec, observations(batch, copy=False, final=final)
+    if isinstance(spec.observation_space, spaces.Box) and spec.observation_space.shape:
         return [batched[row].copy() for row in rows]
-    return [_single(space, batched, row) for row in rows]
+    parts = [(leaf, leaf.pick(batched, "obs")) for leaf in spec.obs_leaves]
+    return [assemble(spec.observation_space, [_entry(*x, row) for x in parts]) for row in rows]
 
 
-def _single(space: Space, batched: Any, row: int) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _single(part, batched[key], row) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_single(*pair, row) for pair in zip(space.spaces, batched, strict=True))
-    if isinstance(space, spaces.Discrete) or not isinstance(batched, np.ndarray):
-        return batched[row]
-    return batched[row, ...].copy()
+def _entry(leaf: Leaf, column: Any, row: int) -> Any:
+    is_scalar = leaf.opaque or isinstance(leaf.space, spaces.Discrete)
+    return column[row] if is_scalar else column[row, ...].copy()
 
 
 def fault_infos(pool: Pool, batch: Batch) -> dict[int, dict[str, Any]]:

@@ -14,7 +14,7 @@ from envloom.client.adapters import common
 from envloom.client.batch import Batch, frame_of
 from envloom.client.pool import Pool, core_of
 from envloom.shared.memory.mailbox import dumps_by_value
-from envloom.shared.spaces.leaves import assemble
+from envloom.shared.spaces.actions import from_rows
 
 try:
     from stable_baselines3.common.vec_env import VecEnv as _Base
@@ -193,9 +193,7 @@ class VecEnv(_Base):
         """Stable-Baselines3 gives each env's whole action in turn, and the pool takes parts."""
         if not self._nested_actions or isinstance(actions, Mapping):
             return actions
-        leaves = self._core.layout.spec.action_leaves
-        parts = [[leaf.pick(action, "action") for action in actions] for leaf in leaves]
-        return assemble(self.action_space, parts)
+        return from_rows(self._core.layout.spec, actions)
 
     def _take(self, batch: Batch) -> Any:
         self._latest, self._called_since = batch, False

@@ -20,9 +20,10 @@ from envloom.client.core.transport import Transport, write_actions
 from envloom.shared.errors import EnvloomError, UsageError
 from envloom.shared.memory.control import Call, Start
 from envloom.shared.memory.layout import Phase
-from envloom.shared.memory.mailbox import dumps_by_value
+from envloom.shared.memory.mailbox import MAX_MESSAGE, dumps_by_value
 from envloom.shared.options import integer
-from envloom.shared.spaces.actions import action_columns, from_action_map, is_action_map
+from envloom.shared.spaces.actions import is_by_entity, read_actions
+from envloom.shared.spaces.leaves import Leaf
 from envloom.shared.text import printable
 
 _NO_ARRAY = np.empty(0, "V1")
@@ -86,13 +87,14 @@ class PoolCore:
             )
 
     def write_actions(self, actions: Any, envs: slice | np.ndarray, env_ids: Sequence[int]) -> None:
-        transport, spec = self.transport, self.layout.spec
-        if is_action_map(spec, actions):
-            needed = None
-            if spec.agents:
-                needed = transport.frame(transport.everyone).per_env("needs_action")[envs].ravel()
-            actions = from_action_map(spec, actions, env_ids, needed)
-        write_actions(transport, envs, action_columns(spec, actions, len(env_ids)))
+        """All are checked before any is written."""
+        transport, spec, needed = self.transport, self.layout.spec, None
+        if spec.agents and is_by_entity(spec.action_space, actions):
+            needed = transport.frame(transport.everyone).per_env("needs_action")[envs].ravel()
+        shape = (len(env_ids), len(spec.agents)) if spec.agents else (len(env_ids),)
+        pairs = zip(spec.action_leaves, read_actions(spec, actions, env_ids, needed), strict=True)
+        columns = [_pickles(x, c) if x.opaque else c.reshape(shape + x.shape) for x, c in pairs]
+        write_actions(transport, envs, columns)
 
     def reset(
         self, envs: list[int], seed: addressing.Seed, options: Sequence[bytes | None]
@@ -135,6 +137,14 @@ class PoolCore:
             return pickle.loads(data)
         failure = f"{call.name!r} failed in env {self.env_ids[env]}:\n{printable(traceback)}"
         raise remote_error(data, failure) or EnvloomError(failure)
+
+
+def _pickles(leaf: Leaf, actions: Sequence[Any]) -> list[bytes]:
+    pickles = [dumps_by_value(action) for action in actions]
+    if (largest := max(map(len, pickles))) > MAX_MESSAGE:
+        what = leaf.label("actions")
+        raise ValueError(f"{what}: expected at most {MAX_MESSAGE:,} bytes but received {largest:,}")
+    return pickles
 
 
 def _disown_cores() -> None:

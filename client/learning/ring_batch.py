@@ -1,11 +1,13 @@
 """A fixed number of rows of arrays or tensors, written round and round."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
+
+from envloom.shared.spaces.leaves import map_tree, tree_leaves
 
 MAX_CAPACITY = 2**32
 
@@ -27,7 +29,7 @@ class RingBatch:
     array([2, 0, 0, 1])
     """
 
-    def __init__(self, capacity: int, device: Any = "cpu") -> None:
+    def __init__(self, capacity: int, device: object = "cpu") -> None:
         self._capacity = _integer("capacity", capacity)
         if not 1 <= self._capacity <= MAX_CAPACITY:
             raise ValueError(
@@ -36,12 +38,12 @@ class RingBatch:
         self._device = _checked_device(device)
         self._storage: Any = None
         # The last array, or flat dict of arrays, that passed the checks: its like needs no more.
-        self._dtype: Any = None
-        self._shape: Any = None
-        self._fields: list[tuple[Any, ndarray, tuple[int, ...], Any]] = []
+        self._dtype: np.dtype | None = None
+        self._shape: tuple[int, ...] | None = None
+        self._fields: list[tuple[Any, ndarray, tuple[int, ...], np.dtype]] = []
 
     @classmethod
-    def from_array(cls, data: Any, device: Any = "cpu") -> "RingBatch":
+    def from_array(cls, data: Any, device: object = "cpu") -> "RingBatch":
         """A ring that holds a copy of ``data``, and has exactly that many rows."""
         ring = cls(count_rows(data), device)
         ring.push(0, data)
@@ -154,23 +156,6 @@ class RingBatch:
         return leaf.new_zeros(shape, device=self._device)
 
 
-def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
-    """``tree``'s dicts and tuples, with ``function`` applied to everything else in them."""
-    if isinstance(tree, Mapping):
-        return {key: map_tree(function, child) for key, child in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(map_tree(function, child) for child in tree)
-    return function(tree)
-
-
-def tree_leaves(tree: Any) -> list[Any]:
-    """What ``map_tree`` would visit, in order."""
-    if isinstance(tree, ndarray) or not isinstance(tree, tuple | Mapping):
-        return [tree]
-    children = tree if isinstance(tree, tuple) else tree.values()
-    return [leaf for child in children for leaf in tree_leaves(child)]
-
-
 def count_rows(data: Any) -> int:
     """The number of rows that every array in ``data`` has."""
     counts = set()
@@ -242,7 +227,7 @@ def _as_tensor(leaf: Any) -> Any:
     return leaf
 
 
-def _checked_device(device: Any) -> str:
+def _checked_device(device: object) -> str:
     if str(device) == "cpu":
         return "cpu"
     try:

@@ -8,14 +8,13 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from envloom.client.batch import Batch, frame_of
-from envloom.shared.spaces.action_map import action_leaves
-from envloom.shared.spaces.leaves import assemble
+from envloom.shared.spaces.leaves import array_leaves, assemble
 from envloom.shared.spaces.masks import MaskShape
 
 
 def sample_legal(
     masks: Any,
-    space: spaces.Space[Any] | None = None,
+    space: spaces.Space | None = None,
     *,
     logits: Any = None,
     rng: np.random.Generator | int | None = None,
@@ -43,7 +42,7 @@ def sample_legal(
     array([1, 2])
     """
     legal, space, shape = _masks_and_space(masks, space)
-    leaves = action_leaves(space)
+    leaves = array_leaves(space)
     if logits is not None:
         logits = _checked_logits(logits, legal)
     rng = np.random.default_rng(rng)
@@ -62,12 +61,11 @@ def sample_legal(
 
     columns = []
     for leaf in leaves:
-        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            leaf_shape = leaf.shape or ()
-            own, choices = np.hsplit(choices, [math.prod(leaf_shape)])
-            columns.append(own.reshape(rows, *leaf_shape).astype(leaf.dtype))
+        if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+            own, choices = np.hsplit(choices, [math.prod(leaf.shape)])
+            columns.append(own.reshape(rows, *leaf.shape).astype(leaf.dtype))
         else:
-            batched = batch_space(leaf, max(rows, 1))
+            batched = batch_space(leaf.space, max(rows, 1))
             batched.seed(int(rng.integers(2**63)))
             columns.append(batched.sample()[:rows])
     actions = assemble(space, columns)
@@ -75,16 +73,16 @@ def sample_legal(
 
 
 def _masks_and_space(
-    masks: Any, space: spaces.Space[Any] | None
-) -> tuple[np.ndarray, spaces.Space[Any], MaskShape]:
+    masks: Any, space: spaces.Space | None
+) -> tuple[np.ndarray, spaces.Space, MaskShape]:
     if space is not None and not isinstance(space, spaces.Space):
         raise TypeError(f"expected a Gymnasium space but received {type(space).__name__}")
     if isinstance(masks, Batch):
-        batch = masks
-        space = frame_of(batch).layout.spec.action_space if space is None else space
-        masks = frame_of(batch).dense_masks()
+        frame = frame_of(masks)
+        space = frame.layout.spec.action_space if space is None else space
+        masks = frame.dense_masks()
         if masks is None:
-            masks = np.ones((len(batch.env_id), MaskShape(space).width), bool)
+            masks = np.ones((frame.num_rows, MaskShape(space).width), bool)
     legal = np.asarray(masks)
     # Bit words would pass for a narrow dense mask, and give illegal actions.
     if legal.dtype.kind not in "biu" or legal.dtype == np.uint64:

@@ -1,36 +1,19 @@
-"""A replay buffer that is fed a pool's batches, and the file in which it is saved."""
+"""A replay buffer that is fed a pool's batches."""
 
-import json
-import math
 import os
-import secrets
-import struct
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from blake3 import blake3
 
 from envloom.client.batch import Batch, frame_of
-from envloom.client.learning.ring_batch import (
-    RingBatch,
-    count_rows,
-    map_tree,
-    matching_leaves,
-    tree_leaves,
-)
-from envloom.shared.spaces.action_map import ActionMap, action_columns, stack_actions
-from envloom.shared.spaces.leaves import assemble
+from envloom.client.learning import store_file
+from envloom.client.learning.ring_batch import RingBatch, count_rows, matching_leaves
+from envloom.shared.spaces.actions import read_actions
+from envloom.shared.spaces.leaves import array_leaves, assemble, entry_of, map_tree
 
-FORMAT_VERSION = 1
-MAX_HEADER_BYTES = 2**20
 MAX_SAMPLE_SIZE = 2**24
-
-_MAGIC = b"ENVLOOMT"
-_PREFIX = struct.Struct("<8sII")  # magic, format version, header length
-_DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +51,11 @@ class TransitionStore:
         device: On ``"cpu"`` samples are NumPy arrays; on any other torch device, tensors.
     """
 
-    def __init__(self, capacity: int, device: Any = "cpu") -> None:
+    def __init__(self, capacity: int, device: object = "cpu") -> None:
         self._ring = RingBatch(capacity, device)
         self._added = 0
         # The open half of each row's next transition. A row is an env, or an agent in one.
-        self._slot_of: dict[tuple[int, int], int] = {}
+        self._index_of: dict[tuple[int, int], int] = {}
         self._seen: Any = None
         self._actions: Any = None
         self._has_action = np.zeros(0, bool)
@@ -88,12 +71,12 @@ class TransitionStore:
     def __repr__(self) -> str:
         return f"<TransitionStore with {len(self):,} of {self.capacity:,} transitions>"
 
-    def add(self, batch: Any, actions: Any = None) -> None:
+    def add(self, batch: Batch, actions: Any = None) -> None:
         """Copy in a batch, pairing each ``valid`` row with that row's previous observation.
 
         Args:
             batch: What ``reset``, ``step`` or ``recv`` returned.
-            actions: What ``step`` was given: a row per row of ``batch``, or a map by entity.
+            actions: What ``step`` was given, in any of the forms that it takes.
                 Leave it out after a reset, and when ``record_actions`` was told of them.
         """
         keys = _row_keys(batch)
@@ -101,39 +84,39 @@ class TransitionStore:
         count_rows(seen)  # refuses observations that are not arrays
         if self._seen is not None:
             matching_leaves(self._seen, seen)
-        slots = self._slots(keys)
-        paired = batch.valid & (slots >= 0)
+        indices = self._row_indices(keys)
+        paired = batch.valid & (indices >= 0)
         rows = np.flatnonzero(paired)
         if actions is not None:
-            taken = _take(_stacked(batch, actions, keys, needed=paired), rows)
+            taken = entry_of(_stacked(batch, actions, needed=paired), rows)
         else:
-            rows = rows[self._has_action[slots[rows]]]
+            rows = rows[self._has_action[indices[rows]]]
             # A batch from a reset, even of some envs, has a row that is not valid.
             if len(keys) and paired.all() and not len(rows):
                 raise ValueError(
                     "expected the actions that led to this batch but received none: pass them "
                     "to add, or to record_actions when they are sent"
                 )
-            taken = _take(self._actions, slots[rows]) if len(rows) else None
+            taken = entry_of(self._actions, indices[rows]) if len(rows) else None
         if len(rows):
-            before = _take(self._seen, slots[rows])
+            before = entry_of(self._seen, indices[rows])
             self._ring.push(self._added, {**before, "actions": taken, **_outcome(batch, rows)})
             self._added += len(rows)
-        self._remember(keys, slots, seen)
+        self._remember(keys, indices, seen)
 
-    def record_actions(self, batch: Any, actions: Any) -> None:
+    def record_actions(self, batch: Batch, actions: Any) -> None:
         """Note the actions chosen for the rows of ``batch``, which has been added.
 
         This is for ``send`` and ``recv``, where the rows come back in other batches. ``add``
         then finds each row's action by itself.
         """
         keys = _row_keys(batch)
-        slots = self._slots(keys)
-        if (slots < 0).any():
+        indices = self._row_indices(keys)
+        if (indices < 0).any():
             raise ValueError("expected a batch that has been added but received a new one")
-        stacked = _stacked(batch, actions, keys, needed=batch.needs_action)
-        self._actions = _put(self._actions, slots, stacked, len(self._has_action))
-        self._has_action[slots] = True
+        stacked = _stacked(batch, actions, needed=batch.needs_action)
+        self._actions = _put(self._actions, indices, stacked, len(self._has_action))
+        self._has_action[indices] = True
 
     def sample(self, size: int, rng: np.random.Generator | int | None = None) -> Transitions:
         """Draw ``size`` transitions (at most 2**24) uniformly, with replacement.
@@ -152,35 +135,18 @@ class TransitionStore:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the transitions to one file. An older file there is replaced whole, or stays."""
-        path = Path(path)
-        temporary = path.with_name(f".envloom-{secrets.token_hex(8)}.tmp")
-        digest = blake3()
-        try:
-            with open(temporary, "xb") as file:
-                for chunk in self._file_chunks():
-                    digest.update(chunk)
-                    file.write(chunk)
-                file.write(digest.digest())
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        oldest = (self._added - len(self)) % self.capacity
+        store_file.write(Path(path), self.capacity, len(self), oldest, self._ring.storage or {})
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: Any = "cpu") -> "TransitionStore":
+    def load(cls, path: str | os.PathLike[str], device: object = "cpu") -> "TransitionStore":
         """Read what ``save`` wrote. Nothing in the file is run as code.
 
         The store has no open episodes: each row starts afresh from the next batch added.
         A file that is cut off, damaged, foreign or from a newer release is a ``ValueError``.
         """
-        header, body = _read_verified(Path(path))
-        try:
-            capacity, rows, transitions = _decode(header, body)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise ValueError(
-                f"expected saved transitions in {path} but received a malformed header: {error}"
-            ) from error
+        names = [field.name for field in fields(Transitions)]
+        capacity, rows, transitions = store_file.read(Path(path), names)
         store = cls(capacity, device)
         store._ring.push(0, transitions)
         store._added = rows
@@ -191,34 +157,19 @@ class TransitionStore:
             raise ValueError("expected at least one transition but the store is empty")
         return Transitions(**self._ring.sample(positions + (self._added - len(self))))
 
-    def _slots(self, keys: list[tuple[int, int]]) -> np.ndarray:
-        return np.array([self._slot_of.get(key, -1) for key in keys], np.int64)
+    def _row_indices(self, keys: list[tuple[int, int]]) -> np.ndarray:
+        return np.array([self._index_of.get(key, -1) for key in keys], np.int64)
 
-    def _remember(self, keys: list[tuple[int, int]], slots: np.ndarray, seen: Any) -> None:
-        for row in np.flatnonzero(slots < 0).tolist():
-            slots[row] = self._slot_of.setdefault(keys[row], len(self._slot_of))
-        if len(self._slot_of) > len(self._has_action):
-            self._has_action = _grown(self._has_action, len(self._slot_of))
-        self._seen = _put(self._seen, slots, seen, len(self._has_action))
-        self._has_action[slots] = False
-
-    def _file_chunks(self) -> Iterator[Any]:
-        storage = self._ring.storage or {}
-        header = {"capacity": self.capacity, "rows": len(self), "tree": _encode_tree(storage)}
-        encoded = json.dumps(header).encode()
-        if len(encoded) > MAX_HEADER_BYTES:
-            raise ValueError(
-                f"expected a header of at most {MAX_HEADER_BYTES:,} bytes "
-                f"but these spaces need {len(encoded):,}"
-            )
-        yield _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(encoded)) + encoded
-        oldest = (self._added - len(self)) % self.capacity
-        for leaf in tree_leaves(storage):
-            for part in leaf[oldest : len(self)], leaf[:oldest]:
-                yield _as_array(part).reshape(-1).view(np.uint8).data
+    def _remember(self, keys: list[tuple[int, int]], indices: np.ndarray, seen: Any) -> None:
+        for row in np.flatnonzero(indices < 0).tolist():
+            indices[row] = self._index_of.setdefault(keys[row], len(self._index_of))
+        if len(self._index_of) > len(self._has_action):
+            self._has_action = _grown(self._has_action, len(self._index_of))
+        self._seen = _put(self._seen, indices, seen, len(self._has_action))
+        self._has_action[indices] = False
 
 
-def _row_keys(batch: Any) -> list[tuple[int, int]]:
+def _row_keys(batch: Batch) -> list[tuple[int, int]]:
     if not isinstance(batch, Batch):
         raise TypeError(f"expected a Batch but received {type(batch).__name__}")
     env_ids = batch.env_id.tolist()
@@ -226,43 +177,37 @@ def _row_keys(batch: Any) -> list[tuple[int, int]]:
     return list(zip(env_ids, agent_ids, strict=True))
 
 
-def _stacked(batch: Any, actions: Any, keys: list[tuple[int, int]], needed: Any) -> Any:
+def _stacked(batch: Batch, actions: Any, needed: np.ndarray | None) -> Any:
     """``actions`` in the dtypes and structure of the action space, a row per row of ``batch``."""
-    space = frame_of(batch).layout.spec.action_space
-    # The keys of a Dict space's own parts are never pairs.
-    if isinstance(actions, ActionMap) or (
-        isinstance(actions, Mapping) and all(isinstance(key, tuple) for key in actions)
-    ):
-        return stack_actions(space, actions, keys, needed)
-    return assemble(space, action_columns(space, actions, len(keys)))
+    frame = frame_of(batch)
+    spec, env_ids = frame.layout.spec, frame.per_env("env_id").tolist()
+    leaves = array_leaves(spec.action_space)
+    pairs = zip(leaves, read_actions(spec, actions, env_ids, needed), strict=True)
+    return assemble(spec.action_space, [np.asarray(column, leaf.dtype) for leaf, column in pairs])
 
 
-def _outcome(batch: Any, rows: np.ndarray) -> dict[str, Any]:
+def _outcome(batch: Batch, rows: np.ndarray) -> dict[str, Any]:
     """What the step led to in ``rows``, from before any autoreset."""
     terminated, truncated = batch.terminated[rows], batch.truncated[rows]
     following = {"next_obs": batch.obs, "next_actor": batch.actor}
     masks = frame_of(batch).dense_masks()
     if masks is not None:
         following["next_masks"] = masks
-    following = _take(following, rows)
+    following = entry_of(following, rows)
     ended = np.flatnonzero(terminated | truncated)
     if len(ended) and batch.final_obs is not None:
         final = {"next_obs": batch.final_obs, "next_actor": batch.final_actor}
         if masks is not None:
             final["next_masks"] = batch.final_masks
-        _put(following, ended, _take(final, rows[ended]), len(rows))
+        _put(following, ended, entry_of(final, rows[ended]), len(rows))
     flags = {"terminated": terminated, "truncated": truncated}
     return {"rewards": batch.rewards[rows], **flags, **following}
-
-
-def _take(tree: Any, rows: np.ndarray) -> Any:
-    return map_tree(lambda array: array[rows], tree)
 
 
 def _put(tree: Any, rows: np.ndarray, values: Any, size: int) -> Any:
     """Write ``values`` to ``rows`` of ``tree``, made or grown to ``size`` rows if need be."""
     if tree is None:
-        tree = _take(values, rows[:0])
+        tree = entry_of(values, rows[:0])
     if count_rows(tree) < size:
         tree = map_tree(lambda array: _grown(array, size), tree)
     for stored, given in matching_leaves(tree, values):
@@ -272,75 +217,3 @@ def _put(tree: Any, rows: np.ndarray, values: Any, size: int) -> Any:
 
 def _grown(array: np.ndarray, size: int) -> np.ndarray:
     return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
-
-
-def _as_array(leaf: Any) -> np.ndarray:
-    return leaf if isinstance(leaf, np.ndarray) else leaf.cpu().numpy()
-
-
-def _encode_tree(tree: Any) -> dict[str, Any]:
-    if isinstance(tree, dict):
-        if not all(isinstance(key, str | int) for key in tree):
-            raise TypeError(f"expected str or int keys to save but received {list(tree)}")
-        return {"dict": [[key, _encode_tree(child)] for key, child in tree.items()]}
-    if isinstance(tree, tuple):
-        return {"tuple": [_encode_tree(child) for child in tree]}
-    return {"dtype": _numeric(_as_array(tree[:0]).dtype).str, "shape": list(tree.shape[1:])}
-
-
-def _numeric(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype.kind not in "biufc":
-        raise TypeError(f"expected numeric arrays but received {dtype}")
-    return dtype
-
-
-def _read_verified(path: Path) -> tuple[bytes, np.ndarray]:
-    """A file's header and the bytes of its arrays, once its version and checksum hold."""
-    with open(path, "rb") as file:
-        prefix = file.read(_PREFIX.size)
-        if not _MAGIC.startswith(prefix[: len(_MAGIC)]):
-            raise ValueError(f"expected saved transitions in {path} but received another format")
-        damaged = f"expected saved transitions in {path} but received a cut-off or damaged file"
-        if len(prefix) < _PREFIX.size:
-            raise ValueError(damaged)
-        _, version, header_size = _PREFIX.unpack(prefix)
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"expected format version {FORMAT_VERSION} in {path} but received {version}: "
-                "upgrade envloom to read it"
-            )
-        # Mapped, so that loading needs memory for one copy only.
-        contents = np.asarray(np.memmap(file, np.uint8, "r"))
-    signed, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:].tobytes()
-    if header_size > MAX_HEADER_BYTES or blake3(signed.data).digest() != digest:
-        raise ValueError(damaged)
-    body_start = _PREFIX.size + header_size
-    return signed[_PREFIX.size : body_start].tobytes(), signed[body_start:]
-
-
-def _decode(encoded_header: bytes, body: np.ndarray) -> tuple[int, int, dict[str, Any]]:
-    header = json.loads(encoded_header)
-    capacity, rows = header["capacity"], header["rows"]
-    if type(capacity) is not int or type(rows) is not int or not 0 <= rows <= capacity:
-        raise ValueError(f"{rows!r:.40} rows in a capacity of {capacity!r:.40}")
-    offset = 0
-
-    def decode_tree(node: Any) -> Any:
-        nonlocal offset
-        if "dict" in node:
-            return {key: decode_tree(child) for key, child in node["dict"]}
-        if "tuple" in node:
-            return tuple(map(decode_tree, node["tuple"]))
-        dtype, shape = _numeric(np.dtype(str(node["dtype"]))), (rows, *node["shape"])
-        if not all(type(side) is int and side >= 0 for side in shape):
-            raise ValueError(f"the shape {shape!r:.80}")
-        start, offset = offset, offset + math.prod(shape) * dtype.itemsize
-        return body[start:offset].view(dtype).reshape(shape)
-
-    transitions = decode_tree(header["tree"])
-    if offset != len(body):
-        raise ValueError(f"{offset:,} bytes of arrays where the file has {len(body):,}")
-    names = {field.name for field in fields(Transitions)}
-    if rows and not (isinstance(transitions, dict) and {*transitions, "next_masks"} == names):
-        raise ValueError("other fields than those of a transition")
-    return capacity, rows, transitions

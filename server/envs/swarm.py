@@ -10,7 +10,8 @@ from gymnasium.utils.seeding import np_random
 from pettingzoo import ParallelEnv
 
 from envloom.shared.events import EventLog
-from envloom.shared.spaces.action_map import ActionMap, stack_actions
+from envloom.shared.spaces.action_map import ActionMap
+from envloom.shared.spaces.actions import stack_actions
 
 WAIT, EAT, SPLIT = range(3)
 MAX_AGENTS = 1024

@@ -10,8 +10,8 @@ import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 
 from envloom.shared.errors import SpecMismatch
-from envloom.shared.spaces.action_map import ActionMap, route_actions
-from envloom.shared.spaces.leaves import describe
+from envloom.shared.spaces.actions import route_actions
+from envloom.shared.spaces.leaves import array_leaves, describe
 
 
 def as_gymnasium(env: Any) -> Any:
@@ -134,7 +134,7 @@ class Simultaneous(_Adapter):
     def __init__(self, game: Any) -> None:
         super().__init__(game)
         self.simultaneous_agents = self._agents
-        self._actions = ActionMap(self.action_space)
+        array_leaves(self.action_space)  # refuses actions that are not arrays
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[Any, Any]]:
         obs, infos = self.game.reset(seed=seed, options=options)
@@ -142,7 +142,7 @@ class Simultaneous(_Adapter):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         live = {self._agents[k] for k in np.flatnonzero(self.outcome.live)}
-        routed = route_actions(self._actions, self._agents, action, live)
+        routed = route_actions(self.action_space, self._agents, action, live)
         obs, infos = self._absorb(
             *self.game.step({x: routed[x] for x in self._agents if x in live})
         )

@@ -1,17 +1,14 @@
-"""Actions by entity id, and the way between those and a batch with a row per entity."""
+"""Actions by entity id."""
 
-import math
 import operator
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from envloom.shared.spaces.casting import exact_array
-from envloom.shared.spaces.leaves import assemble
-
-ArraySpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+from envloom.shared.spaces.actions import check_choices, copy_columns, from_vectors
+from envloom.shared.spaces.leaves import array_leaves, assemble, split
 
 MAX_CONTINUOUS_SIZE = 2**24
 
@@ -39,7 +36,7 @@ class ActionMap(Mapping[Any, Any]):
 
     def __init__(
         self,
-        space: spaces.Space[Any] | None = None,
+        space: spaces.Space | None = None,
         *,
         continuous_size: int = 0,
         discrete_branches: Sequence[int] = (),
@@ -49,12 +46,12 @@ class ActionMap(Mapping[Any, Any]):
         elif continuous_size or len(discrete_branches):
             raise ValueError("expected a space or the sizes of its parts but received both")
         self._space = space
-        self._leaves = action_leaves(space)
+        self._leaves = array_leaves(space)
         self._actions: dict[Hashable, list[Any]] = {}
         self._submitted: dict[Hashable, list[Any]] = {}
 
     @property
-    def space(self) -> spaces.Space[Any]:
+    def space(self) -> spaces.Space:
         """One entity's action space."""
         return self._space
 
@@ -84,12 +81,13 @@ class ActionMap(Mapping[Any, Any]):
         """
         ids = _ids(entities)
         if actions is None:
-            actions = self._from_vectors(len(ids), continuous, discrete)
-        elif continuous is not None or discrete is not None:
+            parts = from_vectors(self._leaves, len(ids), continuous, discrete)
+        elif continuous is None and discrete is None:
+            parts = split(self._space, actions, "actions")
+        else:
             raise ValueError("expected actions or their parts but received both")
-        columns = action_columns(self._space, actions, len(ids))
-        for leaf, column in zip(self._leaves, columns, strict=True):
-            _check_choices(leaf, column)
+        columns = copy_columns(self._leaves, parts, len(ids))
+        check_choices(self._leaves, columns)
         rows = {entity: [column[row] for column in columns] for row, entity in enumerate(ids)}
         if len(rows) != len(ids):
             raise ValueError(f"expected {len(ids)} distinct entities but received {len(rows)}")
@@ -119,7 +117,7 @@ class ActionMap(Mapping[Any, Any]):
         return f"<ActionMap of {len(self)} entities in {self._space}>"
 
     def _vectors(self, *, continuous: bool) -> dict[Any, np.ndarray]:
-        chosen = [i for i, leaf in enumerate(self._leaves) if _is_box(leaf) == continuous]
+        chosen = [i for i, leaf in enumerate(self._leaves) if leaf.continuous == continuous]
         if not chosen:
             return {}
         dtype = None if continuous else np.int64
@@ -128,142 +126,8 @@ class ActionMap(Mapping[Any, Any]):
             for entity, values in self._actions.items()
         }
 
-    def _from_vectors(self, rows: int, continuous: Any, discrete: Any) -> Any:
-        pieces = {}
-        for name, is_box, given in ("continuous", True, continuous), ("discrete", False, discrete):
-            sizes = [math.prod(_shape(leaf)) for leaf in self._leaves if _is_box(leaf) == is_box]
-            expected = (rows, sum(sizes))
-            array = np.empty((rows, 0)) if given is None else np.asarray(given)
-            if array.shape != expected and (rows or array.size):
-                raise ValueError(
-                    f"expected {name} actions of shape {expected} "
-                    f"but received {None if given is None else array.shape}"
-                )
-            pieces[is_box] = iter(np.split(array.reshape(expected), np.cumsum(sizes), axis=1))
-        columns = (
-            next(pieces[_is_box(leaf)]).reshape(rows, *_shape(leaf)) for leaf in self._leaves
-        )
-        return assemble(self._space, columns)
 
-
-def route_actions(
-    action_map: ActionMap, entities: Sequence[Hashable], actions: Any, live: Container[Hashable]
-) -> dict[Any, Any]:
-    """Update the map from a batch with a row per possible entity; return the live ones' actions.
-
-    The others are dropped. Values are not checked against the space's range: that is for the
-    env or its mask to judge, and the rows of the dead may hold anything.
-    """
-    columns = action_columns(action_map.space, actions, len(entities))
-    action_map._submitted = {
-        entity: [column[row] for column in columns]
-        for row, entity in enumerate(entities)
-        if entity in live
-    }
-    action_map.update(terminated=[entity for entity in action_map if entity not in live])
-    return dict(action_map)
-
-
-def stack_actions(
-    space: spaces.Space[Any],
-    actions: Mapping[Any, Any],
-    entities: Sequence[Hashable],
-    needed: Sequence[bool] | np.ndarray | None = None,
-) -> Any:
-    """A map of actions as a batch in the structure of ``space``, with a row per entity.
-
-    An entity may be missing from the map where ``needed`` is false; its row holds the space's
-    first action. Entries for other entities are ignored.
-    """
-    if isinstance(actions, ActionMap) and actions.space is not space and actions.space != space:
-        actions = _recast(actions, space)
-    leaves = action_leaves(space)
-    columns = [np.full((len(entities), *_shape(x)), _first_action(x), x.dtype) for x in leaves]
-    for row, entity in enumerate(entities):
-        if entity in actions:
-            values = _split(space, actions[entity])
-            for leaf, column, value in zip(leaves, columns, values, strict=True):
-                column[row] = _cast(leaf, value, _shape(leaf))
-        elif needed is None or needed[row]:
-            raise ValueError(f"expected an action for {entity!r} but received none")
-    return assemble(space, columns)
-
-
-def action_leaves(space: spaces.Space[Any]) -> list[ArraySpace]:
-    """The array-valued spaces inside ``space``, in its order."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        children = space.values() if isinstance(space, spaces.Dict) else space.spaces
-        return [leaf for child in children for leaf in action_leaves(child)]
-    if isinstance(space, ArraySpace):
-        return [space]
-    raise TypeError(
-        "expected a Box, Discrete, MultiDiscrete or MultiBinary space, or a Dict or Tuple of "
-        f"them, but received {type(space).__name__}"
-    )
-
-
-def action_columns(space: spaces.Space[Any], actions: Any, rows: int) -> list[np.ndarray]:
-    """A batch of actions as a new array per leaf of ``space``, checked for shape and dtype."""
-    pairs = zip(action_leaves(space), _split(space, actions), strict=True)
-    return [_cast(leaf, value, (rows, *_shape(leaf))) for leaf, value in pairs]
-
-
-def _split(space: spaces.Space[Any], value: Any) -> list[Any]:
-    if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
-            received = list(value) if isinstance(value, Mapping) else type(value).__name__
-            raise ValueError(f"expected actions with keys {list(space)} but received {received}")
-        return [part for key, child in space.spaces.items() for part in _split(child, value[key])]
-    if isinstance(space, spaces.Tuple):
-        if not isinstance(value, tuple | list) or len(value) != len(space):
-            received_parts = len(value) if isinstance(value, tuple | list) else type(value).__name__
-            raise ValueError(
-                f"expected a tuple of {len(space)} action parts but received {received_parts}"
-            )
-        return [part for pair in zip(space.spaces, value, strict=True) for part in _split(*pair)]
-    return [value]
-
-
-def _cast(leaf: ArraySpace, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    dtype = np.dtype(leaf.dtype)
-    if isinstance(value, list) and not value and shape[:1] == (0,):
-        return np.empty(shape, dtype)
-    return np.array(exact_array(value, dtype, shape, "actions"), dtype)
-
-
-def _check_choices(leaf: ArraySpace, column: np.ndarray) -> None:
-    if isinstance(leaf, spaces.Box):
-        return
-    first = np.asarray(_first_action(leaf), np.int64)
-    count = 2 if isinstance(leaf, spaces.MultiBinary) else _choice_counts(leaf)
-    outside = (column < first) | (column >= first + count)
-    if outside.any():
-        raise ValueError(f"expected actions in {leaf} but received {column[outside][0]}")
-
-
-def _choice_counts(leaf: spaces.Discrete | spaces.MultiDiscrete) -> Any:
-    return leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
-
-
-def _first_action(leaf: ArraySpace) -> Any:
-    if isinstance(leaf, spaces.Box):
-        return np.clip(np.zeros_like(leaf.low), leaf.low, leaf.high)
-    return 0 if isinstance(leaf, spaces.MultiBinary) else leaf.start
-
-
-def _recast(actions: ActionMap, space: spaces.Space[Any]) -> ActionMap:
-    """The same vectors in another space: a map made from sizes does not know the env's keys."""
-    recast = ActionMap(space)
-    recast.submit(
-        actions,
-        continuous=list(actions.continuous.values()) or None,
-        discrete=list(actions.discrete.values()) or None,
-    )
-    recast.update()
-    return recast
-
-
-def _space_of_sizes(continuous_size: int, discrete_branches: Sequence[int]) -> spaces.Space[Any]:
+def _space_of_sizes(continuous_size: int, discrete_branches: Sequence[int]) -> spaces.Space:
     size, branches = operator.index(continuous_size), list(map(operator.index, discrete_branches))
     if not 0 <= size <= MAX_CONTINUOUS_SIZE:
         raise ValueError(
@@ -271,7 +135,7 @@ def _space_of_sizes(continuous_size: int, discrete_branches: Sequence[int]) -> s
         )
     if not all(0 < branch < 2**63 for branch in branches):
         raise ValueError(f"expected branch sizes from 1 to 2**63 - 1 but received {branches}")
-    parts: dict[str, spaces.Space[Any]] = {}
+    parts: dict[str, spaces.Space] = {}
     if size:
         parts["continuous"] = spaces.Box(-np.inf, np.inf, (size,), np.float32)
     if branches:
@@ -288,11 +152,3 @@ def _ids(entities: Iterable[Hashable]) -> list[Any]:
         # The rows of a 2-D array are ids of several parts, such as (env_id, agent_id).
         return list(map(tuple, entities.tolist())) if entities.ndim == 2 else entities.tolist()
     return list(entities)
-
-
-def _is_box(leaf: ArraySpace) -> bool:
-    return isinstance(leaf, spaces.Box)
-
-
-def _shape(leaf: ArraySpace) -> tuple[int, ...]:
-    return leaf.shape or ()

@@ -1,4 +1,4 @@
-"""Gymnasium spaces as flat lists of leaves.
+"""Gymnasium spaces as flat lists of leaves, and the walks over values nested as they are.
 
 Dict and Tuple nest. Box, Discrete, MultiDiscrete and MultiBinary are arrays in shared memory.
 Every other space is opaque: its values are pickled, one mailbox per env.
@@ -7,8 +7,8 @@ Every other space is opaque: its values are pickled, one mailbox per env.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,18 @@ _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 @dataclass(frozen=True)
 class Leaf:
-    path: tuple[Any, ...]
+    path: tuple[Hashable, ...]
     dtype: np.dtype
     shape: tuple[int, ...]
+    space: spaces.Space = field(compare=False, repr=False)
 
     @property
     def opaque(self) -> bool:
         return self.dtype == OPAQUE
+
+    @property
+    def continuous(self) -> bool:
+        return isinstance(self.space, spaces.Box)
 
     def label(self, root: str) -> str:
         return root + "".join(f"[{key!r}]" for key in self.path)
@@ -57,19 +62,31 @@ def leaves_of(space: spaces.Space) -> list[Leaf]:
     return found
 
 
-def _walk(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Leaf]:
+def array_leaves(space: spaces.Space) -> list[Leaf]:
+    """For what cannot hold opaque values."""
+    leaves = leaves_of(space)
+    if opaque := [type(leaf.space).__name__ for leaf in leaves if leaf.opaque]:
+        raise TypeError(
+            "expected a Box, Discrete, MultiDiscrete or MultiBinary space, or a Dict or Tuple of "
+            f"them, but received {opaque[0]}"
+        )
+    return leaves
+
+
+def children(space: spaces.Dict | spaces.Tuple) -> Iterable[tuple[Hashable, spaces.Space]]:
+    return space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+
+
+def _walk(space: spaces.Space, path: tuple[Hashable, ...]) -> Iterator[Leaf]:
     if len(path) > MAX_DEPTH:
         raise ValueError(f"expected a space nested at most {MAX_DEPTH} deep but received a deeper")
-    if isinstance(space, spaces.Dict):
-        for key, part in space.spaces.items():
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in children(space):
             yield from _walk(part, (*path, key))
-    elif isinstance(space, spaces.Tuple):
-        for index, part in enumerate(space.spaces):
-            yield from _walk(part, (*path, index))
     elif isinstance(space, _ARRAYS):
-        yield Leaf(path, np.dtype(space.dtype), tuple(int(n) for n in space.shape or ()))
+        yield Leaf(path, np.dtype(space.dtype), tuple(int(n) for n in space.shape or ()), space)
     elif isinstance(space, spaces.Space):
-        yield Leaf(path, OPAQUE, ())
+        yield Leaf(path, OPAQUE, (), space)
     else:
         raise ValueError(f"expected a Gymnasium space but received {space!r:.80}")
 
@@ -84,10 +101,24 @@ def assemble(space: spaces.Space, values: Iterable[Any]) -> Any:
     return next(remaining)
 
 
-def describe(space: Any, *, bounds: bool = True) -> Any:
+def split(space: spaces.Space, value: Any, what: str) -> list[Any]:
+    """The reverse of ``assemble``, for a value that has exactly the parts of ``space``."""
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
+            keys = list(value) if isinstance(value, Mapping) else type(value).__name__
+            raise ValueError(f"expected {what} with keys {list(space)} but received {keys}")
+    elif not isinstance(space, spaces.Tuple):
+        return [value]
+    elif not isinstance(value, tuple | list) or len(value) != len(space):
+        parts = len(value) if isinstance(value, tuple | list) else type(value).__name__
+        raise ValueError(f"expected {what} as a tuple of {len(space)} parts but received {parts}")
+    return [leaf for key, part in children(space) for leaf in split(part, value[key], what)]
+
+
+def describe(space: spaces.Space, *, bounds: bool = True) -> list[object]:
     """Plain data that is equal for equal spaces, in every process and run."""
 
-    def again(part: Any) -> Any:
+    def again(part: spaces.Space | None) -> list[object] | None:
         return None if part is None else describe(part, bounds=bounds)
 
     if isinstance(space, spaces.Dict):
@@ -121,6 +152,14 @@ def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def entry_of(batched: Any, index: int) -> Any:
-    """One env's part of a value that has an entry per env in each of its leaves."""
+def tree_leaves(tree: Any) -> list[Any]:
+    """What ``map_tree`` would visit, in order."""
+    if isinstance(tree, np.ndarray) or not isinstance(tree, tuple | Mapping):
+        return [tree]
+    children = tree if isinstance(tree, tuple) else tree.values()
+    return [leaf for child in children for leaf in tree_leaves(child)]
+
+
+def entry_of(batched: Any, index: int | np.ndarray) -> Any:
+    """One row, or an array of rows, of a value that is batched in each of its leaves."""
     return map_tree(operator.itemgetter(index), batched)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from envloom.shared.spaces.leaves import children
+
 MAX_ID_ACTIONS = 65_536
 
 
@@ -19,11 +21,11 @@ class MaskShape:
     Attributes:
         sizes: The number of actions in each branch.
         starts: The first action of each branch.
-        offsets: The column at which each branch begins.
+        offsets: Where in a row each branch begins.
         width: The length of a row; 0 if the space has nothing to mask.
     """
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    def __init__(self, space: spaces.Space) -> None:
         self.sizes: list[int] = []
         self.starts: list[int] = []
         self._parts: dict[Any, MaskShape] = {}
@@ -32,8 +34,7 @@ class MaskShape:
         elif isinstance(space, spaces.MultiDiscrete):
             self.sizes, self.starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
         elif isinstance(space, spaces.Dict | spaces.Tuple):
-            children = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-            for key, child in children:
+            for key, child in children(space):
                 part = MaskShape(child)
                 if part.width:
                     self._parts[key] = part
@@ -102,15 +103,6 @@ def pack_bits(dense: np.ndarray) -> np.ndarray:
     return packed.view("<u8")
 
 
-def unpack_bits(bits: np.ndarray, width: int) -> np.ndarray:
-    """The bool ``[n, width]`` array that ``pack_bits`` was given."""
-    words = -(-width // 64)
-    if bits.ndim != 2 or bits.shape[1] != words:
-        raise ValueError(f"expected mask bits of shape (n, {words}) but received {bits.shape}")
-    packed = np.ascontiguousarray(bits, "<u8").view(np.uint8)
-    return np.unpackbits(packed, axis=1, count=width, bitorder="little").view(bool)
-
-
 def pack_ids(dense: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """``[n, width]`` flags as uint16 ids and uint32 offsets.
 
@@ -124,21 +116,6 @@ def pack_ids(dense: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     legal = np.flatnonzero(dense)
     offsets = np.searchsorted(legal, np.arange(rows + 1) * width)
     return (legal % max(width, 1)).astype(np.uint16), offsets.astype(np.uint32)
-
-
-def unpack_ids(ids: np.ndarray, offsets: np.ndarray, width: int) -> np.ndarray:
-    """The bool ``[n, width]`` array that ``pack_ids`` was given. Ids past the end are unused."""
-    counts: np.ndarray = np.diff(offsets.astype(np.int64))
-    if not len(offsets) or offsets[0] != 0 or offsets[-1] > len(ids) or (counts < 0).any():
-        raise ValueError(
-            f"expected offsets that rise from 0 to at most {len(ids)} but received {offsets}"
-        )
-    ids = ids[: offsets[-1]]
-    if len(ids) and int(ids.max()) >= width:
-        raise ValueError(f"expected ids below {width} but received {ids.max()}")
-    dense = np.zeros((len(counts), width), bool)
-    dense[np.repeat(np.arange(len(counts)), counts), ids] = True
-    return dense
 
 
 def _dense_shape(dense: np.ndarray) -> tuple[int, ...]:

@@ -32,7 +32,7 @@ class Spec:
     def action_leaves(self) -> list[Leaf]:
         return leaves_of(self.action_space)
 
-    def identity(self, *, bounds: bool = True) -> list[Any]:
+    def identity(self, *, bounds: bool = True) -> list[object]:
         """What the envs of one pool must share. ``bounds`` is about the observations' only."""
         return [
             describe(self.observation_space, bounds=bounds),

@@ -3,6 +3,7 @@ import json
 import os
 import struct
 from collections import Counter
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -11,10 +12,12 @@ from blake3 import blake3
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import envloom
+from envloom.client.learning.ring_batch import matching_leaves
 from envloom.client.learning.sampling import sample_legal
 from envloom.client.learning.transition_store import TransitionStore
 from envloom.server.envs.leduc import LeducPoker
 from envloom.server.envs.swarm import Swarm
+from envloom.shared.spaces.leaves import entry_of, map_tree, tree_leaves
 
 # Written by format version 1. Every later release must still open it: never regenerate it.
 VERSION_1 = base64.b64decode(
@@ -167,6 +170,76 @@ def test_a_game_records_who_acted_and_who_is_next():
     np.testing.assert_equal(rows.next_actor, np.where(rows.terminated, -1, rows.next_obs[:, 6]))
 
 
+def by_entity(space, ids, batched):
+    actions = envloom.ActionMap(space)
+    actions.submit(ids, batched)
+    actions.update()
+    return actions
+
+
+def from_sizes(space, batched, rows):
+    actions = envloom.ActionMap(discrete_branches=[4] * len(tree_leaves(batched)))
+    actions.submit([0, 1], discrete=np.stack(tree_leaves(batched), axis=1))
+    actions.update()
+    return actions
+
+
+FORMS = {
+    "arrays": lambda space, batched, rows: batched,
+    "lists": lambda space, batched, rows: map_tree(np.ndarray.tolist, batched),
+    "narrow": lambda space, batched, rows: map_tree(np.int8, batched),
+    "whole floats": lambda space, batched, rows: map_tree(np.float32, batched),
+    "by env id": lambda space, batched, rows: {1: rows[1], 0: rows[0]},
+    "by pair": lambda space, batched, rows: {(1, 0): rows[1], (0, 0): rows[0]},
+    "map by env id": lambda space, batched, rows: by_entity(space, [0, 1], batched),
+    "map by pair": lambda space, batched, rows: by_entity(space, [(0, 0), (1, 0)], batched),
+    "map from sizes": from_sizes,
+    "rows or stacked parts": lambda space, batched, rows: (
+        np.array(batched) if isinstance(space, Tuple) else rows
+    ),
+}
+
+
+class Echo(gymnasium.Env):
+    def __init__(self, space):
+        self.observation_space = self.action_space = space
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return action, 0.0, False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("space", "batched"),
+    [
+        (Discrete(4), np.array([3, 1])),
+        (Tuple([Discrete(4)] * 2), (np.array([3, 1]), np.array([0, 2]))),
+        (
+            Dict(a=Discrete(4), b=Tuple([Discrete(4)])),
+            {"a": np.array([3, 1]), "b": (np.arange(2),)},
+        ),
+    ],
+    ids=["flat", "tuple", "dict"],
+)
+def test_the_store_takes_every_form_of_actions_that_step_takes(space, batched):
+    rows = [entry_of(batched, row) for row in range(2)]
+    with envloom.make(Echo, 2, num_workers=1, env_kwargs={"space": space}) as pool:
+        for name, form in FORMS.items():
+            given, recorded = TransitionStore(9), TransitionStore(9)
+            actions, batch = form(space, batched, rows), pool.reset()
+            given.add(batch)
+            recorded.add(batch)
+            recorded.record_actions(batch, actions)
+            batch = pool.step(actions)
+            given.add(batch, actions)
+            recorded.add(batch)
+            for kept in given.export(), recorded.export():
+                np.testing.assert_equal((kept.actions, kept.next_obs), (batched, batched), name)
+                assert {leaf.dtype.name for leaf in tree_leaves(kept.actions)} == {"int64"}, name
+
+
 def test_a_refused_batch_changes_nothing():
     store, actions = TransitionStore(1000), {"stride": [1, 2, 3, 1]}
     with walks() as pool, envloom.make("CartPole-v1", 4, num_workers=1) as other:
@@ -210,6 +283,17 @@ class TestSavedFiles:
         store = TransitionStore.load(path)
         assert (store.capacity, store.export().obs["at"].tolist()) == (2, [[12], [13]])
         assert_true_successors(store)
+
+    def test_a_store_of_the_first_release_opens_whole(self):
+        """bfcccb5 wrote this file from the same play. Never regenerate it."""
+        loaded = TransitionStore.load(Path(__file__).with_name("bfcccb5.transitions"))
+        store = TransitionStore(10)
+        with walks() as pool:
+            play(pool, store, 7)
+        assert (loaded.capacity, len(loaded)) == (10, 10)
+        for old, new in matching_leaves(vars(loaded.export()), vars(store.export())):
+            np.testing.assert_equal(old, new)
+        assert_true_successors(loaded)
 
     def test_samples_cover_the_store_and_follow_the_seed(self, path):
         store = TransitionStore.load(path)

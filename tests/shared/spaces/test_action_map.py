@@ -5,7 +5,8 @@ from gymnasium.vector.utils import batch_space, iterate
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envloom.shared.spaces.action_map import ActionMap, route_actions, stack_actions
+from envloom.shared.spaces.action_map import ActionMap
+from envloom.shared.spaces.actions import route_actions, stack_actions
 
 HYBRID = Dict(move=Box(-1, 1, (2,)), pick=MultiDiscrete([3, 2]))
 SPACES = [
@@ -117,13 +118,11 @@ def test_a_map_needs_one_sound_description_of_its_actions(arguments):
 
 def test_routing_gives_each_live_agent_its_row_and_drops_the_dead():
     batch, rows = sampled(HYBRID, 3)
-    actions = ActionMap(HYBRID)
-    routed = route_actions(actions, "abc", batch, live={"a", "b"})
+    routed = route_actions(HYBRID, "abc", batch, live={"a", "b"})
     np.testing.assert_equal(routed, {"a": rows[0], "b": rows[1]})
     batch["pick"][0] = 99
-    routed = route_actions(actions, "abc", batch, live={"b", "c"})
+    routed = route_actions(HYBRID, "abc", batch, live={"b", "c"})
     np.testing.assert_equal(routed, {"b": rows[1], "c": rows[2]})
-    assert set(actions) == {"b", "c"}
 
 
 def test_only_entities_that_need_no_action_may_be_missing():

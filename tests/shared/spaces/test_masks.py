@@ -10,8 +10,6 @@ from envloom.shared.spaces.masks import (
     MaskShape,
     pack_bits,
     pack_ids,
-    unpack_bits,
-    unpack_ids,
 )
 
 BOX = Box(-1, 1, (2,))
@@ -32,7 +30,6 @@ def test_bits_match_python_integers(dense):
     bits = pack_bits(dense)
     assert bits.dtype == np.uint64
     assert bits.tolist() == [[(n >> k) % 2**64 for k in range(0, width, 64)] for n in numbers]
-    np.testing.assert_array_equal(unpack_bits(bits, width), dense, strict=True)
 
 
 @given(dense_masks)
@@ -42,12 +39,11 @@ def test_ids_match_python_lists(dense):
     assert [ids[offsets[i] : offsets[i + 1]].tolist() for i in range(len(dense))] == legal_ids(
         dense
     )
-    np.testing.assert_array_equal(unpack_ids(ids, offsets, dense.shape[1]), dense, strict=True)
 
 
 def test_ids_reach_the_last_uint16_and_no_further():
     dense = np.ones((2, MAX_ID_ACTIONS), bool)
-    assert unpack_ids(*pack_ids(dense), MAX_ID_ACTIONS).all()
+    assert pack_ids(dense)[0].tolist() == [*range(MAX_ID_ACTIONS)] * 2
     with pytest.raises(ValueError, match=r"at most 65,536 actions .* received 65,537"):
         pack_ids(np.ones((1, MAX_ID_ACTIONS + 1), bool))
 
@@ -55,12 +51,6 @@ def test_ids_reach_the_last_uint16_and_no_further():
 def test_packed_masks_of_the_wrong_shape_are_refused():
     with pytest.raises(ValueError, match="expected masks of shape"):
         pack_bits(np.ones(3, bool))
-    with pytest.raises(ValueError, match="expected mask bits"):
-        unpack_bits(np.zeros((1, 1), np.uint64), 65)
-    with pytest.raises(ValueError, match="expected offsets"):
-        unpack_ids(np.array([0]), np.array([0, 2]), 3)
-    with pytest.raises(ValueError, match="expected ids below 3"):
-        unpack_ids(np.array([3]), np.array([0, 1]), 3)
 
 
 @pytest.mark.parametrize(

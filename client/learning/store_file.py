@@ -1,0 +1,139 @@
+"""The file of a ``TransitionStore``: a prefix, a JSON header, the arrays' bytes and a checksum."""
+
+from __future__ import annotations
+
+import math
+import os
+import secrets
+import struct
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from blake3 import blake3
+
+from envloom.shared.spaces.leaves import tree_leaves
+
+FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 2**20
+
+_MAGIC = b"ENVLOOMT"
+_PREFIX = struct.Struct("<8sII")  # magic, format version, header length
+_DIGEST_BYTES = 32
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Node(msgspec.Struct, omit_defaults=True, rename={"by_key": "dict", "parts": "tuple"}):
+    """A dict, a tuple, or else an array with rows of this dtype and shape."""
+
+    by_key: list[tuple[str | int | bool, _Node]] | None = None
+    parts: list[_Node] | None = None
+    dtype: str | None = None
+    shape: list[_Count] | None = None
+
+
+class _Header(msgspec.Struct):
+    capacity: _Count
+    rows: _Count
+    tree: _Node
+
+
+def write(path: Path, capacity: int, rows: int, oldest: int, tree: dict[str, Any]) -> None:
+    """Save the first ``rows`` of each array, starting at ``oldest`` and wrapping around."""
+    header = msgspec.json.encode(_Header(capacity, rows, _node_of(tree)))
+    if len(header) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"expected a header of at most {MAX_HEADER_BYTES:,} bytes "
+            f"but these spaces need {len(header):,}"
+        )
+    parts = (part for leaf in tree_leaves(tree) for part in (leaf[oldest:rows], leaf[:oldest]))
+    body = (_as_array(part).reshape(-1).view(np.uint8).data for part in parts)
+    temporary, digest = path.with_name(f".envloom-{secrets.token_hex(8)}.tmp"), blake3()
+    try:
+        with open(temporary, "xb") as file:
+            for chunk in chain([_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header)), header], body):
+                digest.update(chunk)
+                file.write(chunk)
+            file.write(digest.digest())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(path: Path, names: Iterable[str]) -> tuple[int, int, dict[str, Any]]:
+    """The capacity, the number of rows and the arrays, which are those ``names`` of a store."""
+    expected = f"expected saved transitions in {path} but received"
+    with open(path, "rb") as file:
+        prefix = file.read(_PREFIX.size)
+        if not _MAGIC.startswith(prefix[: len(_MAGIC)]):
+            raise ValueError(f"{expected} another format")
+        if len(prefix) < _PREFIX.size:
+            raise ValueError(f"{expected} a cut-off or damaged file")
+        _, version, header_size = _PREFIX.unpack(prefix)
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"expected format version {FORMAT_VERSION} in {path} but received {version}: "
+                "upgrade envloom to read it"
+            )
+        # Mapped, so that loading needs memory for one copy only.
+        contents = np.asarray(np.memmap(file, np.uint8, "r"))
+    signed, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:].tobytes()
+    if header_size > MAX_HEADER_BYTES or blake3(signed.data).digest() != digest:
+        raise ValueError(f"{expected} a cut-off or damaged file")
+    encoded, body = np.split(signed[_PREFIX.size :], [header_size])
+    try:
+        header = msgspec.json.decode(encoded.data, type=_Header)
+        if header.rows > header.capacity:
+            raise ValueError(f"{header.rows} rows in a capacity of {header.capacity}")
+        tree = _arrays(header, body)
+        if header.rows and not (isinstance(tree, dict) and {*tree, "next_masks"} == {*names}):
+            raise ValueError("other fields than those of a transition")
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{expected} a malformed header: {error}") from error
+    return header.capacity, header.rows, tree
+
+
+def _node_of(tree: Any) -> _Node:
+    if isinstance(tree, dict):
+        if not all(isinstance(key, str | int) for key in tree):
+            raise TypeError(f"expected str or int keys to save but received {list(tree)}")
+        return _Node(by_key=[(key, _node_of(child)) for key, child in tree.items()])
+    if isinstance(tree, tuple):
+        return _Node(parts=list(map(_node_of, tree)))
+    return _Node(dtype=_numeric(_as_array(tree[:0]).dtype).str, shape=list(tree.shape[1:]))
+
+
+def _arrays(header: _Header, body: np.ndarray) -> Any:
+    offset = 0
+
+    def take(node: _Node) -> Any:
+        nonlocal offset
+        if node.by_key is not None:
+            return {key: take(child) for key, child in node.by_key}
+        if node.parts is not None:
+            return tuple(map(take, node.parts))
+        if node.dtype is None or node.shape is None:
+            raise ValueError("an array without a dtype or a shape")
+        dtype, shape = _numeric(np.dtype(node.dtype)), (header.rows, *node.shape)
+        start, offset = offset, offset + math.prod(shape) * dtype.itemsize
+        return body[start:offset].view(dtype).reshape(shape)
+
+    tree = take(header.tree)
+    if offset != len(body):
+        raise ValueError(f"{offset:,} bytes of arrays where the file has {len(body):,}")
+    return tree
+
+
+def _as_array(leaf: Any) -> np.ndarray:
+    return leaf if isinstance(leaf, np.ndarray) else leaf.cpu().numpy()
+
+
+def _numeric(dtype: np.dtype) -> np.dtype:
+    if dtype.kind not in "biufc":
+        raise TypeError(f"expected numeric arrays but received {dtype}")
+    return dtype
