@@ -6,17 +6,20 @@ Reading one never unpickles. It checks every field, so that a damaged file is re
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import errno
 import json
 import os
 import platform
+import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
+import msgspec
 import numpy as np
 
 from envloom.shared.errors import Refused
@@ -29,17 +32,8 @@ from envloom.shared.text import one_line
 FORMAT = "envloom-panic-report"
 VERSION = 1
 MAX_REPORT = 1 << 30
-
-_NONE = type(None)
-_PANIC_TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("env_id", "episode_index", "episode_seed", "decision_id"), (int,)),
-    **dict.fromkeys(("code", "fingerprint"), (int,)),
-    **dict.fromkeys(("signature", "message", "traceback", "stage"), (str,)),
-    "signal": (int, _NONE),
-    "time": (float, int),
-}
-_NOTE_TYPES = (int, int, str, str, dict, bool)
 _LAST_TIME = 253_402_000_000  # the year 9999
+_COMPLAINT = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)  # msgspec's
 
 
 def current_versions() -> dict[str, str]:
@@ -63,6 +57,23 @@ class Report:
     versions: dict[str, str] = field(default_factory=current_versions)
 
 
+class _StoredEpisode(msgspec.Struct, rename={"calls": "notes"}):
+    anchor: bytes
+    steps: Annotated[int, msgspec.Meta(ge=0)]
+    actions: list[Any]  # arrays, or lists of bytes: msgspec has no such union
+    digests: list[np.ndarray]
+    calls: list[RecordedCall]
+
+
+class _StoredReport(msgspec.Struct):
+    panic: Panic
+    cannot_replay: str | None
+    versions: dict[str, str]
+    options: dict[str, Any]
+    recipe: Recipe
+    episode: _StoredEpisode | None
+
+
 def write_report(report: Report, path: Path) -> None:
     """Write the whole file or none of it, readable by its owner alone. Raises OSError."""
     document = {
@@ -74,8 +85,9 @@ def write_report(report: Report, path: Path) -> None:
         "options": report.options,
         "recipe": report.recipe.plain(),
         "episode": report.episode
-        and {key.replace("calls", "notes"): x for key, x in vars(report.episode).items()},
+        and {"notes" if key == "calls" else key: x for key, x in vars(report.episode).items()},
     }
+    # msgspec's own JSON codec refuses lone surrogates, which an env's message may hold.
     text = json.dumps(document, default=_encode, indent=1) + "\n"
     if len(text) > MAX_REPORT:
         raise OSError(errno.EFBIG, f"a report may have at most {MAX_REPORT:,} bytes")
@@ -93,7 +105,7 @@ def write_report(report: Report, path: Path) -> None:
 def read_report(path: str | os.PathLike[str]) -> Report:
     """Raises ``Refused``, with the file's name and what is wrong with it."""
     path = Path(path)
-    document = _load(path)
+    document = _parse(path)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Refused(f"{path} is not an envloom panic report")
     version = document.get("version")
@@ -103,12 +115,13 @@ def read_report(path: str | os.PathLike[str]) -> Report:
             f"{path}: expected report version {VERSION} but received {version!r:.20}.{newer}"
         )
     try:
-        return _report(_Part(document, ""), path)
-    except ValueError as error:
-        raise Refused(f"{path} is a damaged panic report: {one_line(str(error), 400)}") from None
+        return _report(document, path)
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        complaint = one_line(_COMPLAINT.sub(r"\2: \1", str(error)), 400)
+        raise Refused(f"{path} is a damaged panic report: {complaint}") from None
 
 
-def _load(path: Path) -> Any:
+def _parse(path: Path) -> object:
     try:
         with path.open("rb") as file:
             data = b""
@@ -123,125 +136,72 @@ def _load(path: Path) -> Any:
         raise Refused(f"{path} is cut off, or is not an envloom panic report: {error}") from None
 
 
-class _Part:
-    """A value in the document that knows its own place, for the error."""
-
-    def __init__(self, value: Any, place: str) -> None:
-        self._value, self._place = value, place
-
-    def __getitem__(self, key: str) -> _Part:
-        place = f"{self._place}.{key}".lstrip(".")
-        if key not in self.of(dict):
-            raise ValueError(f"{place} is missing")
-        return _Part(self._value[key], place)
-
-    def wrong(self, expected: str, received: Any) -> ValueError:
-        return ValueError(f"{self._place}: expected {expected} but received {received!r:.60}")
-
-    def of(self, *kinds: type) -> Any:
-        if type(self._value) not in kinds:
-            names = ("null" if kind is _NONE else kind.__name__ for kind in kinds)
-            raise self.wrong(" or ".join(names), self._value)
-        return self._value
-
-    def entries(self) -> list[_Part]:
-        return [_Part(each, f"{self._place}[{k}]") for k, each in enumerate(self.of(list))]
-
-    def binary(self) -> bytes:
-        text = self["$bytes"].of(str)
-        try:
-            return base64.b64decode(text, validate=True)
-        except ValueError:
-            raise self.wrong("base64", text) from None
-
-    def array(self) -> np.ndarray:
-        data, name = self["$array"].binary(), self["dtype"].of(str)
-        shape = [each.of(int) for each in self["shape"].entries()]
-        try:
-            array = np.frombuffer(data, name).reshape(shape)
-        except (TypeError, ValueError, SyntaxError):
-            array = None
-        if array is None or array.dtype.kind not in "biuf" or list(array.shape) != shape:
-            raise self.wrong("numbers that fill its shape", (name, shape, f"{len(data)} bytes"))
-        return array
-
-
-def _report(document: _Part, path: Path) -> Report:
-    has_episode = document["episode"].of(dict, _NONE) is not None
-    versions = document["versions"]
-    return Report(
-        _panic(document["panic"], path),
-        document["options"].of(dict),
-        _recipe(document["recipe"]),
-        _episode(document["episode"]) if has_episode else None,
-        document["cannot_replay"].of(_NONE if has_episode else str),
-        {name: versions[name].of(str) for name in versions.of(dict)},
-    )
-
-
-def _panic(part: _Part, path: Path) -> Panic:
-    plain = {name: part[name].of(*kinds) for name, kinds in _PANIC_TYPES.items()}
-    if not 0 <= plain["time"] <= _LAST_TIME:
-        raise part["time"].wrong("seconds since 1970", plain["time"])
-    if plain["stage"] not in (stages := [stage.name.lower() for stage in Stage]):
-        raise part["stage"].wrong(f"one of {', '.join(stages)}", plain["stage"])
-    action = part["last_action"].of(dict, list, str, int, float, bool, _NONE)
-    panic = panic_from_plain({**plain, "last_action": action, "report_path": None})
-    if panic.fingerprint != plain["fingerprint"]:
+def _report(document: dict[str, Any], path: Path) -> Report:
+    for part in document.keys() & {"recipe", "episode"}:  # elsewhere, "$bytes" is the user's word
+        document[part] = _decode(document[part], part)
+    if isinstance(document.get("panic"), dict):
+        document["panic"]["report_path"] = None
+    stored = msgspec.convert(document, _StoredReport, builtin_types=[bytes])
+    panic, fingerprint = stored.panic, document["panic"].get("fingerprint")
+    if not 0 <= panic.time <= _LAST_TIME:
+        raise _wrong("panic.time", "seconds since 1970", panic.time)
+    if panic.stage not in (stages := [stage.name.lower() for stage in Stage]):
+        raise _wrong("panic.stage", f"one of {', '.join(stages)}", panic.stage)
+    if type(fingerprint) is not int:
+        raise _wrong("panic.fingerprint", "int", fingerprint)
+    if panic.fingerprint != fingerprint:
         raise ValueError("its fingerprint does not match its fields")
-    return dataclasses.replace(panic, report_path=path)
-
-
-def _recipe(part: _Part) -> Recipe:
-    registrations = part["registrations"]
-    if not part["kwargs"].entries():
-        raise part["kwargs"].wrong("at least one entry", [])
-    return Recipe(
-        name=part["name"].of(str),
-        makers=[each.binary() for each in part["makers"].entries()],
-        kwargs=[each.binary() for each in part["kwargs"].entries()],
-        wrappers=part["wrappers"].binary(),
-        registrations={name: registrations[name].binary() for name in registrations.of(dict)},
-        path=[each.of(str) for each in part["path"].entries()],
-        cwd=part["cwd"].of(str),
+    if not stored.recipe.kwargs:
+        raise _wrong("recipe.kwargs", "at least one entry", [])
+    if (stored.episode is None) == (stored.cannot_replay is None):
+        raise _wrong("cannot_replay", "null" if stored.episode else "str", stored.cannot_replay)
+    panic = dataclasses.replace(panic_from_plain(panic_to_plain(panic)), report_path=path)
+    episode = _episode(stored.episode) if stored.episode else None
+    return Report(
+        panic, stored.options, stored.recipe, episode, stored.cannot_replay, stored.versions
     )
 
 
-def _episode(part: _Part) -> Episode:
-    steps = part["steps"].of(int)
-    if steps < 0:
-        raise part["steps"].wrong("0 or more", steps)
-
-    def per_step(column: _Part, *kinds: type) -> Any:
-        pickled = isinstance(column.of(*kinds), list)
-        values = [each.binary() for each in column.entries()] if pickled else column.array()
-        found = np.shape(values)[:1] if not pickled else (len(values),)
-        if found != (steps,):
-            raise column.wrong(f"an entry for each of {steps} steps", found[0] if found else 0)
-        return values
-
-    return Episode(
-        part["anchor"].binary(),
-        steps,
-        [per_step(column, dict, list) for column in part["actions"].entries()],
-        [per_step(column, dict) for column in part["digests"].entries()],
-        [_note(each) for each in part["notes"].entries()],
-    )
+def _episode(stored: _StoredEpisode) -> Episode:
+    for name in "actions", "digests":
+        for k, values in enumerate(getattr(stored, name)):
+            place = f"episode.{name}[{k}]"
+            pickles = isinstance(values, list) and all(type(x) is bytes for x in values)
+            if not (pickles or isinstance(values, np.ndarray)):
+                raise _wrong(place, "an array or a list of bytes", values)
+            if len(values) != stored.steps:
+                raise _wrong(place, f"an entry for each of {stored.steps} steps", len(values))
+    return Episode(*msgspec.structs.astuple(stored))
 
 
-def _note(part: _Part) -> RecordedCall:
-    entries = part.entries()
-    if len(entries) != len(_NOTE_TYPES):
-        raise part.wrong(f"{len(_NOTE_TYPES)} entries", len(entries))
-    pairs = zip(entries, _NOTE_TYPES, strict=True)
-    return RecordedCall._make(
-        each.binary() if kind is dict else each.of(kind) for each, kind in pairs
-    )
+def _wrong(place: str, expected: str, received: object) -> ValueError:
+    return ValueError(f"{place}: expected {expected} but received {received!r:.60}")
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: np.ndarray | np.generic | bytes) -> object:
     if isinstance(value, np.ndarray):
         return {"$array": value.tobytes(), "dtype": value.dtype.str, "shape": value.shape}
     if isinstance(value, np.generic):
         return value.item()
     return {"$bytes": base64.b64encode(value).decode()}
+
+
+def _decode(value: object, place: str) -> object:
+    """The reverse of ``_encode``, at any depth."""
+    match value:
+        case {"$bytes": text}:
+            with contextlib.suppress(TypeError, ValueError):
+                return base64.b64decode(text, validate=True)
+            raise _wrong(place, "base64", text)
+        case {"$array": encoded, "dtype": str(dtype), "shape": [_, *_] as shape}:
+            data = _decode(encoded, place)
+            with contextlib.suppress(TypeError, ValueError, SyntaxError):
+                array = np.frombuffer(data, dtype).reshape(shape)  # type: ignore[call-overload]
+                if array.dtype.kind in "biuf" and list(array.shape) == shape:
+                    return array
+            raise _wrong(place, "numbers that fill its shape", (dtype, shape))
+        case dict():
+            return {key: _decode(each, f"{place}.{key}") for key, each in value.items()}
+        case list():
+            return [_decode(each, f"{place}[{k}]") for k, each in enumerate(value)]
+    return value

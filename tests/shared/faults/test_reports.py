@@ -61,13 +61,21 @@ def test_it_is_written_again_byte_for_byte_and_for_its_owner_alone(tmp_path):
 def test_odd_values_survive(tmp_path):
     report = read_report(SAMPLE)
     panic = dataclasses.replace(
-        report.panic, message="\ud800 \0 é", last_action={"$bytes": "not base64"}
+        report.panic,
+        message="\ud800 \0 é",
+        episode_seed=2**64 - 1,
+        last_action={"$bytes": "not base64", "\udcff": [-(2**63)]},
     )
     actions = [np.array([[np.nan], [-0.0]], ">f2"), [b"", b"\xff"], np.zeros((2, 0), bool)]
     episode = Episode(b"", 2, actions, [], [RecordedCall(-1, 0, "set", "x", b"\0", True)])
-    write_report(dataclasses.replace(report, panic=panic, episode=episode), tmp_path / "r.json")
+    recipe = dataclasses.replace(report.recipe, cwd="\udcff", registrations={"\udcff": b"\0"})
+    write_report(
+        dataclasses.replace(report, panic=panic, recipe=recipe, episode=episode),
+        tmp_path / "r.json",
+    )
     again = read_report(tmp_path / "r.json")
     assert (again.panic.message, again.panic.last_action) == (panic.message, panic.last_action)
+    assert (again.panic.episode_seed, again.recipe) == (2**64 - 1, recipe)
     assert repr(again.episode) == repr(episode)
 
 
@@ -123,7 +131,12 @@ def test_a_cut_off_or_foreign_file_is_refused_by_name(tmp_path, content):
         (["episode", "actions", 0, "dtype"], "O", "numbers that fill its shape"),
         (["episode", "anchor", "$bytes"], "a b", "episode.anchor: expected base64"),
         (["episode"], None, "cannot_replay: expected str"),
-        (["recipe", "cwd"], ..., "recipe.cwd is missing"),
+        (["recipe", "cwd"], ..., "recipe: Object missing required field `cwd`"),
+        (["episode", "notes", 1, 5], 1, r"episode.notes\[1\]\[5\]: Expected `bool`"),
+        (["episode", "digests", 0, "shape"], [], r"episode.digests\[0\]: Expected .*ndarray"),
+        (["episode", "actions", 0], [1], r"episode.actions\[0\]: expected an array"),
+        (["recipe", "wrappers"], "gAVdlC4=", "recipe.wrappers: Expected `bytes`"),
+        (["panic", "code"], 99, "panic.code: Invalid enum value 99"),
     ],
 )
 def test_a_damaged_field_is_named(tmp_path, place, value, message):
@@ -138,7 +151,7 @@ def test_keys_that_a_later_release_adds_are_ignored(tmp_path):
 
 @given(
     st.sampled_from([x for x in places(DOCUMENT) if x[0] != "options"]),
-    st.sampled_from([..., None, -1, 2**70, 0.5, "", "\0", [], [[]], {}, True]),
+    st.sampled_from([..., None, -1, 2**70, 0.5, "", "\0", "\ud800", [], [[]], {}, True]),
 )
 def test_any_damage_is_refused_or_leaves_the_fault_as_it_was(tmp_path_factory, place, value):
     try:
