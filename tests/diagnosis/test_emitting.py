@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -29,7 +30,8 @@ def run_python_file(path, *through, fixed):
 
 
 def assert_fails_until_fixed(path, evidence, *through):
-    assert "envloom" not in path.read_text().partition("\n")[2].replace(str(path.parent), "")
+    # Its text may well say "envloom", in the name of a folder: what counts is what it imports.
+    assert not re.search(r"\b(import|from) envloom\b|\benvloom\.[a-z_]+\.", path.read_text())
     broken = run_python_file(path, *through, fixed=False)
     assert broken.returncode != 0 and evidence in broken.stdout + broken.stderr
     fixed = run_python_file(path, *through, fixed=True)
