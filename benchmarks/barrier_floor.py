@@ -14,9 +14,8 @@ from figures import installed, race_parser
 from envloom.bench.contestants.bare_loop import bare_loop, limit
 from envloom.bench.contestants.ours import native
 from envloom.bench.driver import Driver, wait_built
-from envloom.bench.race import race
-from envloom.bench.report import format_ratio
-from envloom.bench.timing import Play, timed
+from envloom.bench.results import format_ratio
+from envloom.bench.timing import Play, race, timed
 from envloom.bench.workloads import WORKLOADS, Workload
 from envloom.shared.system import allowed_cores, run_on
 
@@ -63,7 +62,7 @@ def main() -> None:
         ):
             wait_built([bare, floor, pool])
             result = race(
-                bare.play, {"barrier alone": floor.play, "envloom": pool.play}, args.turns
+                bare.play, {"barrier alone": floor.play, "envloom": pool.play}, args.rounds
             )
         shares = (f"{name} {format_ratio(score)}" for name, score in result.scores.items())
         print(f"{workload.name}: {', '.join(shares)}", *result.failures.values(), flush=True)

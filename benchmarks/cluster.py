@@ -20,8 +20,7 @@ import envloom
 from envloom.bench.actions import draw_actions
 from envloom.bench.contestants.ours import native, pool_step
 from envloom.bench.machine import this_machine
-from envloom.bench.race import Score, race
-from envloom.bench.timing import TURN_SECONDS, Play, timed
+from envloom.bench.timing import PLAY_SECONDS, Play, Score, race, timed
 from envloom.bench.workloads import Workload
 from envloom.server.envs.idle import IdleEnv
 from envloom.shared.system import usable_cores
@@ -92,12 +91,12 @@ def traffic(pool: envloom.Pool) -> tuple[int, int]:
     return sum(node["messages"] for node in nodes), sum(sizes)
 
 
-def measure(workload: Workload, turns: int) -> Measured:
+def measure(workload: Workload, rounds: int) -> Measured:
     with native(workload) as local, open_cluster(workload) as pool:
         play = partial(timed, pool_step(pool))
-        result = race(local, {"cluster": play}, turns)
+        result = race(local, {"cluster": play}, rounds)
         before, began = traffic(pool), time.process_time()
-        play(turns * TURN_SECONDS)
+        play(rounds * PLAY_SECONDS)
         cpu = time.process_time() - began
         messages, size = (now - then for now, then in zip(traffic(pool), before, strict=True))
     env_steps = messages * workload.num_envs / NODES
@@ -105,9 +104,9 @@ def measure(workload: Workload, turns: int) -> Measured:
     return Measured(workload, score, result.reference_rate, size / env_steps, cpu / messages)
 
 
-def against_actors(workload: Workload, turns: int) -> tuple[Score, float]:
+def against_actors(workload: Workload, rounds: int) -> tuple[Score, float]:
     with open_cluster(workload) as pool, actor_per_env(workload, pool.single_action_space) as peer:
-        result = race(peer, {"cluster": partial(timed, pool_step(pool))}, turns)
+        result = race(peer, {"cluster": partial(timed, pool_step(pool))}, rounds)
     return result.scores["cluster"], result.reference_rate
 
 
@@ -177,13 +176,13 @@ def main() -> None:
 
     with loopback_cluster([max(usable_cores() // NODES, 1)] * NODES) as cluster:
         ray.init(cluster.address, log_to_driver=False)
-        rows = [measure(workload, args.turns) for workload in workloads.values()]
-        idle = measure(Workload("idle-2", "envloom.server.envs.idle:IdleEnv", NODES), args.turns)
+        rows = [measure(workload, args.rounds) for workload in workloads.values()]
+        idle = measure(Workload("idle-2", "envloom.server.envs.idle:IdleEnv", NODES), args.rounds)
         score = rows[0].against_local
         show(f"{rows[0].workload.name}, of the local pool", ratio(score), "0.8", score.ratio >= 0.8)
         comparison = "One Ray actor per env was not measured: MuJoCo is missing."
         if cheetah := workloads.get("cheetah-64"):  # last, since idle actors use some CPU too
-            score, rate = against_actors(cheetah, args.turns)
+            score, rate = against_actors(cheetah, args.rounds)
             show(f"{cheetah.name}, times an actor per env", ratio(score), "3", score.ratio >= 3)
             comparison = (
                 f"On `{cheetah.name}` the cluster is {ratio(score)} times as fast as one Ray actor "

@@ -12,7 +12,7 @@ from usage import cpu_seconds, family
 
 from envloom.bench.contestants.bare_loop import bare_loop
 from envloom.bench.contestants.ours import make_pool, pool_step
-from envloom.bench.report import format_ratio
+from envloom.bench.results import format_ratio
 from envloom.bench.timing import Play, Step
 from envloom.bench.workloads import Workload
 
@@ -51,7 +51,7 @@ def main() -> None:
     work = round(args.learner_us * 1e-6 / unit_seconds)
     print(f"The learner computes for {args.learner_us} us between steps.")
     for workload in installed(args.workload or NAMES):
-        score, _ = duel(partial(bare, workload, work), partial(pooled, workload, work), args.turns)
+        score, _ = duel(partial(bare, workload, work), partial(pooled, workload, work), args.rounds)
         measured = f"{format_ratio(score)} of the bare work's CPU seconds"
         show(workload.name, measured, "1.1 at most", score.ratio <= 1.1)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 from envloom.bench.driver import Build, Driver, wait_built
-from envloom.bench.race import TURNS, Score, race
+from envloom.bench.timing import ROUNDS, Score, race
 from envloom.bench.workloads import WORKLOADS, Workload
 
 
@@ -17,7 +17,7 @@ def positive(text: str) -> int:
 
 def race_parser(description: str | None, workloads: Iterable[str] = ()) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--turns", type=positive, default=TURNS)
+    parser.add_argument("--turns", dest="rounds", type=positive, default=ROUNDS)
     if choices := list(workloads):
         parser.add_argument("--workload", action="append", choices=choices, help="repeatable")
     return parser
@@ -34,11 +34,11 @@ def installed(names: Iterable[str]) -> list[Workload]:
     return found
 
 
-def duel(reference: Build, contestant: Build, turns: int) -> tuple[Score, float]:
+def duel(reference: Build, contestant: Build, rounds: int) -> tuple[Score, float]:
     """The contestant's score against the reference, and the reference's own rate."""
     with Driver(reference) as first, Driver(contestant) as second:
         wait_built([first, second])
-        result = race(first.play, {"contestant": second.play}, turns)
+        result = race(first.play, {"contestant": second.play}, rounds)
     if result.failures:
         raise SystemExit(result.failures["contestant"])
     return result.scores["contestant"], result.reference_rate

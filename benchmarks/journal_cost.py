@@ -19,7 +19,7 @@ def main() -> None:
     args = race_parser(__doc__, WORKLOADS).parse_args()
     for workload in installed(args.workload or WORKLOADS):
         unprotected = partial(native, workload, **UNPROTECTED)
-        score, _ = duel(unprotected, partial(native, workload), args.turns)
+        score, _ = duel(unprotected, partial(native, workload), args.rounds)
         cost, (low, high) = 1 - score.ratio, score.quartiles
         goal = 0.05 if workload.env == "CartPole-v1" else 0.02
         measured = f"{cost:.1%} of throughput ({1 - high:.1%} to {1 - low:.1%})"

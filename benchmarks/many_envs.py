@@ -11,9 +11,8 @@ from usage import family, memory
 from envloom.bench.contestants.bare_loop import limit
 from envloom.bench.contestants.ours import make_pool, native
 from envloom.bench.driver import Driver, wait_built
-from envloom.bench.race import Score
-from envloom.bench.report import format_ratio
-from envloom.bench.timing import TURN_SECONDS
+from envloom.bench.results import format_ratio
+from envloom.bench.timing import PLAY_SECONDS, Score
 from envloom.bench.workloads import Workload
 from envloom.shared.system import usable_cores
 
@@ -25,7 +24,7 @@ def cartpoles(num_envs: int) -> Workload:
     return Workload(f"cartpole-{num_envs}", "CartPole-v1", num_envs)
 
 
-def time_growth(turns: int) -> tuple[Score, Score]:
+def time_growth(rounds: int) -> tuple[Score, Score]:
     """Time per env-step with many envs over that with few: the pool's, then the limit's."""
     builds = [
         partial(build, cartpoles(count))
@@ -35,7 +34,7 @@ def time_growth(turns: int) -> tuple[Score, Score]:
     with ExitStack() as stack:
         drivers = [stack.enter_context(Driver(build)) for build in builds]
         wait_built(drivers)
-        rounds = [[driver.play(TURN_SECONDS) for driver in drivers] for _ in range(turns + 1)]
+        rounds = [[driver.play(PLAY_SECONDS) for driver in drivers] for _ in range(rounds + 1)]
     pool_few, pool_many, bare_few, bare_many = zip(*rounds[1:], strict=True)
     return Score.of(pool_few, pool_many), Score.of(bare_few, bare_many)
 
@@ -60,7 +59,7 @@ def bare_memory(num_envs: int) -> float:
 
 def main() -> None:
     args = race_parser(__doc__).parse_args()
-    pool, bare = time_growth(args.turns)
+    pool, bare = time_growth(args.rounds)
     goal = f"no more than the bare loop's {format_ratio(bare)}"
     show("growth of time per env-step", format_ratio(pool), goal, pool.ratio <= bare.ratio)
 

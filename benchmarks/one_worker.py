@@ -7,7 +7,7 @@ from figures import duel, installed, race_parser, show
 from envloom.bench.contestants import ENTRANTS
 from envloom.bench.contestants.ours import native
 from envloom.bench.contestants.peers import pufferlib
-from envloom.bench.report import format_ratio
+from envloom.bench.results import format_ratio
 from envloom.shared.system import usable_cores
 
 NAMES = ("cartpole-64", "cartpole-1024", "cheetah-64", "minigrid-64")
@@ -21,7 +21,7 @@ def main() -> None:
         raise SystemExit("this needs two cores: one for the worker and one for the learner")
     for workload in installed(args.workload or NAMES):
         theirs = partial(pufferlib, workload, num_workers=1, batch_size=workload.num_envs)
-        score, _ = duel(theirs, partial(native, workload, num_workers=1), args.turns)
+        score, _ = duel(theirs, partial(native, workload, num_workers=1), args.rounds)
         show(workload.name, f"{format_ratio(score)} of PufferLib", "over 1", score.ratio > 1)
 
 

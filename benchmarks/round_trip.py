@@ -47,7 +47,7 @@ def main() -> None:
     pool = partial(native, Workload("idle", "envloom.server.envs.idle:IdleEnv", workers))
     # Pinning makes the bare trip faster on some machines and slower on others, so show both.
     for pinned in (True, False):
-        score, bare_rate = duel(partial(doorbells, workers, pinned), pool, args.turns)
+        score, bare_rate = duel(partial(doorbells, workers, pinned), pool, args.rounds)
         low, high = score.quartiles
         measured = (
             f"{1 / score.ratio:.2f} round trips ({1 / high:.2f} to {1 / low:.2f}), "

@@ -8,7 +8,7 @@ import numpy as np
 from figures import duel, race_parser, show
 
 import envloom
-from envloom.bench.report import format_ratio
+from envloom.bench.results import format_ratio
 from envloom.bench.timing import Play, timed
 from envloom.shared.system import usable_cores
 
@@ -55,7 +55,7 @@ def pooled() -> Iterator[Play]:
 
 
 def main() -> None:
-    score, rate = duel(threaded, pooled, race_parser(__doc__).parse_args().turns)
+    score, rate = duel(threaded, pooled, race_parser(__doc__).parse_args().rounds)
     measured = f"{format_ratio(score)}, {score.steps_per_second:,.0f} against {rate:,.0f} steps/s"
     show(f"weiss-sim, {ENVS} envs", measured, "0.85 of its own pool", score.ratio >= 0.85)
 

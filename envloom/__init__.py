@@ -9,9 +9,12 @@ server's processes load nothing of the client, and nobody loads an extra that th
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
     from envloom.client.adapters.gymnasium_env import VectorEnv, make_vec
     from envloom.client.adapters.sb3 import VecEnv as VecEnv
     from envloom.client.batch import Batch
@@ -97,3 +100,32 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _MovedModules:
+    """Release 0.1.0 had public names in these modules, and its pickles say so, in reports too.
+
+    Python asks this finder last, so it costs nothing until an import is about to fail.
+    """
+
+    _OLD = (
+        "shared.action_map", "shared.panic", "shared.status", "client.cluster.opening",
+        "client.gymnasium_adapter", "client.opening", "client.ring_batch", "client.sampling",
+        "client.sb3_adapter", "client.transition_store",
+    )  # fmt: skip
+
+    def find_spec(self, name: str, path: object, target: object = None) -> "ModuleSpec | None":
+        if name not in (f"envloom.{old}" for old in self._OLD):
+            return None
+        from importlib.machinery import ModuleSpec
+
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: "ModuleSpec") -> None:
+        return None
+
+    def exec_module(self, module: object) -> None:
+        vars(module)["__getattr__"] = globals()["__getattr__"]
+
+
+sys.meta_path.append(_MovedModules())

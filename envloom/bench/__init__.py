@@ -1,8 +1,7 @@
 """The harness behind ``envloom bench``.
 
 A machine's speed drifts, so rates from separate runs cannot be compared. Every figure here is a
-ratio to a reference that is alive at the same time, and is timed in the turn before or after::
+ratio to a reference that is alive at the same time, and is timed just before or after::
 
-    workloads -> entrants -> a driver process each -> race -> scores -> report, plot
-                 (limit, pools, peers)
+    workloads -> contestants -> a driver process each -> timing -> results, plot
 """

@@ -11,11 +11,10 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
-from typing import Any
 
 import cloudpickle
 
-from envloom.bench.timing import Play
+from envloom.bench.timing import ContestantFailed, Play
 from envloom.shared.text import clip
 
 #: Builds a contestant, in its driver process.
@@ -28,12 +27,8 @@ _CLOSE_SECONDS = 10.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-class ContestantFailed(Exception):
-    """A contestant raised, died or hung."""
-
-
 class Driver:
-    """Starts building a contestant at once, and plays its turns on request."""
+    """Starts building a contestant at once, and times it on request."""
 
     def __init__(self, build: Build) -> None:
         job = cloudpickle.dumps(build)
@@ -96,7 +91,7 @@ class Driver:
         with suppress(ConnectionError):  # The next `_receive` says why it is gone.
             self._pipe.send(message)
 
-    def _receive(self) -> Any:
+    def _receive(self) -> float:
         try:
             if self._pipe.poll(_REPLY_SECONDS):
                 self._failure, value = self._pipe.recv()
@@ -129,7 +124,7 @@ def _serve(pipe: Connection) -> None:
         path, job = pipe.recv()
         sys.path[:] = [*path, os.getcwd()]
         with pickle.loads(job)() as play:
-            pipe.send((None, None))
+            pipe.send((None, 0.0))
             while (seconds := pipe.recv()) is not None:
                 pipe.send((None, play(seconds)))
     except Exception as error:

@@ -6,23 +6,23 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from envloom.bench.contestants import ENTRANTS
-from envloom.bench.report import Report, caption, format_rate
+from envloom.bench.results import Results, caption, format_rate
 
 # EnvPool's C++ envs can be ten times past the limit, which would flatten every other bar.
 _AXIS_END = 1.25
 
 
-def save_plot(report: Report, path: Path) -> None:
+def save_plot(run: Results, path: Path) -> None:
     """A panel per workload and a bar per contestant, with its quartiles."""
-    names = report.entrants
-    columns = min(len(report.results), 4)
-    rows = -(-len(report.results) // columns)
+    names = run.entrants
+    columns = min(len(run.results), 4)
+    rows = -(-len(run.results) // columns)
     size = (2 + 2.8 * columns, 0.8 + rows * (0.9 + 0.25 * len(names)))
     figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-    for panel in panels[len(report.results) :]:
+    for panel in panels[len(run.results) :]:
         panel.remove()
-    for panel, result in zip(panels, report.results, strict=False):
+    for panel, result in zip(panels, run.results, strict=False):
         for row, name in enumerate(names):
             outcome = result.outcomes[name]
             if outcome.score is None:
@@ -41,6 +41,6 @@ def save_plot(report: Report, path: Path) -> None:
         limit = format_rate(result.limit_steps_per_second)
         panel.set_title(f"{result.workload}\nlimit: {limit} steps/s", fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
-    note = textwrap.fill(f"Share of the limit. {caption(report)}", int(size[0] * 14))
-    figure.supxlabel(note, fontsize=8)
+    footer = textwrap.fill(f"Share of the limit. {caption(run)}", int(size[0] * 14))
+    figure.supxlabel(footer, fontsize=8)
     figure.savefig(path, dpi=120)

@@ -9,13 +9,12 @@ from typing import Literal
 
 from envloom.bench.contestants import ENTRANTS
 from envloom.bench.contestants.bare_loop import limit
-from envloom.bench.driver import ContestantFailed, Driver, wait_built
-from envloom.bench.race import TURNS, Score, race
-from envloom.bench.timing import TURN_SECONDS
+from envloom.bench.driver import Driver, wait_built
+from envloom.bench.timing import PLAY_SECONDS, ROUNDS, ContestantFailed, Score, race
 from envloom.bench.workloads import Workload
 from envloom.shared.system import usable_cores
 
-_HEAT_TURNS = 3
+_HEAT_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,8 @@ class Result:
 def run_workload(
     workload: Workload,
     names: Sequence[str],
-    turns: int = TURNS,
-    seconds: float = TURN_SECONDS,
+    rounds: int = ROUNDS,
+    seconds: float = PLAY_SECONDS,
     on_round: Callable[[], object] = lambda: None,
 ) -> Result:
     """Race the entrants called ``names``. Raises ``ContestantFailed`` only if the limit fails."""
@@ -63,7 +62,7 @@ def run_workload(
         wait_built([reference, *(driver for heat in heats.values() for driver in heat.values())])
         best = {name: _run_heat(heat, seconds) for name, heat in heats.items()}
         plays = {name: heats[name][settings].play for name, settings in best.items()}
-        result = race(reference.play, plays, turns, seconds, on_round)
+        result = race(reference.play, plays, rounds, seconds, on_round)
     for name, score in result.scores.items():
         outcomes[name] = Outcome("ok", best[name], score)
     for name, message in result.failures.items():
@@ -76,7 +75,7 @@ def _run_heat(candidates: Mapping[str, Driver], seconds: float) -> str:
     rates: dict[str, list[float]] = {settings: [] for settings in candidates}
     if len(candidates) == 1:
         return next(iter(candidates))
-    for _ in range(_HEAT_TURNS):
+    for _ in range(_HEAT_ROUNDS):
         for settings, driver in candidates.items():
             try:
                 rates[settings].append(driver.play(seconds))

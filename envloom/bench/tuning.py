@@ -7,8 +7,7 @@ from functools import partial
 
 from envloom.bench.contestants.ours import native
 from envloom.bench.driver import Driver, wait_built
-from envloom.bench.race import TURNS, Score, race
-from envloom.bench.timing import TURN_SECONDS
+from envloom.bench.timing import PLAY_SECONDS, ROUNDS, Score, race
 from envloom.bench.workloads import Workload
 
 #: A smaller gain than this is as likely to be noise, and not worth a longer ``make`` call.
@@ -20,7 +19,7 @@ Options = dict[str, int]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Run:
     """Options of ``make``, and their score against the defaults or the error that they met."""
 
     options: Options
@@ -47,12 +46,12 @@ def plan(num_envs: int, cores: int) -> list[list[Options]]:
 def tune(
     workload: Workload,
     groups: Sequence[Sequence[Options]],
-    turns: int = TURNS,
-    seconds: float = TURN_SECONDS,
+    rounds: int = ROUNDS,
+    seconds: float = PLAY_SECONDS,
     on_round: Callable[[], object] = lambda: None,
-) -> list[Trial]:
-    """Race each group against the defaults, whose own trial comes first in the result."""
-    trials, default_rates = [], []
+) -> list[Run]:
+    """Race each group against the defaults, whose own run comes first in the result."""
+    runs, default_rates = [], []
     with Driver(partial(native, workload)) as defaults:
         defaults.wait_built()  # A wrong env fails here, once.
         for group in groups or [[]]:
@@ -63,18 +62,18 @@ def tune(
                 }
                 wait_built(drivers.values())
                 plays = {name: driver.play for name, driver in drivers.items()}
-                result = race(defaults.play, plays, turns, seconds, on_round)
+                result = race(defaults.play, plays, rounds, seconds, on_round)
             default_rates.append(result.reference_rate)
-            trials += [
-                Trial(options, result.scores.get(str(options)), result.failures.get(str(options)))
+            runs += [
+                Run(options, result.scores.get(str(options)), result.failures.get(str(options)))
                 for options in group
             ]
-    return [Trial({}, Score.of(default_rates, default_rates)), *trials]
+    return [Run({}, Score.of(default_rates, default_rates)), *runs]
 
 
-def recommend(trials: Sequence[Trial]) -> tuple[Options, Options | None]:
+def recommend(runs: Sequence[Run]) -> tuple[Options, Options | None]:
     """The options for ``step``, and those for ``send`` and ``recv`` if that is clearly faster."""
-    scored = [(trial.options, trial.score) for trial in trials if trial.score]
+    scored = [(run.options, run.score) for run in runs if run.score]
 
     def best(ready_first: bool, to_beat: float) -> tuple[Options, float] | None:
         winners = [

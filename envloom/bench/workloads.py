@@ -4,10 +4,11 @@ import importlib.util
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import gymnasium
+import gymnasium
+
+from envloom.server.envs import register_bundled
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,14 @@ class Workload:
     #: The module that the env needs, and the extra of ours that installs it.
     needs: tuple[str, str] | None = None
     #: Arguments of ``envpool.make_gymnasium`` for the C++ version, where there is one.
-    envpool: Mapping[str, Any] | None = None
+    envpool: Mapping[str, object] | None = None
 
     @property
     def installed(self) -> bool:
         return self.needs is None or importlib.util.find_spec(self.needs[0]) is not None
 
-    def make_env(self) -> "gymnasium.Env":
+    def make_env(self) -> gymnasium.Env:
         """One env, as a user of Gymnasium would build it."""
-        import gymnasium
-
-        from envloom.server.envs import register_bundled
-
         register_bundled()
         env = gymnasium.make(self.env, **self.env_kwargs)
         for wrapper in self.wrappers:
@@ -46,7 +43,7 @@ class Workload:
 
 _CARTPOLE = {"task_id": "CartPole-v1"}
 
-# EnvPool preprocesses Atari by default. These settings give ALE/Pong-v5's own frames and rules.
+# EnvPool preprocesses Atari by default. These settings give ALE/Pong-v5's own images and rules.
 _PONG = {
     "task_id": "Pong-v5",
     "stack_num": 1,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
 
 import click
 
@@ -40,7 +39,7 @@ class _Commands(click.Group):
 
         raise click.UsageError(f"No such command {name!r}.{suggestion(name, _COMMANDS)}", context)
 
-    def invoke(self, context: click.Context) -> Any:
+    def invoke(self, context: click.Context) -> object:
         try:
             return super().invoke(context)
         except EnvloomError as error:

@@ -2,31 +2,30 @@
 
 import dataclasses
 import importlib.util
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
+from envloom.bench.contestants import ENTRANTS, PEERS
+from envloom.bench.machine import this_machine
+from envloom.bench.results import Results, caption, format_rate, format_ratio, markdown_of
+from envloom.bench.suite import Result, run_workload
+from envloom.bench.timing import PLAY_SECONDS, ROUNDS, ContestantFailed
+from envloom.bench.tuning import make_call, plan, recommend, tune
 from envloom.bench.workloads import WORKLOADS, Workload
+from envloom.cli.common.progress import live_progress
+from envloom.shared.system import usable_cores
 from envloom.shared.text import one_line, printable
-
-if TYPE_CHECKING:
-    from envloom.bench.suite import Result
-
-# Spelt out, since the entrants import NumPy and Gymnasium and ``--help`` should not.
-PEERS = (
-    "envloom-gymnasium",
-    "envloom-sb3",
-    "gymnasium-sync",
-    "gymnasium-async",
-    "sb3",
-    "pufferlib",
-    "envpool",
-)
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _OUTPUT = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
@@ -50,8 +49,9 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, readable=False, path_type=Pa
 )
 @click.option(
     "--turns",
+    "rounds",
     type=click.IntRange(min=1),
-    default=15,
+    default=ROUNDS,
     show_default=True,
     help="Turns of 150 ms for each contestant.",
 )
@@ -67,7 +67,7 @@ def command(
     env: str | None,
     workloads: tuple[str, ...],
     peers: tuple[str, ...],
-    turns: int,
+    rounds: int,
     as_json: bool,
     markdown: Path | None,
     plot: Path | None,
@@ -87,7 +87,9 @@ def command(
         given = {"--num-envs": num_envs, "--env-kwargs": env_kwargs, "--wrapper": wrappers}
         _refuse(given, "needs ENV, as in: envloom bench CartPole-v1 --num-envs 64")
         _check_outputs(markdown, plot)
-        _compare(_choose_workloads(workloads), _choose_peers(peers), turns, as_json, markdown, plot)
+        _compare(
+            _choose_workloads(workloads), _choose_peers(peers), rounds, as_json, markdown, plot
+        )
         return
     if env in WORKLOADS:
         raise click.UsageError(f"{env} is a workload; use: envloom bench --workload {env}")
@@ -95,10 +97,10 @@ def command(
         {"--workload": workloads, "--peer": peers, "--markdown": markdown, "--plot": plot},
         "is for the standard workloads; leave out ENV",
     )
-    _tune(env, num_envs, _parse_env_kwargs(env_kwargs), wrappers, turns, as_json)
+    _tune(env, num_envs, _parse_env_kwargs(env_kwargs), wrappers, rounds, as_json)
 
 
-def _refuse(options: dict[str, Any], reason: str) -> None:
+def _refuse(options: Mapping[str, object], reason: str) -> None:
     for flag, value in options.items():
         if value not in (None, ()):
             raise click.UsageError(f"{flag} {reason}")
@@ -155,22 +157,18 @@ def _parse_env_kwargs(text: str | None) -> dict[str, Any]:
 def _compare(
     workloads: Sequence[Workload],
     peers: Sequence[str],
-    turns: int,
+    rounds: int,
     as_json: bool,
     markdown: Path | None,
     plot: Path | None,
 ) -> None:
-    from envloom.bench import report
-    from envloom.bench.machine import this_machine
-    from envloom.bench.suite import run_workload
-    from envloom.bench.timing import TURN_SECONDS
 
     stragglers = any(workload.waits for workload in workloads)
     names = ["envloom", *(["envloom-ready-first"] if stragglers else []), *peers]
     results, failed = [], False
     for index, workload in enumerate(workloads, 1):
-        with _measuring(f"{workload.name} ({index} of {len(workloads)})", turns) as advance:
-            results.append(run_workload(workload, names, turns, on_round=advance))
+        with _measuring(f"{workload.name} ({index} of {len(workloads)})", rounds) as advance:
+            results.append(run_workload(workload, names, rounds, on_round=advance))
         if not as_json:
             _print_result(results[-1])
         for name, outcome in results[-1].outcomes.items():
@@ -179,11 +177,11 @@ def _compare(
                 click.echo(
                     printable(f"{name} failed on {workload.name}: {outcome.detail}"), err=True
                 )
-    run = report.Report(this_machine(), turns, TURN_SECONDS, results)
-    click.echo(json.dumps(dataclasses.asdict(run), indent=2) if as_json else report.caption(run))
+    run = Results(this_machine(), rounds, PLAY_SECONDS, results)
+    click.echo(json.dumps(dataclasses.asdict(run), indent=2) if as_json else caption(run))
     try:
         if markdown:
-            markdown.write_text(report.markdown(run), encoding="utf-8")
+            markdown.write_text(markdown_of(run), encoding="utf-8")
         if plot:
             from envloom.bench.plot import save_plot
 
@@ -194,9 +192,7 @@ def _compare(
         raise SystemExit(1)
 
 
-def _print_result(result: "Result") -> None:
-    from envloom.bench.contestants import ENTRANTS
-    from envloom.bench.report import format_rate, format_ratio
+def _print_result(result: Result) -> None:
 
     rows = [("limit", "1.00", format_rate(result.limit_steps_per_second), "bare loops")]
     for name, outcome in result.outcomes.items():
@@ -212,24 +208,21 @@ def _tune(
     num_envs: int | None,
     env_kwargs: dict[str, Any],
     wrappers: tuple[str, ...],
-    turns: int,
+    rounds: int,
     as_json: bool,
 ) -> None:
-    from envloom.bench.report import format_rate, format_ratio
-    from envloom.bench.tuning import make_call, plan, recommend, tune
-    from envloom.shared.system import usable_cores
 
     cores = usable_cores()
     workload = Workload(env, env, num_envs or 8 * cores, wrappers, env_kwargs)
     groups = plan(workload.num_envs, cores)
-    with _measuring(env, turns * max(len(groups), 1)) as advance:
-        trials = tune(workload, groups, turns, on_round=advance)
-    stepping, ready_first = recommend(trials)
+    with _measuring(env, rounds * max(len(groups), 1)) as advance:
+        runs = tune(workload, groups, rounds, on_round=advance)
+    stepping, ready_first = recommend(runs)
     call = make_call(workload, stepping)
     ready_first_call = make_call(workload, ready_first) if ready_first else None
     if as_json:
         found = {
-            "trials": [dataclasses.asdict(trial) for trial in trials],
+            "trials": [dataclasses.asdict(run) for run in runs],
             "make": call,
             "make_ready_first": ready_first_call,
         }
@@ -237,11 +230,11 @@ def _tune(
         return
     rows = [
         (
-            ", ".join(f"{key}={value}" for key, value in trial.options.items()) or "defaults",
-            format_ratio(trial.score) if trial.score else f"failed: {trial.error}",
-            format_rate(trial.score.steps_per_second) if trial.score else "",
+            ", ".join(f"{key}={value}" for key, value in run.options.items()) or "defaults",
+            format_ratio(run.score) if run.score else f"failed: {run.error}",
+            format_rate(run.score.steps_per_second) if run.score else "",
         )
-        for trial in trials
+        for run in runs
     ]
     _print_table((f"{workload.num_envs} envs", "against the defaults", "steps/s"), rows)
     click.echo(f"For pool.step, use:\n  {printable(call)}")
@@ -252,33 +245,17 @@ def _tune(
 @contextmanager
 def _measuring(title: str, rounds: int) -> Iterator[Callable[[], None]]:
     """Show progress, and turn the failure of a race's reference into a plain error."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from envloom.bench.driver import ContestantFailed
-
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    done = itertools.count(1)
     # Redrawn between rounds only: a refresh thread would take time from whoever is playing.
-    with Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as progress:
-        task = progress.add_task(one_line(title, 60), total=rounds)
+    with live_progress(title, background=False) as show:
         try:
-            yield lambda: progress.update(task, advance=1, refresh=True)
+            yield lambda: show(next(done) / rounds, "")
         except ContestantFailed as error:
             raise click.ClickException(printable(f"could not run {title}: {error}")) from None
 
 
 def _print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
 
     table = Table(*headers, box=box.SIMPLE_HEAD)
     table.columns[0].no_wrap = True

@@ -6,11 +6,10 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Any
 
 import click
 
-from envloom.diagnosis.panic_groups import Bug, bugs_of_reports, bugs_of_server
+from envloom.diagnosis.panic_groups import PanicGroup, groups_of_reports, groups_of_server
 from envloom.shared.errors import Refused
 from envloom.shared.faults.panic import NO_ENV, panic_to_plain
 from envloom.shared.options import suggestion
@@ -34,60 +33,60 @@ def command(source: str | None, stacks: bool, as_json: bool) -> None:
     live = source is not None and source in server_names()
     if source is None:
         source = str(reports_folder())
-        bugs, problems = bugs_of_reports(Path(source)) if os.path.exists(source) else ([], [])
+        groups, problems = groups_of_reports(Path(source)) if os.path.exists(source) else ([], [])
     elif live:
-        bugs = bugs_of_server(source)
+        groups = groups_of_server(source)
     elif os.path.lexists(source):
-        bugs, problems = bugs_of_reports(Path(source))
+        groups, problems = groups_of_reports(Path(source))
     else:
         hint = suggestion(source, server_names())
         raise Refused(f"no server, report or folder is named {source!r}.{hint}")
 
     for problem in problems:
         click.echo(printable(f"Skipped: {problem}"), err=True)
-    total = sum(bug.count for bug in bugs)
+    total = sum(group.count for group in groups)
     if as_json:
-        listing = {"source": source, "total": total, "signatures": list(map(_plain, bugs))}
+        listing = {"source": source, "total": total, "signatures": list(map(_plain, groups))}
         click.echo(json.dumps({**listing, "skipped": problems}, indent=1))
         return
     place = f"panic(s) on server {source}" if live else f"report(s) in {source}"
-    click.echo(printable(f"{total:,} {place}, {len(bugs):,} signature(s)"))
-    for bug in bugs:
-        click.echo("\n" + _describe(bug, stacks=stacks))
+    click.echo(printable(f"{total:,} {place}, {len(groups):,} signature(s)"))
+    for group in groups:
+        click.echo("\n" + _describe(group, stacks=stacks))
 
 
-def _env_ids(bug: Bug) -> list[int]:
-    return sorted({panic.env_id for panic in bug.panics} - {NO_ENV})
+def _env_ids(group: PanicGroup) -> list[int]:
+    return sorted({panic.env_id for panic in group.panics} - {NO_ENV})
 
 
-def _plain(bug: Bug) -> dict[str, Any]:
-    latest = bug.panics[-1]
+def _plain(group: PanicGroup) -> dict[str, object]:
+    latest = group.panics[-1]
     return {
         "signature": latest.signature,
-        "count": bug.count,
+        "count": group.count,
         "status": latest.code.name,
         "message": latest.message,
-        "env_ids": _env_ids(bug),
-        "replay": bug.replay,
-        "cannot_replay": bug.cannot_replay,
-        "reports": [str(panic.report_path) for panic in bug.panics if panic.report_path],
+        "env_ids": _env_ids(group),
+        "replay": group.replay,
+        "cannot_replay": group.cannot_replay,
+        "reports": [str(panic.report_path) for panic in group.panics if panic.report_path],
         "latest": panic_to_plain(latest),
     }
 
 
-def _describe(bug: Bug, *, stacks: bool) -> str:
-    latest, envs = bug.panics[-1], _env_ids(bug)
+def _describe(group: PanicGroup, *, stacks: bool) -> str:
+    latest, envs = group.panics[-1], _env_ids(group)
     listed = ", ".join(map(str, envs[:_ENVS_SHOWN])) + (", ..." if envs[_ENVS_SHOWN:] else "")
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(latest.time))
     lines = [
-        f"{bug.count:,} x {latest.code.name}: {one_line(latest.message)}",
+        f"{group.count:,} x {latest.code.name}: {one_line(latest.message)}",
         f"signature {one_line(latest.signature)}, stage {one_line(latest.stage)}, "
         f"envs {listed or 'none'}, last at {when}",
     ]
     if stacks:
         lines += printable(latest.traceback).splitlines()
-    if bug.replay:
-        lines.append(bug.replay)
-    elif bug.cannot_replay:
-        lines.append(f"cannot be replayed: {one_line(bug.cannot_replay)}")
+    if group.replay:
+        lines.append(group.replay)
+    elif group.cannot_replay:
+        lines.append(f"cannot be replayed: {one_line(group.cannot_replay)}")
     return "\n  ".join(lines)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -74,26 +72,27 @@ def command(
     test_path = None if test_file is None else _test_path(test_file, report)
     _refuse_to_overwrite(test_path, HEADER)
 
-    say = functools.partial(_say, err=as_json)
+    def say(text: str) -> None:
+        click.echo(printable(text), err=as_json)
+
     say(_announcement(report, timeout))
     with stdout_to_stderr(as_json):
         result = replay(report, timeout=timeout)
         summary = _summary(result)
-        say("\n".join(_verdict(result)))
+        say("\n".join(_conclusion(result)))
         if result.recurred and shrinks:
             report, summary["shrunk"] = _shrink(result, shrink_seconds, timeout, output, say)
         if test_path:  # for a bug that is fixed by now, too
-            _write_test(report, timeout, test_path, say)
+            source, warning = emit_test(report, timeout=timeout)
+            _save(test_path, lambda path: path.write_text(source, encoding="utf-8"), say)
+            if warning:
+                say(warning)
             summary["test_file"] = str(test_path)
-    if debugs and result.take.panic:
-        debug(report if result.recurred else _up_to_the_fault(result), result.take.panic, say)
+    if debugs and result.playback.panic:
+        debug(report if result.recurred else _up_to_the_fault(result), result.playback.panic, say)
     if as_json:
         click.echo(json.dumps(summary, indent=1))
     click.get_current_context().exit(0 if result.recurred else 1)
-
-
-def _say(text: str, *, err: bool) -> None:
-    click.echo(printable(text), err=err)
 
 
 def _test_path(given: str, report: Report) -> Path:
@@ -117,9 +116,9 @@ def _announcement(report: Report, timeout: float | None) -> str:
     return text
 
 
-def _verdict(result: Replay) -> list[str]:
-    then, take = result.report.panic, result.take
-    now, difference = take.panic, take.difference
+def _conclusion(result: Replay) -> list[str]:
+    then, playback = result.report.panic, result.playback
+    now, difference = playback.panic, playback.difference
     lines = ["", now.traceback.rstrip() or now.message, ""] if now else []
     if now and result.recurred:
         lines.append(f"The fault recurred, with the same fingerprint ({_both(now.fingerprint)}).")
@@ -127,8 +126,8 @@ def _verdict(result: Replay) -> list[str]:
         lines.append(f"The fault did not recur (fingerprint {_both(then.fingerprint)}).")
         if now:
             lines.append(f"Another came in its place: {now}")
-        elif take.steps < episode_of(result.report).steps:
-            lines.append(f"The episode ended early, after {take.steps:,} step(s).")
+        elif playback.steps < episode_of(result.report).steps:
+            lines.append(f"The episode ended early, after {playback.steps:,} step(s).")
     if difference:
         moment = "the reset's" if difference.step == 0 else f"after {difference.step:,} action(s)"
         lines.append(
@@ -138,7 +137,7 @@ def _verdict(result: Replay) -> list[str]:
         )
     elif not result.recurred:
         lines.append(_no_difference(result))
-    lines += [f"The env refused a recorded call or setting, {each}" for each in take.refused]
+    lines += [f"The env refused a recorded call or setting, {each}" for each in playback.refused]
     if not result.recurred:
         lines += [f"The report was made with {each}." for each in result.other_versions]
     return lines
@@ -149,23 +148,23 @@ def _both(fingerprint: int) -> str:
 
 
 def _no_difference(result: Replay) -> str:
-    compared = any(result.take.digests)
+    compared = any(result.playback.digests)
     seen = "No observation differs from the record." if compared else "No observation is on record."
-    if result.take.panic:
+    if result.playback.panic:
         return seen
     if result.came_from_outside:
         return f"{seen} The worker was killed or stopped, most likely from outside the env."
     return f"{seen} The bug is fixed, or depends on something that the journal does not hold."
 
 
-def _summary(result: Replay) -> dict[str, Any]:
-    take = result.take
+def _summary(result: Replay) -> dict[str, object]:
+    playback = result.playback
     return {
         "recurred": result.recurred,
         "expected": panic_to_plain(result.report.panic),
-        "observed": take.panic and panic_to_plain(take.panic),
-        "steps": take.steps,
-        "first_difference": take.difference and dataclasses.asdict(take.difference),
+        "observed": playback.panic and panic_to_plain(playback.panic),
+        "steps": playback.steps,
+        "first_difference": playback.difference and dataclasses.asdict(playback.difference),
         "shrunk": None,
         "test_file": None,
     }
@@ -177,34 +176,27 @@ def _shrink(
     timeout: float | None,
     output: str | None,
     say: Callable[[str], None],
-) -> tuple[Report, dict[str, Any]]:
-    shrunk = shrink(result.report, result.take, seconds=seconds, timeout=timeout)
+) -> tuple[Report, dict[str, object]]:
+    shrunk = shrink(result.report, result.playback, seconds=seconds, timeout=timeout)
     before, after = episode_of(result.report).steps, episode_of(shrunk.report).steps
     found = f"Shrunk from {before:,} to {after:,}" if after < before else f"Still {before:,}"
     cut_short = "" if shrunk.finished else ", when --shrink-seconds ran out"
-    say(f"{found} action(s) after {shrunk.trials:,} trial(s){cut_short}:")
+    say(f"{found} action(s) after {shrunk.runs:,} run(s){cut_short}:")
     say("  " + one_line(json.dumps(shrunk.actions), _CHARACTERS_SHOWN))
     if output:
-        try:
-            write_report(shrunk.report, Path(output))
-        except OSError as error:
-            raise Refused(f"cannot write {output}: {error.strerror}") from None
-        say(f"Wrote {output}")
+        _save(output, lambda path: write_report(shrunk.report, path), say)
     summary = {"steps": after, "actions": shrunk.actions, "finished": shrunk.finished}
     return shrunk.report, summary
 
 
-def _write_test(
-    report: Report, timeout: float | None, path: Path, say: Callable[[str], None]
-) -> None:
-    source, warning = emit_test(report, timeout=timeout)
+def _save(path: str | Path, write: Callable[[Path], object], say: Callable[[str], None]) -> None:
     try:
-        path.write_text(source, encoding="utf-8")
+        write(Path(path))
     except OSError as error:
         raise Refused(f"cannot write {path}: {error.strerror}") from None
-    say(f"Wrote {path}" + (f"\n{warning}" if warning else ""))
+    say(f"Wrote {path}")
 
 
 def _up_to_the_fault(result: Replay) -> Report:
-    episode = dataclasses.replace(episode_of(result.report), steps=result.take.steps)
+    episode = dataclasses.replace(episode_of(result.report), steps=result.playback.steps)
     return dataclasses.replace(result.report, episode=episode)

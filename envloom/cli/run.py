@@ -12,10 +12,8 @@ from typing import Any
 
 import click
 import numpy as np
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from envloom.cli.common.dashboard import print_signatures
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.cli.common.progress import live_progress
 from envloom.client.batch import frame_of
@@ -24,6 +22,7 @@ from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import Refused
 from envloom.shared.memory.layout import Phase
+from envloom.shared.protocol.stats import Stats
 from envloom.shared.text import one_line
 
 _DEMO = {"env": "envloom/Demo-v0", "num_envs": 64, "seed": 0}
@@ -55,12 +54,12 @@ def command(**flags: Any) -> None:
     pool = open_private(dataclasses.replace(launch, prints_to_stderr=arguments["as_json"]))
     with pool, live_progress(launch.recipe.name) as show:
         elapsed = _play(pool, launch.options.seed, steps, seconds, show)
-        summary = pool.stats()
-    summary.update(seconds=elapsed, steps_per_second=summary["env_steps"] / elapsed)
+        stats = pool.stats()
     if arguments["as_json"]:
-        click.echo(json.dumps(summary, indent=1))
+        speed = {"seconds": elapsed, "steps_per_second": stats["env_steps"] / elapsed}
+        click.echo(json.dumps({**stats, **speed}, indent=1))
     else:
-        _print_summary(summary)
+        _print_summary(stats, elapsed)
 
 
 def _play(
@@ -95,26 +94,21 @@ def _play(
     return time.perf_counter() - began
 
 
-def _print_summary(summary: dict[str, Any]) -> None:
-    episodes = f"{summary['episodes']:,}"
-    if summary["episodes"]:
+def _print_summary(stats: Stats, seconds: float) -> None:
+    episodes = f"{stats['episodes']:,}"
+    if stats["episodes"]:
         episodes += ", mean return {mean_return:,.2f}, mean length {mean_length:,.1f}".format(
-            **summary
+            **stats
         )
+    steps = stats["env_steps"]
     lines = {
-        "env": f"{one_line(summary['env'])}, seed {summary['seed']}",
-        "pool": f"{summary['num_envs']:,} envs on {summary['num_workers']} workers",
-        "steps": f"{summary['env_steps']:,} in {summary['seconds']:.1f} s, "
-        f"{summary['steps_per_second']:,.0f} per second",
+        "env": f"{one_line(stats['env'])}, seed {stats['seed']}",
+        "pool": f"{stats['num_envs']:,} envs on {stats['num_workers']} workers",
+        "steps": f"{steps:,} in {seconds:.1f} s, {steps / seconds:,.0f} per second",
         "episodes": episodes,
-        "faults": f"{summary['panics']:,} contained, {summary['restarts']:,} worker restarts, "
-        f"{summary['collateral']:,} other episodes lost",
+        "faults": f"{stats['panics']:,} contained, {stats['restarts']:,} worker restarts, "
+        f"{stats['collateral']:,} other episodes lost",
     }
-    table = Table.grid(padding=(0, 2))
-    for label, value in lines.items():
-        table.add_row(Text(label, "bold"), Text(value))
-    Console().print(table)
-    for bug in summary["signatures"][:20]:
-        click.echo(f"\n{bug['count']:,} x {bug['status']}: {one_line(bug['message'])}")
-        if bug["replay"]:
-            click.echo(f"  {bug['replay']}")
+    for label, text in lines.items():
+        click.echo(click.style(label.ljust(10), bold=True) + text)
+    print_signatures(stats["signatures"])

@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
-from envloom.shared.errors import Refused
-from envloom.shared.protocol.endpoints import check_name
+from envloom.cli.common.servers import check_name
 from envloom.shared.protocol.launch import server_command, server_environment
 
 
@@ -23,10 +22,7 @@ from envloom.shared.protocol.launch import server_command, server_environment
 def command(**flags: Any) -> None:
     """Serve ENV under a name, until stopped. Learners attach with envloom.connect(NAME)."""
     arguments = pool_arguments(flags)
-    try:
-        name = check_name(arguments["name"])
-    except ValueError as error:
-        raise Refused(str(error)) from None
+    name = check_name(click.get_current_context(), None, arguments["name"])
     port = arguments["metrics_port"]
     launch = dataclasses.replace(
         launch_of(arguments),

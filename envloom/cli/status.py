@@ -10,10 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from envloom.cli.common import servers
-from envloom.cli.common.dashboard import columns, duration
+from envloom.cli.common.dashboard import duration, plain_table, print_signatures
 from envloom.shared.text import one_line, printable
-
-_SHOWN_SIGNATURES = 20
 
 
 @click.command("status")
@@ -39,14 +37,14 @@ def command(name: str | None, timeout: float, as_json: bool) -> None:
     else:
         _print_servers(found)
         if name is not None:
-            _print_signatures(found[0].get("signatures", []))
+            print_signatures(found[0].get("signatures", []))
     if not found or any(server["state"] != "ok" for server in found):
         raise SystemExit(1)
 
 
 def _print_servers(found: list[dict[str, Any]]) -> None:
-    table = columns("name", "state", ">pid", "env", ">envs", ">workers", ">learners", ">steps",
-                    ">panics", ">up")  # fmt: skip
+    table = plain_table("name", "state", ">pid", "env", ">envs", ">workers", ">learners", ">steps",
+                        ">panics", ">up")  # fmt: skip
     for server in found:
         healthy = server["state"] == "ok"
         cells = [Text(server["name"]), Text(server["state"], "green" if healthy else "red")]
@@ -62,13 +60,3 @@ def _print_servers(found: list[dict[str, Any]]) -> None:
     for server in found:
         if "problem" in server:
             click.echo(printable(server["problem"]))
-
-
-def _print_signatures(bugs: list[dict[str, Any]]) -> None:
-    for bug in sorted(bugs, key=lambda bug: -bug["count"])[:_SHOWN_SIGNATURES]:
-        message = one_line(bug["message"])
-        click.echo(f"\n{bug['count']:,} x {bug['status']} {bug['signature']}: {message}")
-        if bug["replay"]:
-            click.echo(f"  {bug['replay']}")
-    if len(bugs) > _SHOWN_SIGNATURES:
-        click.echo(f"\n--json lists all {len(bugs):,} signatures.")

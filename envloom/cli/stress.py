@@ -19,7 +19,7 @@ from rich.table import Table
 from envloom.cli.common.progress import live_progress
 from envloom.shared.options import Options
 from envloom.shared.text import printable
-from envloom.stress.run import MAX_ENVS, Outcome, Plan, run_trial
+from envloom.stress.run import MAX_ENVS, Outcome, Plan, run_stress
 
 _STAGES = ("step", "reset", "build", "restore", "idle")
 
@@ -67,7 +67,7 @@ def command(
     outcome = None
     try:
         with _no_warnings(), live_progress("stress") as show:
-            outcome = run_trial(
+            outcome = run_stress(
                 Plan(faults, pool, timeout, signal_interval or None, replay),
                 lambda what, done, of: show(min(done / of, 1), f"{done:,} of {of:,} {what}"),
             )

@@ -17,7 +17,7 @@ _ANSWER_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Bug:
+class PanicGroup:
     """The known occurrences of one signature, oldest first. ``count`` may know of more."""
 
     count: int
@@ -26,7 +26,7 @@ class Bug:
     cannot_replay: str | None = None
 
 
-def bugs_of_server(name: str) -> list[Bug]:
+def groups_of_server(name: str) -> list[PanicGroup]:
     """Most frequent first. The counts are exact, though the server keeps only some panics."""
     try:
         with Connection.to_named(name, "watcher", _ANSWER_SECONDS) as connection:
@@ -34,12 +34,12 @@ def bugs_of_server(name: str) -> list[Bug]:
             stats = connection.stats(_ANSWER_SECONDS)
     except TimeoutError:
         raise ServerGone(f"server {name!r} gave no answer in {_ANSWER_SECONDS:g} s") from None
-    counts = {bug["signature"]: bug["count"] for bug in stats["signatures"]}
+    counts = {each["signature"]: each["count"] for each in stats["signatures"]}
     return _group(panics, counts, {})
 
 
-def bugs_of_reports(place: Path) -> tuple[list[Bug], list[str]]:
-    """The bugs in one report or under a folder, and what is wrong with each unreadable file."""
+def groups_of_reports(place: Path) -> tuple[list[PanicGroup], list[str]]:
+    """The groups in one report or under a folder, and what is wrong with each unreadable file."""
     panics: list[Panic] = []
     problems: list[str] = []
     reasons: dict[Path | None, str] = {}
@@ -75,14 +75,14 @@ def _files_under(folder: Path, problems: list[str]) -> Iterator[Path]:
 
 def _group(
     panics: Iterable[Panic], counts: dict[str, int], reasons: dict[Path | None, str]
-) -> list[Bug]:
-    groups = defaultdict(list)
+) -> list[PanicGroup]:
+    by_signature = defaultdict(list)
     for panic in sorted(panics, key=lambda panic: panic.time):
-        groups[panic.signature].append(panic)
-    bugs = []
-    for signature, group in groups.items():
-        commands = (replay_command(x) for x in reversed(group) if x.report_path not in reasons)
+        by_signature[panic.signature].append(panic)
+    groups = []
+    for signature, alike in by_signature.items():
+        commands = (replay_command(x) for x in reversed(alike) if x.report_path not in reasons)
         command = next(filter(None, commands), None)
-        reason = None if command else reasons.get(group[-1].report_path)
-        bugs.append(Bug(counts.get(signature, len(group)), group, command, reason))
-    return sorted(bugs, key=lambda bug: -bug.count)
+        reason = None if command else reasons.get(alike[-1].report_path)
+        groups.append(PanicGroup(counts.get(signature, len(alike)), alike, command, reason))
+    return sorted(groups, key=lambda group: -group.count)

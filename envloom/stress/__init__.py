@@ -1,5 +1,5 @@
 """``envloom stress``: a pool under seeded faults, with each row checked against a reference.
 
-``trial`` runs the pool, ``saboteur`` signals its workers, ``checker`` judges rows and panics, and
+``run`` runs the pool, ``signaller`` signals its workers, ``oracle`` judges rows and panics, and
 ``leaks`` looks for what is left behind.
 """

@@ -35,7 +35,7 @@ class Leaks:
         self._segments: set[str] = set()
 
     def opened(self, server_pid: int) -> None:
-        """Note a new pool's processes and segments. A private server leads its own session."""
+        """Record a new pool's processes and segments. A private server leads its own session."""
         self._session = server_pid
         templates = [pid for pid in _processes() if lineage(pid).parent == server_pid]
         self._servers = {pid: _descriptors(pid).total() for pid in (server_pid, *templates)}

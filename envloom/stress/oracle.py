@@ -17,7 +17,7 @@ import numpy as np
 from envloom.client.batch import Batch
 from envloom.server.envs.faulty import FAULTS, FaultyEnv
 from envloom.shared.faults.panic import NO_ENV, Panic
-from envloom.shared.faults.status import Status
+from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.options import Options
 
@@ -27,7 +27,6 @@ _ARRAYS = (
     "obs", "rewards", "terminated", "truncated", "valid", "engine_status", "decision_id",
     "episode_index", "episode_seed", "episode_return", "episode_length", "env_id",
 )  # fmt: skip
-_DEATHS = (Status.CRASH, Status.RESET_PANIC, Status.TIMEOUT)
 _NO_STEP = {
     "rewards": 0.0, "terminated": False, "truncated": False, "valid": False,
     "engine_status": Status.OK, "episode_return": 0.0, "episode_length": 0,
@@ -40,12 +39,11 @@ class Discrepancy(Exception):
 
 def rows_of(batch: Batch) -> list[Row]:
     """The batch as one dict per row."""
-    columns = {name: np.array(getattr(batch, name)) for name in _ARRAYS}
-    columns["infos"] = list(batch.infos)  # type: ignore[assignment]
+    fields: dict[str, Any] = {name: np.array(getattr(batch, name)) for name in _ARRAYS}
+    fields["infos"] = list(batch.infos)
     if batch.final_obs is not None:
-        columns["final_obs"] = batch.final_obs.copy()
-        columns["final_infos"] = list(batch.final_infos)  # type: ignore[assignment]
-    return [{name: column[i] for name, column in columns.items()} for i in range(len(batch))]
+        fields.update(final_obs=batch.final_obs.copy(), final_infos=list(batch.final_infos or ()))
+    return [{name: values[i] for name, values in fields.items()} for i in range(len(batch))]
 
 
 def _outside_cause(panic: Panic) -> str | None:
@@ -70,7 +68,7 @@ class Oracle:
             if panic.fingerprint in self._fingerprints:
                 raise Discrepancy(f"a fault was reported twice: {panic}")
             self._fingerprints.add(panic.fingerprint)
-            self.deaths += panic.code in _DEATHS
+            self.deaths += panic.code in DEATHS
             if panic.env_id != NO_ENV:
                 self._twins[panic.env_id].panics.append(panic)
             elif cause := _outside_cause(panic):
@@ -91,7 +89,7 @@ class Oracle:
             raise Discrepancy(f"a reset returned no row for envs {sorted(waiting)}")
 
     def before_step(self, env_ids: Iterable[int], actions: Iterable[int]) -> None:
-        """Note the actions that are about to be sent."""
+        """Record the actions that are about to be sent."""
         for env, action in zip(env_ids, actions, strict=True):
             if self._twins[env].action is not None:
                 raise Discrepancy(f"env {env} returned no row for its last action")
@@ -133,8 +131,8 @@ class Oracle:
 class _Twin:
     """One env as the documentation says that a pool treats it."""
 
-    def __init__(self, env_id: int, options: Options, checker: Oracle) -> None:
-        self.env_id, self._options, self._checker = env_id, options, checker
+    def __init__(self, env_id: int, options: Options, oracle: Oracle) -> None:
+        self.env_id, self._options, self._oracle = env_id, options, oracle
         self.panics: deque[Panic] = deque()
         self.action: int | None = None
         self._env = FaultyEnv(**{**(options.env_kwargs or {}), "armed": False, "roll": None})
@@ -225,10 +223,10 @@ class _Twin:
         elif due and planted:
             kind, expected = due, planted
             if panic.report_path:
-                self._checker.planted.append(panic)
+                self._oracle.planted.append(panic)
         else:
             raise Discrepancy(f"a fault was reported that did not happen: {panic}")
         if panic.code != expected:
             raise Discrepancy(f"expected {expected.name} for {kind!r} but received {panic}")
-        self._checker.faults[kind, stage] += 1
+        self._oracle.faults[kind, stage] += 1
         return expected

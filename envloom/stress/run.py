@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from envloom.client.batch import Batch
+from envloom.client.core.local import LocalTransport
 from envloom.client.make import describe_launch, open_private
 from envloom.client.pool import Pool, core_of
+from envloom.diagnosis.replay.replay import replay
 from envloom.server.envs.faulty import FaultyEnv
 from envloom.shared import system
 from envloom.shared.errors import EnvloomError, Refused
@@ -58,7 +60,7 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def run_trial(plan: Plan, progress: Progress = lambda *_: None) -> Outcome:
+def run_stress(plan: Plan, progress: Progress = lambda *_: None) -> Outcome:
     """Carry out ``plan``, whose ``pool`` must have ``num_envs``, ``seed`` and ``report_dir``."""
     if not system.LINUX:
         raise Refused("a stress run needs Linux, to be sure which processes it signals")
@@ -73,36 +75,34 @@ def run_trial(plan: Plan, progress: Progress = lambda *_: None) -> Outcome:
             "fault_budget": None,
         }
         launch = describe_launch(_ENV, keywords.pop("num_envs"), keywords)
-        checker, outcome = Oracle(launch.options), Outcome(plan.pool["seed"])
+        oracle, outcome = Oracle(launch.options), Outcome(plan.pool["seed"])
         began = time.monotonic()
         with open_private(launch) as pool:
             leaks.opened(pool.server_pid)
             patience = plan.patience + 20 * plan.timeout
             with Signaller(pool, outcome.seed, plan.signal_interval, patience) as signaller:
                 try:
-                    _Player(pool, launch.options, checker, signaller).play(plan.faults, progress)
+                    _Player(pool, launch.options, oracle, signaller).play(plan.faults, progress)
                     workers = signaller.signalled | set(map(int, roll.read().split()))
                     deaths = len(workers - set(pool.worker_pids))
-                    checker.finish(deaths=deaths, signals=len(signaller.signalled))
+                    oracle.finish(deaths=deaths, signals=len(signaller.signalled))
                     outcome.problems += leaks.in_server()
                 except (Discrepancy, EnvloomError) as error:
                     hang = f"the pool hung: no batch came for {patience:g} s"
                     outcome.problems.append(hang if signaller.hung else str(error))
         outcome.play_seconds = time.monotonic() - began
     outcome.problems += leaks.after_close()
-    outcome.rows, outcome.faults = checker.rows, checker.faults.total()
-    outcome.worker_deaths, outcome.signals_sent = checker.deaths, len(signaller.signalled)
-    for (kind, stage), count in sorted(checker.faults.items()):
+    outcome.rows, outcome.faults = oracle.rows, oracle.faults.total()
+    outcome.worker_deaths, outcome.signals_sent = oracle.deaths, len(signaller.signalled)
+    for (kind, stage), count in sorted(oracle.faults.items()):
         outcome.by_kind.setdefault(kind, {})[stage] = count
     if plan.replay:
-        replay_reports(checker.planted, outcome, progress)
+        replay_reports(oracle.planted, outcome, progress)
     return outcome
 
 
 def replay_reports(panics: list[Panic], outcome: Outcome, progress: Progress) -> None:
     """Add to ``outcome`` whether each panic's report gives its fingerprint again."""
-    from envloom.diagnosis.replay.replay import replay
-
     began = time.monotonic()
     for panic in panics:
         assert panic.report_path is not None
@@ -119,19 +119,22 @@ def replay_reports(panics: list[Panic], outcome: Outcome, progress: Progress) ->
 
 
 class _Player:
-    """A learner with random actions, which shows the checker all that it sends and gets."""
+    """A learner with random actions, which shows the oracle all that it sends and gets."""
 
-    def __init__(self, pool: Pool, options: Options, checker: Oracle, signaller: Signaller) -> None:
-        self._pool, self._options, self._checker, self._saboteur = pool, options, checker, signaller
+    def __init__(self, pool: Pool, options: Options, oracle: Oracle, signaller: Signaller) -> None:
+        self._pool, self._options, self._oracle, self._signaller = pool, options, oracle, signaller
+        core = core_of(pool)
+        assert isinstance(core.transport, LocalTransport)
+        self._worker_of, self._connection = core.addresses.worker_of, core.transport.connection
         self._random = np.random.default_rng(options.seed)
         self._heard = 0
         self._stepping = 0
 
     def play(self, faults: int, progress: Progress) -> None:
         everyone = list(self._pool.env_ids)
-        self._checker.after_reset(self._read(self._pool.reset()), everyone)
+        self._oracle.after_reset(self._read(self._pool.reset()), everyone)
         ready = everyone
-        while (count := self._checker.faults.total()) < faults or not self._saboteur.cease():
+        while (count := self._oracle.faults.total()) < faults or not self._signaller.cease():
             progress("faults", count, faults)
             ready = self._step(ready)
         # A last step of every worker, after which each death has been dealt with.
@@ -141,7 +144,7 @@ class _Player:
 
     def _step(self, envs: list[int]) -> list[int]:
         actions = self._random.integers(FaultyEnv.action_space.n, size=len(envs))
-        self._checker.before_step(envs, actions.tolist())
+        self._oracle.before_step(envs, actions.tolist())
         self._stepping += len(envs)
         if self._options.batch_size is None:
             return self._take(self._pool.step(actions))
@@ -155,17 +158,15 @@ class _Player:
     def _take(self, batch: Batch) -> list[int]:
         rows = self._read(batch)
         self._stepping -= len(rows)
-        self._checker.after_step(rows)
+        self._oracle.after_step(rows)
         ended = [int(row["env_id"]) for row in rows if row["terminated"] or row["truncated"]]
         if ended and self._options.autoreset == "disabled":
-            self._checker.after_reset(self._read(self._pool.reset(env_ids=ended)), ended)
+            self._oracle.after_reset(self._read(self._pool.reset(env_ids=ended)), ended)
         return [int(row["env_id"]) for row in rows]
 
     def _read(self, batch: Batch) -> list[Row]:
         rows = rows_of(batch)
-        self._saboteur.answered(
-            {core_of(self._pool).addresses.worker_of[row["env_id"]] for row in rows}
-        )
-        panics, self._heard = core_of(self._pool).transport.connection.panics(self._heard)
-        self._checker.hear(panics)
+        self._signaller.answered({self._worker_of[row["env_id"]] for row in rows})
+        panics, self._heard = self._connection.panics(self._heard)
+        self._oracle.hear(panics)
         return rows

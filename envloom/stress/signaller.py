@@ -36,7 +36,7 @@ class Signaller:
         self._fed = time.monotonic()
         self._lock = threading.Lock()
         self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="saboteur", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="signaller", daemon=True)
 
     def __enter__(self) -> Signaller:
         self._server = os.pidfd_open(self._pool.server_pid)  # our child, and not yet reaped

@@ -23,64 +23,64 @@ _OBS_SIZE = 96  # several cache lines, so that a torn row would show
 _SPREAD = np.arange(1, 2 * _OBS_SIZE, 2, dtype=np.uint64)
 
 
-def _exception(obs: np.ndarray) -> Any:
+def _exception(obs: np.ndarray) -> None:
     raise RuntimeError("a planted exception")
 
 
-def _system_exit(obs: np.ndarray) -> Any:
+def _system_exit(obs: np.ndarray) -> None:
     sys.exit(3)
 
 
-def _unpicklable(obs: np.ndarray) -> Any:
+def _unpicklable(obs: np.ndarray) -> None:
     error = RuntimeError("a planted exception that holds a lock")
     vars(error)["lock"] = threading.Lock()
     raise error
 
 
-def _assertion(obs: np.ndarray) -> Any:
+def _assertion(obs: np.ndarray) -> None:
     raise AssertionError("a planted assertion")
 
 
-def _segfault(obs: np.ndarray) -> Any:
+def _segfault(obs: np.ndarray) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.string_at(0)
 
 
-def _abort(obs: np.ndarray) -> Any:
+def _abort(obs: np.ndarray) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.abort()
 
 
-def _exit(obs: np.ndarray) -> Any:
+def _exit(obs: np.ndarray) -> None:
     os._exit(7)
 
 
-def _sleep(obs: np.ndarray) -> Any:
+def _sleep(obs: np.ndarray) -> None:
     time.sleep(1e6)
 
 
-def _spin(obs: np.ndarray) -> Any:
+def _spin(obs: np.ndarray) -> None:
     while True:
         pass
 
 
-def _spin_in_c(obs: np.ndarray) -> Any:
+def _spin_in_c(obs: np.ndarray) -> None:
     sum(itertools.repeat(0))  # holds the GIL, and runs no signal handler
 
 
-def _nan(obs: np.ndarray) -> Any:
+def _nan(obs: np.ndarray) -> np.ndarray:
     obs[-1] = np.nan
     return obs
 
 
-def _wrong_shape(obs: np.ndarray) -> Any:
+def _wrong_shape(obs: np.ndarray) -> np.ndarray:
     return obs[:1]
 
 
 class Fault(NamedTuple):
     """One way to fail, and the status that a pool must give it."""
 
-    strike: Callable[[np.ndarray], Any]  # may return a spoilt observation
+    strike: Callable[[np.ndarray], np.ndarray | None]  # may return a spoilt observation
     in_step: Status
     in_reset: Status
     weight: int  # hangs are rare, since each costs a timeout

@@ -103,19 +103,19 @@ class Builder:
     def build(self, env: int) -> Any:
         if self.registered is not None:
             return self._wrap(gymnasium.make(self.registered, **self.kwargs(env)))
-        return self._wrap(self._maker(env)(**self.kwargs(env)))
+        return self._wrap(self.maker(env)(**self.kwargs(env)))
 
     def build_batched(self, envs: range) -> Any:
         kwargs = self.kwargs(envs.start)
         if self.registered is None:
-            return self._wrap(self._maker(envs.start)(len(envs), **kwargs))
+            return self._wrap(self.maker(envs.start)(len(envs), **kwargs))
         if self.registered.vector_entry_point is None:
             raise Refused(f"batched=True: {self.name} has no vector entry point")
         return self._wrap(
             gymnasium.make_vec(self.registered, len(envs), "vector_entry_point", **kwargs)
         )
 
-    def _maker(self, env: int) -> Callable[..., Any]:
+    def maker(self, env: int) -> Callable[..., Any]:
         return self._makers[env if len(self._makers) > 1 else 0]
 
     def _wrap(self, env: Any) -> Any:

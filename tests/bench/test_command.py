@@ -5,10 +5,10 @@ import pytest
 from click.testing import CliRunner
 
 from envloom.bench.contestants import ENTRANTS
-from envloom.bench.race import Score
 from envloom.bench.suite import Outcome, Result
+from envloom.bench.timing import Score
 from envloom.bench.workloads import WORKLOADS
-from envloom.cli.bench import PEERS, command
+from envloom.cli.bench import command
 
 
 def bench(*arguments):
@@ -24,15 +24,17 @@ def canned(monkeypatch):
         "sb3": Outcome("failed", "OSError: [/bold] a|b \x1b[2J"),
     }
 
-    def run_workload(workload, names, turns, on_round):
+    def run_workload(workload, names, rounds, on_round):
         skipped = Outcome("not run", "no reason")
         return Result(workload.name, 1e5, {name: outcomes.get(name, skipped) for name in names})
 
-    monkeypatch.setattr("envloom.bench.suite.run_workload", run_workload)
+    monkeypatch.setattr("envloom.cli.bench.run_workload", run_workload)
 
 
-def test_every_peer_can_be_asked_for():
-    assert list(ENTRANTS) == ["envloom", "envloom-ready-first", *PEERS]
+def test_every_peer_can_be_asked_for(canned):
+    for name in list(ENTRANTS)[2:]:
+        done = bench("--workload", "cartpole-16", "--peer", name, "--json")
+        assert list(json.loads(done.stdout)["results"][0]["outcomes"]) == ["envloom", name]
 
 
 def test_a_real_run_prints_its_figures_as_json():
@@ -83,7 +85,7 @@ def test_a_workload_without_its_env_is_skipped_unless_asked_for(canned, monkeypa
 
 
 def test_a_users_env_is_tried_and_a_make_call_printed(monkeypatch):
-    monkeypatch.setattr("envloom.bench.tuning.plan", lambda num_envs, cores: [[{"num_workers": 1}]])
+    monkeypatch.setattr("envloom.cli.bench.plan", lambda num_envs, cores: [[{"num_workers": 1}]])
     done = bench("Pendulum-v1", "--num-envs", 2, "--env-kwargs", '{"g": 5}', "--turns", 1)
     assert done.exit_code == 0, done.output
     assert "failed" not in done.stdout

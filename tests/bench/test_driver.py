@@ -8,7 +8,8 @@ from contextlib import nullcontext
 import psutil
 import pytest
 
-from envloom.bench.driver import ContestantFailed, Driver
+from envloom.bench.driver import Driver
+from envloom.bench.timing import ContestantFailed
 
 
 def still_running(processes):

@@ -5,11 +5,12 @@ import numpy as np
 import psutil
 import pytest
 
-from envloom.bench.actions import draw_actions, first_rows
+from envloom.bench.actions import draw_actions
 from envloom.bench.contestants import ENTRANTS
 from envloom.bench.contestants.bare_loop import bare_loop
 from envloom.bench.suite import run_workload
 from envloom.bench.workloads import WORKLOADS, Workload
+from envloom.shared.spaces.leaves import entry_of
 from tests.bench.test_driver import still_running
 
 
@@ -53,7 +54,7 @@ def test_nested_actions_are_cut_to_the_rows_that_are_ready():
     spaces = gymnasium.spaces
     space = spaces.Dict(a=spaces.Discrete(3), b=spaces.Tuple([spaces.Box(0, 1, (2,))]))
     actions = draw_actions(space, 4096)[0]
-    cut = first_rows(actions, 3)
+    cut = entry_of(actions, slice(3))
     np.testing.assert_array_equal(cut["a"], actions["a"][:3])
     assert cut["b"][0].shape == (3, 2)
 
@@ -69,7 +70,7 @@ def test_a_run_scores_who_can_play_explains_who_cannot_and_leaves_no_process(mon
     def note_processes():
         seen.update(set(psutil.Process().children(recursive=True)) - before)
 
-    result = run_workload(workload, names, turns=1, seconds=0.01, on_round=note_processes)
+    result = run_workload(workload, names, rounds=1, seconds=0.01, on_round=note_processes)
     outcomes = list(result.outcomes.values())
     assert [outcome.status for outcome in outcomes] == ["ok", "ok", "not run", "missing"], outcomes
     assert [outcome.score is not None for outcome in outcomes] == [True, True, False, False]

@@ -1,39 +1,39 @@
 import pytest
 
-from envloom.bench.race import Score
-from envloom.bench.tuning import Trial, make_call, plan, recommend
+from envloom.bench.timing import Score
+from envloom.bench.tuning import Run, make_call, plan, recommend
 from envloom.bench.workloads import Workload
 
 
-def trial(ratio, low=None, **options):
-    return Trial(options, Score(1.0, ratio, (low or ratio, ratio)))
+def run(ratio, low=None, **options):
+    return Run(options, Score(1.0, ratio, (low or ratio, ratio)))
 
 
 @pytest.mark.parametrize("cores", [1, 2, 6, 128])
 @pytest.mark.parametrize("num_envs", [1, 3, 16, 1000])
-def test_every_planned_trial_is_a_valid_pool_and_tried_once(num_envs, cores):
-    trials = [options for group in plan(num_envs, cores) for options in group]
-    assert len({str(options) for options in trials}) == len(trials)
-    for options in trials:
+def test_every_planned_run_is_a_valid_pool_and_tried_once(num_envs, cores):
+    runs = [options for group in plan(num_envs, cores) for options in group]
+    assert len({str(options) for options in runs}) == len(runs)
+    for options in runs:
         assert options
         assert all(1 <= value <= num_envs for value in options.values())
 
 
 def test_the_defaults_stand_unless_clearly_beaten():
-    trials = [
-        trial(1.0),
-        trial(1.03, num_workers=4),
-        trial(1.3, low=0.9, num_workers=8),
-        Trial({"num_workers": 16}, None, "port in use"),
+    runs = [
+        run(1.0),
+        run(1.03, num_workers=4),
+        run(1.3, low=0.9, num_workers=8),
+        Run({"num_workers": 16}, None, "port in use"),
     ]
-    assert recommend(trials) == ({}, None)
+    assert recommend(runs) == ({}, None)
 
 
 def test_ready_first_is_advised_only_if_it_beats_the_best_plain_stepping():
-    trials = [trial(1.0), trial(2.0, num_workers=8), trial(1.5, batch_size=4)]
-    assert recommend(trials) == ({"num_workers": 8}, None)
-    trials.append(trial(3.0, num_workers=8, batch_size=2))
-    assert recommend(trials) == ({"num_workers": 8}, {"num_workers": 8, "batch_size": 2})
+    runs = [run(1.0), run(2.0, num_workers=8), run(1.5, batch_size=4)]
+    assert recommend(runs) == ({"num_workers": 8}, None)
+    runs.append(run(3.0, num_workers=8, batch_size=2))
+    assert recommend(runs) == ({"num_workers": 8}, {"num_workers": 8, "batch_size": 2})
 
 
 def test_the_printed_call_is_python_that_builds_the_measured_pool():

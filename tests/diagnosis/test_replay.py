@@ -24,9 +24,9 @@ from tests.support import ROOT, run_cli, run_python, wait_until
 def assert_recurs(report):
     result = replay(report.panic.report_path)
     assert result.recurred
-    assert result.take.panic.fingerprint == report.panic.fingerprint
-    assert result.take.panic.signature == report.panic.signature
-    assert result.take.difference is None
+    assert result.playback.panic.fingerprint == report.panic.fingerprint
+    assert result.playback.panic.signature == report.panic.signature
+    assert result.playback.difference is None
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_the_command_exits_1_and_names_the_first_step_that_differs(report_of, mo
 def test_another_bug_with_the_same_fingerprint_is_not_the_same_fault(report_of):
     crashed = report_of("segfault")
     result = replay(dataclasses.replace(crashed, recipe=report_of("exit").recipe))
-    assert result.take.panic.fingerprint == crashed.panic.fingerprint
+    assert result.playback.panic.fingerprint == crashed.panic.fingerprint
     assert not result.recurred
 
 

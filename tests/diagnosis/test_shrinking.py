@@ -25,8 +25,8 @@ def test_a_crash_shrinks_to_a_report_that_replays(report_of, tmp_path):
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout)["shrunk"] == {"steps": 3, "actions": [2, 1, 2], "finished": True}
     result = replay(output)
-    assert result.recurred and result.take.difference is None
-    assert (result.take.steps, result.take.panic.signature) == (3, report.panic.signature)
+    assert result.recurred and result.playback.difference is None
+    assert (result.playback.steps, result.playback.panic.signature) == (3, report.panic.signature)
 
     again = run_cli("replay", report.panic.report_path, "--shrink", "-o", report.panic.report_path)
     assert again.returncode == 2 and "exists already" in again.stderr
@@ -38,17 +38,17 @@ def test_a_call_made_mid_episode_is_kept(tmp_path):
             pool.call("arm")
 
     report = lock_report(tmp_path, prepare=prepare, env_kwargs={"armed": False})
-    assert shrink(report, replay(report).take, seconds=100).actions == [2, 1, 2]
+    assert shrink(report, replay(report).playback, seconds=100).actions == [2, 1, 2]
 
 
-def test_what_an_env_remembers_of_earlier_trials_does_not_count(tmp_path):
+def test_what_an_env_remembers_of_earlier_runs_does_not_count(tmp_path):
     with_grudge = lock_report(tmp_path, env=Grudge, episode=0)
-    shrunk = shrink(with_grudge, replay(with_grudge).take, seconds=3)
+    shrunk = shrink(with_grudge, replay(with_grudge).playback, seconds=3)
     assert shrunk.actions[-3:] == [2, 1, 2]
     assert replay(shrunk.report).recurred
 
 
 def test_the_search_stops_when_its_time_is_up(report_of):
     report = report_of("raise")
-    shrunk = shrink(report, replay(report).take, seconds=0)
+    shrunk = shrink(report, replay(report).playback, seconds=0)
     assert (shrunk.report, shrunk.actions, shrunk.finished) == (report, OPENING, False)

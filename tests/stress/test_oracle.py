@@ -1,4 +1,4 @@
-"""The checker can fail: one real run is recorded, then spoilt in every way that it must notice."""
+"""The oracle can fail: one real run is recorded, then spoilt in every way that it must notice."""
 
 import copy
 import dataclasses
@@ -39,16 +39,16 @@ def recording(tmp_path_factory):
 
 
 def check(turns, deaths):
-    checker = Oracle(Options(**OPTIONS))
+    oracle = Oracle(Options(**OPTIONS))
     for turn in turns:
-        checker.hear(turn.panics)
+        oracle.hear(turn.panics)
         if turn.actions is None:
-            checker.after_reset(turn.rows, range(4))
+            oracle.after_reset(turn.rows, range(4))
         else:
-            checker.before_step(range(4), turn.actions)
-            checker.after_step(turn.rows)
-    checker.finish(deaths=deaths, signals=0)
-    return checker
+            oracle.before_step(range(4), turn.actions)
+            oracle.after_step(turn.rows)
+    oracle.finish(deaths=deaths, signals=0)
+    return oracle
 
 
 def find(turns, wanted):
@@ -70,9 +70,9 @@ def plain(row):
 
 def test_a_true_recording_passes(recording):
     turns, deaths = recording
-    checker = check(turns, deaths)
-    assert checker.rows == 4 * len(turns)
-    assert checker.faults.total() == sum(len(turn.panics) for turn in turns) > 10
+    oracle = check(turns, deaths)
+    assert oracle.rows == 4 * len(turns)
+    assert oracle.faults.total() == sum(len(turn.panics) for turn in turns) > 10
     assert deaths > 0
 
 

@@ -11,7 +11,7 @@ import pytest
 import envloom
 from envloom.client.core.connection import Connection
 from envloom.stress.leaks import Leaks
-from envloom.stress.run import Outcome, Plan, replay_reports, run_trial
+from envloom.stress.run import Outcome, Plan, replay_reports, run_stress
 from envloom.stress.signaller import Signaller
 from tests.support import run_cli
 from tests.support.fault_envs import Scripted, act, make
@@ -33,7 +33,7 @@ def plan(tmp_path, faults, **pool):
     ids=str,
 )
 def test_a_short_run_passes(tmp_path, pool):
-    outcome = run_trial(plan(tmp_path, 70, **pool))
+    outcome = run_stress(plan(tmp_path, 70, **pool))
     assert outcome.problems == []
     assert outcome.faults >= 70
     assert outcome.worker_deaths >= outcome.signals_sent > 0
@@ -55,7 +55,7 @@ def test_the_command_refuses_a_bad_option():
 
 
 def test_a_pool_whose_data_is_wrong_fails_the_run(tmp_path):
-    outcome = run_trial(plan(tmp_path, 500, wrappers=["gymnasium.wrappers:NormalizeReward"]))
+    outcome = run_stress(plan(tmp_path, 500, wrappers=["gymnasium.wrappers:NormalizeReward"]))
     [problem] = outcome.problems
     assert "expected" in problem
 
@@ -67,7 +67,7 @@ def test_a_pool_that_hangs_fails_the_run_and_is_ended(tmp_path):
 
     earlier = set(psutil.Process().children())
     impatient = Plan(500, plan(tmp_path, 0).pool, 0.1, None, False, patience=0.5)
-    outcome = run_trial(impatient, freeze_the_coordinator)
+    outcome = run_stress(impatient, freeze_the_coordinator)
     assert outcome.problems[0].startswith("the pool hung")
 
 
@@ -102,7 +102,7 @@ def test_processes_descriptors_and_segments_that_are_left_are_found():
     assert leaks.after_close() == []
 
 
-def test_the_saboteur_signals_only_its_own_pools_workers():
+def test_the_signaller_signals_only_its_own_pools_workers():
     command = [sys.executable, "-S", "-c", "import sys; sys.stdin.read()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as bystander, make() as pool:
 

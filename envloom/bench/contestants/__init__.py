@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
 from envloom.bench.contestants import ours, peers
 from envloom.bench.driver import Build
 from envloom.bench.workloads import Workload
@@ -66,7 +68,7 @@ def _pufferlib(workload: Workload, cores: int) -> Candidates | str:
         shapes = [(count, count), *((count // per, READY_FIRST_BATCH) for per in (1, 2, 4))]
     else:
         # Its learner spins, so it may do best with a core left free, or with two groups of
-        # envs that take turns. It needs shards of equal size.
+        # envs that alternate. It needs shards of equal size.
         def fit(workers: int) -> int:
             return max(n for n in range(1, max(workers, 1) + 1) if count % n == 0)
 
@@ -95,22 +97,26 @@ def _envpool(workload: Workload, cores: int) -> Candidates | str:
     }
 
 
-ENTRANTS = {
+# Each adapter is in the autoreset mode that its library's own vector envs default to.
+_AS_GYMNASIUM = partial(ours.adapted, "as_gymnasium", "next_step")
+_AS_SB3 = partial(ours.adapted, "as_sb3", "same_step")
+_SYNC = partial(peers.gymnasium_vector, SyncVectorEnv)
+_ASYNC = partial(peers.gymnasium_vector, partial(AsyncVectorEnv, context="fork"))
+
+OURS = {
     "envloom": Entrant("envloom", _envloom),
     "envloom-ready-first": Entrant("envloom, ready-first", _ready_first),
+}
+PEERS = {
     "envloom-gymnasium": Entrant(
-        "envloom as Gymnasium", _fixed(ours.gymnasium_adapter, "autoreset=next_step")
+        "envloom as Gymnasium", _fixed(_AS_GYMNASIUM, "autoreset=next_step")
     ),
     "envloom-sb3": Entrant(
-        "envloom as SB3", _fixed(ours.sb3_adapter, "autoreset=same_step"), "stable_baselines3"
+        "envloom as SB3", _fixed(_AS_SB3, "autoreset=same_step"), "stable_baselines3"
     ),
-    "gymnasium-sync": Entrant(
-        "Gymnasium sync", _fixed(peers.gymnasium_sync, "copy=False"), "gymnasium"
-    ),
+    "gymnasium-sync": Entrant("Gymnasium sync", _fixed(_SYNC, "copy=False")),
     "gymnasium-async": Entrant(
-        "Gymnasium async",
-        _fixed(peers.gymnasium_async, "shared memory, copy=False, fork", process_per_env=True),
-        "gymnasium",
+        "Gymnasium async", _fixed(_ASYNC, "shared memory, copy=False, fork", process_per_env=True)
     ),
     "sb3": Entrant(
         "SB3 subprocess",
@@ -120,3 +126,4 @@ ENTRANTS = {
     "pufferlib": Entrant("PufferLib", _pufferlib, "pufferlib"),
     "envpool": Entrant("EnvPool (C++ envs)", _envpool, "envpool"),
 }
+ENTRANTS = OURS | PEERS

@@ -3,44 +3,39 @@
 import os
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import cycle
+from types import ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from envloom.bench.actions import draw_actions
-from envloom.bench.timing import Play, Step, timed
+from envloom.bench.timing import Play, timed
 from envloom.bench.workloads import Workload
 
 
-def vector_env_step(envs: Any, action_space: gymnasium.Space, num_envs: int) -> Step:
-    """Reset a Gymnasium or SB3 vector env, and return a function that steps it."""
+def vector_env_play(envs: Any, action_space: gymnasium.Space) -> Play:
+    """Reset a Gymnasium or SB3 vector env, and return a function that times it."""
     envs.reset()
+    num_envs = envs.num_envs
     actions = cycle(draw_actions(action_space, num_envs))
 
     def step() -> int:
         envs.step(next(actions))
         return num_envs
 
-    return step
+    return partial(timed, step)
 
 
 @contextmanager
-def gymnasium_sync(workload: Workload) -> Iterator[Play]:
-    constructors = [workload.make_env] * workload.num_envs
-    with closing(gymnasium.vector.SyncVectorEnv(constructors, copy=False)) as envs:
-        yield partial(timed, vector_env_step(envs, envs.single_action_space, envs.num_envs))
-
-
-@contextmanager
-def gymnasium_async(workload: Workload) -> Iterator[Play]:
-    constructors = [workload.make_env] * workload.num_envs
-    with closing(gymnasium.vector.AsyncVectorEnv(constructors, copy=False, context="fork")) as envs:
-        yield partial(timed, vector_env_step(envs, envs.single_action_space, envs.num_envs))
+def gymnasium_vector(kind: Callable[..., VectorEnv], workload: Workload) -> Iterator[Play]:
+    with closing(kind([workload.make_env] * workload.num_envs, copy=False)) as envs:
+        yield vector_env_play(envs, envs.single_action_space)
 
 
 @contextmanager
@@ -49,7 +44,7 @@ def sb3_subprocess(workload: Workload) -> Iterator[Play]:
 
     workload.make_env().close()  # Import the env's modules once, before the forks.
     with closing(SubprocVecEnv([workload.make_env] * workload.num_envs, "fork")) as envs:
-        yield partial(timed, vector_env_step(envs, envs.action_space, envs.num_envs))
+        yield vector_env_play(envs, envs.action_space)
 
 
 @contextmanager
@@ -128,7 +123,7 @@ def pufferlib(workload: Workload, num_workers: int, batch_size: int) -> Iterator
         signal_workers(signal.SIGKILL)
 
 
-def _import_pufferlib() -> Any:
+def _import_pufferlib() -> ModuleType:
     """Importing it leaves a ``resources`` link in the working directory, so step aside."""
     home = os.getcwd()
     with tempfile.TemporaryDirectory() as folder:

@@ -3,48 +3,63 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+import click
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from envloom.shared.protocol.stats import SignatureSummary
 from envloom.shared.text import one_line
 
 HISTORY = 30  # rates in the sparkline
 _LEVELS = "▁▂▃▄▅▆▇█"
 _BAR = 16
 _FIXED_LINES = 12  # the summary, and each table's heading with the gap above it
+_SHOWN_SIGNATURES = 20
 
 View = dict[str, Any]
+Row = TypeVar("Row")
 
 
 def dashboard(view: View, rates: Sequence[float] = (), height: int | None = None) -> RenderableType:
     """``view`` is from ``Watcher.watch``. To fit ``height``, the least busy rows are left out."""
     workers = view["workers"]
-    bugs = sorted(view["signatures"], key=lambda bug: -bug["count"])
+    groups = sorted(view["signatures"], key=lambda group: -group["count"])
     parts = [_summary(view, rates)]
-    worker_rows, bug_rows = len(workers), len(bugs)
+    worker_rows, group_rows = len(workers), len(groups)
     if height is not None:
         room = max(height - _FIXED_LINES - len(view["slowest_envs"]), 4)
-        bug_rows = min(bug_rows, max(room - worker_rows, room // 3, 2))
-        worker_rows = min(worker_rows, room - bug_rows)
+        group_rows = min(group_rows, max(room - worker_rows, room // 3, 2))
+        worker_rows = min(worker_rows, room - group_rows)
     if worker_rows < len(workers):
         workers = sorted(workers, key=lambda worker: -worker["load"])
     parts += _section(_workers, workers, worker_rows, "workers")
     parts += _section(_slowest, view["slowest_envs"], len(view["slowest_envs"]), "envs")
-    parts += _section(_panics, bugs, bug_rows, "signatures")
+    parts += _section(_panics, groups, group_rows, "signatures")
     return Group(*parts)
 
 
-def columns(*headings: str) -> Table:
+def plain_table(*headings: str) -> Table:
     """A plain table. A heading that starts with ">" has its column set to the right."""
     table = Table(box=None, pad_edge=False, header_style="bold cyan")
     for heading in headings:
-        side: Any = "right" if heading.startswith(">") else "left"
-        table.add_column(heading.lstrip(">"), justify=side, no_wrap=True)
+        right = heading.startswith(">")
+        table.add_column(heading.lstrip(">"), justify="right" if right else "left", no_wrap=True)
     return table
+
+
+def print_signatures(groups: list[SignatureSummary]) -> None:
+    """The most frequent, each with its replay command."""
+    for group in sorted(groups, key=lambda group: -group["count"])[:_SHOWN_SIGNATURES]:
+        message = one_line(group["message"])
+        click.echo(f"\n{group['count']:,} x {group['status']} {group['signature']}: {message}")
+        if group["replay"]:
+            click.echo(f"  {group['replay']}")
+    if len(groups) > _SHOWN_SIGNATURES:
+        click.echo(f"\n--json lists all {len(groups):,} signatures.")
 
 
 def duration(seconds: float | None) -> str:
@@ -56,7 +71,9 @@ def duration(seconds: float | None) -> str:
     return f"{seconds / size:.{1 if seconds / size < 100 else 0}f} {unit}"
 
 
-def _section(draw: Any, rows: list[View], room: int, noun: str) -> list[RenderableType]:
+def _section(
+    draw: Callable[[list[Row]], Table], rows: list[Row], room: int, noun: str
+) -> list[RenderableType]:
     if not rows:
         return []
     if len(rows) <= room:
@@ -110,10 +127,10 @@ def _sparkline(rates: Sequence[float]) -> str:
 def _bottleneck(view: View) -> Text:
     if view["bottleneck"] is None:
         return Text("none: no learner is attached")
-    verdict = {"envs": "the envs", "learner": "the learner", "both": "both"}[view["bottleneck"]]
+    side = {"envs": "the envs", "learner": "the learner", "both": "both"}[view["bottleneck"]]
     share = view["env_share"]
     detail = f": {share:.0%} of the time in the envs, {1 - share:.0%} waiting for actions"
-    return Text.assemble((verdict, "bold yellow"), detail)
+    return Text.assemble((side, "bold yellow"), detail)
 
 
 def _episodes(view: View) -> str:
@@ -126,7 +143,7 @@ def _episodes(view: View) -> str:
 
 
 def _workers(workers: list[View]) -> Table:
-    table = columns(">worker", ">pid", ">envs", "load", ">memory", ">step p50", ">p90", ">p99")
+    table = plain_table(">worker", ">pid", ">envs", "load", ">memory", ">step p50", ">p90", ">p99")
     for worker in workers:
         table.add_row(
             *(Text(str(worker[key])) for key in ("worker", "pid", "num_envs")),
@@ -138,7 +155,7 @@ def _workers(workers: list[View]) -> Table:
 
 
 def _slowest(envs: list[View]) -> Table:
-    table = columns(">slowest env", ">worker", "its worker's time", ">per step")
+    table = plain_table(">slowest env", ">worker", "its worker's time", ">per step")
     for env in envs:
         table.add_row(
             Text(str(env["env_id"])),
@@ -149,17 +166,17 @@ def _slowest(envs: list[View]) -> Table:
     return table
 
 
-def _panics(bugs: list[View]) -> Table:
-    table = columns(">panics", "signature", "status", ">last seen")
+def _panics(groups: list[SignatureSummary]) -> Table:
+    table = plain_table(">panics", "signature", "status", ">last seen")
     table.add_column("message", no_wrap=True, ratio=1)  # the one that gives way
     table.expand = True
-    for bug in bugs:
+    for group in groups:
         table.add_row(
-            Text(f"{bug['count']:,}"),
-            Text(bug["signature"]),
-            Text(bug["status"], "red"),
-            Text(f"{duration(max(time.time() - bug['last_time'], 0))} ago"),
-            Text(one_line(bug["message"])),
+            Text(f"{group['count']:,}"),
+            Text(group["signature"]),
+            Text(group["status"], "red"),
+            Text(f"{duration(max(time.time() - group['last_time'], 0))} ago"),
+            Text(one_line(group["message"])),
         )
     return table
 

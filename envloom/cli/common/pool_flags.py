@@ -19,7 +19,7 @@ from envloom.shared.errors import Refused
 from envloom.shared.options import Options
 from envloom.shared.protocol.launch import Launch
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Command = TypeVar("Command", bound=Callable[..., object])
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Options)}
 
@@ -30,7 +30,7 @@ class _Value(click.ParamType):
     def __init__(self, field: dataclasses.Field[Any]) -> None:
         kind = str(field.type)
         self._takes_none = "None" in kind
-        self._parsers: list[Callable[[str], Any]]
+        self._parsers: list[Callable[[str], object]]
         if field.name in ("env_kwargs", "columns"):
             self.name, self._parsers = "json", [json.loads]
         elif kind.startswith("int"):
@@ -40,7 +40,9 @@ class _Value(click.ParamType):
         else:
             self.name, self._parsers = "text", [str]
 
-    def convert(self, value: Any, param: click.Parameter | None, context: Any) -> Any:
+    def convert(
+        self, value: object, param: click.Parameter | None, context: click.Context | None
+    ) -> object:
         if not isinstance(value, str):
             return value
         if self._takes_none and value.lower() == "none":

@@ -17,7 +17,7 @@ ANSWER_SECONDS = 5.0
 _MAX_SECONDS = 86_400
 
 
-def check_name(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+def check_name(context: click.Context, parameter: object, name: str | None) -> str | None:
     """A click callback for a server's name."""
     try:
         return name if name is None else endpoints.check_name(name)

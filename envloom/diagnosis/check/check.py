@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from envloom.client.batch import Batch, frame_of
+from envloom.client.core.local import LocalTransport
 from envloom.client.learning.random_policy import RandomPolicy
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
@@ -28,7 +29,7 @@ from envloom.server.slots.journal import Journal, NotJournalled
 from envloom.server.slots.rows import Rows
 from envloom.shared.errors import ServerGone
 from envloom.shared.faults.panic import Panic, explain
-from envloom.shared.faults.status import Status
+from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.memory.control import Start
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.spaces.leaves import assemble
@@ -132,9 +133,11 @@ class _FirstRun:
         self.ignored_its_seed = False
         if self.early.moments and not self._worker_died():
             self.ignored_its_seed = bool(self._ask(probes.ignored_its_seed, self.seed))
-            self.warnings = self._ask(probes.gymnasium_warnings, self.seed, self._opening()) or []
+            self.warnings = (
+                self._ask(probes.gymnasium_warnings, self.seed, self._first_action()) or []
+            )
 
-    def _ask(self, probe: Callable[..., Any], *args: Any) -> Any:
+    def _ask(self, probe: Callable[..., object], *args: object) -> Any:
         """Of the first env. A probe only explains a finding, so its failure is not one."""
         try:
             return core_of(self._pool).call_each("query", probe.__name__, (probe, args), [0])[0]
@@ -144,10 +147,9 @@ class _FirstRun:
             return None
 
     def _worker_died(self) -> bool:
-        fatal = (Status.CRASH, Status.RESET_PANIC, Status.TIMEOUT)
-        return any(panic.code in fatal for panic in self._panics)
+        return any(panic.code in DEATHS for panic in self._panics)
 
-    def _opening(self) -> list[Any]:
+    def _first_action(self) -> list[Any]:
         """The first env's first action, if it took one without a fault."""
         spec = core_of(self._pool).layout.spec
         if self._panics or not self.early.actions:
@@ -195,6 +197,7 @@ class _FirstRun:
 
     def _take_anchors(self, *, batched: bool) -> None:
         transport = core_of(self._pool).transport
+        assert isinstance(transport, LocalTransport)
         try:
             for worker, shard in enumerate(transport.shards):
                 rows = Rows(transport.buffers, transport.slot(worker), worker)

@@ -6,26 +6,27 @@ import contextlib
 import functools
 import os
 import pdb
-import pickle
 import re
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
-from envloom.diagnosis.replay.player import episode_of, is_of_a_shard, local_recipe, split_notes
+from envloom.diagnosis.replay.player import episode_of, is_of_a_shard, local_recipe
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.restore import apply_calls
 from envloom.server.tracebacks import format_exception, is_own
 from envloom.shared.errors import Refused
+from envloom.shared.faults.episode import Anchor, RecordedCall, Reset
 from envloom.shared.faults.panic import Panic
 from envloom.shared.faults.reports import Report
-from envloom.shared.faults.status import Status
+from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.text import printable
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in ', re.MULTILINE)
+ExcInfo = tuple[type[BaseException], BaseException, TracebackType]
 _RAISED = (Status.PANIC, Status.INVARIANT_VIOLATION, Status.RESET_ERROR)
 
 
@@ -56,7 +57,9 @@ def debug(report: Report, seen: Panic, say: Callable[[str], None]) -> None:
                 return
             say(_what_to_expect(seen))
             # An unseeded reset is prepared by a seeded one, which is not the one that fails.
-            prepared = seen.stage == "reset" and pickle.loads(episode_of(report).anchor)[0] is None
+            prepared = (
+                seen.stage == "reset" and Anchor.unpack(episode_of(report).anchor).seed is None
+            )
             debugger = _RunToFault(seen, calls_to_skip=int(prepared))
             debugger.runcall(last_call)
             if not debugger.arrived:
@@ -68,13 +71,18 @@ def debug(report: Report, seen: Panic, say: Callable[[str], None]) -> None:
 
 def _play_up_to_the_fault(report: Report, handle: EnvHandle) -> Callable[[], Any]:
     """Return the call that is to fail, not yet made."""
-    episode, (earlier, within) = episode_of(report), split_notes(report)
-    apply_calls(handle, earlier)
-    call = functools.partial(handle.reset_from, episode.anchor, report.panic.episode_seed)
-    for step in range(episode.steps):
+    episode, panic = episode_of(report), report.panic
+    for item in episode.script(handle.env.action_space, panic.episode_index):
+        if isinstance(item, RecordedCall):
+            apply_calls(handle, [item])
+            continue
+        if isinstance(item, Reset):
+            call = functools.partial(handle.reset_from, item.anchor, panic.episode_seed)
+        else:
+            call = functools.partial(handle.env.step, item.action)
+        if episode.steps == (0 if isinstance(item, Reset) else item.number + 1):
+            break
         call()
-        apply_calls(handle, [note for note in within if note.step == step])
-        call = functools.partial(handle.env.step, episode.action(handle.env.action_space, step))
     return call
 
 
@@ -89,7 +97,7 @@ def _what_to_expect(panic: Panic) -> str:
 
 def _last_line(panic: Panic) -> tuple[str, int] | None:
     """Of a crash or a hang: the innermost line outside the standard library."""
-    if panic.code not in (Status.CRASH, Status.RESET_PANIC, Status.TIMEOUT):
+    if panic.code not in DEATHS:
         return None
     library = os.path.join(sysconfig.get_path("stdlib"), "")
     lines = [
@@ -112,7 +120,7 @@ class _RunToFault(pdb.Pdb):
         self._entry: FrameType | None = None
         self._stage = panic.stage
 
-    def user_call(self, frame: FrameType, argument_list: Any) -> None:
+    def user_call(self, frame: FrameType, argument_list: None) -> None:
         if self.arrived:
             super().user_call(frame, argument_list)
 
@@ -138,6 +146,6 @@ class _RunToFault(pdb.Pdb):
         if self.arrived:
             super().user_return(frame, return_value)
 
-    def user_exception(self, frame: FrameType, exc_info: Any) -> None:
+    def user_exception(self, frame: FrameType, exc_info: ExcInfo) -> None:
         if self.arrived:
             super().user_exception(frame, exc_info)

@@ -13,15 +13,15 @@ from typing import Any
 
 from envloom.diagnosis.replay.debugger import built_here
 from envloom.diagnosis.replay.literals import Literals
-from envloom.diagnosis.replay.player import episode_of, options_of, split_notes
+from envloom.diagnosis.replay.player import episode_of, options_of
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.shards.extras import entry_of
 from envloom.shared.errors import Refused
-from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.faults.episode import Anchor, RecordedCall, Reset, Step
 from envloom.shared.faults.reports import Report
-from envloom.shared.faults.status import Status
+from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.options import Options
+from envloom.shared.spaces.leaves import entry_of
 
 HEADER = '"""Written by `envloom replay --emit-test`. It fails until the bug is fixed."""\n'
 
@@ -154,7 +154,8 @@ class _Writer:
     ) -> None:
         self._report, self._options = report, options
         self._builder, self._handle = builder, handle
-        self._episode, self._code = episode_of(report), report.panic.code
+        self._code, index = report.panic.code, report.panic.episode_index
+        self._script = list(episode_of(report).script(handle.env.action_space, index))
         self._is_game = handle.is_game
         self._agents = handle.spec().agents
         game = _PARALLEL if self._agents else _TURN_BASED
@@ -164,7 +165,7 @@ class _Writer:
 
     def source(self) -> str:
         panic = self._report.panic
-        fatal = self._code in (Status.CRASH, Status.RESET_PANIC, Status.TIMEOUT)
+        fatal = self._code in DEATHS
         parts = [self._actions(), _function("make_env", self._making())]
         parts.append(_function("play", self._playing()))
         if self._needs_holder:
@@ -196,8 +197,7 @@ class _Writer:
         return "\n\n".join(filter(None, blocks))
 
     def _actions(self) -> str:
-        space = self._handle.env.action_space
-        actions = [self._episode.action(space, step) for step in range(self._episode.steps)]
+        actions = [item.action for item in self._script if isinstance(item, Step)]
         if self._agents:
             actions = [{x: entry_of(row, k) for k, x in enumerate(self._agents)} for row in actions]
         return "\n".join(["ACTIONS = [", *(f"    {self.text(x)}," for x in actions), "]"])
@@ -206,7 +206,7 @@ class _Writer:
         builder, text = self._builder, self.text
         kwargs = builder.kwargs(0)
         if builder.registered is None:
-            made = text.call(builder._maker(0), (), kwargs)
+            made = text.call(builder.maker(0), (), kwargs)
         else:
             text.modules.add("gymnasium")
             module, _, _ = builder.name.rpartition(":")
@@ -217,15 +217,21 @@ class _Writer:
         return [f"env = {made}", *wrapped, "return env"]
 
     def _playing(self) -> list[str]:
-        earlier, within = split_notes(self._report)
-        lines = ["env = make_env()", *map(self._note, earlier)]
-        lines += [*self._deadline(self._options.reset_timeout), *self._resetting()]
-        lines.append(
-            f"for {'step, action in enumerate(ACTIONS)' if within else 'action in ACTIONS'}:"
-        )
+        lines, calls = ["env = make_env()"], []
         loop = self._deadline(self._options.step_timeout)
-        for note in within:
-            loop += [f"if step == {note.step}:", f"    {self._note(note)}"]
+        header = "for action in ACTIONS:"
+        for item in self._script:
+            if isinstance(item, RecordedCall):
+                calls.append(self._call(item))
+                continue
+            if isinstance(item, Reset):
+                lines += [*calls, *self._deadline(self._options.reset_timeout)]
+                lines += self._resetting(Anchor.unpack(item.anchor))
+            elif calls:
+                header = "for step, action in enumerate(ACTIONS):"
+                loop += [f"if step == {item.number}:", *(f"    {call}" for call in calls)]
+            calls = []
+        lines.append(header)
         lines += [f"    {line}" for line in loop + self._dialect.step.splitlines()]
         lines.append("env.close()")
         checks = self._code == Status.BAD_OUTPUT
@@ -237,9 +243,9 @@ class _Writer:
         self.text.modules.add("faulthandler")
         return [f"faulthandler.dump_traceback_later({seconds:g}, exit=True)"]
 
-    def _resetting(self) -> list[str]:
-        """The source of ``Runner.reset_from``."""
-        seed, options, generator, snapshot = pickle.loads(self._episode.anchor)
+    def _resetting(self, anchor: Anchor) -> list[str]:
+        """The source of ``EnvHandle.reset_from``."""
+        seed, options, generator, snapshot = anchor
         text, lines = self.text, []
         given = {} if options is None else {"options": pickle.loads(options)}
         if seed is None:
@@ -266,17 +272,17 @@ class _Writer:
     def _attribute(self, name: str) -> str:
         return f"getattr(env, {name!r})" if self._is_game else f"env.get_wrapper_attr({name!r})"
 
-    def _note(self, note: RecordedCall) -> str:
-        value = pickle.loads(note.payload)
-        if note.kind == "call":
-            found = self._attribute(note.name)
-            is_data = not callable(self._handle.find(note.name, callable))
+    def _call(self, call: RecordedCall) -> str:
+        value = pickle.loads(call.payload)
+        if call.kind == "call":
+            found = self._attribute(call.name)
+            is_data = not callable(self._handle.find(call.name, callable))
             return found if is_data else f"{found}({self.text.arguments(*value)})"
-        if note.kind == "set" and not self._is_game:
-            return f"env.set_wrapper_attr({note.name!r}, {self.text(value)})"
-        self._needs_holder |= note.kind == "set"
-        target = f"holder(env, {note.name!r})" if note.kind == "set" else "env"
-        return f"setattr({target}, {note.name!r}, {self.text(value)})"
+        if call.kind == "set" and not self._is_game:
+            return f"env.set_wrapper_attr({call.name!r}, {self.text(value)})"
+        self._needs_holder |= call.kind == "set"
+        target = f"holder(env, {call.name!r})" if call.kind == "set" else "env"
+        return f"setattr({target}, {call.name!r}, {self.text(value)})"
 
 
 def _function(name: str, lines: list[str]) -> str:

@@ -7,7 +7,6 @@ import dataclasses
 import os
 import pickle
 import sys
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from envloom.client.batch import frame_of
+from envloom.client.core.frames import Frame
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.server.coordinator.fault_recorder import json_value
 from envloom.shared.errors import Refused, ServerGone, SpecMismatch, StartError
-from envloom.shared.faults.episode import Episode, RecordedCall, digest_of
+from envloom.shared.faults.episode import Episode, RecordedCall, Reset, digest_of
 from envloom.shared.faults.panic import Panic
 from envloom.shared.faults.reports import Report
 from envloom.shared.memory.control import Start
@@ -48,7 +48,9 @@ class Playback:
     steps: int = 0  # with the one that faulted
     difference: Difference | None = None
     digests: list[list[int]] = dataclasses.field(default_factory=list)  # [step][leaf], first env
-    refused: list[str] = dataclasses.field(default_factory=list)  # notes that the env turned down
+    refused: list[str] = dataclasses.field(
+        default_factory=list
+    )  # recorded calls that the env turned down
 
 
 def episode_of(report: Report) -> Episode:
@@ -63,12 +65,6 @@ def is_of_a_shard(report: Report) -> bool:
     options, digests = report.options, episode_of(report).digests
     several = options.get("batched") or options.get("num_envs", 1) > 1
     return bool(several or any(each.ndim == 2 for each in digests))
-
-
-def split_notes(report: Report) -> tuple[list[RecordedCall], list[RecordedCall]]:
-    """The notes from before the episode's reset, and those from within the episode."""
-    notes, index = episode_of(report).calls, report.panic.episode_index
-    return [x for x in notes if x.episode < index], [x for x in notes if x.episode >= index]
 
 
 @contextlib.contextmanager
@@ -92,7 +88,7 @@ def options_of(report: Report, timeout: float | None) -> Options:
     known = {field.name for field in dataclasses.fields(Options)}
     options = {name: value for name, value in report.options.items() if name in known}
     options.update(num_workers=1, batch_size=None, copy=False, memory_limit=None, report_dir=None)
-    # With no budget, a fault is not retried, and its env rests until the next take.
+    # With no budget, a fault is not retried, and its env rests until the next playback.
     options.update(on_fault="restart", fault_budget=0, restore_timeout=0)
     if timeout is not None:
         options.update(step_timeout=timeout, reset_timeout=timeout)
@@ -106,9 +102,9 @@ class EpisodePlayer:
     """Plays episodes from the start that a report records."""
 
     def __init__(self, report: Report, pool: Pool) -> None:
-        self._report, self._pool = report, pool
-        self._panics = core_of(pool).scheduler.faults.collect()
-        self._spec = spec = core_of(pool).layout.spec
+        self._report, self._pool, self._core = report, pool, core_of(pool)
+        self._panics = self._core.scheduler.faults.collect()
+        self._spec = spec = self._core.layout.spec
         self._rows = pool.num_envs * (len(spec.agents) or 1)
         self._arrays = [(k, leaf) for k, leaf in enumerate(spec.obs_leaves) if not leaf.opaque]
         self._refuse_other_spaces(episode_of(report))
@@ -133,75 +129,77 @@ class EpisodePlayer:
 
     def play(self, episode: Episode) -> Playback:
         """Play up to the first fault, or to the end of the episode or of its actions."""
-        pool, panic, take = self._pool, self._report.panic, Playback()
+        pool, panic, playback = self._pool, self._report.panic, Playback()
         self._panics.clear()
-        earlier, within = split_notes(dataclasses.replace(self._report, episode=episode))
-        for note in earlier:
-            self._apply(note, take)
-        start = Start(resume=(episode.anchor, panic.episode_index, panic.episode_seed))
-        batch = core_of(pool).start_episodes(dict.fromkeys(range(pool.num_envs), start))
-        notes, one_env = deque(within), not is_of_a_shard(self._report)
-        while take.steps < episode.steps and not self._panics:
-            self._compare(frame_of(batch), episode, take)
-            while notes and notes[0].step <= take.steps:
-                self._apply(notes.popleft(), take)
-            batch = pool.step(self._actions(episode, take.steps))
-            take.steps += 1
-            frame = frame_of(batch)
-            if one_env and (frame.per_env("terminated")[0] or frame.per_env("truncated")[0]):
+        one_env = not is_of_a_shard(self._report)
+        for item in episode.script(self._spec.action_space, panic.episode_index):
+            if isinstance(item, RecordedCall):
+                self._apply(item, playback)
+            elif isinstance(item, Reset):
+                start = Start(resume=(item.anchor, panic.episode_index, panic.episode_seed))
+                frame = frame_of(
+                    self._core.start_episodes(dict.fromkeys(range(pool.num_envs), start))
+                )
+            else:
+                self._compare(frame, episode, playback)
+                frame = frame_of(pool.step(self._batch_of(item.action)))
+                playback.steps += 1
+                if one_env and (frame.per_env("terminated")[0] or frame.per_env("truncated")[0]):
+                    break
+            if self._panics:
                 break
-        take.panic = next(iter(self._panics), None)
-        return take
+        playback.panic = next(iter(self._panics), None)
+        return playback
 
     def plain_actions(self, episode: Episode) -> list[Any]:
         """One env's actions as lists and numbers, in the form of ``Panic.last_action``."""
 
         def leaves(step: int) -> Iterator[Any]:
-            for column in episode.actions:
-                if isinstance(column, list):
-                    value = pickle.loads(column[step])
+            for values in episode.actions:
+                if isinstance(values, list):
+                    value = pickle.loads(values[step])
                     yield value if isinstance(value, str) else repr(value)
                 else:
-                    yield column[step].tolist()
+                    yield values[step].tolist()
 
         space = self._spec.action_space
         return [json_value(assemble(space, leaves(step))) for step in range(episode.steps)]
 
-    def _apply(self, note: RecordedCall, take: Playback) -> None:
+    def _apply(self, recorded: RecordedCall, playback: Playback) -> None:
         try:
-            core_of(self._pool).call({0: note.call})
+            self._core.call({0: recorded.call})
         except ServerGone:
             raise
         except Exception as error:  # the env's own, of any type
-            take.refused.append(f"{note.name}: {one_line(repr(error))}")
+            playback.refused.append(f"{recorded.name}: {one_line(repr(error))}")
 
-    def _actions(self, episode: Episode, step: int) -> Any:
-        columns = [
-            [pickle.loads(column[step])]
-            if leaf.opaque
-            else np.reshape(column[step], (self._rows, *leaf.shape))
-            for leaf, column in zip(self._spec.action_leaves, episode.actions, strict=True)
-        ]
-        return assemble(self._spec.action_space, columns)
+    def _batch_of(self, action: Any) -> Any:
+        """A journalled action as ``Pool.step`` takes it."""
+        rows = (
+            [value] if leaf.opaque else np.reshape(value, (self._rows, *leaf.shape))
+            for leaf in self._spec.action_leaves
+            for value in [leaf.pick(action, "action")]
+        )
+        return assemble(self._spec.action_space, rows)
 
-    def _compare(self, frame: Any, episode: Episode, take: Playback) -> None:
-        take.digests.append([])
+    def _compare(self, frame: Frame, episode: Episode, playback: Playback) -> None:
+        playback.digests.append([])
         for position, (k, leaf) in enumerate(self._arrays):
             rows, dtype = frame.per_env(f"obs.{k}"), digest_dtype(leaf, len(self._spec.agents))
-            take.digests[-1].append(digest_of(rows[0], dtype))
-            if take.difference or position >= len(episode.digests):
+            playback.digests[-1].append(digest_of(rows[0], dtype))
+            if playback.difference or position >= len(episode.digests):
                 continue
-            for env, recorded in enumerate(np.ravel(episode.digests[position][take.steps])):
+            for env, recorded in enumerate(np.ravel(episode.digests[position][playback.steps])):
                 if digest_of(rows[env], dtype) != int(recorded):
                     env_id = self._report.panic.env_id + env
-                    take.difference = Difference(env_id, take.steps, leaf.label("obs"))
+                    playback.difference = Difference(env_id, playback.steps, leaf.label("obs"))
                     break
 
     def _refuse_other_spaces(self, episode: Episode) -> None:
-        def size(column: Any) -> tuple[str, int] | None:
-            if isinstance(column, list):
+        def size(values: np.ndarray | list[bytes]) -> tuple[str, int] | None:
+            if isinstance(values, list):
                 return None
-            return column.dtype.name, int(np.prod(column.shape[1:]))
+            return values.dtype.name, int(np.prod(values.shape[1:]))
 
         wanted = [
             None if leaf.opaque else (leaf.dtype.name, self._rows * int(np.prod(leaf.shape)))

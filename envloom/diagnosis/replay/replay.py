@@ -17,12 +17,12 @@ class Replay:
     """A report, and what came of playing its episode again."""
 
     report: Report
-    take: Playback
+    playback: Playback
 
     @property
     def recurred(self) -> bool:
         """Whether the same bug struck at the same point, and so with the same fingerprint."""
-        then, now = self.report.panic, self.take.panic
+        then, now = self.report.panic, self.playback.panic
         return now is not None and now.fingerprint == then.fingerprint and same_bug(then, now)
 
     @property

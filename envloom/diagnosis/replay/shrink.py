@@ -21,7 +21,7 @@ from envloom.shared.faults.reports import Report
 class Shrunk:
     report: Report  # of the shorter episode, or the original if none was found
     actions: list[Any]  # its actions, as plain data
-    trials: int
+    runs: int
     finished: bool  # false if the time ran out first
 
 
@@ -33,13 +33,13 @@ def shrink(
         raise Refused("--shrink: expected a fault of one env but received one of a batched shard")
     assert first.panic is not None
     episode, signature = episode_of(report), first.panic.signature
-    deadline, trials = time.monotonic() + seconds, 0
+    deadline, runs = time.monotonic() + seconds, 0
 
     def strikes(player: EpisodePlayer, kept: list[int]) -> Playback | None:
-        nonlocal trials
-        trials += 1
-        take = player.play(_only(episode, kept))
-        return take if take.panic and take.panic.signature == signature else None
+        nonlocal runs
+        runs += 1
+        playback = player.play(_only(episode, kept))
+        return playback if playback.panic and playback.panic.signature == signature else None
 
     def on_a_new_env(kept: list[int]) -> Playback | None:
         with EpisodePlayer.open(report, timeout) as player:
@@ -48,24 +48,24 @@ def shrink(
     def search(test: Callable[[list[int]], Playback | None]) -> tuple[list[int], bool]:
         return reduce(list(range(episode.steps)), lambda x: _steps_taken(test(x)), deadline)
 
-    # One env for all trials is far quicker, but what it remembers of them can mislead.
+    # One env for all runs is far quicker, but what it remembers of them can mislead.
     with EpisodePlayer.open(report, timeout) as player:
         kept, finished = search(lambda kept: strikes(player, kept))
         actions = player.plain_actions(episode)
-    take = on_a_new_env(kept) if len(kept) < episode.steps else None
-    if len(kept) < episode.steps and take is None:
+    playback = on_a_new_env(kept) if len(kept) < episode.steps else None
+    if len(kept) < episode.steps and playback is None:
         kept, finished = search(on_a_new_env)
-        take = on_a_new_env(kept) if len(kept) < episode.steps else None
-    if take is None or take.panic is None:
-        return Shrunk(report, actions, trials, finished)
+        playback = on_a_new_env(kept) if len(kept) < episode.steps else None
+    if playback is None or playback.panic is None:
+        return Shrunk(report, actions, runs, finished)
     digests = [
-        np.array([step[leaf] for step in take.digests], recorded.dtype)
+        np.array([step[leaf] for step in playback.digests], recorded.dtype)
         for leaf, recorded in enumerate(episode.digests)
     ]
-    kept = kept[: take.steps]
+    kept = kept[: playback.steps]
     shorter = dataclasses.replace(_only(episode, kept), digests=digests)
-    report = dataclasses.replace(report, panic=take.panic, episode=shorter)
-    return Shrunk(report, [actions[k] for k in kept], trials, finished)
+    report = dataclasses.replace(report, panic=playback.panic, episode=shorter)
+    return Shrunk(report, [actions[k] for k in kept], runs, finished)
 
 
 def reduce(
@@ -94,8 +94,8 @@ def reduce(
     return kept, True
 
 
-def _steps_taken(take: Playback | None) -> int | None:
-    return take.steps if take else None
+def _steps_taken(playback: Playback | None) -> int | None:
+    return playback.steps if playback else None
 
 
 def _only(episode: Episode, kept: list[int]) -> Episode:

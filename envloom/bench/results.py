@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from envloom.bench.contestants import ENTRANTS
 from envloom.bench.machine import Machine
-from envloom.bench.race import Score
 from envloom.bench.suite import Outcome, Result
+from envloom.bench.timing import Score
 from envloom.shared.text import one_line
 
 
 @dataclass(frozen=True)
-class Report:
-    """``dataclasses.asdict`` of this is what ``envloom bench --json`` prints."""
+class Results:
+    """``dataclasses.asdict`` of this is what ``envloom bench --json`` prints, names and all."""
 
     machine: Machine
     turns: int
@@ -36,34 +36,34 @@ def format_ratio(score: Score) -> str:
     return f"{score.ratio:.2f} ({low:.2f} to {high:.2f})"
 
 
-def caption(report: Report) -> str:
-    machine = report.machine
+def caption(run: Results) -> str:
+    machine = run.machine
     packages = "".join(f", {name} {version}" for name, version in machine.packages.items())
     return (
-        f"Median of {report.turns} turns of {report.turn_seconds * 1000:.0f} ms, each beside a "
+        f"Median of {run.turns} turns of {run.turn_seconds * 1000:.0f} ms, each beside a "
         "turn of the limit: the same envs in bare loops, with no copying and no barrier. "
         f"{machine.cpu}, {machine.cores} cores, {machine.system}, "
         f"Python {machine.python}{packages}."
     )
 
 
-def markdown(report: Report) -> str:
+def markdown_of(run: Results) -> str:
     """One table of ratios and rates, then the settings and the reasons for its gaps."""
-    titles = [ENTRANTS[name].title for name in report.entrants]
+    titles = [ENTRANTS[name].title for name in run.entrants]
     rows = [["workload", "limit", *titles], ["---"] * (len(titles) + 2)]
-    for result in report.results:
+    for result in run.results:
         limit = f"{format_rate(result.limit_steps_per_second)}/s"
         rows.append([f"`{result.workload}`", limit, *map(_cell, result.outcomes.values())])
     lines = [f"| {' | '.join(row)} |" for row in rows]
     lines += [
         "",
         f"Each cell is the share of the limit, its quartiles, and env steps per second. "
-        f"{caption(report)}",
+        f"{caption(run)}",
         "",
         "| contestant | settings, or why there is no figure |",
         "| --- | --- |",
     ]
-    lines += [f"| {ENTRANTS[name].title} | {_settings(report, name)} |" for name in report.entrants]
+    lines += [f"| {ENTRANTS[name].title} | {_settings(run, name)} |" for name in run.entrants]
     return "\n".join(lines) + "\n"
 
 
@@ -73,9 +73,9 @@ def _cell(outcome: Outcome) -> str:
     return f"{format_ratio(outcome.score)}<br>{format_rate(outcome.score.steps_per_second)}/s"
 
 
-def _settings(report: Report, name: str) -> str:
+def _settings(run: Results, name: str) -> str:
     workloads = defaultdict(list)
-    for result in report.results:
+    for result in run.results:
         detail = one_line(result.outcomes[name].detail.partition("\n")[0]).replace("|", "\\|")
         workloads[detail].append(f"`{result.workload}`")
     usual = max(workloads, key=lambda detail: len(workloads[detail]))

@@ -2,9 +2,7 @@ import itertools
 
 import pytest
 
-from envloom.bench.driver import ContestantFailed
-from envloom.bench.race import Score, race
-from envloom.bench.timing import timed
+from envloom.bench.timing import ContestantFailed, Score, race, timed
 
 
 def test_a_score_is_the_median_of_ratios_not_the_ratio_of_medians():
@@ -15,18 +13,18 @@ def test_a_score_is_the_median_of_ratios_not_the_ratio_of_medians():
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 6])
-def test_every_timed_turn_adjoins_one_of_the_references(count):
+def test_every_timed_play_adjoins_one_of_the_references(count):
     order = []
 
     def player(name):
         return lambda seconds: order.append(name) or 1.0
 
     names = [str(index) for index in range(count)]
-    race(player("limit"), {name: player(name) for name in names}, turns=4)
-    timed_turns = order[count + 1 :]
-    assert [timed_turns.count(name) for name in names] == [4] * count
-    for at, name in enumerate(timed_turns):
-        assert "limit" in timed_turns[max(at - 1, 0) : at + 2], name
+    race(player("limit"), {name: player(name) for name in names}, rounds=4)
+    plays = order[count + 1 :]
+    assert [plays.count(name) for name in names] == [4] * count
+    for at, name in enumerate(plays):
+        assert "limit" in plays[max(at - 1, 0) : at + 2], name
 
 
 def test_a_steady_drift_in_the_machines_speed_cancels_out():
@@ -35,14 +33,14 @@ def test_a_steady_drift_in_the_machines_speed_cancels_out():
     def player(share):
         return lambda seconds: share * 1.02 ** next(clock)
 
-    result = race(player(1), {"half": player(0.5), "tenth": player(0.1)}, turns=16)
+    result = race(player(1), {"half": player(0.5), "tenth": player(0.1)}, rounds=16)
     assert result.scores["half"].ratio == pytest.approx(0.5, rel=0.001)
     assert result.scores["tenth"].ratio == pytest.approx(0.1, rel=0.001)
 
 
 def test_the_warm_up_is_not_scored():
     rates = iter([1.0, 50.0])
-    result = race(lambda seconds: 100.0, {"cold": lambda seconds: next(rates)}, turns=1)
+    result = race(lambda seconds: 100.0, {"cold": lambda seconds: next(rates)}, rounds=1)
     assert result.scores["cold"] == Score(50.0, 0.5, (0.5, 0.5))
 
 
@@ -54,12 +52,12 @@ def test_a_contestant_that_fails_midway_gets_no_score_and_the_rest_carry_on():
             raise ContestantFailed("boom")
         return 1.0
 
-    result = race(lambda seconds: 2.0, {"flaky": flaky, "sound": lambda seconds: 1.0}, turns=4)
+    result = race(lambda seconds: 2.0, {"flaky": flaky, "sound": lambda seconds: 1.0}, rounds=4)
     assert result.failures == {"flaky": "boom"}
     assert result.scores == {"sound": Score(1.0, 0.5, (0.5, 0.5))}
 
 
-def test_steps_finished_before_a_turn_are_not_counted_in_it(monkeypatch):
+def test_steps_finished_before_a_play_are_not_counted_in_it(monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr("envloom.bench.timing.perf_counter", lambda: next(ticks))
     steps = itertools.chain([1000], itertools.repeat(4))
