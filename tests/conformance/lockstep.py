@@ -120,6 +120,8 @@ class Lockstep:
         self.disagreements.setdefault(name, f"{name}: {text}")
 
     def expect(self, name, actual, expected, where):
+        if not isinstance(expected, dict) and np.array_equal(actual, expected):
+            return  # much the quicker test
         try:
             np.testing.assert_equal(actual, expected)
         except AssertionError:

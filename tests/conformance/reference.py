@@ -3,6 +3,8 @@
 A row is a dict by field. A field that it leaves out is one of which nothing is promised.
 """
 
+import functools
+
 import numpy as np
 
 from envloom import Status
@@ -27,7 +29,7 @@ FAULT_REWARD = -7.0
 class ScriptedModel(Scripted):
     """It is never given a step or reset that would fault."""
 
-    def __init__(self, seats):
+    def __init__(self, seats, env_id):
         super().__init__(seats)
         self.logged = []
 
@@ -39,22 +41,28 @@ class ScriptedModel(Scripted):
         return rng.choice([0, 0, 1, 2, *legal])
 
 
+@functools.cache
+def weiss_engine(env_id):
+    """Building one is slow, and a reset with a seed leaves nothing of the game before."""
+    import weiss_sim
+
+    deck = weiss_sim.cards.resolve_deck(
+        "preset:starter_deck_ws02_v1", rules_profile="approx", card_pool="all"
+    )
+    engine = weiss_sim.EnvPool.new_rl_train(
+        1, deck_lists=[deck, deck], num_threads=1, max_decisions=WeissModel.DECISIONS
+    )
+    return engine, weiss_sim.BatchOutMinimal(1)
+
+
 class WeissModel:
     """One game of the engine itself."""
 
     DECISIONS = 7
     next_reset = None
 
-    def __init__(self, seats):
-        import weiss_sim
-
-        deck = weiss_sim.cards.resolve_deck(
-            "preset:starter_deck_ws02_v1", rules_profile="approx", card_pool="all"
-        )
-        self.engine = weiss_sim.EnvPool.new_rl_train(
-            1, deck_lists=[deck, deck], num_threads=1, max_decisions=self.DECISIONS
-        )
-        self.out, self.logged = weiss_sim.BatchOutMinimal(1), []
+    def __init__(self, seats, env_id):
+        (self.engine, self.out), self.logged = weiss_engine(env_id), []
 
     def reset(self, *, seed, options):
         self.engine.reset_indices_with_episode_seeds_into([0], [seed], self.out)
@@ -72,7 +80,7 @@ class WeissModel:
         return {"action_mask": self.out.masks[0].astype(bool), **numbers}
 
     def choose(self, rng, mask):
-        return rng.choice(np.flatnonzero(mask))
+        return rng.choice(np.flatnonzero(mask)) if mask.any() else 0  # a finished game has none
 
 
 class Episodes:
@@ -173,8 +181,8 @@ class Reference:
         self.case, self.own_seed = case, own_seed
         self.reseeds = self.kind.seeds_every_episode or self.options.get("seeding") == "episode"
         self.envs = [
-            Episodes(self.kind.model(case.seats), case.seats, self.kind.takes_turns)
-            for _ in range(case.num_envs)
+            Episodes(self.kind.model(case.seats, i), case.seats, self.kind.takes_turns)
+            for i in range(case.num_envs)
         ]
         self.panics, self.finished = [], []
 
