@@ -158,7 +158,7 @@ class Batch:
         """A batch that owns its data, never goes stale and can be pickled."""
         return Batch(self._frame.copy())
 
-    def torch(self, device: Any = "cpu") -> Tensors:
+    def torch(self, device: object = "cpu") -> Tensors:
         """The same fields as torch tensors. On the CPU they share the batch's memory."""
         return importlib.import_module("envloom.client.adapters.torch_batch").Tensors(self, device)
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from envloom.client.core.connection import Connection
 from envloom.client.core.local import LocalTransport
 from envloom.client.pool import Pool
-from envloom.shared.options import MAX_ENVS, Options, integer
+from envloom.shared.checks import Integer, boolean, integer, optional
+from envloom.shared.options import MAX_ENVS, MakeOptions, Options
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.protocol.recipe import Recipe
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-def make(env: Any, num_envs: int | None = None, **options: Any) -> Pool:
+
+def make(env: Any, num_envs: Integer | None = None, **options: Unpack[MakeOptions]) -> Pool:
     """Start a private server for some envs, and return its pool.
 
     Args:
@@ -27,10 +31,10 @@ def make(env: Any, num_envs: int | None = None, **options: Any) -> Pool:
 
 def connect(
     name: str,
-    num_envs: int | None = None,
+    num_envs: Integer | None = None,
     *,
-    spec_hash: int | None = None,
-    batch_size: int | None = None,
+    spec_hash: Integer | None = None,
+    batch_size: Integer | None = None,
     copy: bool | None = None,
 ) -> Pool:
     """Attach to a server that ``envloom serve`` started. It lives on when this learner goes.
@@ -42,17 +46,14 @@ def connect(
         batch_size: As for ``make``; by default the server's.
         copy: As for ``make``; by default the server's.
     """
-    if num_envs is not None:
-        num_envs = integer(1, MAX_ENVS)("num_envs", num_envs)
-    if spec_hash is not None:
-        spec_hash = integer(0, (1 << 64) - 1)("spec_hash", spec_hash)
-    if copy is not None:
-        copy = Options(copy=copy).copy
+    num_envs = optional(integer(1, MAX_ENVS))("num_envs", num_envs)
+    spec_hash = optional(integer(0, (1 << 64) - 1))("spec_hash", spec_hash)
+    copy = optional(boolean)("copy", copy)
     connection = Connection.to_named(name, "learner", num_envs=num_envs, spec_hash=spec_hash)
     return _open(connection, batch_size, copy)
 
 
-def describe_launch(env: Any, num_envs: int | None, keywords: dict[str, Any]) -> Launch:
+def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, object]) -> Launch:
     listed = isinstance(env, Sequence) and not isinstance(env, (str, bytes))
     if listed and num_envs not in (None, len(env)):
         raise ValueError(
@@ -68,7 +69,7 @@ def open_private(launch: Launch) -> Pool:
     return _open(Connection.to_private(launch), None, None)
 
 
-def _open(connection: Connection, batch_size: int | None, copy: bool | None) -> Pool:
+def _open(connection: Connection, batch_size: Integer | None, copy: bool | None) -> Pool:
     try:
         transport = LocalTransport(connection)
         served = transport.layout.options

@@ -15,6 +15,7 @@ from envloom.client.core import addressing
 from envloom.client.core.addressing import EnvIds, Seed
 from envloom.client.core.pool_core import PoolCore
 from envloom.client.core.transport import Transport
+from envloom.shared.checks import Integer
 from envloom.shared.faults.panic import Panic
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.mailbox import dumps_by_value
@@ -31,7 +32,7 @@ class Pool:
     A pool is a context manager, and is for one thread at a time.
     """
 
-    def __init__(self, transport: Transport, *, batch_size: int | None, copy: bool) -> None:
+    def __init__(self, transport: Transport, *, batch_size: Integer | None, copy: bool) -> None:
         self._core = PoolCore(transport, batch_size=batch_size, copy=copy)
 
     @property

@@ -1,8 +1,10 @@
 """A shared-memory environment server for reinforcement learning.
 
-    with envloom.make("CartPole-v1", num_envs=64, seed=0) as pool:
-        batch = pool.reset()
-        batch = pool.step(policy(batch.obs))
+>>> import envloom
+>>> with envloom.make("CartPole-v1", num_envs=4, seed=0) as pool:
+...     batch = pool.step(envloom.sample_legal(pool.reset()))
+>>> batch.obs.shape, batch.rewards.tolist()
+((4, 4), [1.0, 1.0, 1.0, 1.0])
 
 The names in ``__all__`` are the public interface. Each is imported when first used, so that the
 server's processes load nothing of the client, and nobody loads an extra that they do not use.
@@ -10,7 +12,7 @@ server's processes load nothing of the client, and nobody loads an extra that th
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -90,12 +92,16 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> object:
     for home, names in _HOMES.items():
         if name in names:
             found = globals()[name] = getattr(importlib.import_module(f"envloom.{home}"), name)
             return found
     raise AttributeError(f"module 'envloom' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a checker that saw it would take any misspelt name for real
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:
@@ -125,7 +131,7 @@ class _MovedModules:
         return None
 
     def exec_module(self, module: object) -> None:
-        vars(module)["__getattr__"] = globals()["__getattr__"]
+        vars(module)["__getattr__"] = _load
 
 
 sys.meta_path.append(_MovedModules())

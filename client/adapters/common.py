@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from gymnasium import spaces
 from envloom.client.batch import Batch, frame_of
 from envloom.client.make import describe_launch, open_private
 from envloom.client.pool import Pool, core_of
+from envloom.shared.checks import Integer
 from envloom.shared.errors import EnvPanic
 from envloom.shared.faults.status import Status
 from envloom.shared.spaces.leaves import Leaf, assemble
@@ -20,7 +21,7 @@ FAULT_KEY = "envloom_fault"
 
 
 def open_for_adapter(
-    env: Any, num_envs: int | None, options: dict[str, Any], *, same_bounds: bool
+    env: Any, num_envs: Integer | None, options: Mapping[str, object], *, same_bounds: bool
 ) -> Pool:
     launch = describe_launch(env, num_envs, options)
     return open_private(dataclasses.replace(launch, same_bounds=same_bounds))
@@ -52,7 +53,7 @@ def refuse_misfits(pool: Pool, library: str) -> None:
         )
 
 
-def raising_env_errors(command: Callable[..., Batch], *args: Any) -> Batch:
+def raising_env_errors(command: Callable[..., Batch], *args: object) -> Batch:
     """Run a pool's command. Under ``on_fault="raise"``, the env's own exception comes out."""
     try:
         return command(*args)

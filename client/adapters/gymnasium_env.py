@@ -11,7 +11,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import gymnasium
 import numpy as np
@@ -28,13 +28,19 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from envloom.client.adapters import common
 from envloom.client.adapters.gymnasium_infos import VectorInfos, vector_infos
 from envloom.client.batch import Batch, frame_of
+from envloom.client.core.addressing import Seed
 from envloom.client.pool import Pool, core_of
 from envloom.shared import system
+from envloom.shared.checks import Integer
 from envloom.shared.errors import SpecMismatch
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps_by_value
-from envloom.shared.options import Options
+from envloom.shared.options import AdapterOptions, MakeOptions, Options
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ObservationMode = str | tuple[gymnasium.Space, gymnasium.Space]
 _Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, VectorInfos]
 
 
@@ -61,8 +67,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         worker: Must be None.
         observation_mode: ``"same"``, ``"different"`` (in their bounds), or the batched and the
             single observation space.
-        autoreset_mode: Any of Gymnasium's three; next-step by default.
+        autoreset_mode: object of Gymnasium's three; next-step by default.
         max_concurrency: At most this many workers.
+        num_envs: How many envs, where ``env_fns`` is one id or callable for all.
         **options: Those of :func:`make`, such as ``num_workers`` and ``on_fault``.
 
     Attributes:
@@ -71,16 +78,18 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env]] | Pool,
+        env_fns: Sequence[Callable[[], gymnasium.Env]] | Callable[..., Any] | str | Pool,
         shared_memory: bool = True,
         copy: bool = True,
         context: str | None = None,
         daemon: bool = True,
         worker: None = None,
-        observation_mode: str | tuple[gymnasium.Space, gymnasium.Space] = "same",
+        observation_mode: _ObservationMode = "same",
         autoreset_mode: str | AutoresetMode | None = None,
         max_concurrency: int | None = None,
-        **options: Any,
+        *,
+        num_envs: Integer | None = None,
+        **options: Unpack[AdapterOptions],
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -89,7 +98,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             )
         _check_observation_mode(observation_mode)
         if isinstance(env_fns, Pool):  # from `as_gymnasium`
-            common.refuse_options(options or autoreset_mode or max_concurrency)
+            common.refuse_options(options or autoreset_mode or max_concurrency or num_envs)
             self._attach(env_fns, copy, observation_mode, private=False)
             return
         if autoreset_mode is not None:
@@ -109,7 +118,6 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self.env_fns = env_fns
         same = observation_mode == "same"
         try:
-            num_envs = options.pop("num_envs", None)
             pool = common.open_for_adapter(env_fns, num_envs, options, same_bounds=same)
         except SpecMismatch as error:  # as the type that Gymnasium raises
             hint = ". If only the observations' bounds differ, pass observation_mode='different'."
@@ -120,7 +128,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             pool.close()
             raise
 
-    def _attach(self, pool: Pool, copy: bool, observation_mode: Any, *, private: bool) -> None:
+    def _attach(
+        self, pool: Pool, copy: bool, observation_mode: _ObservationMode, *, private: bool
+    ) -> None:
         common.refuse_misfits(pool, "A Gymnasium vector env")
         self._core = core_of(pool)
         layout = self._core.layout
@@ -138,7 +148,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         elif observation_mode == "different":
             self.observation_space = batch_differing_spaces(pool.get_attr("observation_space"))
-        else:
+        elif isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
 
     @property
@@ -154,7 +164,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     def reset(
         self,
         *,
-        seed: int | Sequence[int | None] | None = None,
+        seed: Seed = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, VectorInfos]:
         """Reset every env, or those that ``options["reset_mask"]`` marks."""
@@ -163,7 +173,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def reset_async(
         self,
-        seed: int | Sequence[int | None] | None = None,
+        seed: Seed = None,
         options: dict[str, Any] | None = None,
     ) -> None:
         """Start a reset; ``reset_wait`` gives its result."""
@@ -224,11 +234,13 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             self._core.call({i: Call("set", name, dumps_by_value(x)) for i, x in enumerate(values)})
 
     def render(self) -> tuple[Any, ...]:
-        """Each env's frame."""
+        """Each env's image."""
         self._require_idle("render")
         return tuple(self.pool.render())
 
-    def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
+    def close_extras(
+        self, timeout: float | None = None, terminate: bool = False, **_: object
+    ) -> None:
         """Close the pool. A pending reset or call gets ``timeout`` seconds, unless terminated."""
         if not hasattr(self, "pool"):  # some Gymnasium releases close after a failed __init__
             return
@@ -298,7 +310,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(self._core.call_each("call", name, (args, kwargs), None))
 
-    def _prepare_reset(self, seed: Any, options: Any) -> Callable[[], tuple[Any, VectorInfos]]:
+    def _prepare_reset(self, seed: Seed, options: Any) -> Callable[[], tuple[Any, VectorInfos]]:
         """Check the arguments now, and return the reset to run."""
         if isinstance(seed, (int, np.integer)):
             seed = range(int(seed), int(seed) + self.num_envs)  # a lease's ids do not start at 0
@@ -336,9 +348,15 @@ class _NotYet(Exception):
     """The wait timed out, as opposed to an env that raised a TimeoutError of its own."""
 
 
+@overload  # for editors to complete; the other keywords of the second form go to the env
+def make_vec(
+    id: Any, num_envs: Integer | None = None, **kwargs: Unpack[MakeOptions]
+) -> VectorEnv: ...
+@overload
+def make_vec(id: Any, *args: Any, **kwargs: Any) -> VectorEnv: ...
 def make_vec(
     id: Any,
-    num_envs: int | None = None,
+    num_envs: Integer | None = None,
     vectorization_mode: VectorizeMode | str | None = None,
     vector_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
@@ -378,7 +396,7 @@ def make_vec(
     return envs
 
 
-def _check_observation_mode(mode: Any) -> None:
+def _check_observation_mode(mode: object) -> None:
     if isinstance(mode, tuple) and len(mode) == 2:
         if not all(isinstance(space, gymnasium.Space) for space in mode):
             raise TypeError(f"observation_mode: expected two spaces but received {mode!r:.200}")
@@ -389,7 +407,7 @@ def _check_observation_mode(mode: Any) -> None:
         )
 
 
-def _marked(mask: Any, size: int) -> list[int]:
+def _marked(mask: object, size: int) -> list[int]:
     what = "options['reset_mask']"
     if not isinstance(mask, np.ndarray):
         raise TypeError(f"{what}: expected a NumPy array but received {type(mask).__name__}")

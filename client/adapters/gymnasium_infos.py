@@ -13,38 +13,38 @@ from envloom.shared.memory.info_codec import decode_infos, decode_table
 
 VectorInfos = dict[str, Any]
 AddInfo = Callable[[VectorInfos, dict[Any, Any], int], VectorInfos]
-# A shard's first row, its message, and which of the batch's rows to take (None for all).
-_Message = tuple[int, bytes, "np.ndarray | None"]
+# A shard's first row, its infos, and which of the batch's rows to take (None for all).
+_Blob = tuple[int, bytes, "np.ndarray | None"]
 
 
 def vector_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInfos:
     """``add_info`` is Gymnasium's own rule for one env's dict."""
     frame = frame_of(batch)
     of_steps = frame.info_blobs("step_infos") if stepped else []
-    of_resets: list[_Message] = [(*parcel, None) for parcel in frame.info_blobs("reset_infos")]
+    of_resets: list[_Blob] = [(*blob, None) for blob in frame.info_blobs("reset_infos")]
     ended = batch.terminated | batch.truncated if stepped and frame.layout.same_step else None
     if ended is None or not np.count_nonzero(ended):
-        return _merge([(*parcel, None) for parcel in of_steps] + of_resets, frame.size, add_info)
+        return _merge([(*blob, None) for blob in of_steps] + of_resets, frame.size, add_info)
 
-    infos = _merge([(*parcel, ~ended) for parcel in of_steps] + of_resets, frame.size, add_info)
+    infos = _merge([(*blob, ~ended) for blob in of_steps] + of_resets, frame.size, add_info)
     rows = ended.nonzero()[0].tolist()
     final_obs = np.empty(frame.size, object)
     for row, obs in zip(rows, single_observations(batch, rows, final=True), strict=True):
         final_obs[row] = obs
-    final_info = _merge([(*parcel, ended) for parcel in of_steps], frame.size, add_info)
+    final_info = _merge([(*blob, ended) for blob in of_steps], frame.size, add_info)
     infos.update(
         final_obs=final_obs, _final_obs=ended, final_info=final_info, _final_info=ended.copy()
     )
     return infos
 
 
-def _merge(messages: list[_Message], size: int, add_info: AddInfo) -> VectorInfos:
-    infos = _merge_tables(messages, size)
+def _merge(blobs: list[_Blob], size: int, add_info: AddInfo) -> VectorInfos:
+    infos = _merge_tables(blobs, size)
     if infos is not None:
         return infos
     by_row = {
         start + i: info
-        for start, data, wanted in messages
+        for start, data, wanted in blobs
         for i, info in decode_infos(data).items()
         if wanted is None or wanted[start + i]
     }
@@ -54,11 +54,11 @@ def _merge(messages: list[_Message], size: int, add_info: AddInfo) -> VectorInfo
     return infos
 
 
-def _merge_tables(messages: list[_Message], size: int) -> VectorInfos | None:
-    """By column, with no loop over envs. None unless every key has numbers of one type."""
+def _merge_tables(blobs: list[_Blob], size: int) -> VectorInfos | None:
+    """By key, with no loop over envs. None unless every key has numbers of one type."""
     infos: VectorInfos = {}
     types: dict[str, type] = {}
-    for start, data, wanted in messages:
+    for start, data, wanted in blobs:
         table = decode_table(data)
         if table is None:
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
@@ -14,7 +14,11 @@ from envloom.client.adapters import common
 from envloom.client.batch import Batch, frame_of
 from envloom.client.pool import Pool, core_of
 from envloom.shared.memory.mailbox import dumps_by_value
+from envloom.shared.options import MakeOptions
 from envloom.shared.spaces.actions import from_rows
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 try:
     from stable_baselines3.common.vec_env import VecEnv as _Base
@@ -47,7 +51,7 @@ class VecEnv(_Base):
         self,
         env_fns: Sequence[Callable[[], gymnasium.Env]] | Pool,
         start_method: str | None = None,
-        **options: Any,
+        **options: Unpack[MakeOptions],
     ) -> None:
         if isinstance(env_fns, Pool):  # from `as_sb3`
             common.refuse_options(options)
@@ -72,7 +76,7 @@ class VecEnv(_Base):
             )
         self.pool = pool
         self._latest: Batch | None = None
-        self._called_since = False  # a call or a setting may have changed the masks
+        self._called_since = False  # a call or a set_attr may have changed the masks
         self._nested_actions = any(leaf.path for leaf in layout.spec.action_leaves)
         super().__init__(pool.num_envs, pool.single_observation_space, pool.single_action_space)
         self.metadata = dict(layout.spec.metadata)
@@ -105,7 +109,7 @@ class VecEnv(_Base):
         self.pool.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        """Each env's frame, under ``render_mode="rgb_array"``."""
+        """Each env's image, under ``render_mode="rgb_array"``."""
         if self.render_mode != "rgb_array":
             message = f"images need render_mode='rgb_array', and it is {self.render_mode!r}"
             warnings.warn(message, stacklevel=2)
@@ -175,12 +179,14 @@ class VecEnv(_Base):
                 f"indices: expected below {self.num_envs} but received {chosen!r:.80}"
             ) from None
 
-    def _call(self, kind: str, name: str, payload: Any, indices: _Indices) -> list[Any]:
+    def _call(self, kind: str, name: str, payload: object, indices: _Indices) -> list[Any]:
         ids = [self.pool.env_ids[position] for position in self._positions(indices)]
         rounds = [ids] if len(set(ids)) == len(ids) else [[each] for each in ids]
         return [x for some in rounds for x in self._core.call_each(kind, name, payload, some)]
 
-    def _reset_some(self, envs: list[int], seed: Any = None, options: Any = None) -> list[Any]:
+    def _reset_some(
+        self, envs: list[int], seed: int | None = None, options: Any = None
+    ) -> list[Any]:
         """What each env's own ``reset`` returns. It goes through the pool, which must know."""
         once = list(dict.fromkeys(envs))
         pickled = [None if options is None else dumps_by_value(options)] * len(once)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envloom.shared.checks import Integer, integer
 from envloom.shared.memory.control import Requests, Start
-from envloom.shared.options import MAX_SEED, integer
+from envloom.shared.options import MAX_SEED
 
-Integer = int | np.integer
 EnvIds = Integer | Sequence[Integer] | Set[Integer] | np.ndarray
 Seed = Integer | Sequence[Integer | None] | np.ndarray | None
 

@@ -17,11 +17,11 @@ from envloom.client.core import addressing
 from envloom.client.core.fault_policy import remote_error
 from envloom.client.core.scheduler import StepScheduler
 from envloom.client.core.transport import Transport, write_actions
+from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import EnvloomError, UsageError
 from envloom.shared.memory.control import Call, Start
 from envloom.shared.memory.layout import Phase
 from envloom.shared.memory.mailbox import MAX_MESSAGE, dumps_by_value
-from envloom.shared.options import integer
 from envloom.shared.spaces.actions import is_by_entity, read_actions
 from envloom.shared.spaces.leaves import Leaf
 from envloom.shared.text import printable
@@ -35,7 +35,7 @@ _open_cores: weakref.WeakSet[PoolCore] = weakref.WeakSet()
 class PoolCore:
     """``envs`` are positions within the pool, and ``env_ids`` are ids as the user gives them."""
 
-    def __init__(self, transport: Transport, *, batch_size: int | None, copy: bool) -> None:
+    def __init__(self, transport: Transport, *, batch_size: Integer | None, copy: bool) -> None:
         self._close = weakref.finalize(self, transport.close)
         self.transport, self.layout, self.env_ids = transport, transport.layout, transport.env_ids
         self._server_pid = transport.server_pid

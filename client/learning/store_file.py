@@ -51,10 +51,11 @@ def write(path: Path, capacity: int, rows: int, oldest: int, tree: dict[str, Any
         )
     parts = (part for leaf in tree_leaves(tree) for part in (leaf[oldest:rows], leaf[:oldest]))
     body = (_as_array(part).reshape(-1).view(np.uint8).data for part in parts)
+    prefix = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header))
     temporary, digest = path.with_name(f".envloom-{secrets.token_hex(8)}.tmp"), blake3()
     try:
         with open(temporary, "xb") as file:
-            for chunk in chain([_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header)), header], body):
+            for chunk in chain([memoryview(prefix + header)], body):
                 digest.update(chunk)
                 file.write(chunk)
             file.write(digest.digest())

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
 
-from envloom.shared.options import MAX_COLUMNS, MAX_ENVS, MAX_SEED, MAX_WORKERS, Options
+from envloom.shared.checks import MAX_COLUMNS
+from envloom.shared.options import MAX_ENVS, MAX_SEED, MAX_WORKERS, Options
 from envloom.shared.protocol.channel import pack, unpack
 
 ACCEPTED = [
