@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envloom.client.core.frames import Frame
+from envloom.shared.checks import Integer
 from envloom.shared.errors import StaleBatch
 from envloom.shared.events import Event, seen_by
 from envloom.shared.memory.layout import Discovered
@@ -134,16 +135,16 @@ class Batch:
         return {key: frame.per_row(f"column.{key}") for key in frame.layout.columns}
 
     @property
-    def infos(self) -> Sequence[dict[Any, Any]]:
+    def infos(self) -> _Infos:
         """The info that goes with each row's ``obs``, decoded when read."""
         return _Infos(self, final=False)
 
     @property
-    def final_infos(self) -> Sequence[dict[Any, Any]] | Any:
+    def final_infos(self) -> _Infos | Any:
         """The info that goes with ``final_obs``; empty for the other rows."""
         return _Infos(self, final=True) if self._frame.layout.same_step else None
 
-    def events(self, row: int) -> list[Event]:
+    def events(self, row: Integer) -> list[Event]:
         """The row's events since the batch before, as the seat to act may see them."""
         env, agent = self._frame.locate(row)
         frame = self._frame
@@ -201,10 +202,10 @@ class _Infos(Sequence[dict[Any, Any]]):
         return len(self._rows)
 
     @overload
-    def __getitem__(self, row: int) -> dict[Any, Any]: ...
+    def __getitem__(self, row: Integer) -> dict[Any, Any]: ...
     @overload
     def __getitem__(self, row: slice) -> list[dict[Any, Any]]: ...
-    def __getitem__(self, row: int | slice) -> dict[Any, Any] | list[dict[Any, Any]]:
+    def __getitem__(self, row: Integer | slice) -> dict[Any, Any] | list[dict[Any, Any]]:
         if isinstance(row, slice):
             return [self[each] for each in self._rows[row]]
         return frame_of(self._batch).info(row, final=self._final)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from envloom.client.core.connection import Connection
 from envloom.client.core.local import LocalTransport
 from envloom.client.pool import Pool
-from envloom.shared.checks import Integer, boolean, integer, optional
+from envloom.shared.checks import Integer, boolean, integer, optional, wrong
 from envloom.shared.options import MAX_ENVS, MakeOptions, Options
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.protocol.recipe import Recipe
@@ -56,9 +56,7 @@ def connect(
 def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, object]) -> Launch:
     listed = isinstance(env, Sequence) and not isinstance(env, (str, bytes))
     if listed and num_envs not in (None, len(env)):
-        raise ValueError(
-            f"env: expected {num_envs} callables, one per env, but received {len(env)}"
-        )
+        raise ValueError(wrong("env", f"{num_envs} callables, one per env,", len(env)))
     if not listed and num_envs is None:
         raise TypeError("num_envs: expected how many envs to run but received none")
     options = Options.of({**keywords, "num_envs": max(len(env), 1) if listed else num_envs})

@@ -17,58 +17,33 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-    from envloom.client.adapters.gymnasium_env import VectorEnv, make_vec
+    from envloom.client.adapters.gymnasium_env import VectorEnv as VectorEnv
+    from envloom.client.adapters.gymnasium_env import make_vec as make_vec
     from envloom.client.adapters.sb3 import VecEnv as VecEnv
-    from envloom.client.batch import Batch
-    from envloom.client.cluster import make_cluster
-    from envloom.client.learning.ring_batch import RingBatch
-    from envloom.client.learning.sampling import sample_legal
-    from envloom.client.learning.transition_store import Transitions, TransitionStore
-    from envloom.client.make import connect, make
-    from envloom.client.pool import Pool
-    from envloom.shared.errors import (
-        EnvloomError,
-        EnvPanic,
-        FaultBudgetError,
-        ServerGone,
-        SpecMismatch,
-        StaleBatch,
-    )
-    from envloom.shared.events import Event, EventLog
-    from envloom.shared.faults.panic import Panic
-    from envloom.shared.faults.status import Status
-    from envloom.shared.fingerprints import hash_bytes, panic_fingerprint
-    from envloom.shared.spaces.action_map import ActionMap
+    from envloom.client.batch import Batch as Batch
+    from envloom.client.cluster import make_cluster as make_cluster
+    from envloom.client.learning.ring_batch import RingBatch as RingBatch
+    from envloom.client.learning.sampling import sample_legal as sample_legal
+    from envloom.client.learning.transition_store import Transitions as Transitions
+    from envloom.client.learning.transition_store import TransitionStore as TransitionStore
+    from envloom.client.make import connect as connect
+    from envloom.client.make import make as make
+    from envloom.client.pool import Pool as Pool
+    from envloom.shared.errors import EnvloomError as EnvloomError
+    from envloom.shared.errors import EnvPanic as EnvPanic
+    from envloom.shared.errors import FaultBudgetError as FaultBudgetError
+    from envloom.shared.errors import ServerGone as ServerGone
+    from envloom.shared.errors import SpecMismatch as SpecMismatch
+    from envloom.shared.errors import StaleBatch as StaleBatch
+    from envloom.shared.events import Event as Event
+    from envloom.shared.events import EventLog as EventLog
+    from envloom.shared.faults.panic import Panic as Panic
+    from envloom.shared.faults.status import Status as Status
+    from envloom.shared.fingerprints import hash_bytes as hash_bytes
+    from envloom.shared.fingerprints import panic_fingerprint as panic_fingerprint
+    from envloom.shared.spaces.action_map import ActionMap as ActionMap
 
 __version__ = "0.1.0"
-
-# VecEnv is public too. It is left out so that `import *` works without Stable-Baselines3.
-__all__ = [
-    "ActionMap",
-    "Batch",
-    "EnvPanic",
-    "EnvloomError",
-    "Event",
-    "EventLog",
-    "FaultBudgetError",
-    "Panic",
-    "Pool",
-    "RingBatch",
-    "ServerGone",
-    "SpecMismatch",
-    "StaleBatch",
-    "Status",
-    "TransitionStore",
-    "Transitions",
-    "VectorEnv",
-    "connect",
-    "hash_bytes",
-    "make",
-    "make_cluster",
-    "make_vec",
-    "panic_fingerprint",
-    "sample_legal",
-]
 
 _HOMES = {
     "client.batch": ("Batch",),
@@ -102,10 +77,11 @@ def _load(name: str) -> object:
 
 if not TYPE_CHECKING:  # a checker that saw it would take any misspelt name for real
     __getattr__ = _load
+    # VecEnv is public too. It is left out so that `import *` works without Stable-Baselines3.
+    __all__ = sorted(name for names in _HOMES.values() for name in names if name != "VecEnv")
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
 
 
 class _MovedModules:

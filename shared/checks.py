@@ -31,13 +31,17 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
 
 
+def any_integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(wrong(name, "an integer", value))
+    return int(value)
+
+
 def integer(low: int, high: int) -> Check[int]:
     def check(name: str, value: object) -> int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(wrong(name, "an integer", value))
-        if not low <= int(value) <= high:
+        if not low <= (whole := any_integer(name, value)) <= high:
             raise ValueError(wrong(name, f"an integer from {low:,} to {high:,}", value))
-        return int(value)
+        return whole
 
     return check
 

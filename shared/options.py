@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from envloom.shared import checks
 from envloom.shared.checks import Flag, Integer, Number, boolean, integer, one_of, optional, timeout
 from envloom.shared.checks import suggestion as suggestion
 
@@ -68,6 +67,7 @@ class MakeOptions(AdapterOptions, total=False):
 
 
 def _option(default: object, check: checks.Check[object], text: str) -> Any:
+    check = optional(check) if default is None else check
     return dataclasses.field(default=default, metadata={"check": check, "help": text})
 
 
@@ -76,23 +76,19 @@ class Options:
     """Every keyword of ``make``, checked. docs/options.md describes them."""
 
     num_envs: int = _option(1, integer(1, MAX_ENVS), "How many envs to run.")
-    env_kwargs: Any = _option(
-        None, optional(checks.keyword_dicts), "Passed to the env's constructor."
-    )
+    env_kwargs: Any = _option(None, checks.keyword_dicts, "Passed to the env's constructor.")
     wrappers: Wrappers = _option((), checks.wrapper_list, "Wrappers, applied in order.")
     batched: bool = _option(False, boolean, "Make each shard one native vector env.")
     num_workers: int | None = _option(
-        None, optional(integer(1, MAX_WORKERS)), "Worker processes. Default: the usable cores."
+        None, integer(1, MAX_WORKERS), "Worker processes. Default: the usable cores."
     )
-    seed: int | None = _option(
-        None, optional(integer(0, MAX_SEED)), "Env i first resets with seed + i."
-    )
+    seed: int | None = _option(None, integer(0, MAX_SEED), "Env i first resets with seed + i.")
     seeding: Seeding = _option(
         "stream", one_of(Seeding), "stream: seeded once. episode: a seed each."
     )
     autoreset: Autoreset | None = _option(
         None,
-        optional(one_of(Autoreset)),
+        one_of(Autoreset),
         "same_step (the default; a batched env's own mode), next_step or disabled.",
     )
     layout: LayoutName = _option(
@@ -101,9 +97,7 @@ class Options:
     mask_format: MaskFormat = _option("dense", one_of(MaskFormat), "dense, bits or ids.")
     check_actions: bool = _option(False, boolean, "Keep actions that the mask forbids from envs.")
     columns: Mapping[str, str] | None = _option(
-        None,
-        optional(checks.column_dtypes),
-        "Info keys to carry in shared memory, with their dtypes.",
+        None, checks.column_dtypes, "Info keys to carry in shared memory, with their dtypes."
     )
     infos: bool = _option(True, boolean, "Carry info dicts.")
     fingerprint_every: int = _option(0, integer(0, 1 << 32), "Fingerprint every Nth step.")
@@ -122,19 +116,19 @@ class Options:
         "Seconds for restoring a dead worker's other envs.",
     )
     journal_size: int | None = _option(
-        None, optional(integer(0, 1 << 24)), "Actions kept per env. Default: from its time limit."
+        None, integer(0, 1 << 24), "Actions kept per env. Default: from its time limit."
     )
     memory_limit: int | str | None = _option(
-        None, optional(checks.byte_count), "Bytes per worker, past which it is recycled."
+        None, checks.byte_count, "Bytes per worker, past which it is recycled."
     )
     fault_budget: int | None = _option(
         10, optional(integer(0, 1 << 62)), "Faults of one env in a row that are put up with."
     )
     report_dir: str | os.PathLike[str] | None = _option(
-        None, optional(checks.folder), "Where panic reports go. Default: the user's state folder."
+        None, checks.folder, "Where panic reports go. Default: the user's state folder."
     )
     batch_size: int | None = _option(
-        None, optional(integer(1, MAX_ENVS)), "Envs that recv waits for. Default: all."
+        None, integer(1, MAX_ENVS), "Envs that recv waits for. Default: all."
     )
     copy: bool = _option(False, boolean, "Return arrays that the caller owns.")
 

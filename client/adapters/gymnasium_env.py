@@ -9,6 +9,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
@@ -31,7 +32,7 @@ from envloom.client.batch import Batch, frame_of
 from envloom.client.core.addressing import Seed
 from envloom.client.pool import Pool, core_of
 from envloom.shared import system
-from envloom.shared.checks import Integer
+from envloom.shared.checks import Integer, integer, wrong
 from envloom.shared.errors import SpecMismatch
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps_by_value
@@ -108,12 +109,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         elif options.get("autoreset") is None and not options.get("batched"):
             options["autoreset"] = AutoresetMode.NEXT_STEP
         if max_concurrency is not None:
-            if not isinstance(max_concurrency, (int, np.integer)) or max_concurrency < 1:
-                raise ValueError(
-                    f"max_concurrency: expected 1 or more but received {max_concurrency!r:.80}"
-                )
-            workers = options.get("num_workers") or system.usable_cores()
-            options["num_workers"] = min(workers, max_concurrency)
+            most = integer(1, sys.maxsize)("max_concurrency", max_concurrency)
+            options["num_workers"] = min(options.get("num_workers") or system.usable_cores(), most)
 
         self.env_fns = env_fns
         same = observation_mode == "same"
@@ -227,9 +224,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if not isinstance(values, (list, tuple)):
             self.pool.set_attr(name, values)
         elif len(values) != self.num_envs:
-            raise ValueError(
-                f"values: expected {self.num_envs}, one per env, but received {len(values)}"
-            )
+            raise ValueError(wrong("values", f"{self.num_envs}, one per env,", len(values)))
         else:
             self._core.call({i: Call("set", name, dumps_by_value(x)) for i, x in enumerate(values)})
 
@@ -401,10 +396,8 @@ def _check_observation_mode(mode: object) -> None:
         if not all(isinstance(space, gymnasium.Space) for space in mode):
             raise TypeError(f"observation_mode: expected two spaces but received {mode!r:.200}")
     elif mode not in ("same", "different"):
-        raise ValueError(
-            "observation_mode: expected 'same', 'different' or the batched and the single space "
-            f"but received {mode!r:.200}"
-        )
+        expected = "'same', 'different' or the batched and the single space"
+        raise ValueError(wrong("observation_mode", expected, mode))
 
 
 def _marked(mask: object, size: int) -> list[int]:

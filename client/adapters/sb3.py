@@ -13,6 +13,7 @@ import numpy as np
 from envloom.client.adapters import common
 from envloom.client.batch import Batch, frame_of
 from envloom.client.pool import Pool, core_of
+from envloom.shared.checks import wrong
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.options import MakeOptions
 from envloom.shared.spaces.actions import from_rows
@@ -175,9 +176,7 @@ class VecEnv(_Base):
         try:
             return [everyone[index] for index in chosen]
         except IndexError:
-            raise IndexError(
-                f"indices: expected below {self.num_envs} but received {chosen!r:.80}"
-            ) from None
+            raise IndexError(wrong("indices", f"below {self.num_envs}", chosen)) from None
 
     def _call(self, kind: str, name: str, payload: object, indices: _Indices) -> list[Any]:
         ids = [self.pool.env_ids[position] for position in self._positions(indices)]

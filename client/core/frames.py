@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from envloom.shared.checks import Integer
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.info_codec import decode_infos
 from envloom.shared.memory.layout import Discovered, MemoryLayout, Phase
@@ -106,14 +107,14 @@ class Frame(abc.ABC):
             self.decoded[name] = tuple(pickle.loads(x) if x and ok else None for x, ok in pairs)
         return self.decoded[name]
 
-    def locate(self, row: int) -> tuple[int, int | None]:
+    def locate(self, row: Integer) -> tuple[int, int | None]:
         """A row's env within the frame, and its agent."""
         try:
-            row = range(self.num_rows)[row]
+            index = range(self.num_rows)[row]
         except IndexError:
             raise IndexError(f"expected a row below {self.num_rows} but received {row}") from None
         agents = len(self.layout.spec.agents)
-        return divmod(row, agents) if agents else (row, None)
+        return divmod(index, agents) if agents else (index, None)
 
     def env_infos(self, kind: str) -> dict[int, dict[Any, Any]]:
         """The infos of one of ``INFO_KINDS``, for the envs that gave one."""
@@ -125,7 +126,7 @@ class Frame(abc.ABC):
             }
         return self.decoded[kind]
 
-    def info(self, row: int, *, final: bool) -> dict[Any, Any]:
+    def info(self, row: Integer, *, final: bool) -> dict[Any, Any]:
         env, agent = self.locate(row)
         if final and not (self.terminated[row] or self.truncated[row]):
             return {}
@@ -143,19 +144,19 @@ class Frame(abc.ABC):
         fields = self.layout.slot_fields
         prefix = "agent." if self.layout.spec.agents else ""
         ended = np.nonzero(self.per_env(f"{prefix}terminated") | self.per_env(f"{prefix}truncated"))
-        columns: dict[str, Any] = {}
+        arrays: dict[str, Any] = {}
         for name in fields:
-            column = self.per_env(name)
-            if not isinstance(column, np.ndarray):
-                columns[name] = list(column)
-            elif name.startswith("final_") and column.nbytes > 4096 and fields[name].per_agent:
+            values = self.per_env(name)
+            if not isinstance(values, np.ndarray):
+                arrays[name] = list(values)
+            elif name.startswith("final_") and values.nbytes > 4096 and fields[name].per_agent:
                 # Most rows mean nothing here, and zeros that are never touched cost no memory.
-                columns[name] = np.zeros(column.shape, column.dtype)
-                columns[name][ended] = column[ended]
+                arrays[name] = np.zeros(values.shape, values.dtype)
+                arrays[name][ended] = values[ended]
             else:
-                columns[name] = column.copy()
+                arrays[name] = values.copy()
         info_blobs = {kind: self.info_blobs(kind) for kind in INFO_KINDS}
-        return OwnedFrame(self.layout, self.found.copy(), columns, info_blobs)
+        return OwnedFrame(self.layout, self.found.copy(), arrays, info_blobs)
 
 
 class SlotFrame(Frame):
@@ -171,15 +172,15 @@ class SlotFrame(Frame):
         self._infos: dict[str, Mailboxes] = {
             kind: buffers.part(f"{slot}/{kind}", workers) for kind in INFO_KINDS
         }
-        self._columns: dict[str, Any] = {}
+        self._views: dict[str, Any] = {}
 
     def per_env(self, name: str) -> Any:
-        column = self._columns.get(name)
-        if column is None:
-            column = self._columns[name] = self.buffers.part(f"{self._slot}/{name}", self._envs)
+        values = self._views.get(name)
+        if values is None:
+            values = self._views[name] = self.buffers.part(f"{self._slot}/{name}", self._envs)
             if self.layout.slot_fields[name].readonly:
-                column.flags.writeable = False
-        return column
+                values.flags.writeable = False
+        return values
 
     def info_blobs(self, kind: str) -> InfoBlobs:
         return [pair for pair in zip(self._starts, self._infos[kind], strict=True) if pair[1]]
@@ -194,10 +195,10 @@ class GatheredFrame(Frame):
         super().__init__(parts[0].layout, parts[0].found, len(self._index))
 
     def per_env(self, name: str) -> Any:
-        column = self._both_slots[name]
-        if type(column) is np.ndarray:
-            return column.take(self._index, 0)
-        return [column[cell] for cell in self._index.tolist()]
+        values = self._both_slots[name]
+        if type(values) is np.ndarray:
+            return values.take(self._index, 0)
+        return [values[cell] for cell in self._index.tolist()]
 
     def info_blobs(self, kind: str) -> InfoBlobs:
         return JoinedFrame(self._parts).info_blobs(kind)
@@ -229,14 +230,14 @@ class OwnedFrame(Frame):
         self,
         layout: MemoryLayout,
         found: np.ndarray,
-        columns: dict[str, Any],
+        arrays: dict[str, Any],
         infos: dict[str, InfoBlobs],
     ) -> None:
-        super().__init__(layout, found, len(columns["env_id"]))
-        self.columns, self.infos = columns, infos
+        super().__init__(layout, found, len(arrays["env_id"]))
+        self.arrays, self.infos = arrays, infos
 
     def per_env(self, name: str) -> Any:
-        return self.columns[name]
+        return self.arrays[name]
 
     def info_blobs(self, kind: str) -> InfoBlobs:
         return self.infos[kind]

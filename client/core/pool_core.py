@@ -19,7 +19,7 @@ from envloom.client.core.scheduler import StepScheduler
 from envloom.client.core.transport import Transport, write_actions
 from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import EnvloomError, UsageError
-from envloom.shared.memory.control import Call, Start
+from envloom.shared.memory.control import Call, Reply, Start
 from envloom.shared.memory.layout import Phase
 from envloom.shared.memory.mailbox import MAX_MESSAGE, dumps_by_value
 from envloom.shared.spaces.actions import is_by_entity, read_actions
@@ -130,13 +130,13 @@ class PoolCore:
         """Each env's own call, by its position. The results are in the same order."""
         replies = self.begin().call(self.addresses.by_worker(calls, everyone=False))
         by_env = dict(zip(sorted(calls), replies, strict=True))
-        return [self._result(env, call, *by_env[env]) for env, call in calls.items()]
+        return [self._result(env, call, by_env[env]) for env, call in calls.items()]
 
-    def _result(self, env: int, call: Call, worked: bool, data: bytes, traceback: str) -> Any:
-        if worked:
-            return pickle.loads(data)
-        failure = f"{call.name!r} failed in env {self.env_ids[env]}:\n{printable(traceback)}"
-        raise remote_error(data, failure) or EnvloomError(failure)
+    def _result(self, env: int, call: Call, reply: Reply) -> Any:
+        if reply.worked and reply.data is not None:
+            return pickle.loads(reply.data)
+        failure = f"{call.name!r} failed in env {self.env_ids[env]}:\n{printable(reply.traceback)}"
+        raise remote_error(reply.data, failure) or EnvloomError(failure)
 
 
 def _pickles(leaf: Leaf, actions: Sequence[Any]) -> list[bytes]:

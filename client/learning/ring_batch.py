@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from envloom.shared.checks import Integer, any_integer, integer
 from envloom.shared.spaces.leaves import map_tree, tree_leaves
 
 MAX_CAPACITY = 2**32
@@ -29,12 +30,8 @@ class RingBatch:
     array([2, 0, 0, 1])
     """
 
-    def __init__(self, capacity: int, device: object = "cpu") -> None:
-        self._capacity = _integer("capacity", capacity)
-        if not 1 <= self._capacity <= MAX_CAPACITY:
-            raise ValueError(
-                f"expected a capacity from 1 to {MAX_CAPACITY:,} but received {capacity}"
-            )
+    def __init__(self, capacity: Integer, device: object = "cpu") -> None:
+        self._capacity = integer(1, MAX_CAPACITY)("capacity", capacity)
         self._device = _checked_device(device)
         self._storage: Any = None
         # The last array, or flat dict of arrays, that passed the checks: its like needs no more.
@@ -64,7 +61,7 @@ class RingBatch:
         """All the rows, not copied; ``None`` before the first push."""
         return self._storage
 
-    def push(self, index: int, data: Any) -> None:
+    def push(self, index: Integer, data: Any) -> None:
         """Copy the rows of ``data`` to ``index``, ``index + 1`` and so on, wrapping around.
 
         Empty data is ignored. Of more than ``capacity`` rows, the last ``capacity`` are kept,
@@ -85,7 +82,7 @@ class RingBatch:
                 return
         elif type(data) is dict and type(index) is int and self._push_like_fields(index, data):
             return
-        self._push_any(_integer("index", index), data)
+        self._push_any(any_integer("index", index), data)
 
     def sample(self, indices: Any) -> Any:
         """A copy of the rows at ``indices``, which wrap around as in ``push``."""
@@ -203,12 +200,6 @@ def _describe(tree: Any) -> str:
     if isinstance(tree, tuple):
         return f"a tuple of {len(tree)}"
     return f"{tree.dtype} rows of shape {tuple(tree.shape[1:])}"
-
-
-def _integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"expected an integer {name} but received {type(value).__name__}")
-    return int(value)
 
 
 def _is_tensor(value: object) -> bool:

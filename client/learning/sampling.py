@@ -8,6 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from envloom.client.batch import Batch, frame_of
+from envloom.shared.checks import Integer
 from envloom.shared.spaces.leaves import array_leaves, assemble
 from envloom.shared.spaces.masks import MaskShape
 
@@ -17,7 +18,7 @@ def sample_legal(
     space: spaces.Space | None = None,
     *,
     logits: Any = None,
-    rng: np.random.Generator | int | None = None,
+    rng: np.random.Generator | Integer | None = None,
 ) -> Any:
     """Draw one legal action per row, uniformly or from a policy's logits.
 

@@ -10,6 +10,7 @@ import numpy as np
 from envloom.client.batch import Batch, frame_of
 from envloom.client.learning import store_file
 from envloom.client.learning.ring_batch import RingBatch, count_rows, matching_leaves
+from envloom.shared.checks import Integer
 from envloom.shared.spaces.actions import read_actions
 from envloom.shared.spaces.leaves import array_leaves, assemble, entry_of, map_tree
 
@@ -51,11 +52,11 @@ class TransitionStore:
         device: On ``"cpu"`` samples are NumPy arrays; on any other torch device, tensors.
     """
 
-    def __init__(self, capacity: int, device: object = "cpu") -> None:
+    def __init__(self, capacity: Integer, device: object = "cpu") -> None:
         self._ring = RingBatch(capacity, device)
         self._added = 0
         # The open half of each row's next transition. A row is an env, or an agent in one.
-        self._index_of: dict[tuple[int, int], int] = {}
+        self._slot_of: dict[tuple[int, int], int] = {}  # its name is in users' pickles
         self._seen: Any = None
         self._actions: Any = None
         self._has_action = np.zeros(0, bool)
@@ -118,7 +119,9 @@ class TransitionStore:
         self._actions = _put(self._actions, indices, stacked, len(self._has_action))
         self._has_action[indices] = True
 
-    def sample(self, size: int, rng: np.random.Generator | int | None = None) -> Transitions:
+    def sample(
+        self, size: Integer, rng: np.random.Generator | Integer | None = None
+    ) -> Transitions:
         """Draw ``size`` transitions (at most 2**24) uniformly, with replacement.
 
         ``rng`` is a NumPy generator, or a seed for a new one.
@@ -127,7 +130,7 @@ class TransitionStore:
             raise TypeError(f"expected an integer size but received {type(size).__name__}")
         if not 0 <= size <= MAX_SAMPLE_SIZE:
             raise ValueError(f"expected a size from 0 to {MAX_SAMPLE_SIZE:,} but received {size}")
-        return self._rows(np.random.default_rng(rng).integers(max(len(self), 1), size=size))
+        return self._rows(np.random.default_rng(rng).integers(max(len(self), 1), size=int(size)))
 
     def export(self) -> Transitions:
         """A copy of all the transitions, oldest first."""
@@ -158,13 +161,13 @@ class TransitionStore:
         return Transitions(**self._ring.sample(positions + (self._added - len(self))))
 
     def _row_indices(self, keys: list[tuple[int, int]]) -> np.ndarray:
-        return np.array([self._index_of.get(key, -1) for key in keys], np.int64)
+        return np.array([self._slot_of.get(key, -1) for key in keys], np.int64)
 
     def _remember(self, keys: list[tuple[int, int]], indices: np.ndarray, seen: Any) -> None:
         for row in np.flatnonzero(indices < 0).tolist():
-            indices[row] = self._index_of.setdefault(keys[row], len(self._index_of))
-        if len(self._index_of) > len(self._has_action):
-            self._has_action = _grown(self._has_action, len(self._index_of))
+            indices[row] = self._slot_of.setdefault(keys[row], len(self._slot_of))
+        if len(self._slot_of) > len(self._has_action):
+            self._has_action = _grown(self._has_action, len(self._slot_of))
         self._seen = _put(self._seen, indices, seen, len(self._has_action))
         self._has_action[indices] = False
 

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from envloom.shared.spaces.actions import check_choices, copy_columns, from_vectors
-from envloom.shared.spaces.leaves import array_leaves, assemble, split
+from envloom.shared.spaces.leaves import Leaf, array_leaves, assemble, split
 
 MAX_CONTINUOUS_SIZE = 2**24
 
@@ -46,9 +47,13 @@ class ActionMap(Mapping[Any, Any]):
         elif continuous_size or len(discrete_branches):
             raise ValueError("expected a space or the sizes of its parts but received both")
         self._space = space
-        self._leaves = array_leaves(space)
+        self._parts = array_leaves(space)
         self._actions: dict[Hashable, list[Any]] = {}
         self._submitted: dict[Hashable, list[Any]] = {}
+
+    @cached_property
+    def _parts(self) -> list[Leaf]:  # a map that release 0.1.0 pickled comes without them
+        return array_leaves(self._space)
 
     @property
     def space(self) -> spaces.Space:
@@ -81,13 +86,13 @@ class ActionMap(Mapping[Any, Any]):
         """
         ids = _ids(entities)
         if actions is None:
-            parts = from_vectors(self._leaves, len(ids), continuous, discrete)
+            parts = from_vectors(self._parts, len(ids), continuous, discrete)
         elif continuous is None and discrete is None:
             parts = split(self._space, actions, "actions")
         else:
             raise ValueError("expected actions or their parts but received both")
-        columns = copy_columns(self._leaves, parts, len(ids))
-        check_choices(self._leaves, columns)
+        columns = copy_columns(self._parts, parts, len(ids))
+        check_choices(self._parts, columns)
         rows = {entity: [column[row] for column in columns] for row, entity in enumerate(ids)}
         if len(rows) != len(ids):
             raise ValueError(f"expected {len(ids)} distinct entities but received {len(rows)}")
@@ -117,7 +122,7 @@ class ActionMap(Mapping[Any, Any]):
         return f"<ActionMap of {len(self)} entities in {self._space}>"
 
     def _vectors(self, *, continuous: bool) -> dict[Any, np.ndarray]:
-        chosen = [i for i, leaf in enumerate(self._leaves) if leaf.continuous == continuous]
+        chosen = [i for i, leaf in enumerate(self._parts) if leaf.continuous == continuous]
         if not chosen:
             return {}
         dtype = None if continuous else np.int64

@@ -8,6 +8,7 @@ from typing import Any
 
 from gymnasium import Space
 
+from envloom.shared.options import Autoreset
 from envloom.shared.spaces.leaves import Leaf, describe, leaves_of
 
 
@@ -20,7 +21,7 @@ class Spec:
     time_limit: int | None = None
     seats: int = 0  # players who take turns; 0 if the env is not a game
     agents: tuple[Any, ...] = ()  # simultaneous agents, which get a row each
-    autoreset: str | None = None  # the only mode that a batched env can run in
+    autoreset: Autoreset | None = None  # the only mode that a batched env can run in
     columns: dict[str, str] = field(default_factory=dict)  # an engine's own
     engine_hash: int = 0
 

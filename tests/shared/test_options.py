@@ -24,8 +24,8 @@ ACCEPTED = [
 ]
 
 
-@pytest.mark.parametrize(("name", "given", "settled"), ACCEPTED)
-def test_a_value_is_settled_as_plain_data_that_survives_the_wire(name, given, resolved):
+@pytest.mark.parametrize(("name", "given", "resolved"), ACCEPTED)
+def test_a_value_is_resolved_as_plain_data_that_survives_the_wire(name, given, resolved):
     options = Options(**{name: given})
     assert getattr(options, name) == resolved
     assert type(getattr(options, name)) is type(resolved)
