@@ -191,7 +191,7 @@ def expire(batch: Batch) -> None:
     if frame is not STALE:
         if frame.decoded or frame.fences:
             frame.release()
-        batch._frame = STALE
+        batch._frame = STALE  # noqa: SLF001
 
 
 class _Infos(Sequence[dict[Any, Any]]):

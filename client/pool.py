@@ -218,7 +218,7 @@ class Pool:
 
 def core_of(pool: Pool) -> PoolCore:
     """The way in for envloom's own adapters and tools."""
-    return pool._core
+    return pool._core  # noqa: SLF001
 
 
 def _hash_rows(leaves: Iterable[np.ndarray | Sequence[bytes]], rows: int) -> np.ndarray:

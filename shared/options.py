@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from envloom.shared import checks
 from envloom.shared.checks import Flag, Integer, Number, boolean, integer, one_of, optional, timeout
 from envloom.shared.checks import suggestion as suggestion
 

@@ -1,5 +1,6 @@
 """Drawing a legal action for every row at once."""
 
+import copy
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from envloom.client.batch import Batch, frame_of
 from envloom.shared.checks import Integer
-from envloom.shared.spaces.leaves import array_leaves, assemble
+from envloom.shared.spaces.leaves import array_leaves, assemble, leaves_of
 from envloom.shared.spaces.masks import MaskShape
 
 
@@ -71,6 +72,29 @@ def sample_legal(
             columns.append(batched.sample()[:rows])
     actions = assemble(space, columns)
     return actions if logits is None else (actions, log_probs.astype(np.float32))
+
+
+class RandomPolicy:
+    """Random actions for any pool, legal ones where it has masks."""
+
+    def __init__(self, space: spaces.Space, seed: int | None) -> None:
+        self._space = copy.deepcopy(space)
+        self._space.seed(seed)
+        self._leaves = leaves_of(self._space)
+        self._rng = np.random.default_rng(seed)
+
+    def __call__(self, batch: Batch) -> Any:
+        if frame_of(batch).dense_masks() is not None:
+            return sample_legal(batch, rng=self._rng)
+        return assemble(self._space, [self._draw(x.space, len(batch)) for x in self._leaves])
+
+    def _draw(self, space: spaces.Space, rows: int) -> Any:
+        if isinstance(space, spaces.Discrete):
+            return self._rng.integers(space.n, size=rows) + space.start
+        if isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded():
+            share = self._rng.random((rows, *space.shape))
+            return space.low * (1 - share) + space.high * share
+        return [space.sample() for _ in range(rows)]
 
 
 def _masks_and_space(

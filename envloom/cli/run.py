@@ -17,7 +17,7 @@ from envloom.cli.common.dashboard import print_signatures
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.cli.common.progress import live_progress
 from envloom.client.batch import frame_of
-from envloom.client.learning.random_policy import RandomPolicy
+from envloom.client.learning.sampling import RandomPolicy
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import Refused

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import envloom
-from envloom.client.learning.random_policy import RandomPolicy
+from envloom.client.learning.sampling import RandomPolicy
 from envloom.diagnosis.replay.emit_test import emit_test
 from envloom.diagnosis.replay.literals import Literals
 from envloom.shared.errors import Refused

@@ -11,7 +11,7 @@ import pytest
 
 import envloom
 from envloom import Status
-from envloom.client.learning.random_policy import RandomPolicy
+from envloom.client.learning.sampling import RandomPolicy
 from envloom.diagnosis.replay.player import Difference
 from envloom.diagnosis.replay.replay import replay
 from envloom.shared.errors import Refused, SpecMismatch, StartError

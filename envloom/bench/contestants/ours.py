@@ -11,7 +11,7 @@ from envloom.bench.actions import draw_actions
 from envloom.bench.contestants.peers import vector_env_play
 from envloom.bench.timing import Play, Step, timed
 from envloom.bench.workloads import Workload
-from envloom.client.learning.random_policy import RandomPolicy
+from envloom.client.learning.sampling import RandomPolicy
 from envloom.shared.spaces.leaves import entry_of
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from envloom.client.batch import Batch, frame_of
 from envloom.client.core.local import LocalTransport
-from envloom.client.learning.random_policy import RandomPolicy
+from envloom.client.learning.sampling import RandomPolicy
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.diagnosis.check import probes
