@@ -34,8 +34,8 @@ def time_growth(rounds: int) -> tuple[Score, Score]:
     with ExitStack() as stack:
         drivers = [stack.enter_context(Driver(build)) for build in builds]
         wait_built(drivers)
-        rounds = [[driver.play(PLAY_SECONDS) for driver in drivers] for _ in range(rounds + 1)]
-    pool_few, pool_many, bare_few, bare_many = zip(*rounds[1:], strict=True)
+        rates = [[driver.play(PLAY_SECONDS) for driver in drivers] for _ in range(rounds + 1)]
+    pool_few, pool_many, bare_few, bare_many = zip(*rates[1:], strict=True)
     return Score.of(pool_few, pool_many), Score.of(bare_few, bare_many)
 
 

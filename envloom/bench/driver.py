@@ -27,7 +27,7 @@ _CLOSE_SECONDS = 10.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-class Driver:
+class Driver(AbstractContextManager["Driver"]):
     """Starts building a contestant at once, and times it on request."""
 
     def __init__(self, build: Build) -> None:
@@ -48,9 +48,6 @@ class Driver:
         self._built = False
         self._failure: str | None = None
         self._send(([os.path.abspath(entry) for entry in sys.path], job))
-
-    def __enter__(self) -> "Driver":
-        return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()

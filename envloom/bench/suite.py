@@ -1,6 +1,5 @@
 """Running one standard workload: every entrant, at its best settings, against the limit."""
 
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Literal
 from envloom.bench.contestants import ENTRANTS
 from envloom.bench.contestants.bare_loop import limit
 from envloom.bench.driver import Driver, wait_built
-from envloom.bench.timing import PLAY_SECONDS, ROUNDS, ContestantFailed, Score, race
+from envloom.bench.timing import PLAY_SECONDS, ROUNDS, Score, race
 from envloom.bench.workloads import Workload
 from envloom.shared.system import usable_cores
 
@@ -72,17 +71,10 @@ def run_workload(
 
 def _run_heat(candidates: Mapping[str, Driver], seconds: float) -> str:
     """Keep the fastest of an entrant's settings, and close the rest."""
-    rates: dict[str, list[float]] = {settings: [] for settings in candidates}
-    if len(candidates) == 1:
-        return next(iter(candidates))
-    for _ in range(_HEAT_ROUNDS):
-        for settings, driver in candidates.items():
-            try:
-                rates[settings].append(driver.play(seconds))
-            except ContestantFailed:
-                rates[settings] = [0.0]  # If all fail, the race meets the error and reports it.
-    best = max(rates, key=lambda settings: statistics.median(rates[settings]))
-    for settings, driver in candidates.items():
-        if settings != best:
-            driver.close()
+    plays = {settings: driver.play for settings, driver in candidates.items()}
+    # Against a constant, a ratio is a rate. If all fail, the race proper reports the error.
+    scores = race(lambda _: 1.0, plays, _HEAT_ROUNDS, seconds).scores if len(plays) > 1 else {}
+    best = max(plays, key=lambda settings: scores[settings].ratio if settings in scores else 0)
+    for settings in plays.keys() - {best}:
+        candidates[settings].close()
     return best

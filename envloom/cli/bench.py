@@ -87,9 +87,10 @@ def command(
         given = {"--num-envs": num_envs, "--env-kwargs": env_kwargs, "--wrapper": wrappers}
         _refuse(given, "needs ENV, as in: envloom bench CartPole-v1 --num-envs 64")
         _check_outputs(markdown, plot)
-        _compare(
-            _choose_workloads(workloads), _choose_peers(peers), rounds, as_json, markdown, plot
-        )
+        run = _compare(_choose_workloads(workloads), _choose_peers(peers), rounds, as_json)
+        _save(run, markdown, plot)
+        if any(x.status == "failed" for each in run.results for x in each.outcomes.values()):
+            raise SystemExit(1)
         return
     if env in WORKLOADS:
         raise click.UsageError(f"{env} is a workload; use: envloom bench --workload {env}")
@@ -97,7 +98,8 @@ def command(
         {"--workload": workloads, "--peer": peers, "--markdown": markdown, "--plot": plot},
         "is for the standard workloads; leave out ENV",
     )
-    _tune(env, num_envs, _parse_env_kwargs(env_kwargs), wrappers, rounds, as_json)
+    num_envs = num_envs or 8 * usable_cores()
+    _tune(Workload(env, env, num_envs, wrappers, _parse_env_kwargs(env_kwargs)), rounds, as_json)
 
 
 def _refuse(options: Mapping[str, object], reason: str) -> None:
@@ -155,17 +157,11 @@ def _parse_env_kwargs(text: str | None) -> dict[str, Any]:
 
 
 def _compare(
-    workloads: Sequence[Workload],
-    peers: Sequence[str],
-    rounds: int,
-    as_json: bool,
-    markdown: Path | None,
-    plot: Path | None,
-) -> None:
-
+    workloads: Sequence[Workload], peers: Sequence[str], rounds: int, as_json: bool
+) -> Results:
     stragglers = any(workload.waits for workload in workloads)
     names = ["envloom", *(["envloom-ready-first"] if stragglers else []), *peers]
-    results, failed = [], False
+    results = []
     for index, workload in enumerate(workloads, 1):
         with _measuring(f"{workload.name} ({index} of {len(workloads)})", rounds) as advance:
             results.append(run_workload(workload, names, rounds, on_round=advance))
@@ -173,12 +169,15 @@ def _compare(
             _print_result(results[-1])
         for name, outcome in results[-1].outcomes.items():
             if outcome.status == "failed":
-                failed = True
                 click.echo(
                     printable(f"{name} failed on {workload.name}: {outcome.detail}"), err=True
                 )
     run = Results(this_machine(), rounds, PLAY_SECONDS, results)
     click.echo(json.dumps(dataclasses.asdict(run), indent=2) if as_json else caption(run))
+    return run
+
+
+def _save(run: Results, markdown: Path | None, plot: Path | None) -> None:
     try:
         if markdown:
             markdown.write_text(markdown_of(run), encoding="utf-8")
@@ -188,12 +187,9 @@ def _compare(
             save_plot(run, plot)
     except OSError as error:
         raise click.ClickException(printable(f"could not save the results: {error}")) from None
-    if failed:
-        raise SystemExit(1)
 
 
 def _print_result(result: Result) -> None:
-
     rows = [("limit", "1.00", format_rate(result.limit_steps_per_second), "bare loops")]
     for name, outcome in result.outcomes.items():
         score = outcome.score
@@ -203,19 +199,9 @@ def _print_result(result: Result) -> None:
     _print_table((result.workload, "of the limit", "steps/s", "settings"), rows)
 
 
-def _tune(
-    env: str,
-    num_envs: int | None,
-    env_kwargs: dict[str, Any],
-    wrappers: tuple[str, ...],
-    rounds: int,
-    as_json: bool,
-) -> None:
-
-    cores = usable_cores()
-    workload = Workload(env, env, num_envs or 8 * cores, wrappers, env_kwargs)
-    groups = plan(workload.num_envs, cores)
-    with _measuring(env, rounds * max(len(groups), 1)) as advance:
+def _tune(workload: Workload, rounds: int, as_json: bool) -> None:
+    groups = plan(workload.num_envs, usable_cores())
+    with _measuring(workload.env, rounds * max(len(groups), 1)) as advance:
         runs = tune(workload, groups, rounds, on_round=advance)
     stepping, ready_first = recommend(runs)
     call = make_call(workload, stepping)
@@ -245,7 +231,6 @@ def _tune(
 @contextmanager
 def _measuring(title: str, rounds: int) -> Iterator[Callable[[], None]]:
     """Show progress, and turn the failure of a race's reference into a plain error."""
-
     done = itertools.count(1)
     # Redrawn between rounds only: a refresh thread would take time from whoever is playing.
     with live_progress(title, background=False) as show:
@@ -256,7 +241,6 @@ def _measuring(title: str, rounds: int) -> Iterator[Callable[[], None]]:
 
 
 def _print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-
     table = Table(*headers, box=box.SIMPLE_HEAD)
     table.columns[0].no_wrap = True
     for row in rows:

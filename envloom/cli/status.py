@@ -16,13 +16,7 @@ from envloom.shared.text import one_line, printable
 
 @click.command("status")
 @click.argument("name", required=False, callback=servers.check_name)
-@click.option(
-    "--timeout",
-    default=servers.ANSWER_SECONDS,
-    show_default=True,
-    callback=servers.check_seconds,
-    help="Seconds to wait for an answer.",
-)
+@servers.seconds_option("--timeout", servers.ANSWER_SECONDS, "Seconds to wait for an answer.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list of the servers.")
 def command(name: str | None, timeout: float, as_json: bool) -> None:
     """List your servers, or show the one called NAME with its panics.

@@ -21,13 +21,7 @@ _REQUEST_SECONDS = 2.0
 
 @click.command("stop")
 @click.argument("name", callback=servers.check_name)
-@click.option(
-    "--timeout",
-    default=90.0,
-    show_default=True,
-    callback=servers.check_seconds,
-    help="Seconds to wait for it to go.",
-)
+@servers.seconds_option("--timeout", 90.0, "Seconds to wait for it to go.")
 def command(name: str, timeout: float) -> None:
     """Stop the server called NAME. It finishes the step in flight and closes each env.
 

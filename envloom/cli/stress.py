@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import logging
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -64,14 +62,17 @@ def command(
         raise click.UsageError(printable(str(error))) from None
     scratch = None if pool["report_dir"] else tempfile.mkdtemp(prefix="envloom-stress-")
     pool["report_dir"] = pool["report_dir"] or scratch
-    outcome = None
+    logger = logging.getLogger("envloom")  # the faults are meant, so its warnings are noise
+    outcome, level = None, logger.level
+    logger.setLevel(logging.ERROR)
     try:
-        with _no_warnings(), live_progress("stress") as show:
+        with live_progress("stress") as show:
             outcome = run_stress(
                 Plan(faults, pool, timeout, signal_interval or None, replay),
                 lambda what, done, of: show(min(done / of, 1), f"{done:,} of {of:,} {what}"),
             )
     finally:
+        logger.setLevel(level)
         if scratch and not (outcome and outcome.problems):
             shutil.rmtree(scratch)
     if as_json:
@@ -82,18 +83,6 @@ def command(
     if outcome.problems:
         click.echo(printable(f"The run's reports are in {pool['report_dir']}"), err=True)
         raise SystemExit(1)
-
-
-@contextlib.contextmanager
-def _no_warnings() -> Iterator[None]:
-    """The faults are meant, so the pool's warnings about them are noise."""
-    logger = logging.getLogger("envloom")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _print_outcome(outcome: Outcome) -> None:

@@ -19,13 +19,7 @@ from envloom.shared.text import printable
 
 @click.command("top")
 @click.argument("name", required=False, callback=servers.check_name)
-@click.option(
-    "--interval",
-    default=1.0,
-    show_default=True,
-    callback=servers.check_seconds,
-    help="Seconds of sampling before each view.",
-)
+@servers.seconds_option("--interval", 1.0, "Seconds of sampling before each view.")
 @click.option("--once", is_flag=True, help="Print one view and exit, as when not on a terminal.")
 @click.option("--json", "as_json", is_flag=True, help="Print one view as JSON and exit.")
 def command(name: str | None, interval: float, once: bool, as_json: bool) -> None:

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -124,8 +124,8 @@ class _Player:
     def __init__(self, pool: Pool, options: Options, oracle: Oracle, signaller: Signaller) -> None:
         self._pool, self._options, self._oracle, self._signaller = pool, options, oracle, signaller
         core = core_of(pool)
-        assert isinstance(core.transport, LocalTransport)
-        self._worker_of, self._connection = core.addresses.worker_of, core.transport.connection
+        self._worker_of = core.addresses.worker_of
+        self._connection = cast(LocalTransport, core.transport).connection
         self._random = np.random.default_rng(options.seed)
         self._heard = 0
         self._stepping = 0

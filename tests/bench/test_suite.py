@@ -10,7 +10,7 @@ from envloom.bench.contestants import ENTRANTS
 from envloom.bench.contestants.bare_loop import bare_loop
 from envloom.bench.suite import run_workload
 from envloom.bench.workloads import WORKLOADS, Workload
-from envloom.shared.spaces.leaves import entry_of
+from envloom.shared.spaces.leaves import map_tree
 from tests.bench.test_driver import still_running
 
 
@@ -54,7 +54,7 @@ def test_nested_actions_are_cut_to_the_rows_that_are_ready():
     spaces = gymnasium.spaces
     space = spaces.Dict(a=spaces.Discrete(3), b=spaces.Tuple([spaces.Box(0, 1, (2,))]))
     actions = draw_actions(space, 4096)[0]
-    cut = entry_of(actions, slice(3))
+    cut = map_tree(lambda part: part[:3], actions)
     np.testing.assert_array_equal(cut["a"], actions["a"][:3])
     assert cut["b"][0].shape == (3, 2)
 

@@ -59,6 +59,10 @@ def _fixed(
     return enter
 
 
+def _shaped(build: Callable, name: str, shapes: list[tuple[int, int]]) -> Candidates:
+    return {f"{name}={n}, batch_size={batch}": partial(build, n, batch) for n, batch in shapes}
+
+
 def _pufferlib(workload: Workload, cores: int) -> Candidates | str:
     if workload.batched:
         return "does not step batched envs"
@@ -74,12 +78,7 @@ def _pufferlib(workload: Workload, cores: int) -> Candidates | str:
 
         shapes = [(fit(workers), count) for workers in (1, cores - 1, cores)]
         shapes += [(fit(n), count // 2) for n in (cores, 2 * cores) if fit(n) % 2 == 0]
-    return {
-        f"num_workers={workers}, batch_size={batch}": partial(
-            peers.pufferlib, workload, workers, batch
-        )
-        for workers, batch in shapes
-    }
+    return _shaped(partial(peers.pufferlib, workload), "num_workers", shapes)
 
 
 def _envpool(workload: Workload, cores: int) -> Candidates | str:
@@ -89,12 +88,7 @@ def _envpool(workload: Workload, cores: int) -> Candidates | str:
     shapes = [(cores, count), (cores, count // 2)]
     if workload.env == "CartPole-v1":
         shapes.append((1, count))  # Steps this cheap can cost less than handing them out.
-    return {
-        f"num_threads={threads}, batch_size={batch}": partial(
-            peers.envpool, workload, threads, batch
-        )
-        for threads, batch in shapes
-    }
+    return _shaped(partial(peers.envpool, workload), "num_threads", shapes)
 
 
 # Each adapter is in the autoreset mode that its library's own vector envs default to.

@@ -10,6 +10,7 @@ import gymnasium
 from gymnasium.vector.utils import batch_space, iterate
 
 from envloom.bench.actions import draw_actions
+from envloom.bench.contestants.peers import vector_env_step
 from envloom.bench.timing import Play, Step, timed
 from envloom.bench.workloads import Workload
 from envloom.shared.system import allowed_cores, run_on
@@ -51,7 +52,10 @@ def limit(workload: Workload, processes: int) -> Iterator[Play]:
 def bare_loop(workload: Workload, seeds: range) -> Step:
     """Build one env per seed, and return a function that steps each of them once."""
     if workload.batched:
-        return _bare_vector_loop(workload, seeds)
+        vector = gymnasium.make_vec(
+            workload.env, len(seeds), "vector_entry_point", **workload.env_kwargs
+        )
+        return vector_env_step(vector, vector.single_action_space, seed=seeds[0])
     envs = [workload.make_env() for _ in seeds]
     for env, seed in zip(envs, seeds, strict=True):
         env.reset(seed=seed)
@@ -65,19 +69,6 @@ def bare_loop(workload: Workload, seeds: range) -> Step:
             _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
-        return count
-
-    return step
-
-
-def _bare_vector_loop(workload: Workload, seeds: range) -> Step:
-    count = len(seeds)
-    envs = gymnasium.make_vec(workload.env, count, "vector_entry_point", **workload.env_kwargs)
-    envs.reset(seed=seeds[0])
-    actions = cycle(draw_actions(envs.single_action_space, count))
-
-    def step() -> int:
-        envs.step(next(actions))
         return count
 
     return step

@@ -15,13 +15,13 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envloom.bench.actions import draw_actions
-from envloom.bench.timing import Play, timed
+from envloom.bench.timing import Play, Step, timed
 from envloom.bench.workloads import Workload
 
 
-def vector_env_play(envs: Any, action_space: gymnasium.Space) -> Play:
-    """Reset a Gymnasium or SB3 vector env, and return a function that times it."""
-    envs.reset()
+def vector_env_step(envs: Any, action_space: gymnasium.Space, **reset: int) -> Step:
+    """Reset a Gymnasium or SB3 vector env, and return a function that steps it."""
+    envs.reset(**reset)
     num_envs = envs.num_envs
     actions = cycle(draw_actions(action_space, num_envs))
 
@@ -29,13 +29,13 @@ def vector_env_play(envs: Any, action_space: gymnasium.Space) -> Play:
         envs.step(next(actions))
         return num_envs
 
-    return partial(timed, step)
+    return step
 
 
 @contextmanager
 def gymnasium_vector(kind: Callable[..., VectorEnv], workload: Workload) -> Iterator[Play]:
     with closing(kind([workload.make_env] * workload.num_envs, copy=False)) as envs:
-        yield vector_env_play(envs, envs.single_action_space)
+        yield partial(timed, vector_env_step(envs, envs.single_action_space))
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def sb3_subprocess(workload: Workload) -> Iterator[Play]:
 
     workload.make_env().close()  # Import the env's modules once, before the forks.
     with closing(SubprocVecEnv([workload.make_env] * workload.num_envs, "fork")) as envs:
-        yield vector_env_play(envs, envs.action_space)
+        yield partial(timed, vector_env_step(envs, envs.action_space))
 
 
 @contextmanager

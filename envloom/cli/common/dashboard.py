@@ -116,12 +116,10 @@ def _count(number: int, noun: str) -> str:
 
 
 def _sparkline(rates: Sequence[float]) -> str:
-    peak = max(rates, default=0)
+    peak, top = max(rates, default=0), len(_LEVELS) - 1
     if peak <= 0:
         return ""
-    return (
-        "".join(_LEVELS[round(max(rate, 0) / peak * (len(_LEVELS) - 1))] for rate in rates) + "  "
-    )
+    return "".join(_LEVELS[round(max(rate, 0) / peak * top)] for rate in rates) + "  "
 
 
 def _bottleneck(view: View) -> Text:

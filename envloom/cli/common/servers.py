@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -16,6 +17,8 @@ from envloom.shared.protocol import endpoints
 ANSWER_SECONDS = 5.0
 _MAX_SECONDS = 86_400
 
+Command = TypeVar("Command", bound=Callable[..., object])
+
 
 def check_name(context: click.Context, parameter: object, name: str | None) -> str | None:
     """A click callback for a server's name."""
@@ -25,13 +28,16 @@ def check_name(context: click.Context, parameter: object, name: str | None) -> s
         raise Refused(str(error)) from None
 
 
-def check_seconds(context: click.Context, parameter: click.Parameter, seconds: float) -> float:
-    """A click callback for a time to wait. ``FloatRange`` would let NaN through."""
-    if not 0 < seconds <= _MAX_SECONDS:
-        raise click.BadParameter(
-            f"expected more than 0 and at most {_MAX_SECONDS:,} seconds but received {seconds:g}"
-        )
-    return seconds
+def seconds_option(flag: str, default: float, text: str) -> Callable[[Command], Command]:
+    """An option for a time to wait. ``FloatRange`` would let NaN through."""
+
+    def check(context: click.Context, parameter: click.Parameter, seconds: float) -> float:
+        if not 0 < seconds <= _MAX_SECONDS:
+            expected = f"more than 0 and at most {_MAX_SECONDS:,} seconds"
+            raise click.BadParameter(f"expected {expected} but received {seconds:g}")
+        return seconds
+
+    return click.option(flag, default=default, show_default=True, callback=check, help=text)
 
 
 def survey(timeout: float) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ import dataclasses
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -196,8 +196,7 @@ class _FirstRun:
                         return
 
     def _take_anchors(self, *, batched: bool) -> None:
-        transport = core_of(self._pool).transport
-        assert isinstance(transport, LocalTransport)
+        transport = cast(LocalTransport, core_of(self._pool).transport)
         try:
             for worker, shard in enumerate(transport.shards):
                 rows = Rows(transport.buffers, transport.slot(worker), worker)

@@ -31,7 +31,7 @@ def ignored_its_seed(env: Any, seed: int) -> bool:
     env.reset(seed=seed)
     core = env.unwrapped
     # Gymnasium's public properties would make a generator where there is none.
-    return core._np_random is not None and core._np_random_seed != seed
+    return core._np_random is not None and core._np_random_seed != seed  # noqa: SLF001
 
 
 def gymnasium_warnings(env: Any, seed: int, actions: list[Any]) -> list[str]:

@@ -69,7 +69,7 @@ def debug(report: Report, seen: Panic, say: Callable[[str], None]) -> None:
             pdb.post_mortem(error.__traceback__)
 
 
-def _play_up_to_the_fault(report: Report, handle: EnvHandle) -> Callable[[], Any]:
+def _play_up_to_the_fault(report: Report, handle: EnvHandle) -> Callable[[], object]:
     """Return the call that is to fail, not yet made."""
     episode, panic = episode_of(report), report.panic
     for item in episode.script(handle.env.action_space, panic.episode_index):
