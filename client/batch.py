@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast, overl
 import numpy as np
 from numpy.typing import NDArray
 
-from envloom.client.core.frames import Frame
 from envloom.shared.checks import Integer
 from envloom.shared.errors import StaleBatch
 from envloom.shared.events import Event, seen_by
@@ -20,6 +19,7 @@ from envloom.shared.spaces.masks import pack_ids
 
 if TYPE_CHECKING:
     from envloom.client.adapters.torch_batch import Tensors
+    from envloom.client.core.frames import Frame
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 # A field that a pool may lack. `| None` would make users check what their own options decide.
@@ -34,11 +34,11 @@ class _Stale:
         )
 
 
-STALE = cast(Frame, _Stale())
+STALE = cast("Frame", _Stale())
 
 
 def _field(name: str, text: str) -> Any:
-    if hasattr(Frame, name):
+    if name in ("rewards", "terminated", "truncated"):  # which a frame keeps as attributes
         return property(attrgetter(f"_frame.{name}"), doc=text)
     return property(lambda self: self._frame.per_row(name), doc=text)
 

@@ -106,7 +106,7 @@ class Pool:
             except KeyboardInterrupt:
                 scheduler.fast_path_ok, scheduler.interrupted = False, True
                 raise
-        plain = type(actions) is np.ndarray and actions.dtype is target.dtype
+        plain = type(actions) is np.ndarray and actions.dtype == target.dtype
         if plain and actions.shape == target.shape:
             target[...] = actions
         else:
@@ -125,7 +125,7 @@ class Pool:
         scheduler.check_idle(workers)
         if core.layout.options.autoreset == "disabled":
             core.refuse_ended(workers)
-        plain = type(actions) is np.ndarray and actions.dtype is target.dtype
+        plain = type(actions) is np.ndarray and actions.dtype == target.dtype
         if plain and actions.shape == (len(ids), *target.shape[1:]):
             target[envs] = actions
         else:

@@ -91,9 +91,12 @@ class PoolCore:
         transport, spec, needed = self.transport, self.layout.spec, None
         if spec.agents and is_by_entity(spec.action_space, actions):
             needed = transport.frame(transport.everyone).per_env("needs_action")[envs].ravel()
-        shape = (len(env_ids), len(spec.agents)) if spec.agents else (len(env_ids),)
-        pairs = zip(spec.action_leaves, read_actions(spec, actions, env_ids, needed), strict=True)
-        columns = [_pickles(x, c) if x.opaque else c.reshape(shape + x.shape) for x, c in pairs]
+        columns = read_actions(spec, actions, env_ids, needed)
+        for k, leaf in enumerate(spec.action_leaves):
+            if leaf.opaque:
+                columns[k] = _pickles(leaf, columns[k])
+            elif spec.agents:
+                columns[k] = columns[k].reshape(len(env_ids), len(spec.agents), *leaf.shape)
         write_actions(transport, envs, columns)
 
     def reset(
