@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from envloom.shared.checks import Integer
 from envloom.shared.errors import StaleBatch
 from envloom.shared.events import Event, seen_by
-from envloom.shared.memory.layout import Discovered
+from envloom.shared.memory.fields import Discovered
 from envloom.shared.spaces.masks import pack_ids
 
 if TYPE_CHECKING:
     from envloom.client.adapters.torch_batch import Tensors
-    from envloom.client.core.frames import Frame
+    from envloom.client.frames import Frame
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 # A field that a pool may lack. `| None` would make users check what their own options decide.
@@ -125,7 +125,9 @@ class Batch:
         """float32 ``[n, k]``, in the debug layout: the env's ``info["reward_components"]``."""
         parts = self._frame.per_row("reward_components")
         return (
-            None if parts is None else parts[:, : self._frame.found[Discovered.REWARD_COMPONENTS]]
+            None
+            if parts is None
+            else parts[:, : self._frame.discovered[Discovered.REWARD_COMPONENTS]]
         )
 
     @property

@@ -11,7 +11,7 @@ from envloom.client.pool import Pool
 from envloom.shared.checks import Integer, boolean, integer, optional, wrong
 from envloom.shared.options import MAX_ENVS, MakeOptions, Options
 from envloom.shared.protocol.launch import Launch
-from envloom.shared.protocol.recipe import Recipe
+from envloom.shared.recipe import Recipe
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -1,7 +1,5 @@
 """The server's log, on standard error."""
 
-from __future__ import annotations
-
 import json
 import logging
 from datetime import datetime, timezone

@@ -1,7 +1,5 @@
 """The server process's entry point, for a private server and a named one alike."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import io
@@ -16,9 +14,11 @@ from setproctitle import setproctitle
 from envloom.server.coordinator.loop import Coordinator, adopt_owner
 from envloom.server.instances.builder import enter_recipe
 from envloom.server.logs import configure_logging
+from envloom.server.worker.template import run_template
 from envloom.shared import errors, system
 from envloom.shared.protocol.endpoints import Listener
-from envloom.shared.protocol.launch import Launch
+from envloom.shared.protocol.launch import Launch, ResolvedLaunch
+from envloom.shared.protocol.messages import Error
 
 logger = logging.getLogger("envloom.server")
 
@@ -34,7 +34,7 @@ def main(launch_file: int) -> NoReturn:
     try:
         listener = _listen(launch, required=owner is None)
         _export_metrics(launch, listener)
-        coordinator = Coordinator(launch, listener, owner)
+        coordinator = Coordinator(launch, listener, owner, run_template)
         coordinator.run(on_start=lambda: _announce(launch))
     except (errors.EnvloomError, OSError) as error:
         if isinstance(error, OSError) and not isinstance(error, errors.EnvloomError):
@@ -42,26 +42,26 @@ def main(launch_file: int) -> NoReturn:
         if owner is None:
             logger.error("%s", error)
         elif coordinator is None:
-            owner.channel.send(errors.to_message(error))
+            owner.channel.send(Error.of(error))
         status = 2  # as for any error of the command line
     logging.shutdown()
     os._exit(status)  # the interpreter's own teardown would only keep the learner waiting
 
 
-def _prepare_process(launch: Launch) -> None:
+def _prepare_process(launch: ResolvedLaunch) -> None:
     enter_recipe(launch.recipe)
     system.adopt_orphans()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # so that an env's last words are shown
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 512 + 12 * (launch.options.num_workers or 1)
+    wanted = 512 + 12 * launch.options.num_workers
     if soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
-def _listen(launch: Launch, *, required: bool) -> Listener | None:
+def _listen(launch: ResolvedLaunch, *, required: bool) -> Listener | None:
     try:
         return Listener(launch.name or "")
     except (errors.Refused, OSError):
@@ -70,7 +70,7 @@ def _listen(launch: Launch, *, required: bool) -> Listener | None:
         return None  # a private pool needs its socket only to be watched
 
 
-def _export_metrics(launch: Launch, listener: Listener | None) -> None:
+def _export_metrics(launch: ResolvedLaunch, listener: Listener | None) -> None:
     if launch.metrics_address is None or listener is None:
         return
     from envloom.server.coordinator.metrics import start_exporter  # most servers never need it
@@ -83,7 +83,7 @@ def _export_metrics(launch: Launch, listener: Listener | None) -> None:
         raise
 
 
-def _announce(launch: Launch) -> None:
+def _announce(launch: ResolvedLaunch) -> None:
     options = launch.options
     logger.info(
         "serving %r as %r: %d envs on %d workers, seed %d. Attach with envloom.connect(%r).",

@@ -1,20 +1,17 @@
 """Describing a fault: its message, its stack, and the signature that it shares with its bug."""
 
-from __future__ import annotations
-
 import linecache
 import os
 import re
 import signal
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import gymnasium
 
 from envloom import server, shared
 from envloom.server import envs
-from envloom.shared.fingerprints import hash_bytes
+from envloom.shared.faults.panic import Cause
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.text import clip
 
@@ -31,19 +28,6 @@ _PLUMBING = (
     gymnasium.wrappers.common.__file__,
 )
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
-
-
-@dataclass(frozen=True)
-class Cause:
-    message: str
-    traceback: str
-    identity: list[str]  # what goes into the signature
-    signal: int | None = None
-    exception: bytes | None = None  # pickled, for the learner to raise again
-
-    def signature(self, code: int) -> str:
-        text = "\n".join([str(int(code)), *self.identity])
-        return f"{hash_bytes(text.encode(errors='replace')):016x}"
 
 
 def cause_of_exception(error: BaseException) -> Cause:

@@ -16,9 +16,9 @@ class _FaultError(EnvloomError):
     def __init__(self, message: str, panic: Panic) -> None:
         super().__init__(message)
         self.panic = panic
-        self.batch: Any = None
+        self.batch: Any = None  # a Batch, which this layer cannot name
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.args[0], self.panic)
 
 
@@ -63,14 +63,3 @@ class UsageError(EnvloomError, RuntimeError):
 
 class RemoteTraceback(Exception):
     """Carries a worker's traceback as the cause of an error raised in the learner."""
-
-
-_BY_NAME = {kind.__name__: kind for kind in (ServerGone, SpecMismatch, StartError, Refused)}
-
-
-def to_message(error: EnvloomError) -> dict[str, Any]:
-    return {"type": "error", "kind": type(error).__name__, "message": str(error)}
-
-
-def from_message(message: dict[str, Any]) -> EnvloomError:
-    return _BY_NAME.get(message.get("kind", ""), EnvloomError)(message.get("message", ""))

@@ -1,7 +1,5 @@
 """The calls that only Linux has, each with a POSIX fallback. The fallbacks are untested."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import math

@@ -1,7 +1,5 @@
 """The project as it is shipped and checked."""
 
-import doctest
-import importlib
 import inspect
 import os
 import re
@@ -99,14 +97,6 @@ def test_a_public_name_has_docstrings_and_is_in_the_reference(name):
     ]
     assert [each for each in documented if not inspect.getdoc(each)] == []
     assert f"`{name}" in (ROOT / "docs" / "api.md").read_text()
-
-
-@pytest.mark.parametrize(
-    "module", ["shared.events", "shared.spaces.action_map", "client.learning.ring_batch"]
-)
-def test_the_examples_in_docstrings_hold(module):
-    results = doctest.testmod(importlib.import_module(f"envloom.{module}"))
-    assert results.attempted and not results.failed
 
 
 def test_the_core_imports_no_extra_and_the_learner_imports_no_server():

@@ -1,7 +1,5 @@
 """What the Gymnasium and Stable-Baselines3 adapters both need from a pool and its batches."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

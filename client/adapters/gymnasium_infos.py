@@ -1,7 +1,5 @@
 """A batch's infos in Gymnasium's vector form: an array and a ``_key`` mask for each key."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

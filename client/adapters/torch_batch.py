@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envloom.client.batch import Batch, frame_of
-from envloom.client.core.frames import SlotFrame
+from envloom.client.frames import SlotFrame
 
 try:
     import torch

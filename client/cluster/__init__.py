@@ -1,8 +1,8 @@
 """A pool whose envs run on the nodes of a Ray cluster.
 
     learner                                     each node
-    Pool ─ ClusterBarrier ─ Node ══ Ray call ══► Host ─ a private server and its workers
-                 └─ Ledger (panics, counters)
+    Pool ─ RayTransport ─ NodeHandle ══ Ray ══► NodeActor ─ a private server and its workers
+                 └─ ClusterStats (panics, counters)
 
 The learner addresses *groups*: neighbouring workers of one node, which share one message each
 way per step. A node is one group, or several in ready-first mode.

@@ -5,27 +5,31 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 from envloom.client.cluster import ray_session
 from envloom.client.cluster.node_handle import NodeHandle
 from envloom.client.cluster.transport import RayTransport
 from envloom.client.make import describe_launch
 from envloom.client.pool import Pool
+from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import StartError
 from envloom.shared.memory.layout import shard_ranges
-from envloom.shared.options import MAX_WORKERS, Options, integer
-from envloom.shared.protocol.launch import Launch
+from envloom.shared.options import MAX_WORKERS, MakeOptions, Options
+from envloom.shared.protocol.launch import ResolvedLaunch
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 logger = logging.getLogger("envloom")
 
 
 def make_cluster(
     env: Any,
-    num_envs: int | None = None,
+    num_envs: Integer | None = None,
     address: str | None = None,
-    num_nodes: int | None = None,
-    **options: Any,
+    num_nodes: Integer | None = None,
+    **options: Unpack[MakeOptions],
 ) -> Pool:
     """Start a server on each node of a Ray cluster, and return one pool of all their envs.
 
@@ -50,12 +54,12 @@ def make_cluster(
         workers = launch.options.num_workers or min(sum(cpus for _, cpus in places), most)
         # The user's own objects are in the recipe by now.
         plain = Options(**{**launch.options.plain(), "num_workers": workers})
-        launch = dataclasses.replace(launch, options=plain).resolved()
-        transport = RayTransport(launch, _divide(launch, places), release)
+        resolved = dataclasses.replace(launch, options=plain).resolved()
+        transport = RayTransport(resolved, _divide(resolved, places), release)
     except BaseException:
         release()
         raise
-    return Pool(cast(Any, transport), batch_size=plain.batch_size, copy=plain.copy)
+    return Pool(transport, batch_size=plain.batch_size, copy=plain.copy)
 
 
 def _places(num_nodes: int | None, most: int) -> list[tuple[str, int]]:
@@ -72,10 +76,10 @@ def _places(num_nodes: int | None, most: int) -> list[tuple[str, int]]:
     return [(node_id, max(cpus // chosen.count((node_id, cpus)), 1)) for node_id, cpus in chosen]
 
 
-def _divide(launch: Launch, places: list[tuple[str, int]]) -> list[NodeHandle]:
+def _divide(launch: ResolvedLaunch, places: list[tuple[str, int]]) -> list[NodeHandle]:
     """Give each node a run of the shards that a local pool would have, by its share of CPUs."""
     options = launch.options
-    shards = shard_ranges(options.num_envs, options.num_workers or 1)
+    shards = shard_ranges(options.num_envs, options.num_workers)
     counts = [1] * len(places)
     for _ in range(len(shards) - len(places)):
         counts[min(range(len(places)), key=lambda k: (counts[k] + 1) / places[k][1])] += 1
@@ -83,7 +87,7 @@ def _divide(launch: Launch, places: list[tuple[str, int]]) -> list[NodeHandle]:
     for index, ((node_id, _), count) in enumerate(zip(places, counts, strict=True)):
         envs, shards = range(shards[0].start, shards[count - 1].stop), shards[count:]
         own = dataclasses.replace(options, num_envs=len(envs), num_workers=count, batch_size=None)
-        part = Launch(launch.recipe.only(envs), own, first_env_id=envs.start)
+        part = ResolvedLaunch(launch.recipe.only(envs), own, first_env_id=envs.start)
         nodes.append(NodeHandle(index, part, _groups(options, len(envs), count), node_id))
     return nodes
 

@@ -1,7 +1,5 @@
 """The Ray actor on each node: the learner's stand-in towards one private server."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os
@@ -14,28 +12,37 @@ import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from envloom.client.cluster.packing import FieldDeltas
-from envloom.client.cluster.worker_group import WorkerGroup
+from envloom.client.cluster.worker_group import Actions, Entries, Resumption, WorkerGroup
 from envloom.client.core.connection import Connection
 from envloom.shared.errors import Refused, SpecMismatch
+from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.faults.reports import Report, read_report
 from envloom.shared.memory.control import Control
-from envloom.shared.memory.layout import MemoryLayout
-from envloom.shared.options import Options
-from envloom.shared.protocol.channel import Message
 from envloom.shared.protocol.launch import Launch
+from envloom.shared.protocol.stats import NodeStats, Stats
 
 
 @dataclass(frozen=True)
 class NodeUpdate:
     """What the server has had to say since it was last asked."""
 
-    alerts: list[Message]
-    panics: list[Message]
-    reports: dict[str, Report]  # by their paths on the node
-    stats: dict[str, Any]
+    alerts: list[Alert]
+    panics: list[Panic]
+    reports: dict[Path | None, Report]  # by their paths on the node
+    stats: Stats
+
+
+class Exchange(NamedTuple):
+    """One command for one group."""
+
+    group: int
+    sequence: int
+    operation: int
+    request: Entries | Actions
+    resumption: Resumption | None
 
 
 class NodeActor:
@@ -50,12 +57,12 @@ class NodeActor:
         self._lock = threading.Lock()  # for the connection
         self._group_locks = [threading.Lock() for _ in groups]
         self._answered = [(0, b"")] * len(groups)
-        self._connection: Any = None
+        self._connection: Connection | None = None
         self._groups: list[WorkerGroup] = []
         self._alerts_seen = self._panics_seen = 0
         sys.path += launch.recipe.path  # a space may be of the learner's own class
 
-    def whereabouts(self) -> dict[str, Any]:
+    def whereabouts(self) -> NodeStats:
         """Answered as soon as Ray has found room."""
         import ray
 
@@ -64,8 +71,7 @@ class NodeActor:
 
     def describe(self) -> tuple[bytes, list[FieldDeltas], NodeUpdate]:
         """Start the server. Return its spec, and each group's rows before any reset."""
-        self._open()
-        return self._connection.welcome["spec"], [x.changes() for x in self._groups], self.news()
+        return self._open().welcome.spec, [x.changes() for x in self._groups], self.update()
 
     def exchange(self, message: bytes) -> bytes:
         """One group's command and its answer. Ray passes bytes on without looking into them."""
@@ -76,26 +82,26 @@ class NodeActor:
             # A learner that was interrupted cannot tell whether it had sent this.
             if self._answered[group][0] < sequence:
                 if resumption:
-                    self._groups[group].resume(*resumption)
+                    self._groups[group].resume(resumption)
                 result = self._groups[group].carry_out(operation, request)
-                news = self.news() if resumption or self._alerts[0] != self._alerts_seen else None
-                self._answered[group] = sequence, pickle.dumps((result, news), 5)
+                update = (
+                    self.update() if resumption or self._alerts[0] != self._alerts_seen else None
+                )
+                self._answered[group] = sequence, pickle.dumps((result, update), 5)
             return self._answered[group][1]
 
-    def news(self) -> NodeUpdate:
-        self._open()
+    def update(self) -> NodeUpdate:
+        connection = self._open()
         with self._lock:
             self._alerts_seen = self._alerts[0]
-            request = self._connection.request
-            alerts = request("alerts")["alerts"]
-            listed = request("panics", since=self._panics_seen)
-            self._panics_seen = listed["total"]
-            reports = {}
-            for path in filter(None, (panic["report_path"] for panic in listed["panics"])):
+            alerts = connection.alerts()
+            panics, self._panics_seen = connection.panics(self._panics_seen)
+            reports: dict[Path | None, Report] = {}
+            for path in filter(None, (panic.report_path for panic in panics)):
                 with contextlib.suppress(Refused):  # the panic then has no report
                     reports[path] = read_report(path)
                     os.unlink(path)
-            return NodeUpdate(alerts, listed["panics"], reports, request("stats")["stats"])
+            return NodeUpdate(alerts, panics, reports, connection.stats())
 
     def close(self) -> None:
         with self._lock:
@@ -103,14 +109,15 @@ class NodeActor:
                 self._connection.close()
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _open(self) -> None:
+    def _open(self) -> Connection:
         with self._lock:
-            if self._groups:
-                return
-            self._connection = self._connection or Connection.to_private(self._launch)
-            welcome = self._connection.welcome
-            layout = MemoryLayout(pickle.loads(welcome["spec"]), Options(**welcome["options"]))
-            if self._spec_hash not in (None, layout.spec_hash):
-                raise SpecMismatch(f"its envs now have other spaces: {layout.spec.summary()}")
-            self._alerts = Control.map(welcome["fds"][0], len(layout.shards)).alerts.data
-            self._groups = [WorkerGroup(self._connection, workers) for workers in self._plan]
+            connection = self._connection = self._connection or Connection.to_private(self._launch)
+            if not self._groups:
+                layout = connection.layout()
+                if self._spec_hash not in (None, layout.spec_hash):
+                    raise SpecMismatch(f"its envs now have other spaces: {layout.spec.summary()}")
+                self._alerts = Control.map(
+                    connection.welcome.fds[0], len(layout.shards)
+                ).alerts.data
+                self._groups = [WorkerGroup(connection, workers) for workers in self._plan]
+            return connection

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import logging
 import time
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from envloom.client.cluster.node_actor import NodeActor
 from envloom.client.cluster.ray_session import import_ray
 from envloom.shared.errors import EnvloomError, ServerGone, StartError
 from envloom.shared.memory.layout import shard_ranges
-from envloom.shared.protocol.launch import Launch
+from envloom.shared.protocol.launch import ResolvedLaunch
+from envloom.shared.protocol.stats import NodeStats, Stats
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
 
 logger = logging.getLogger("envloom")
 
@@ -19,23 +25,25 @@ _WARN_SECONDS = 20.0
 
 
 class NodeHandle:
-    def __init__(self, index: int, launch: Launch, groups: list[range], node_id: str) -> None:
+    def __init__(
+        self, index: int, launch: ResolvedLaunch, groups: list[range], node_id: str
+    ) -> None:
         """``groups`` are ranges of this node's workers, and ``node_id`` is where to try first."""
         self.index, self.launch, self.groups = index, launch, groups
         first, options = launch.first_env_id, launch.options
         self.envs = range(first, first + options.num_envs)
-        shards = shard_ranges(options.num_envs, options.num_workers or 1)
+        shards = shard_ranges(options.num_envs, options.num_workers)
         self.shards = [
             range(first + shards[x[0]].start, first + shards[x[-1]].stop) for x in groups
         ]
-        self.whereabouts: dict[str, Any] = {"node_id": node_id}
-        self.actor: Any = None
+        self.whereabouts: NodeStats = {"node_id": node_id}
+        self.actor: ActorHandle = None
         self.generation = -1
         self.failures = 0  # actors in a row that have ended before they answered anything
         self.answered = False  # whether this actor has
-        self.stats: dict[str, Any] = {}  # this actor's latest
-        self.traffic = {"messages": 0, "bytes_sent": 0, "bytes_received": 0}
-        self._placing: Any = None
+        self.stats: Stats | None = None  # this actor's latest
+        self.messages = self.bytes_sent = self.bytes_received = 0
+        self._placing: ObjectRef | None = None
         self._asked_at = 0.0
         self._warned = False
 
@@ -55,12 +63,12 @@ class NodeHandle:
             # One CPU whatever the workers, or a full cluster could never take in a lost node.
             num_cpus=1,
             scheduling_strategy=where,
-            # Without threads a call is quicker. With them, one is spare for `news` and `close`.
+            # Without threads a call is quicker. With them, one is spare for `update` and `close`.
             max_concurrency=1 if len(self.groups) == 1 else len(self.groups) + 1,
             enable_task_events=False,
         )(NodeActor).remote(self.launch, self.groups, spec_hash)
         self._placing, self._asked_at = actor.whereabouts.remote(), time.monotonic()
-        self.answered, self.stats, self._warned = False, {}, False
+        self.answered, self.stats, self._warned = False, None, False
         self.actor, self.generation = actor, self.generation + 1
 
     def check_room(self) -> None:
@@ -86,7 +94,7 @@ class NodeHandle:
             pass
         self._placing = None
 
-    def wait(self, reference: Any) -> Any:
+    def wait(self, reference: ObjectRef) -> Any:
         """The result of a call to the actor. Ray's error says that the node is lost."""
         ray = self.ray()
         while True:
@@ -105,7 +113,7 @@ class NodeHandle:
             self.ray().kill(self.actor)
 
     @staticmethod
-    def ray() -> Any:
+    def ray() -> ModuleType:
         ray = import_ray()
         if not ray.is_initialized():  # any call would now start a new Ray
             raise ServerGone("Ray was shut down while this pool was open")

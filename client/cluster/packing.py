@@ -6,11 +6,13 @@ the envs whose episodes ended, and their entries.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from envloom.client.core.frames import INFO_KINDS, Frame, InfoBlobs
+from envloom.client.frames import INFO_KINDS, Frame, InfoBlobs
+from envloom.shared.memory.fields import Total, Values
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.spaces.leaves import OPAQUE
 
@@ -32,15 +34,17 @@ class Packer:
             pieces[name] = (ended, _piece(frame.per_env(name), ended)) if ended else None
         for kind in INFO_KINDS:
             pieces[kind] = frame.info_blobs(kind)
-        pieces["totals"], pieces["found"] = totals.tobytes(), frame.found.tobytes()
+        pieces["totals"], pieces["discovered"] = totals.tobytes(), frame.discovered.tobytes()
         sent, self._sent = self._sent, pieces
         return {name: piece for name, piece in pieces.items() if piece != sent.get(name, ())}
 
 
-def _piece(column: Any, envs: list[int] | None = None) -> bytes | list[bytes]:
-    if isinstance(column, np.ndarray):
-        return (column if envs is None else column[envs]).tobytes()
-    return list(column) if envs is None else [column[env] for env in envs]
+def _piece(
+    values: np.ndarray | Sequence[bytes], envs: list[int] | None = None
+) -> bytes | list[bytes]:
+    if isinstance(values, np.ndarray):
+        return (values if envs is None else values[envs]).tobytes()
+    return list(values) if envs is None else [values[env] for env in envs]
 
 
 def _ended_envs(frame: Frame) -> list[int]:
@@ -54,24 +58,26 @@ class PackedFrame(Frame):
     """Read-only rows, decoded when read. Nothing a learner does to a batch can change them."""
 
     def __init__(
-        self, layout: MemoryLayout, found: np.ndarray, size: int, pieces: FieldDeltas
+        self, layout: MemoryLayout, discovered: np.ndarray, size: int, pieces: FieldDeltas
     ) -> None:
-        super().__init__(layout, found, size)
+        super().__init__(layout, discovered, size)
         self.pieces = pieces
 
     def after(self, changes: FieldDeltas) -> PackedFrame:
-        if "found" in changes:  # one array for the whole pool
+        if "discovered" in changes:  # one array for the whole pool
             np.maximum(
-                self.found, np.frombuffer(changes["found"], self.found.dtype), out=self.found
+                self.discovered,
+                np.frombuffer(changes["discovered"], self.discovered.dtype),
+                out=self.discovered,
             )
-        return PackedFrame(self.layout, self.found, self.size, self.pieces | changes)
+        return PackedFrame(self.layout, self.discovered, self.size, self.pieces | changes)
 
     @property
     def totals(self) -> np.ndarray:
         """``[worker, Total]``."""
-        return np.frombuffer(self.pieces["totals"]).reshape(-1, 8)
+        return np.frombuffer(self.pieces["totals"]).reshape(-1, len(Total))
 
-    def per_env(self, name: str) -> Any:
+    def per_env(self, name: str) -> Values:
         field, piece = self.layout.slot_fields[name], self.pieces[name]
         shape = (*(self.layout.agent_shape if field.per_agent else ()), *field.shape)
         opaque = np.dtype(field.dtype) == OPAQUE
@@ -81,9 +87,9 @@ class PackedFrame(Frame):
         if opaque:
             by_env = dict(zip(envs, entries, strict=True))
             return [by_env.get(env, b"") for env in range(self.size)]
-        column = np.zeros((self.size, *shape), field.dtype)
-        column[envs] = np.frombuffer(entries, field.dtype).reshape(len(envs), *shape)
-        return column
+        values = np.zeros((self.size, *shape), field.dtype)
+        values[envs] = np.frombuffer(entries, field.dtype).reshape(len(envs), *shape)
+        return values
 
     def info_blobs(self, kind: str) -> InfoBlobs:
         return self.pieces[kind]

@@ -1,14 +1,12 @@
 """This process's one connection to Ray, which pools share."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os
 import socket
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -22,7 +20,7 @@ _holders: set[object] = set()  # the pools on a connection that envloom made
 _address: str | None = None  # as it was given for that connection
 
 
-def import_ray() -> Any:
+def import_ray() -> ModuleType:
     try:
         import ray
     except ModuleNotFoundError as error:
@@ -83,16 +81,16 @@ def kept_on_this_machine() -> Iterator[None]:
         yield
 
 
-def _start_no_api_server(node: Any, **_: Any) -> None:
-    node._webui_url = ""
+def _start_no_api_server(node: object, **_: object) -> None:
+    vars(node)["_webui_url"] = ""
 
 
-def _start_local(ray: Any, cpus: int) -> None:
+def _start_local(ray: ModuleType, cpus: int) -> None:
     with kept_on_this_machine():
         ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
 
 
-def _join(ray: Any, address: str) -> None:
+def _join(ray: ModuleType, address: str) -> None:
     try:
         if address != "auto":  # Ray itself would go on trying for minutes
             socket.create_connection(_host_and_port(address), _DIAL_SECONDS).close()

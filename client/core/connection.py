@@ -5,24 +5,35 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import pickle
 import socket
 import subprocess
-from typing import Any
+from typing import Literal, TypeVar
 
 from envloom.shared import errors
-from envloom.shared.faults.panic import Panic, panic_from_plain
-from envloom.shared.protocol import endpoints
-from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel, Message
+from envloom.shared.faults.panic import Alert, Panic
+from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.options import ResolvedOptions
+from envloom.shared.protocol import endpoints, messages
+from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel
 from envloom.shared.protocol.launch import Launch, server_command, server_environment
 from envloom.shared.protocol.stats import Stats
 
 _EXIT_SECONDS = 15.0  # longer than the server gives its own workers
 
+Answer = TypeVar("Answer", bound=messages.Message)
+
 
 class Connection:
     """``welcome`` is the server's answer to the greeting; its descriptors close with this."""
 
-    def __init__(self, peer: socket.socket, server: subprocess.Popen[bytes] | None = None) -> None:
+    def __init__(
+        self,
+        peer: socket.socket,
+        hello: messages.Hello,
+        timeout: float | None,
+        server: subprocess.Popen[bytes] | None = None,
+    ) -> None:
         peer.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._channel = Channel(peer)
         self._server = server
@@ -30,15 +41,25 @@ class Connection:
         self._requests = 0
         self._gone: errors.EnvloomError | None = None
         self._closed = False
-        self.welcome: Message = {"fds": []}
+        try:
+            self.welcome = self._request(hello, messages.Welcome, timeout)
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def to_named(
-        cls, name: str, role: str, timeout: float | None = None, **terms: Any
+        cls,
+        name: str,
+        role: Literal["learner", "watcher"],
+        timeout: float | None = None,
+        **terms: int | None,
     ) -> Connection:
-        """``role`` is ``"learner"``, which leases workers, or ``"watcher"``."""
         _fill_standard_descriptors()
-        return cls(endpoints.dial(name))._greet(role, timeout, terms)
+        hello = messages.Hello(
+            PROTOCOL_VERSION, role, terms.get("num_envs"), terms.get("spec_hash")
+        )
+        return cls(endpoints.dial(name), hello, timeout)
 
     @classmethod
     def to_private(cls, launch: Launch) -> Connection:
@@ -60,50 +81,51 @@ class Connection:
                 raise
             finally:
                 os.close(launch_file)
-        return cls(ours, server)._greet("learner", None, {})
+        return cls(ours, messages.Hello(PROTOCOL_VERSION, "learner"), None, server)
 
-    def _greet(self, role: str, timeout: float | None, terms: dict[str, Any]) -> Connection:
-        try:
-            hello = {"protocol": PROTOCOL_VERSION, "role": role, **terms}
-            self.welcome = self.request("hello", timeout, **hello)
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def request(self, kind: str, timeout: float | None = None, /, **fields: Any) -> Message:
+    def _request(
+        self, request: messages.Message, kind: type[Answer], timeout: float | None = None
+    ) -> Answer:
         if self._gone:
             raise self.gone()
-        self._requests += 1
-        self._channel.send({"type": kind, "id": self._requests, **fields})
+        request.id = self._requests = self._requests + 1
+        self._channel.send(request)
         while True:  # past the answers to requests that were interrupted
             try:
                 answer = self._channel.receive(timeout)
             except EOFError:
                 raise self.gone() from None
-            if answer["type"] == "error":
-                self._gone = errors.from_message(answer)
+            if isinstance(answer, messages.Error):
+                self._gone = answer.exception()
                 raise self._gone
-            if answer.get("id") == self._requests:
+            if isinstance(answer, kind) and answer.id == request.id:
                 return answer
 
+    def alerts(self) -> list[Alert]:
+        return self._request(messages.GetAlerts(), messages.Alerts).alerts
+
     def stats(self, timeout: float | None = None) -> Stats:
-        return self.request("stats", timeout)["stats"]
+        return self._request(messages.GetStats(), messages.Snapshot, timeout).stats
 
     def panics(self, since: int = 0, timeout: float | None = None) -> tuple[list[Panic], int]:
         """The kept panics after the first ``since``, and how many there have been in all."""
-        answer = self.request("panics", timeout, since=since)
-        return list(map(panic_from_plain, answer["panics"])), answer["total"]
+        answer = self._request(messages.GetPanics(since), messages.Panics, timeout)
+        return answer.panics, answer.total
 
     def stop(self, timeout: float) -> None:
-        self.request("stop", timeout)
+        self._request(messages.Stop(), messages.Done, timeout)
+
+    def layout(self) -> MemoryLayout:
+        welcome = self.welcome
+        options = ResolvedOptions(**welcome.options)
+        return MemoryLayout(pickle.loads(welcome.spec), options, welcome.first_env_id)
 
     def gone(self) -> errors.ServerGone:
         """The error for a server that has ended, with its last words if it had any."""
         with contextlib.suppress(EOFError, OSError):
             while self._gone is None:
                 answer = self._channel.receive(0.05)
-                self._gone = errors.from_message(answer) if answer["type"] == "error" else None
+                self._gone = answer.exception() if isinstance(answer, messages.Error) else None
         self._gone = self._gone or errors.ServerGone("the server has died")
         return errors.ServerGone(str(self._gone))
 
@@ -113,18 +135,22 @@ class Connection:
             return
         self._closed = True
         original = os.getpid() == self._pid
-        greeted = self.welcome.get("type") == "welcome"
+        greeted = hasattr(self, "welcome")
         try:
-            if original and greeted and range(*self.welcome["workers"]):
+            if original and greeted and range(*self.welcome.workers):
                 with contextlib.suppress(errors.EnvloomError, OSError):
-                    self.request("stop" if self._server else "release", _EXIT_SECONDS)
+                    self._request(
+                        messages.Stop() if self._server else messages.Release(),
+                        messages.Done,
+                        _EXIT_SECONDS,
+                    )
             if original and self._server:
                 if not greeted:
                     self._channel.close()
                 self._await_exit(self._server)
         finally:
             self._channel.close()
-            for descriptor in self.welcome["fds"]:
+            for descriptor in self.welcome.fds if greeted else ():
                 os.close(descriptor)
             if self._server and not original:
                 self._server.returncode = 0  # not this process's child: do not warn that it runs

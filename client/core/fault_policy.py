@@ -1,19 +1,14 @@
 """Telling the learner of faults: a warning per signature, counts after that, and errors."""
 
-from __future__ import annotations
-
 import logging
 import pickle
 from collections import Counter
 
 from envloom.shared.errors import EnvPanic, FaultBudgetError, RemoteTraceback
-from envloom.shared.faults.panic import Panic, explain, is_round, panic_from_plain
-from envloom.shared.protocol.channel import Message
+from envloom.shared.faults.panic import MAX_SIGNATURES, Alert, Panic, explain, is_round
 from envloom.shared.text import one_line, printable
 
 logger = logging.getLogger("envloom")
-
-_MAX_SIGNATURES = 1000
 
 
 class FaultPolicy:
@@ -28,23 +23,23 @@ class FaultPolicy:
         self._collected = []
         return self._collected
 
-    def hear(self, alerts: list[Message]) -> EnvPanic | FaultBudgetError | None:
+    def hear(self, alerts: list[Alert]) -> EnvPanic | FaultBudgetError | None:
         """Log the alerts, and return the error that the call in hand must raise, if any."""
         error: EnvPanic | FaultBudgetError | None = None
         self.latest = []
         if self._collected is not None:
-            self._collected += [panic_from_plain(x["panic"]) for x in alerts if "panic" in x]
+            self._collected += [alert.panic for alert in alerts if alert.panic]
             return None
         for alert in alerts:
-            if "warning" in alert:
-                logger.warning("envloom: %s", alert["warning"])
+            panic = alert.panic
+            if panic is None:
+                logger.warning("envloom: %s", alert.warning)
                 continue
-            panic = panic_from_plain(alert["panic"])
             self.latest.append(panic)
             self._log(panic)
-            if alert["streak"] and not isinstance(error, FaultBudgetError):
+            if alert.streak and not isinstance(error, FaultBudgetError):
                 error = FaultBudgetError(
-                    f"env {panic.env_id} has faulted {alert['streak']} times in a row, past "
+                    f"env {panic.env_id} has faulted {alert.streak} times in a row, past "
                     f"fault_budget, and is retired until the next reset. The last fault:\n"
                     f"{explain(panic)}",
                     panic,
@@ -53,11 +48,11 @@ class FaultPolicy:
                 error = EnvPanic(explain(panic), panic)
             else:
                 continue
-            error.__cause__ = remote_error(alert["exception"], panic.traceback)
+            error.__cause__ = remote_error(alert.exception, panic.traceback)
         return error
 
     def _log(self, panic: Panic) -> None:
-        known = panic.signature in self._counts or len(self._counts) < _MAX_SIGNATURES
+        known = panic.signature in self._counts or len(self._counts) < MAX_SIGNATURES
         signature = panic.signature if known else "past the first 1,000"
         self._counts[signature] += 1
         count = self._counts[signature]

@@ -5,57 +5,62 @@ one store. So after a KeyboardInterrupt at any point, ``wait_idle`` can pick up 
 Workers are numbered from 0 within the lease here, and envs likewise.
 """
 
-from __future__ import annotations
-
 import pickle
 import select
 from collections.abc import Sequence
 from os import read, write
 from sys import byteorder
-from typing import Any
+
+import numpy as np
 
 from envloom.client.core.connection import Connection
-from envloom.client.core.frames import Frame, GatheredFrame, SlotFrame
-from envloom.shared.faults.panic import Panic
+from envloom.client.frames import Frame, GatheredFrame, JoinedFrame, SlotFrame
+from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory import control
-from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import CALL, NEXT_COMMAND, RESET, RING, STEP, Control
+from envloom.shared.memory.buffers import KEPT, Buffers
+from envloom.shared.memory.control import (
+    CALL,
+    NEXT_COMMAND,
+    RESET,
+    RING,
+    STEP,
+    Control,
+    Reply,
+    Requests,
+)
 from envloom.shared.memory.doorbell import Spinner, has_spare_core
-from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
-from envloom.shared.options import Options
-from envloom.shared.protocol.channel import Message
+from envloom.shared.protocol.stats import Stats
 
 _MAX_CACHED_FRAMES = 4096
 
 
 class LocalTransport:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, lease: range | None = None) -> None:
+        """``lease`` may name just some of the connection's workers."""
         self.connection = connection
-        welcome = connection.welcome
-        spec = pickle.loads(welcome["spec"])
-        self.layout = layout = MemoryLayout(
-            spec, Options(**welcome["options"]), welcome["first_env_id"]
-        )
-        self._lease = lease = range(*welcome["workers"])
-        control_file, segment, spill, *bells = welcome["fds"]
-        self._control = words = Control.map(control_file, len(layout.shards))
-        self.buffers = buffers = Buffers(layout, segment, spill)
+        self.layout = layout = connection.layout()
+        leased, descriptors = range(*connection.welcome.workers), connection.welcome.fds
+        self._lease = lease = lease or leased
+        self._control = words = Control.map(descriptors[0], len(layout.shards))
+        self.buffers = buffers = Buffers(layout, *descriptors[1 : -2 * len(leased)])
+        bells = descriptors[-2 * len(leased) :]
 
         shards = layout.shards[lease.start : lease.stop]
         envs = range(shards[0].start, shards[-1].stop)
         self.env_ids = range(layout.first_env_id + envs.start, layout.first_env_id + envs.stop)
         self.shards = [range(x.start - envs.start, x.stop - envs.start) for x in shards]
         self.everyone = range(len(lease))
-        self.server_pid: int = welcome["pid"]
-        self.actions = buffers.actions(envs)
-        self.alerts = words.alerts.data
+        self.server_pid: int = connection.welcome.pid
+        self.actions: Sequence[np.ndarray | Mailboxes | list[bytes]] = buffers.actions(envs)
+        self.alerts: Sequence[int] = words.alerts.data
         self._requests: Mailboxes = buffers.part("requests", lease)
         self._replies: Mailboxes = buffers.part("replies", lease)
         self._commands = words.commands[lease.start : lease.stop]
         self._command, self._count = self._commands.data, len(lease)
         self._command_bytes = self._command.cast("B")
-        self._go, self._done_bells = bells[: len(lease)], bells[len(lease) :]
+        self._go = [bells[leased.index(worker)] for worker in lease]
+        self._done_bells = [bells[len(leased) + leased.index(worker)] for worker in lease]
         self._done = [words.progress[worker, :1].data for worker in lease]
         spare = has_spare_core(len(layout.shards))
         self._waits = [
@@ -68,7 +73,7 @@ class LocalTransport:
             self._poller.register(bell, select.POLLIN)
         self._both_slots = {name: buffers[f"slots/{name}"] for name in layout.slot_fields}
         self._frames: dict[tuple[int, int, int], SlotFrame] = {}
-        self.whole = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
+        self.whole: Sequence[Frame] = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
         self._sequence = int(self._commands.max()) // NEXT_COMMAND * NEXT_COMMAND
 
         # The learner before may have died mid-step, and left its workers in different slots.
@@ -78,11 +83,10 @@ class LocalTransport:
             self.wait_idle(strays)
 
     def slot(self, worker: int) -> int:
-        """Where the worker's latest command puts its rows."""
         return self._command[worker] & 1
 
     def step_everyone(self, slot: int) -> None:
-        """The whole of a synchronous step: ``start`` and ``wait_idle``, without their loops' cost."""
+        """The whole of a synchronous step: ``start`` and ``wait_idle`` in one."""
         self._sequence = sequence = self._sequence + NEXT_COMMAND
         word = sequence | STEP | slot
         self._command_bytes[:] = word.to_bytes(8, byteorder) * self._count
@@ -98,7 +102,6 @@ class LocalTransport:
                 raise self.connection.gone()
 
     def start(self, operation: int, workers: Sequence[int]) -> None:
-        """Give a command to some idle workers."""
         self._sequence += NEXT_COMMAND
         word, flip = self._sequence | operation, operation != CALL
         command = self._command
@@ -111,26 +114,23 @@ class LocalTransport:
         for worker in workers:
             write(self._go[worker], RING)
 
-    def ask(self, operation: int, requests: dict[int, Any]) -> None:
-        """Give a RESET or a CALL, with each worker's own request."""
+    def ask(self, operation: int, requests: Requests) -> None:
         for worker, request in requests.items():
             self._requests[worker] = pickle.dumps(request)
         self.start(operation, list(requests))
 
-    def reply(self, worker: int) -> Any:
+    def reply(self, worker: int) -> list[Reply]:
         return pickle.loads(self._replies[worker])
 
     def is_done(self, worker: int) -> bool:
         return self._done[worker][0] == self._command[worker]
 
     def nudge(self, workers: Sequence[int]) -> None:
-        """Ring again, in case an interrupt came between a command and its ring."""
         for worker in workers:
             if not self.is_done(worker):
                 write(self._go[worker], RING)
 
     def wait_idle(self, workers: Sequence[int]) -> None:
-        """Wait until these workers are idle."""
         self.nudge(workers)
         for worker in workers:
             _, bell, done = self._waits[worker]
@@ -151,14 +151,13 @@ class LocalTransport:
                 raise self.connection.gone()
         return workers
 
-    def frame(self, workers: Sequence[int]) -> Frame:
-        """The latest rows of some workers, given in rising order. Neighbours share one view."""
+    def frame(self, workers: Sequence[int], *, kept: bool = False) -> Frame:
         command, first, last = self._command, workers[0], workers[-1]
-        slots = [command[worker] & 1 for worker in workers]
+        slots = [(command[worker] & 1) + KEPT * kept for worker in workers]
         if last - first == len(workers) - 1 and len(set(slots)) == 1:
             return self._slot_frame(slots[0], first, last + 1)
         parts = [self._slot_frame(slot, w, w + 1) for slot, w in zip(slots, workers)]  # noqa: B905
-        return GatheredFrame(self._both_slots, parts)
+        return JoinedFrame(parts) if kept else GatheredFrame(self._both_slots, parts)
 
     def _slot_frame(self, slot: int, start: int, stop: int) -> SlotFrame:
         frame = self._frames.get((slot, start, stop))
@@ -172,14 +171,14 @@ class LocalTransport:
     def worker_pids(self) -> list[int]:
         return self._control.notices[self._lease.start : self._lease.stop, control.PID].tolist()
 
-    def take_alerts(self) -> list[Message]:
-        return self.connection.request("alerts")["alerts"]
+    def take_alerts(self) -> list[Alert]:
+        return self.connection.alerts()
 
     def panics(self) -> list[Panic]:
         return self.connection.panics()[0]
 
-    def stats(self) -> dict[str, Any]:
-        return self.connection.request("stats")["stats"]
+    def stats(self) -> Stats:
+        return self.connection.stats()
 
     def close(self) -> None:
         self.connection.close()

@@ -20,7 +20,7 @@ from envloom.client.core.transport import Transport, write_actions
 from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import EnvloomError, UsageError
 from envloom.shared.memory.control import Call, Reply, Start
-from envloom.shared.memory.layout import Phase
+from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.mailbox import MAX_MESSAGE, dumps_by_value
 from envloom.shared.spaces.actions import is_by_entity, read_actions
 from envloom.shared.spaces.leaves import Leaf

@@ -4,16 +4,14 @@ A KeyboardInterrupt may come between any two lines. ``interrupted`` is true from
 is given until all is in order again, and the next call then takes stock from shared memory.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Sequence
 
 from envloom.client.batch import STALE, Batch, expire, frame_of
 from envloom.client.core.fault_policy import FaultPolicy
-from envloom.client.core.frames import Frame
 from envloom.client.core.transport import Transport
+from envloom.client.frames import Frame
 from envloom.shared.errors import ServerGone, UsageError
 from envloom.shared.memory.control import CALL, RESET, STEP, Reply, Requests
 
@@ -132,7 +130,7 @@ class StepScheduler:
         if not self.was_reset:
             raise UsageError("call reset() first")
         self._wait_idle(self.transport.everyone)
-        return self.transport.frame(self.transport.everyone)
+        return self.transport.frame(self.transport.everyone, kept=True)
 
     def finish_copies(self) -> None:
         """Wait for whatever still reads the slots, which the next learner of a lease overwrites."""

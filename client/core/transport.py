@@ -1,18 +1,15 @@
 """How a pool reaches its workers: the seam between a ``Pool`` and local or Ray workers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
-from envloom.client.core.frames import Frame
-from envloom.shared.faults.panic import Panic
+from envloom.client.frames import Frame
+from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory.control import Reply, Requests
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
-from envloom.shared.protocol.channel import Message as Alert
 from envloom.shared.protocol.stats import Stats
 
 
@@ -58,8 +55,11 @@ class Transport(Protocol):
     def finished(self, timeout: float | None) -> list[int]:
         """Wait up to ``timeout`` for workers to finish, and return some that have."""
 
-    def frame(self, workers: Sequence[int]) -> Frame:
-        """The latest rows of some workers, given in rising order."""
+    def frame(self, workers: Sequence[int], *, kept: bool = False) -> Frame:
+        """The latest rows of some workers, given in rising order.
+
+        With ``kept``, as the server wrote them, whatever the learner has done to a batch since.
+        """
 
     def worker_pids(self) -> list[int]: ...
 

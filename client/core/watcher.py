@@ -10,17 +10,35 @@ import random
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal, TypedDict
 
 from envloom.client.core.connection import Connection
 from envloom.shared.memory import control
 from envloom.shared.memory.control import Control, Stage
 from envloom.shared.memory.layout import shard_ranges
+from envloom.shared.protocol.stats import Stats
 
 _WINDOW_SECONDS = 5.0
 _MEAN_GAP = 0.005  # between two samples
 _SLOWEST = 5
 _LEAST_SAMPLES = 3  # fewer say nothing about an env
+
+
+class SlowEnv(TypedDict):
+    env_id: int
+    worker: int
+    share: float
+    seconds_per_step: float | None
+
+
+class View(Stats):
+    window_seconds: float
+    steps_per_second: float
+    recent_return: float | None
+    recent_length: float | None
+    env_share: float
+    bottleneck: str | None
+    slowest_envs: list[SlowEnv]
 
 
 @dataclass
@@ -46,18 +64,18 @@ class Watcher:
         self._timeout = timeout
         self._connection = Connection.to_named(name, "watcher", timeout)
         welcome = self._connection.welcome
-        options = welcome["options"]
+        options = welcome.options
         self._shards = shard_ranges(options["num_envs"], options["num_workers"])
-        self._first_env_id: int = welcome["first_env_id"]
-        self._control = Control.map(welcome["fds"][0], len(self._shards))
-        self._latest: dict[str, Any] | None = None
-        self._window: deque[tuple[dict[str, Any], _Tally]] = deque()  # with the stats before each
+        self._first_env_id: int = welcome.first_env_id
+        self._control = Control.map(welcome.fds[0], len(self._shards))
+        self._latest: Stats | None = None
+        self._window: deque[tuple[Stats, _Tally]] = deque()  # with the stats before each
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         """What ``Pool.stats`` gives, for the whole server."""
-        return self._connection.request("stats", self._timeout)["stats"]
+        return self._connection.stats(self._timeout)
 
-    def watch(self, seconds: float) -> dict[str, Any]:
+    def watch(self, seconds: float) -> View:
         """Sample for ``seconds``. Returns the stats, with rates over the last few seconds added."""
         self._window.append((self._latest or self.stats(), self._sample(seconds)))
         now = self._latest = self.stats()
@@ -106,10 +124,8 @@ class Watcher:
             if stage in (Stage.STEP, Stage.RESET) and index != control.WHOLE_SHARD:
                 tally.inside[worker, index] += 1
 
-    def _slowest(
-        self, tally: _Tally, then: dict[str, Any], now: dict[str, Any]
-    ) -> list[dict[str, Any]]:
-        slowest = []
+    def _slowest(self, tally: _Tally, then: Stats, now: Stats) -> list[SlowEnv]:
+        slowest: list[SlowEnv] = []
         for (worker, index), samples in tally.inside.most_common(_SLOWEST):
             if samples < _LEAST_SAMPLES:
                 break
@@ -129,15 +145,17 @@ class Watcher:
         self._connection.close()
 
 
-def _seconds(then: dict[str, Any], now: dict[str, Any]) -> float:
+def _seconds(then: Stats, now: Stats) -> float:
     return now["uptime_seconds"] - then["uptime_seconds"]
 
 
-def _recent_mean(then: dict[str, Any], now: dict[str, Any], key: str) -> float | None:
+def _recent_mean(
+    then: Stats, now: Stats, key: Literal["mean_return", "mean_length"]
+) -> float | None:
     episodes = now["episodes"] - then["episodes"]
     if episodes <= 0:
         return None
-    return (now[key] * now["episodes"] - (then[key] or 0.0) * then["episodes"]) / episodes
+    return ((now[key] or 0.0) * now["episodes"] - (then[key] or 0.0) * then["episodes"]) / episodes
 
 
 def _bottleneck(env_share: float) -> str:

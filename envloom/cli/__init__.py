@@ -1,7 +1,5 @@
 """The command line. Each subcommand is the ``command`` of the module with its name."""
 
-from __future__ import annotations
-
 import importlib
 
 import click

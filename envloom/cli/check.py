@@ -1,7 +1,5 @@
 """``envloom check``: is an env true to its spaces, deterministic and replayable?"""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """``envloom panics``: list faults by signature, from a live server or from reports."""
 
-from __future__ import annotations
-
 import json
 import os
 import time
@@ -12,8 +10,9 @@ import click
 from envloom.diagnosis.panic_groups import PanicGroup, groups_of_reports, groups_of_server
 from envloom.shared.errors import Refused
 from envloom.shared.faults.panic import NO_ENV, panic_to_plain
+from envloom.shared.faults.panic_log import reports_folder
 from envloom.shared.options import suggestion
-from envloom.shared.protocol.endpoints import reports_folder, server_names
+from envloom.shared.protocol.endpoints import server_names
 from envloom.shared.text import one_line, printable
 
 _ENVS_SHOWN = 8

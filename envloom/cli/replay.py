@@ -1,7 +1,5 @@
 """``envloom replay``: make a reported fault happen again."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

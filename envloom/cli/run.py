@@ -1,7 +1,5 @@
 """``envloom run``: step an env with random actions, and sum up."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json
@@ -21,7 +19,7 @@ from envloom.client.learning.sampling import RandomPolicy
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import Refused
-from envloom.shared.memory.layout import Phase
+from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol.stats import Stats
 from envloom.shared.text import one_line
 

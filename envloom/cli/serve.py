@@ -1,7 +1,5 @@
 """``envloom serve``: become the coordinator of a named pool."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """``envloom status``: this user's servers, and whether they answer."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

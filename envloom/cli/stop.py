@@ -1,7 +1,5 @@
 """``envloom stop``: end a server in good order, and wait until it has gone."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

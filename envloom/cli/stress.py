@@ -1,7 +1,5 @@
 """``envloom stress``: put a pool through faults of every kind, and check all that it returns."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import logging

@@ -1,7 +1,5 @@
 """``envloom top``: a live view of one server."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections import deque

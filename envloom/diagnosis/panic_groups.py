@@ -1,7 +1,5 @@
 """Panics grouped by signature, from a live server or from report files. Nothing is unpickled."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

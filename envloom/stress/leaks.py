@@ -1,7 +1,5 @@
 """What a pool must not leave behind: processes, descriptors and segments. It reads /proc."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

@@ -1,7 +1,5 @@
 """One stress run: play until there have been enough faults, close, then replay the reports."""
 
-from __future__ import annotations
-
 import tempfile
 import time
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 
 A worker commits a command by publishing its word. Until then the rows before it are untouched,
 so a new worker restores its envs to those rows and carries the command out again. Only what
-must not happen twice is kept from the first attempt: the faults, as verdicts.
+must not happen twice is kept from the first attempt: the faults, as pending ones.
 """
 
 from __future__ import annotations
@@ -13,22 +13,12 @@ from typing import NamedTuple
 
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import Stage, read_mark
+from envloom.shared.protocol.messages import PendingFault
 
 OUTSIDE_KILLS_PER_RESTORE = 5
 DEATHS_WITHOUT_PROGRESS = 50
 UNEXPLAINED_DEATHS = 3
 CLEAN_STEPS = 1000
-
-
-class PendingFault(NamedTuple):
-    """An env has had its fault. A new worker shows it in the row and does not run it again."""
-
-    code: int
-    stage: int
-    retire: bool = False
-    command: int = 0
-    row: bytes | None = None  # after a fault in reset: the row with its finished step
-    step_infos: bytes = b""
 
 
 class Blame(NamedTuple):
@@ -60,7 +50,7 @@ class FaultsSinceCommit:
     """What has gone wrong in one shard since the step or reset that it last committed."""
 
     commits: int = 0
-    verdicts: dict[int, PendingFault] = field(default_factory=dict)
+    pending: dict[int, PendingFault] = field(default_factory=dict)
     abandoned: set[int] = field(default_factory=set)  # envs not to rebuild and restore again
     unexplained: int = 0  # deaths by the worker's own hand, outside any env call
     _setbacks: Counter[int] = field(default_factory=Counter)

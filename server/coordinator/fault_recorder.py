@@ -1,6 +1,4 @@
-"""Turning a fault into a panic, a report and a verdict, from what the shard left in memory."""
-
-from __future__ import annotations
+"""Turning a fault into a panic, a report and a pending fault, from what the shard left."""
 
 import math
 import pickle
@@ -10,22 +8,21 @@ from typing import Any
 import numpy as np
 
 from envloom.server.coordinator import blame
-from envloom.server.coordinator.blame import Blame, FaultsSinceCommit, PendingFault, Streaks
+from envloom.server.coordinator.blame import Blame, FaultsSinceCommit, Streaks
 from envloom.server.slots.journal import Journal, NotJournalled
 from envloom.server.slots.rows import Rows
-from envloom.server.tracebacks import Cause
 from envloom.shared.errors import ServerGone
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import Episode
-from envloom.shared.faults.panic import NO_ENV, Panic
+from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Control, Stage, read_mark
-from envloom.shared.memory.layout import Total
+from envloom.shared.memory.fields import Total
 from envloom.shared.memory.mailbox import Mailboxes
-from envloom.shared.protocol.channel import Message
-from envloom.shared.protocol.launch import Launch
+from envloom.shared.protocol.launch import ResolvedLaunch
+from envloom.shared.protocol.messages import PendingFault, RecoveryPlan
 from envloom.shared.spaces.leaves import assemble
 from envloom.shared.text import clip
 
@@ -33,147 +30,154 @@ _MAX_ACTION_VALUES = 4096
 
 
 class FaultRecorder:
-    def __init__(self, launch: Launch, buffers: Buffers, words: Control, log: PanicLog) -> None:
+    def __init__(
+        self, launch: ResolvedLaunch, buffers: Buffers, words: Control, log: PanicLog
+    ) -> None:
         self._launch, self._buffers, self._control, self._log = launch, buffers, words, log
-        self._layout = buffers.layout
-        workers = range(len(self._layout.shards))
-        self._slots = [(Rows(buffers, 0, worker), Rows(buffers, 1, worker)) for worker in workers]
-        self._cases = [FaultsSinceCommit() for _ in workers]
+        self.layout = buffers.layout
+        workers = range(len(self.layout.shards))
+        self._slots = [[Rows(buffers, slot, worker) for slot in (0, 1)] for worker in workers]
+        self._kept = [
+            [Rows(buffers, slot, worker, kept=True) for slot in (0, 1)] for worker in workers
+        ]
+        self._since_commit = [FaultsSinceCommit() for _ in workers]
         self._streaks = Streaks()
         self._unblamed = 0
-        self.notes = CallLog()
+        self.calls = CallLog()
 
     def committed(self, worker: int) -> Rows:
-        return self._slots[worker][self._control.done(worker) & 1]
+        return self._kept[worker][self._control.done(worker) & 1]
 
-    def _case(self, worker: int) -> FaultsSinceCommit:
+    def _faults(self, worker: int) -> FaultsSinceCommit:
         commits = int(self.committed(worker).totals[Total.COMMANDS])
-        case = self._cases[worker] = self._cases[worker].at(commits)
-        return case
+        faults = self._since_commit[worker] = self._since_commit[worker].at(commits)
+        return faults
 
-    def close_file(self, worker: int) -> None:
-        """The worker has ended: keep the notes of its last call only if it published that."""
+    def worker_ended(self, worker: int) -> None:
+        """Keep the record of its last call only if it published that."""
         command = int(self._control.commands[worker])
-        self.notes.settle(worker, command if self._control.in_flight(worker) else None)
+        self.calls.commit(worker, command if self._control.in_flight(worker) else None)
 
-    def briefing(self, worker: int) -> Message:
-        case, rows = self._case(worker), self.committed(worker)
-        envs = enumerate(self._layout.shards[worker])
-        notes = [(i, self.notes.of(env, rows.episode_index[i])) for i, env in envs]
-        return {
-            "verdicts": list(case.verdicts.items()),
-            "abandoned": list(case.abandoned),
-            "notes": [pair for pair in notes if pair[1]],
-        }
+    def recovery_plan(self, worker: int) -> RecoveryPlan:
+        faults, rows = self._faults(worker), self.committed(worker)
+        envs = enumerate(self.layout.shards[worker])
+        calls = {i: each for i, env in envs if (each := self.calls.of(env, rows.episode_index[i]))}
+        return RecoveryPlan(faults.pending, faults.abandoned, calls)
 
     def judge_death(
         self, worker: int, marker: int, hung_at: int | None, cause: Cause, *, outside: bool
     ) -> None:
-        fault = blame.blame(marker, in_flight=self._control.in_flight(worker), hung_at=hung_at)
-        if fault.stage in (Stage.BUILD, Stage.RESTORE):
-            self._case(worker).set_back(read_mark(marker)[1], outside=outside)
-        in_own_code = fault.stage in (Stage.IDLE, Stage.CLOSE)
+        blamed = blame.blame(marker, in_flight=self._control.in_flight(worker), hung_at=hung_at)
+        if blamed.stage in (Stage.BUILD, Stage.RESTORE):
+            self._faults(worker).set_back(read_mark(marker)[1], outside=outside)
+        in_own_code = blamed.stage in (Stage.IDLE, Stage.CLOSE)
         if in_own_code and not outside and self._control.in_flight(worker):
-            case = self._case(worker)
-            case.unexplained_death(len(self._layout.shards[worker]))
-            if case.unexplained > blame.DEATHS_WITHOUT_PROGRESS:
+            faults = self._faults(worker)
+            faults.unexplained_death(len(self.layout.shards[worker]))
+            if faults.unexplained > blame.DEATHS_WITHOUT_PROGRESS:
                 raise ServerGone(f"worker {worker} dies on every attempt: {cause.message}")
-        if fault.env is not None:
-            self.record(worker, fault, cause)
+        if blamed.env is not None:
+            self.record(worker, blamed, cause)
             return
         self._unblamed += 1
-        panic = _panic((NO_ENV, 0, 0, self._unblamed), fault, cause, None)
+        panic = _panic((NO_ENV, 0, 0, self._unblamed), blamed, cause, None)
         why = f"the worker died in no env's step or reset (stage: {panic.stage})"
-        self._log.add(worker, panic, lambda: self._report(panic, range(0), None, why), cause)
+        panic = self._log.add(worker, panic, lambda: self._report(panic, range(0), None, why))
+        self._log.alert(worker, Alert(panic))
 
-    def record(self, worker: int, fault: Blame, cause: Cause) -> bool:
+    def record(self, worker: int, blamed: Blame, cause: Cause) -> bool:
         """Record a fault that a row will show. True if its env must retire."""
-        assert fault.env is not None
-        self.notes.settle(worker, None)
-        whole = fault.env == WHOLE_SHARD
-        i = 0 if whole else fault.env
-        shard, options = self._layout.shards[worker], self._layout.options
+        assert blamed.env is not None
+        self.calls.commit(worker, None)
+        whole = blamed.env == WHOLE_SHARD
+        i = 0 if whole else blamed.env
+        shard, options = self.layout.shards[worker], self.layout.options
         command = int(self._control.commands[worker])
-        in_reset = fault.stage == Stage.RESET
+        in_reset = blamed.stage == Stage.RESET
         # A reset has put its episode into the new row. Anything else ends the committed one.
         rows = self._slots[worker][command & 1] if in_reset else self.committed(worker)
         identity = (
-            self._layout.first_env_id + shard[i],
+            self.layout.first_env_id + shard[i],
             rows.episode_index[i],
             rows.episode_seed[i],
             rows.decision_id[i],
         )
-        acted = fault.stage == Stage.STEP and not whole
-        panic = _panic(identity, fault, cause, self._last_action(shard[i]) if acted else None)
+        acted = blamed.stage == Stage.STEP and not whole
+        panic = _panic(identity, blamed, cause, self._last_action(shard[i]) if acted else None)
         clean_steps = 0 if in_reset else rows.steps_into_episode(i)
         streak = self._streaks.count(shard[i], panic.episode_index, clean_steps)
         exhausted = options.fault_budget is not None and streak > options.fault_budget
         retire = exhausted or options.on_fault == "retire"
-        saved = (rows.save_row(i), rows.step_infos[0]) if in_reset else (None, b"")
-        verdict = PendingFault(int(fault.code), int(fault.stage), retire, command, *saved)
-        self._case(worker).verdicts[fault.env] = verdict
+        saved = (_saved_row(rows, i), rows.step_infos[0]) if in_reset else (None, b"")
+        pending = PendingFault(blamed.code, blamed.stage, retire, command, *saved)
+        self._faults(worker).pending[blamed.env] = pending
 
         def report() -> Report:
             envs = shard if whole else shard[i : i + 1]
             try:
-                return self._report(panic, envs, self._episode(worker, rows, fault), None)
+                return self._report(panic, envs, self._episode(worker, rows, blamed), None)
             except NotJournalled as error:
                 return self._report(panic, envs, None, str(error))
 
         over_budget = exhausted and options.on_fault != "retire"
-        self._log.add(worker, panic, report, cause, streak=streak if over_budget else 0)
+        alert = Alert(self._log.add(worker, panic, report), cause.exception, streak * over_budget)
+        self._log.alert(worker, alert)
         return retire
 
-    def _episode(self, worker: int, rows: Rows, fault: Blame) -> Episode:
-        journal, i = Journal(self._buffers, worker), fault.env
+    def _episode(self, worker: int, rows: Rows, blamed: Blame) -> Episode:
+        journal, i = Journal(self._buffers, worker), blamed.env
         assert i is not None
-        if fault.stage == Stage.CALL:
+        if blamed.stage == Stage.CALL:
             raise NotJournalled(
                 "the fault was in call, get_attr or set_attr, not in a step or reset"
             )
         if i == WHOLE_SHARD:
-            notes = self.notes.of(self._layout.shards[worker][0], 0)
+            calls = self.calls.of(self.layout.shards[worker][0], 0)
             anchor = pickle.dumps(journal.history(rows), 5)
-            return journal.stretch(rows, anchor, 0, slice(None), notes, fault.stage == Stage.STEP)
-        notes = self.notes.of(self._layout.shards[worker][i], rows.episode_index[i])
-        if fault.stage == Stage.STEP:
-            return journal.episode(rows, i, notes, in_flight=True)
-        return journal.stretch(rows, journal.anchor_of(rows, i), 0, i, notes, False)
+            return journal.stretch(rows, anchor, 0, slice(None), calls, blamed.stage == Stage.STEP)
+        calls = self.calls.of(self.layout.shards[worker][i], rows.episode_index[i])
+        if blamed.stage == Stage.STEP:
+            return journal.episode(rows, i, calls, in_flight=True)
+        return journal.stretch(rows, journal.anchor_of(rows, i), 0, i, calls, False)
 
     def _report(
         self, panic: Panic, envs: range, episode: Episode | None, cannot_replay: str | None
     ) -> Report:
-        options = {**self._layout.options.plain(), "num_envs": max(len(envs), 1)}
+        options = {**self.layout.options.plain(), "num_envs": max(len(envs), 1)}
         return Report(panic, options, self._launch.recipe.only(envs), episode, cannot_replay)
 
     def _last_action(self, env: int) -> Any:
-        columns = self._buffers.actions(range(env, env + 1))
-        return json_value(assemble(self._layout.spec.action_space, map(_action_value, columns)))
+        leaves = self._buffers.actions(range(env, env + 1))
+        return json_value(assemble(self.layout.spec.action_space, map(_action_value, leaves)))
 
 
-def _panic(identity: tuple[int, int, int, int], fault: Blame, cause: Cause, action: Any) -> Panic:
+def _panic(identity: tuple[int, int, int, int], blamed: Blame, cause: Cause, action: Any) -> Panic:
     return Panic(
         *identity,
-        code=fault.code,
-        signature=cause.signature(fault.code),
+        code=blamed.code,
+        signature=cause.signature(blamed.code),
         message=cause.message,
         traceback=cause.traceback,
         signal=cause.signal,
         last_action=action,
         report_path=None,
-        stage=fault.stage.name.lower(),
+        stage=blamed.stage.name.lower(),
         time=time.time(),
     )
 
 
-def _action_value(column: Any) -> Any:
-    if isinstance(column, Mailboxes):
+def _saved_row(rows: Rows, i: int) -> bytes:
+    return pickle.dumps({name: values[i] for name, values in rows.fields.items()})
+
+
+def _action_value(leaf: np.ndarray | Mailboxes) -> Any:
+    if isinstance(leaf, Mailboxes):
         try:
-            value = pickle.loads(column[0])
+            value = pickle.loads(leaf[0])
             return clip(value if isinstance(value, str) else repr(value), _MAX_ACTION_VALUES)
         except Exception:
             return "(cannot be shown)"
-    row: np.ndarray = column[0]
+    row: np.ndarray = leaf[0]
     return row.tolist() if row.size <= _MAX_ACTION_VALUES else f"(an array of shape {row.shape})"
 
 

@@ -1,8 +1,7 @@
 """The coordinator's one loop: it waits on workers, clients and signals, and steps no env."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import logging
 import os
 import select
@@ -10,17 +9,17 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
 
 from envloom.server.coordinator import sessions, stats
 from envloom.server.coordinator.sessions import Session
-from envloom.server.coordinator.supervisor import Supervisor
+from envloom.server.coordinator.supervisor import Supervisor, TemplateMain
 from envloom.shared import errors, system
-from envloom.shared.faults.panic import panic_to_plain
+from envloom.shared.faults.panic import Alert, explain, is_round
 from envloom.shared.faults.panic_log import PanicLog
-from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel, Message, readable
+from envloom.shared.protocol import messages
+from envloom.shared.protocol.channel import Channel, readable
 from envloom.shared.protocol.endpoints import Listener
-from envloom.shared.protocol.launch import Launch
+from envloom.shared.protocol.launch import ResolvedLaunch
 
 logger = logging.getLogger("envloom.server")
 
@@ -29,12 +28,17 @@ _CLOSE_SECONDS = 10.0
 
 
 class Coordinator:
-    def __init__(self, launch: Launch, listener: Listener | None, owner: Session | None) -> None:
+    def __init__(
+        self,
+        launch: ResolvedLaunch,
+        listener: Listener | None,
+        owner: Session | None,
+        run_template: TemplateMain,
+    ) -> None:
         self._launch, self._listener = launch, listener
-        self._private = owner is not None
         self._sessions = [owner] if owner else []
-        self._log = PanicLog(launch, self._alert)
-        self._supervisor = Supervisor(launch, self._log)
+        self._log = PanicLog(launch.options, self._alert, launch.write_reports)
+        self._supervisor = Supervisor(launch, self._log, run_template)
         self._began = time.monotonic()
         self._deadline: float | None = None
         self._stopping = False
@@ -68,7 +72,7 @@ class Coordinator:
             if self._listener:
                 self._listener.close()
             for session in self._sessions:
-                session.channel.send(errors.to_message(reason))
+                session.channel.send(messages.Error.of(reason))
 
     def _loop(self, finished: Callable[[], bool]) -> None:
         looked = time.monotonic()
@@ -91,8 +95,8 @@ class Coordinator:
         listening = self._supervisor.started
         for session in self._sessions:
             if session.death is not None:
-                handlers[session.death] = lambda session=session: self._drop(session)  # type: ignore[misc]
-            channels[session.channel] = lambda session=session: self._read(session)  # type: ignore[misc]
+                handlers[session.death] = functools.partial(self._drop, session)
+            channels[session.channel] = functools.partial(self._read, session)
         if self._listener and listening:
             handlers[self._listener.socket.fileno()] = self._accept
         for descriptor in handlers:
@@ -145,7 +149,7 @@ class Coordinator:
             self._refuse(silent[0], errors.Refused(limit))
 
     def _refuse(self, session: Session, error: errors.EnvloomError) -> None:
-        session.channel.send(errors.to_message(error))
+        session.channel.send(messages.Error.of(error))
         self._drop(session)
 
     def _drop(self, session: Session) -> None:
@@ -173,106 +177,86 @@ class Coordinator:
                 message = session.channel.take() if self._supervisor.started else None
                 if message is None:
                     break
-                answer, descriptors = self._answer(session, message)
-                session.channel.send({**answer, "id": message.get("id")}, descriptors)
+                answer = self._answer(session, message)
+                answer.id = message.id
+                session.channel.send(answer)
         except EOFError:
             self._drop(session)
         except (errors.Refused, errors.SpecMismatch) as error:
             self._refuse(session, error)
 
-    def _answer(self, session: Session, message: Message) -> tuple[Message, list[int]]:
-        kind = message["type"]
-        if kind == "hello" and not session.greeted:
-            return self._greet(session, message)
+    def _answer(self, session: Session, request: messages.Message) -> messages.Message:
+        if isinstance(request, messages.Hello) and not session.greeted:
+            return self._greet(session, request)
+        kind = request.__struct_config__.tag
         if not session.greeted:
-            raise errors.Refused(f"expected a hello but received {kind!r:.40}")
-        workers = session.workers or range(len(self._supervisor.posts))
-        answer: Message = {"type": kind}
-        if kind == "alerts":
-            answer["alerts"] = list(session.alerts)
-            session.alerts.clear()
-        elif kind == "panics":
-            panics = self._log.since(_integer(message, "since") or 0, workers)
-            answer.update(panics=list(map(panic_to_plain, panics)), total=self._log.total)
-        elif kind == "stats":
-            answer["stats"] = self._stats(workers)
-        elif kind == "stop":
-            logger.info("stopping")
-            self._stop(_CLOSE_SECONDS if session.owner else None)
-        elif kind == "release":
-            session.workers = range(0)
-        else:
-            raise errors.Refused(f"unknown request {kind!r:.40}")
-        return answer, []
+            raise errors.Refused(f"expected a hello but received {kind!r}")
+        workers = session.workers or range(len(self._supervisor.shards))
+        match request:
+            case messages.GetAlerts():
+                return messages.Alerts(
+                    [session.alerts.popleft() for _ in range(len(session.alerts))]
+                )
+            case messages.GetPanics(since):
+                return messages.Panics(self._log.since(since, workers), self._log.total)
+            case messages.GetStats():
+                learners = [each.pid for each in self._sessions if each.workers]
+                uptime = time.monotonic() - self._began
+                return messages.Snapshot(
+                    stats.snapshot(self._supervisor, workers, learners, uptime)
+                )
+            case messages.Stop():
+                logger.info("stopping")
+                self._stop(_CLOSE_SECONDS if session.owner else None)
+            case messages.Release():
+                session.workers = range(0)
+            case _:
+                raise errors.Refused(f"unknown request {kind!r}")
+        return messages.Done()
 
-    def _greet(self, session: Session, hello: Message) -> tuple[Message, list[int]]:
+    def _greet(self, session: Session, hello: messages.Hello) -> messages.Welcome:
         supervisor = self._supervisor
-        assert supervisor.buffers is not None
-        layout = supervisor.buffers.layout
-        if hello.get("protocol") != PROTOCOL_VERSION:
+        layout = supervisor.recorder.layout
+        if hello.spec_hash not in (None, layout.spec_hash):
             raise errors.SpecMismatch(
-                f"the server speaks protocol version {PROTOCOL_VERSION} and the client "
-                f"{hello.get('protocol')!r:.40}. Run the same release of envloom on both sides."
-            )
-        expected = _integer(hello, "spec_hash")
-        if expected not in (None, layout.spec_hash):
-            raise errors.SpecMismatch(
-                f"expected spec_hash {expected} ({expected:#x}) but the server's is "
+                f"expected spec_hash {hello.spec_hash} ({hello.spec_hash:#x}) but the server's is "
                 f"{layout.spec_hash} ({layout.spec_hash:#x})"
             )
         descriptors = [supervisor.control_file]
-        if hello.get("role") == "learner":
-            if self._private and not session.owner:
+        if hello.role == "learner":
+            if self._launch.owner and not session.owner:
                 raise errors.Refused("this pool is private to the learner that made it")
             self._drop_the_dead()
             taken = {worker for each in self._sessions for worker in each.workers}
-            session.workers = sessions.lease(layout.shards, taken, _integer(hello, "num_envs"))
+            session.workers = sessions.lease(layout.shards, taken, hello.num_envs)
             logger.info("learner %s leased %d workers", session.pid, len(session.workers))
-            posts = [supervisor.posts[worker] for worker in session.workers]
+            bells = [supervisor.shards[worker].bells for worker in session.workers]
             descriptors += supervisor.buffer_files
-            descriptors += [post.bells.go_ring for post in posts]
-            descriptors += [post.bells.done_wait for post in posts]
+            descriptors += [x.go_ring for x in bells] + [x.done_wait for x in bells]
         session.greeted = True
-        return {
-            "type": "welcome",
-            "name": self._launch.name,
-            "pid": os.getpid(),
-            "spec": supervisor.posts[0].spec,
-            "options": layout.options.plain(),
-            "first_env_id": layout.first_env_id,
-            "workers": [session.workers.start, session.workers.stop],
-        }, descriptors
+        lease = session.workers.start, session.workers.stop
+        about = self._launch.name or "", os.getpid(), supervisor.shards[0].spec
+        return messages.Welcome(
+            *about, layout.options.plain(), layout.first_env_id, lease, fds=descriptors
+        )
 
-    def _stats(self, workers: range) -> dict[str, Any]:
-        assert self._supervisor.buffers is not None
-        layout = self._supervisor.buffers.layout
-        return {
-            "name": self._launch.name,
-            "env": self._launch.recipe.name,
-            "pid": os.getpid(),
-            "private": self._private,
-            "seed": layout.options.seed,
-            "spec_hash": layout.spec_hash,
-            "uptime_seconds": time.monotonic() - self._began,
-            "learners": [each.pid for each in self._sessions if each.workers],
-            **stats.snapshot(self._supervisor, self._log, workers),
-        }
-
-    def _alert(self, worker: int | None, news: Message) -> None:
+    def _alert(self, worker: int | None, alert: Alert) -> None:
+        known = self._log.signatures.get(alert.panic.signature) if alert.panic else None
+        if alert.warning:
+            logger.warning("%s", alert.warning)
+        elif known and known.count == 1:
+            logger.warning("%s", explain(known.first), extra={"panic": known.first})
+        elif known and is_round(known.count):
+            logger.warning(
+                "signature %s has now fired %s times", known.first.signature, f"{known.count:,}"
+            )
         for session in self._sessions:
             if session.workers and (worker is None or worker in session.workers):
-                session.alerts.append(news)
+                session.alerts.append(alert)
         self._supervisor.control.alerts[0] += 1
 
 
-def _integer(message: Message, key: str) -> int | None:
-    value = message.get(key)
-    if value is not None and type(value) is not int:
-        raise errors.Refused(f"{key}: expected an integer but received {value!r:.40}")
-    return value
-
-
-def adopt_owner(launch: Launch) -> Session | None:
+def adopt_owner(launch: ResolvedLaunch) -> Session | None:
     if launch.owner is None:
         return None
     pid, descriptor = launch.owner

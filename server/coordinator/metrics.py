@@ -14,18 +14,24 @@ import socket
 import socketserver
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 from setproctitle import setproctitle
 
-from envloom.server.worker import template
+from envloom.server import processes
 from envloom.shared.errors import EnvloomError, StartError
 from envloom.shared.faults.status import Status
 from envloom.shared.protocol import endpoints
 from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel
+from envloom.shared.protocol.messages import GetStats, Hello, Snapshot
+from envloom.shared.protocol.stats import Stats, WorkerStats
 from envloom.shared.text import one_line
 
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_Request = socket.socket | tuple[bytes, socket.socket]
 logger = logging.getLogger("envloom.server")
 
 MAX_SCRAPERS = 32
@@ -33,7 +39,7 @@ MAX_SIGNATURES = 50  # the first ones, so that no series ever gives way to a new
 _SILENCE_SECONDS = 5.0  # from a scraper, or from the coordinator
 _FRESH_SECONDS = 0.25  # a flood of scrapes asks the coordinator no more often than this
 
-_COUNTERS = {
+_COUNTERS: dict[Literal["env_steps", "episodes", "restarts", "recycles", "collateral"], str] = {
     "env_steps": "Steps taken, summed over the envs.",
     "episodes": "Episodes ended.",
     "restarts": "Workers replaced after a crash, a timeout or a kill.",
@@ -61,14 +67,13 @@ def start_exporter(name: str, address: tuple[str, int]) -> None:
             "Pick another --metrics-port or --metrics-host."
         ) from None
     with listener:
-        template.fork(lambda: _export(name, listener))
+        processes.fork(lambda: _export(name, listener))
         logger.info("metrics are at http://%s:%d/metrics", shown, listener.getsockname()[1])
 
 
 def _export(name: str, listener: socket.socket) -> None:
     setproctitle(f"envloom metrics [{name}]")
-    os.closerange(3, listener.fileno())
-    os.closerange(listener.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+    processes.close_all_but(listener.fileno())
     from prometheus_client import CollectorRegistry, MetricsHandler
 
     registry = CollectorRegistry()
@@ -83,20 +88,22 @@ class _Scrapers(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, listener: socket.socket, handler: Any) -> None:
+    def __init__(
+        self, listener: socket.socket, handler: type[socketserver.BaseRequestHandler]
+    ) -> None:
         socketserver.BaseServer.__init__(self, listener.getsockname(), handler)
         self.socket = listener
         self._room = threading.Semaphore(MAX_SCRAPERS)
 
-    def process_request(self, request: Any, client_address: Any) -> None:
+    def process_request(self, request: _Request, client_address: tuple[str, int]) -> None:
         self._room.acquire()
         super().process_request(request, client_address)
 
-    def shutdown_request(self, request: Any) -> None:
+    def shutdown_request(self, request: _Request) -> None:
         super().shutdown_request(request)
         self._room.release()
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
+    def handle_error(self, request: _Request, client_address: tuple[str, int]) -> None:
         logger.debug("a scrape failed", exc_info=True)  # scrapers must not be able to fill the log
 
 
@@ -104,10 +111,10 @@ class _Collector:
     def __init__(self, name: str) -> None:
         self._name = name
         self._lock = threading.Lock()
-        self._stats: dict[str, Any] | None = None
+        self._stats: Stats | None = None
         self._asked = -_FRESH_SECONDS
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator[Metric]:
         with self._lock:
             if time.monotonic() - self._asked >= _FRESH_SECONDS:
                 self._stats, self._asked = _ask_for_stats(self._name), time.monotonic()
@@ -118,19 +125,20 @@ class _Collector:
             yield from _worker_families(stats["workers"])
 
 
-def _ask_for_stats(name: str) -> dict[str, Any] | None:
+def _ask_for_stats(name: str) -> Stats | None:
     try:
         with contextlib.closing(Channel(endpoints.dial(name))) as channel:
-            channel.send({"type": "hello", "protocol": PROTOCOL_VERSION, "role": "watcher"})
-            for descriptor in channel.receive(_SILENCE_SECONDS)["fds"]:
+            channel.send(Hello(PROTOCOL_VERSION))
+            for descriptor in channel.receive(_SILENCE_SECONDS).fds:
                 os.close(descriptor)
-            channel.send({"type": "stats"})
-            return channel.receive(_SILENCE_SECONDS).get("stats")
+            channel.send(GetStats())
+            answer = channel.receive(_SILENCE_SECONDS)
+            return answer.stats if isinstance(answer, Snapshot) else None
     except (EnvloomError, EOFError, OSError):
         return None
 
 
-def _pool_families(stats: dict[str, Any]) -> Iterator[Any]:
+def _pool_families(stats: Stats) -> Iterator[Metric]:
     about = (stats["name"], one_line(stats["env"]), f"{stats['spec_hash']:#x}")
     yield _family("gauge", "info", "What is served.", {about: 1}, "name", "env", "spec_hash")
     yield _family("gauge", "uptime_seconds", "Time since the start.", stats["uptime_seconds"])
@@ -139,7 +147,7 @@ def _pool_families(stats: dict[str, Any]) -> Iterator[Any]:
     for key, text in _COUNTERS.items():
         yield _family("counter", key, text, stats[key])
     returns, lengths = (
-        (stats[key] or 0.0) * stats["episodes"] for key in ("mean_return", "mean_length")
+        (x or 0.0) * stats["episodes"] for x in (stats["mean_return"], stats["mean_length"])
     )
     yield _family("gauge", "episode_returns", "The sum of ended episodes' returns.", returns)
     yield _family("counter", "episode_steps", "The sum of their lengths.", round(lengths))
@@ -153,13 +161,14 @@ def _pool_families(stats: dict[str, Any]) -> Iterator[Any]:
     yield _family("counter", "signature_panics", text, bugs, "signature", "status")
 
 
-def _worker_families(workers: list[dict[str, Any]]) -> Iterator[Any]:
-    for kind, key, text in (
-        ("counter", "busy_seconds", "Time spent on steps, resets and calls."),
-        ("gauge", "memory_bytes", "Resident memory, without files and shared segments."),
-    ):
-        values = {(str(worker["worker"]),): worker[key] for worker in workers}
-        yield _family(kind, f"worker_{key}", text, values, "worker")
+def _worker_families(workers: list[WorkerStats]) -> Iterator[Metric]:
+    busy = {(str(x["worker"]),): x["busy_seconds"] for x in workers}
+    yield _family(
+        "counter", "worker_busy_seconds", "Time spent on steps, resets and calls.", busy, "worker"
+    )
+    memory = {(str(x["worker"]),): x["memory_bytes"] for x in workers}
+    text = "Resident memory, without files and shared segments."
+    yield _family("gauge", "worker_memory_bytes", text, memory, "worker")
     times = {
         (str(worker["worker"]), rank[1:]): seconds
         for worker in workers
@@ -170,12 +179,14 @@ def _worker_families(workers: list[dict[str, Any]]) -> Iterator[Any]:
     yield _family("gauge", "worker_step_seconds", text, times, "worker", "percentile")
 
 
-def _family(kind: str, name: str, text: str, values: Any, *labels: str) -> Any:
+def _family(
+    kind: str, name: str, text: str, values: float | Mapping[Any, float], *labels: str
+) -> Metric:
     """``values`` is one number, or with ``labels`` a number for each tuple of their values."""
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     make = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
     family = make(f"envloom_{name}", text, labels=labels)
-    for key, value in values.items() if labels else [((), values)]:
+    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
         family.add_metric(key, value)
     return family

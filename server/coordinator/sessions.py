@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from envloom.shared import system
 from envloom.shared.errors import Refused
-from envloom.shared.protocol.channel import MAX_REQUEST, Channel, Message
+from envloom.shared.faults.panic import Alert
+from envloom.shared.protocol.channel import MAX_REQUEST, Channel
 
 MAX_SESSIONS = 256
 MAX_ALERTS = 4096
@@ -24,7 +25,7 @@ class Session:
     owner: bool = False
     greeted: bool = False
     workers: range = range(0)
-    alerts: deque[Message] = field(default_factory=lambda: deque(maxlen=MAX_ALERTS))
+    alerts: deque[Alert] = field(default_factory=lambda: deque(maxlen=MAX_ALERTS))
 
     @classmethod
     def open(cls, connection: socket.socket, pid: int | None, *, owner: bool = False) -> Session:

@@ -1,55 +1,46 @@
-"""A snapshot of a pool's counters, read from shared memory without disturbing the workers."""
+"""A pool's counters, read from shared memory without disturbing the workers."""
 
-from __future__ import annotations
-
-from typing import Any
+import os
 
 import numpy as np
 
 from envloom.server.coordinator.supervisor import Supervisor
 from envloom.shared import system
-from envloom.shared.faults.panic import replay_command
-from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.memory import control
-from envloom.shared.memory.layout import Total
+from envloom.shared.memory.fields import Total
+from envloom.shared.protocol.stats import Stats, WorkerStats, step_stats
 
 
-def snapshot(supervisor: Supervisor, log: PanicLog, workers: range) -> dict[str, Any]:
-    """docs/operations.md lists the keys. Fault counts other than ``panics`` are the server's."""
+def snapshot(
+    supervisor: Supervisor, workers: range, learners: list[int | None], uptime: float
+) -> Stats:
+    """Fault counts other than ``panics`` are the whole server's."""
+    launch, log, counts = supervisor.launch, supervisor.log, supervisor.counts
     totals = np.array([supervisor.recorder.committed(worker).totals for worker in workers])
     each = [_worker(supervisor, index, row) for index, row in zip(workers, totals, strict=True)]
-    summed = totals.sum(axis=0)
-    episodes = int(summed[Total.EPISODES])
     return {
-        "num_envs": sum(worker["num_envs"] for worker in each),
-        "num_workers": len(each),
-        "env_steps": sum(worker["env_steps"] for worker in each),
-        "episodes": episodes,
-        "mean_return": float(summed[Total.RETURN] / episodes) if episodes else None,
-        "mean_length": float(summed[Total.LENGTH] / episodes) if episodes else None,
-        "i16_overflows": int(summed[Total.I16_OVERFLOWS]),
-        "event_overflows": int(summed[Total.EVENT_OVERFLOWS]),
+        "name": launch.name or "",
+        "env": launch.recipe.name,
+        "pid": os.getpid(),
+        "private": launch.owner is not None,
+        "seed": launch.options.seed,
+        "spec_hash": supervisor.recorder.layout.spec_hash,
+        "uptime_seconds": uptime,
+        "learners": learners,
+        **step_stats(totals, [worker["num_envs"] for worker in each]),
         "panics": sum(log.by_worker[worker] for worker in workers),
         "panics_by_status": dict(log.by_status),
-        **{name: supervisor.counts[name] for name in ("restarts", "recycles", "collateral")},
-        "signatures": [
-            {
-                "signature": signature,
-                "count": bug.count,
-                "status": bug.first.code.name,
-                "message": bug.first.message[:200],
-                "last_time": bug.latest.time,
-                "replay": replay_command(bug.first),
-            }
-            for signature, bug in log.bugs.items()
-        ],
+        "restarts": counts["restarts"],
+        "recycles": counts["recycles"],
+        "collateral": counts["collateral"],
+        "signatures": log.summaries(),
         "report_dir": str(log.folder),
         "workers": each,
     }
 
 
-def _worker(supervisor: Supervisor, index: int, totals: np.ndarray) -> dict[str, Any]:
-    words, envs = supervisor.control, supervisor.posts[index].envs
+def _worker(supervisor: Supervisor, index: int, totals: np.ndarray) -> WorkerStats:
+    words, envs = supervisor.control, supervisor.shards[index].envs
     pid = int(words.notices[index, control.PID])
     durations = words.step_ns[index][words.step_ns[index] > 0] / 1e9
     ranks = (50, 90, 99)

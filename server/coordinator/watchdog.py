@@ -1,7 +1,5 @@
 """Telling a hang from the progress markers, at no cost to the workers."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from envloom.shared import system

@@ -1,7 +1,5 @@
 """The env of ``python run_pool.py``: CartPole, with one native crash planted in it."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The env of ``envloom stress``: deterministic, and it fails in every way that an env can."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import itertools

@@ -11,6 +11,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -19,7 +20,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_
 from envloom.server.envs import OTHERS, register_bundled
 from envloom.shared.errors import Refused
 from envloom.shared.options import suggestion
-from envloom.shared.protocol.recipe import Recipe
+from envloom.shared.recipe import Recipe
 
 WEISS = "weiss"
 
@@ -148,7 +149,7 @@ def _import_family(name: str) -> None:
         importlib.import_module("ale_py")
 
 
-def _import(module: str) -> Any:
+def _import(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

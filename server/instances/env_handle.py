@@ -12,16 +12,17 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from envloom.server.instances.generators import public_state, raw_state
+from envloom.server.slots.generators import RAW, raw_state
 from envloom.shared.errors import Refused
 from envloom.shared.events import Event, EventLog, events_fingerprint
+from envloom.shared.faults.episode import Anchor
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.spaces.spec import Spec
 
-_RAW = b"R"  # a pickle starts with 0x80
-_NOT_SETTINGS = ("close", "render", "reset", "seed", "step")
+Seed = int | list[int | None] | np.ndarray | None
+_GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
 
 
 class EnvHandle:
@@ -84,7 +85,7 @@ class EnvHandle:
 
     def spec(self) -> Spec:
         env = self.env
-        limits = [x._max_episode_steps for x in self.layers if isinstance(x, TimeLimit)]
+        limits = [vars(x)["_max_episode_steps"] for x in self.layers if isinstance(x, TimeLimit)]
         try:
             metadata = pickle.loads(dumps(dict(env.metadata)))
         except Exception:
@@ -99,33 +100,33 @@ class EnvHandle:
             agents=getattr(env, "simultaneous_agents", ()),
         )
 
-    def anchor(self, seed: Any, options: bytes | None) -> bytes:
+    def anchor(self, seed: Seed, options: bytes | None) -> bytes:
         """All that the reset about to be made depends on. ``full_anchor`` makes it a pickle."""
         if seed is None and options is None and self._only_generator:
-            generator = getattr(self.core, "_np_random", None)
+            generator = getattr(self.core, _GENERATOR, None)
             if generator is not self._generator:
                 self._generator, self._raw_state = generator, raw_state(generator)
             if self._raw_state is not None:
-                return _RAW + self._raw_state
+                return RAW + self._raw_state
         snapshot = generator = None
         if seed is None:
-            generator = getattr(self.core, "_np_random", None)
+            generator = getattr(self.core, _GENERATOR, None)
             if type(generator) is np.random.Generator:
                 generator = generator.bit_generator.state
         if self._snapshot and self._restore:
             snapshot = self._snapshot()
         elif self._is_atari and seed is None:  # sticky actions draw from the emulator's own RNG
             snapshot = self.core.clone_state(include_rng=True)
-        return pickle.dumps((seed, options, generator, snapshot), 5)
+        return Anchor(seed, options, generator, snapshot).pack()
 
-    def reset(self, seed: Any, options: bytes | None) -> Any:
+    def reset(self, seed: Seed, options: bytes | None) -> Any:
         if options is None:  # many envs written for Stable-Baselines3 do not take any
             return self.env.reset(seed=seed)
         return self.env.reset(seed=seed, options=pickle.loads(options))
 
     def reset_from(self, anchor: bytes, episode_seed: int) -> Any:
         """Make the reset that ``anchor`` was taken before, on a new env."""
-        seed, options, generator, snapshot = pickle.loads(full_anchor(anchor))
+        seed, options, generator, snapshot = Anchor.unpack(anchor)
         if seed is None:
             # The original had a seeded reset behind it, which may have drawn a level or an RNG.
             self.reset(episode_seed, options)
@@ -138,13 +139,14 @@ class EnvHandle:
 
     def _set_generator(self, saved: Any) -> None:
         if isinstance(saved, dict):
-            current: Any = getattr(self.core, "_np_random", None)
+            current: Any = getattr(self.core, _GENERATOR, None)
             kind = getattr(np.random, saved["bit_generator"])
             if not isinstance(getattr(current, "bit_generator", None), kind):
-                current = self.core._np_random = np.random.Generator(kind())
+                current = np.random.Generator(kind())
+                setattr(self.core, _GENERATOR, current)
             current.bit_generator.state = saved  # in place, for those who hold on to it
         elif saved is not None:
-            self.core._np_random = saved
+            setattr(self.core, _GENERATOR, saved)
 
     def event_log(self) -> EventLog | None:
         log = self.find("events")
@@ -158,6 +160,11 @@ class EnvHandle:
         drained = log.export(), log.dropped
         log.clear()
         return drained
+
+    def forget_events(self) -> None:
+        """Those of a call that faulted belong to no row."""
+        self.drain_events()
+        self.latest_events = []
 
     def invoke(self, call: Call) -> Any:
         if call.kind == "fingerprint":
@@ -191,15 +198,3 @@ class EnvHandle:
     def close(self) -> None:
         with contextlib.suppress(BaseException):  # the other envs must still be closed
             self.env.close()
-
-
-def full_anchor(anchor: bytes) -> bytes:
-    """An anchor as reports store it."""
-    if anchor[:1] != _RAW:
-        return anchor
-    return pickle.dumps((None, None, public_state(anchor[1:]), None), 5)
-
-
-def is_setting(call: Call, result: Any) -> bool:
-    """A call that returns nothing was made for its effect, which a new env should have too."""
-    return call.kind != "call" or (result is None and call.name not in _NOT_SETTINGS)

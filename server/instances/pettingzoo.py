@@ -1,7 +1,5 @@
 """PettingZoo envs in the shape of one Gymnasium env, so that a shard of single envs runs them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

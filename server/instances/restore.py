@@ -1,7 +1,5 @@
 """Bringing a new env to the point where a dead worker's env stood, or saying why not."""
 
-from __future__ import annotations
-
 import logging
 import pickle
 import time
@@ -16,14 +14,15 @@ from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.slots.journal import Journal, NotJournalled
 from envloom.server.slots.obs_writer import ObsWriter
 from envloom.server.slots.rows import Rows
-from envloom.shared.faults.episode import RecordedCall
-from envloom.shared.memory.layout import Phase
+from envloom.shared.faults.episode import RecordedCall, Reset
+from envloom.shared.memory.fields import Phase
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.text import one_line
 
 logger = logging.getLogger("envloom.worker")
 
 DIVERGED = "it did not repeat itself when replayed; `envloom check` says why"
+ABANDONED = "a worker died or hung over rebuilding it"
 OUT_OF_TIME = "restore_timeout ran out"
 
 
@@ -31,15 +30,21 @@ class NotRestored(Exception):
     """The message says why, in words that are the same for every env with that trouble."""
 
 
-def apply_calls(handle: EnvHandle, notes: Iterable[RecordedCall]) -> None:
-    for note in notes:
+def why_not_restored(error: BaseException) -> str:
+    if isinstance(error, (NotRestored, NotJournalled)):
+        return str(error).partition(" (")[0]
+    return f"its replay raised {type(error).__name__}"
+
+
+def apply_calls(handle: EnvHandle, calls: Iterable[RecordedCall]) -> None:
+    for recorded in calls:
         try:
-            handle.invoke(note.call)
+            handle.invoke(recorded.call)
         except Exception as error:
-            if note.persistent:
+            if recorded.persistent:
                 logger.warning(
                     "a rebuilt env refused the earlier setting %r: %s",
-                    note.name,
+                    recorded.name,
                     one_line(repr(error)),
                 )
 
@@ -54,38 +59,28 @@ class Restorer:
         self._scratch = self._writer.scratch()
         self._digests = journal.digesters(self._scratch)
 
-    def restore(self, handle: EnvHandle, rows: Rows, i: int, notes: deque[RecordedCall]) -> None:
-        """Replay env ``i``'s episode, taking from ``notes`` those that it gets to."""
-        try:
-            episode = self._journal.episode(rows, i, [])
-        except NotJournalled as error:
-            raise NotRestored(str(error).partition(" (")[0]) from None
-        self._check_time()
-        obs, _ = handle.reset_from(episode.anchor, rows.episode_seed[i])
+    def restore(self, handle: EnvHandle, rows: Rows, i: int, calls: deque[RecordedCall]) -> None:
+        """Replay env ``i``'s episode, taking from ``calls`` those that it gets to."""
+        episode = self._journal.episode(rows, i, list(calls))
         total, ended = 0.0, False
-        for step in range(episode.steps + 1):
+        for item in episode.script(self._spec.action_space, rows.episode_index[i]):
+            self._check_time()
+            if isinstance(item, RecordedCall):
+                apply_calls(handle, [calls.popleft()])
+                continue
+            if isinstance(item, Reset):
+                obs, _ = handle.reset_from(item.anchor, rows.episode_seed[i])
+            else:
+                digests = zip(self._digests, episode.digests, strict=True)
+                if ended or any(dot(by)[0] != then[item.number] for (dot, by), then in digests):
+                    raise NotRestored(DIVERGED)
+                obs, reward, terminated, truncated, _ = handle.env.step(item.action)
+                total, ended = total + float(reward), bool(terminated or truncated)
             self._writer.store(self._scratch, 0, obs)
             handle.latest_events = handle.drain_events()[0]
-            while notes and notes[0].step <= step:
-                apply_calls(handle, [notes.popleft()])
-            if step == episode.steps:
-                break
-            digests = zip(self._digests, episode.digests, strict=True)
-            if ended or any(dot(weights)[0] != then[step] for (dot, weights), then in digests):
-                raise NotRestored(DIVERGED)
-            self._check_time()
-            obs, reward, terminated, truncated, _ = handle.env.step(
-                episode.action(self._spec.action_space, step)
-            )
-            total += float(reward)
-            ended = bool(terminated or truncated)
-        if (
-            ended != (rows.phase[i] == Phase.ENDED)
-            or (episode.steps and total != rows.episode_return[i])
-            or not all(
-                _same(new[0], old[i]) for new, old in zip(self._scratch, rows.obs, strict=True)
-            )
-        ):
+        same = all(_same(new[0], old[i]) for new, old in zip(self._scratch, rows.obs, strict=True))
+        same = same and (not episode.steps or total == rows.episode_return[i])
+        if not same or ended != (rows.phase[i] == Phase.ENDED):
             raise NotRestored(DIVERGED)
 
     def _check_time(self) -> None:
@@ -94,7 +89,7 @@ class Restorer:
             raise NotRestored(OUT_OF_TIME)
 
 
-def _same(new: Any, old: Any) -> bool:
+def _same(new: np.ndarray | bytes, old: Any) -> bool:
     if isinstance(new, np.ndarray | np.generic):
         return new.tobytes() == old.tobytes()
     return new == old or data_equivalence(pickle.loads(new), pickle.loads(old), exact=True)

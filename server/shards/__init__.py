@@ -3,7 +3,7 @@
 from envloom.server.instances.builder import Builder
 from envloom.server.shards.base import Shard
 from envloom.server.shards.batched.gymnasium_vector import VectorShard
-from envloom.server.shards.single.step import SinglesShard
+from envloom.server.shards.single.step import SingleShard
 from envloom.shared.options import Options
 
 
@@ -12,4 +12,4 @@ def shard_kind(builder: Builder, options: Options) -> type[Shard]:
         from envloom.server.shards.batched.weiss import WeissShard  # needs the extra
 
         return WeissShard
-    return VectorShard if options.batched else SinglesShard
+    return VectorShard if options.batched else SingleShard

@@ -1,160 +1,189 @@
 """What an env may offer beyond observations and rewards: masks, seats, columns and events.
 
-A shard calls these hooks only while ``active``, so that a plain env pays nothing for them.
+One table of info keys serves single envs and batched infos. A shard calls in here only while
+``active``, so that a plain env pays nothing.
 """
 
-from __future__ import annotations
-
+import functools
 import math
 import numbers
 import pickle
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.slots.rows import Rows
+from envloom.server.slots.rows import Index, Rows
 from envloom.shared.events import events_fingerprint, seen_by
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.layout import MAX_REWARD_COMPONENTS, Discovered, Phase, Total
+from envloom.shared.memory.fields import MAX_REWARD_COMPONENTS, Discovered, Phase, Total
 from envloom.shared.spaces.casting import exact_array
+from envloom.shared.spaces.leaves import entry_of
 from envloom.shared.spaces.masks import MaskShape
+
+Info = Mapping[Any, Any]
+Place = Index | tuple[int, int]  # some envs, or an env and one of its agents
+
+
+class InfoKey(NamedTuple):
+    name: str
+    field: str
+    default: int | None  # None: what the row holds already
+    # From an env's value, or many stacked, and the shape to store. None is for the default.
+    read: Callable[[Any, tuple[int, ...]], np.ndarray | int | None]
 
 
 class Extras:
     def __init__(self, buffers: Buffers, handles: Iterable[EnvHandle]) -> None:
         self._layout = layout = buffers.layout
-        self._options = options = layout.options
-        self._found = buffers["found"].data
-        self.mask_shape = MaskShape(layout.spec.action_space)
-        self._mask_leaf = next(
-            (
-                k
-                for k, leaf in enumerate(layout.spec.obs_leaves)
-                if leaf.path == ("action_mask",) and math.prod(leaf.shape) == layout.mask_width
-            ),
-            None,
+        self._options, spec = layout.options, layout.spec
+        self._discovered = buffers["discovered"].data
+        self._mask_shape = MaskShape(spec.action_space)
+        self._mask_leaves = [
+            k
+            for k, leaf in enumerate(spec.obs_leaves)
+            if leaf.path == ("action_mask",) and math.prod(leaf.shape) == layout.mask_width
+        ]
+        debug = self._options.layout == "debug"
+        self._drains = bool(
+            self._options.event_capacity or self._options.fingerprint_every or debug
         )
-        self._debug = options.layout == "debug"
-        self._drains = bool(options.event_capacity or options.fingerprint_every or self._debug)
         self.due = False  # whether the command in hand fills the fingerprints
-        self.keys = {"actor", "decision_kind", "decision_id"}
-        masked = False
-        if layout.mask_width:
-            self.keys.add("action_mask")
-            masked = self._mask_leaf is not None or any(x.action_masks for x in handles)
-        if masked:  # for a later worker, which may have no env built when it asks
-            self._found[Discovered.TRAITS] = 1
-        self.active = bool(
-            self._drains
-            or self._found[Discovered.TRAITS]
-            or layout.columns
-            or layout.spec.seats
-            or layout.spec.agents
-        )
 
-    def notice(self, infos: Iterable[dict[Any, Any]]) -> None:
+        columns = [
+            InfoKey(key, f"column.{key}", 0, functools.partial(_column, key, np.dtype(dtype).base))
+            for key, dtype in layout.columns.items()
+        ]
+        of_step = [
+            InfoKey(
+                "seat_rewards", "seat_rewards", None, functools.partial(_finite, "seat_rewards")
+            ),
+            InfoKey("reward_components", "reward_components", 0, self._components),
+        ]
+        of_decision = [
+            InfoKey("action_mask", "masks", 1, self._mask),
+            _integer_key("actor", -1, 127, -1 if spec.seats else 0),
+            _integer_key("decision_kind", -1, 127, -1),
+            _integer_key("decision_id", 0, 0xFFFF_FFFF, None),
+        ]
+        self._step_keys = columns + [x for x in of_step if x.field in layout.slot_fields]
+        self._decision_keys = [x for x in of_decision if x.field in layout.slot_fields]
+        self._waking = {key.name for key in self._decision_keys}
+        masked = layout.mask_width and (self._mask_leaves or any(x.action_masks for x in handles))
+        wanted = masked or self._drains or layout.columns or spec.seats or spec.agents
+        self.active = False
+        if wanted or self._discovered[Discovered.EXTRAS]:
+            self.active = self._discovered[Discovered.EXTRAS] = True
+
+    def notice(self, infos: Iterable[Info]) -> None:
         """Become active if one of these infos calls for it."""
-        if not all(map(self.keys.isdisjoint, infos)):
-            self.active = True
-            self._found[Discovered.TRAITS] = 1
+        if not all(map(self._waking.isdisjoint, infos)):
+            self.active = self._discovered[Discovered.EXTRAS] = True
 
     def forbids(self, before: Rows, i: int, action: Any) -> bool:
         masks = before.fields.get("masks")
-        return masks is not None and not self.mask_shape.allows(masks[i], action)
+        return masks is not None and not self._mask_shape.allows(masks[i], action)
 
-    def after_step(self, before: Rows, out: Rows, i: int, handle: EnvHandle, info: Any) -> None:
-        fields = out.fields
-        actor = fields["last_actor"][i] = before.fields["actor"][i]
-        if "seat_rewards" in fields:
-            rewards = fields["seat_rewards"]
-            if "seat_rewards" in info:
-                rewards[i] = _finite(info["seat_rewards"], rewards.shape[1:], "seat_rewards")
-            else:
-                rewards[i] = 0
-                rewards[i, max(actor, 0)] = out.reward[i]
-        self._read_step(out, i, info)
-        self._read_decision(out, i, handle, info)
-        self._take_events(out, i, handle, add=False)
+    def after_step(self, before: Rows, out: Rows, i: int, handle: EnvHandle, info: Info) -> None:
+        self.read_step(before, out, i, info)
+        self.read_decision(out, i, info, handle.action_masks)
+        self._read_env(out, i, handle, add=False)
 
     def after_reset(
-        self, out: Rows, i: int, handle: EnvHandle, info: Any, *, stepped: bool
+        self, out: Rows, i: int, handle: EnvHandle, info: Info, *, stepped: bool
     ) -> None:
         """With ``stepped``, the row also holds the step that ended the episode before."""
         if not stepped:
-            self._read_step(out, i, info)
-            game = self._layout.spec.seats or "actor" in info
-            out.fields["last_actor"][i] = -1 if game else 0
-        self._read_decision(out, i, handle, info)
-        self._take_events(out, i, handle, add=stepped)
+            self.read_reset(out, i, info)
+        self.read_decision(out, i, info, handle.action_masks)
+        self._read_env(out, i, handle, add=stepped)
 
-    def after_fault(self, before: Rows, out: Rows, i: int, handle: EnvHandle | None) -> None:
-        actor = out.fields["last_actor"][i] = before.fields["actor"][i]
-        if "seat_rewards" in out.fields:
-            out.fields["seat_rewards"][i, max(actor, 0)] = out.reward[i]
-        if handle:
-            handle.latest_events = []
+    def read_step(self, before: Rows, out: Rows, rows: Index, info: Info) -> None:
+        """With an array of rows, ``info`` is a vector env's. So it is in the next two."""
+        actor = out.fields["last_actor"][rows] = before.fields["actor"][rows]
+        if self._layout.spec.seats:
+            out.fields["seat_rewards"][rows] = 0
+            out.fields["seat_rewards"][rows, np.maximum(actor, 0)] = out.rewards64[rows]
+        self._read(self._step_keys, out, rows, info)
 
-    def _read_step(self, out: Rows, row: Any, info: Any) -> None:
-        for key in self._layout.columns:
-            column = out.fields[f"column.{key}"]
-            shape = self._layout.slot_fields[f"column.{key}"].shape
-            found = key in info
-            column[row] = (
-                exact_array(info[key], column.dtype, shape, f"info[{key!r}]") if found else 0
-            )
-        if self._debug:
-            parts = info.get("reward_components", ())
-            parts = list(parts.values() if isinstance(parts, dict) else parts)
-            if len(parts) > MAX_REWARD_COMPONENTS:
-                raise ValueError(
-                    f"reward_components: expected at most {MAX_REWARD_COMPONENTS} but received "
-                    f"{len(parts)}"
-                )
-            target = out.fields["reward_components"][row]
-            target[:] = 0
-            target[: len(parts)] = _finite(parts, (len(parts),), "reward_components")
-            if len(parts) > self._found[Discovered.REWARD_COMPONENTS]:
-                self._found[Discovered.REWARD_COMPONENTS] = len(parts)
+    def read_reset(self, out: Rows, rows: Index, info: Info) -> None:
+        """For a row that shows no step."""
+        self._read([x for x in self._step_keys if x.default is not None], out, rows, info)
+        if "actor" in info:
+            out.fields["last_actor"][rows] = -1
 
-    def _read_decision(self, out: Rows, i: int, handle: EnvHandle, info: Any) -> None:
-        fields = out.fields
+    def read_decision(
+        self, out: Rows, rows: Place, info: Info, action_masks: Callable[[], Any] | None = None
+    ) -> None:
+        """A mask comes from the env's method, or else its info, or else its observation."""
+        keys = self._decision_keys
         if self._layout.mask_width:
-            self._read_mask(out, i, handle.action_masks() if handle.action_masks else None, info)
-        fields["actor"][i] = _number(info, "actor", -1, 127, -1 if self._layout.spec.seats else 0)
-        fields["decision_kind"][i] = _number(info, "decision_kind", -1, 127, -1)
-        out.decision_id[i] = _number(info, "decision_id", 0, 0xFFFF_FFFF, out.decision_id[i])
-        self._fingerprint_state(out, i, handle)
+            mask = action_masks() if action_masks else None
+            if mask is not None:
+                info = {**info, "action_mask": mask, "_action_mask": None}
+            elif self._mask_leaves:
+                shown = out.obs[self._mask_leaves[0]][rows]
+                out.fields["masks"][rows] = self._mask(shown, out.fields["masks"][rows].shape)
+                keys = [keys[0]._replace(default=None), *keys[1:]]
+        self._read(
+            keys[: bool(self._layout.mask_width)] if self._layout.spec.agents else keys,
+            out,
+            rows,
+            info,
+        )
 
-    def _fingerprint_state(self, out: Rows, i: int, handle: EnvHandle) -> None:
-        if self.due:
-            state = bytes(handle.state_bytes()) if handle.state_bytes else out.obs_bytes(i)
-            out.fields["state_fingerprint"][i] = hash_bytes(state)
+    def _read(self, keys: list[InfoKey], out: Rows, rows: Place, info: Info) -> None:
+        for name, field, default, read in keys:
+            target = out.fields[field]
+            if default is not None:
+                target[rows] = default
+            if name not in info:
+                continue
+            given: Iterable[tuple[Place, Any]] = [(rows, info[name])]
+            if isinstance(rows, np.ndarray):
+                given = _batched_values(info, name, rows)
+            for place, value in given:
+                checked = read(value, target[place].shape)
+                if checked is not None:
+                    target[place] = checked
 
-    def _read_mask(self, out: Rows, row: Any, mask: Any, info: Any) -> None:
-        if mask is None:
-            mask = info.get("action_mask")
-        if mask is None and self._mask_leaf is not None:
-            mask = out.obs[self._mask_leaf][row]
-        if mask is None:
-            out.fields["masks"][row] = True
-            return
+    def _mask(self, value: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+        if value is None:
+            return None
+        self._discovered[Discovered.MASKS] = 1
         try:
-            out.fields["masks"][row] = self.mask_shape.row(mask)
+            if len(shape) == 1:
+                return self._mask_shape.row(value)
+            if value.shape == shape and value.dtype.kind in "biu":
+                return value
+            return np.reshape([self._mask_shape.row(each) for each in value], shape)
         except ValueError as error:
             raise ValueError(f"{error}; layout='minimal_nomask' ignores masks") from None
-        if not self._found[Discovered.MASKS]:
-            self._found[Discovered.MASKS] = 1
 
-    def _take_events(self, out: Rows, i: int, handle: EnvHandle, *, add: bool) -> None:
-        """With ``add``, they go after those of the step that the row already holds."""
+    def _components(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        parts = list(value.values() if isinstance(value, dict) else value)
+        count = len(parts if len(shape) == 1 else parts[0])
+        if count > MAX_REWARD_COMPONENTS:
+            raise ValueError(
+                f"reward_components: expected at most {MAX_REWARD_COMPONENTS} but received {count}"
+            )
+        padded = np.zeros(shape, np.float32)
+        padded[..., :count] = _finite("reward_components", parts, (*shape[:-1], count))
+        if count > self._discovered[Discovered.REWARD_COMPONENTS]:
+            self._discovered[Discovered.REWARD_COMPONENTS] = count
+        return padded
+
+    def _read_env(self, out: Rows, i: int, handle: EnvHandle, *, add: bool) -> None:
+        """Its state and events. With ``add``, they go after those that the row already holds."""
         if not self._drains:
             return
         new, dropped = handle.drain_events()
         handle.latest_events = handle.latest_events + new if add else new
         if self.due:
+            state = bytes(handle.state_bytes()) if handle.state_bytes else out.obs_bytes(i)
+            out.fields["state_fingerprint"][i] = hash_bytes(state)
             out.fields["events_fingerprint"][i] = events_fingerprint(handle.latest_events)
         if capacity := self._options.event_capacity:
             kept = out.fields["events"][i] if add else b""
@@ -162,99 +191,96 @@ class Extras:
             out.totals[Total.EVENT_OVERFLOWS] += dropped + max(len(events) - capacity, 0)
             events = events[-capacity:]
             out.fields["events"][i] = pickle.dumps(events, 5) if events else b""
-            for row, seat in self._viewers(out, i):
-                codes = out.fields["event_codes"][row]
+            seats = range(len(self._layout.spec.agents)) or [int(out.fields["actor"][i])]
+            for codes, seat in zip(np.atleast_2d(out.fields["event_codes"][i]), seats, strict=True):
                 codes[:] = 0
                 codes[: len(events)] = [event.type_id for event in seen_by(events, seat)]
             out.fields["event_counts"][i] = len(events)
-
-    def _viewers(self, out: Rows, i: int) -> list[tuple[Any, int]]:
-        return [(i, int(out.fields["actor"][i]))]
 
 
 class AgentExtras(Extras):
     """For simultaneous agents: the same, and a row of its own for each agent."""
 
     def forbids(self, before: Rows, i: int, action: Any) -> bool:
-        if "masks" not in before.fields:
-            return False
-        return any(
-            not self.mask_shape.allows(before.fields["masks"][i, agent], entry_of(action, agent))
+        return "masks" in before.fields and any(
+            not self._mask_shape.allows(before.fields["masks"][i, agent], entry_of(action, agent))
             for agent in np.flatnonzero(before.fields["needs_action"][i]).tolist()
         )
 
-    def after_step(self, before: Rows, out: Rows, i: int, handle: EnvHandle, info: Any) -> None:
+    def after_step(self, before: Rows, out: Rows, i: int, handle: EnvHandle, info: Info) -> None:
         fields, outcome = out.fields, handle.env.outcome
-        acted = before.fields["needs_action"][i]
-        _finite(outcome.rewards, acted.shape, "rewards")
+        acted = fields["agent.valid"][i] = before.fields["needs_action"][i]
+        fields["agent.rewards"][i] = _finite("rewards", outcome.rewards, acted.shape)
+        fields["agent.rewards64"][i] = outcome.rewards
         fields["agent.terminated"][i] = outcome.terminated
         fields["agent.truncated"][i] = outcome.truncated
-        fields["agent.valid"][i] = acted
-        self._pay(before, out, i, outcome.rewards)
-        born = outcome.live & ~acted
-        fields["agent.episode_return"][i, born] = fields["agent.episode_length"][i, born] = 0
-        self._read_agents(out, i, handle, info, step=True)
-        self._take_events(out, i, handle, add=False)
+        for name, gain in (
+            ("agent.episode_return", outcome.rewards),
+            ("agent.episode_length", acted),
+        ):
+            fields[name][i] = before.fields[name][i] * (before.phase[i] != Phase.FRESH) + gain
+            fields[name][i, outcome.live & ~acted] = 0  # just born
+        self.after_reset(out, i, handle, info, stepped=False)
         ended = np.flatnonzero(outcome.terminated | outcome.truncated)
         for final, current in out.finals:
             if final.ndim > 1:
                 final[i, ended] = current[i, ended]
 
     def after_reset(
-        self, out: Rows, i: int, handle: EnvHandle, info: Any, *, stepped: bool
+        self, out: Rows, i: int, handle: EnvHandle, info: Info, *, stepped: bool
     ) -> None:
-        if not stepped:
-            out.fields["agent.episode_return"][i] = out.fields["agent.episode_length"][i] = 0
-        self._read_agents(out, i, handle, info, step=not stepped)
-        self._take_events(out, i, handle, add=stepped)
-
-    def after_fault(self, before: Rows, out: Rows, i: int, handle: EnvHandle | None) -> None:
-        super().after_fault(before, out, i, handle)
-        acted = out.fields["agent.truncated"][i] = before.fields["needs_action"][i]
-        out.fields["needs_action"][i] = False
-        self._pay(before, out, i, acted * out.reward[i])
-
-    def _pay(self, before: Rows, out: Rows, i: int, rewards: np.ndarray) -> None:
-        fields, goes_on = out.fields, before.phase[i] != Phase.FRESH
-        fields["agent.rewards"][i] = fields["agent.rewards64"][i] = rewards
-        for name, gain in ("return", rewards), ("length", before.fields["needs_action"][i]):
-            name = f"agent.episode_{name}"
-            fields[name][i] = before.fields[name][i] * goes_on + gain
-
-    def _read_agents(self, out: Rows, i: int, handle: EnvHandle, info: Any, *, step: bool) -> None:
         out.fields["needs_action"][i] = handle.env.outcome.live
         for agent in range(len(self._layout.spec.agents)):
-            own = info.get(agent, {})
-            if step:
-                self._read_step(out, (i, agent), own)
-            if self._layout.mask_width:
-                self._read_mask(out, (i, agent), None, own)
-        self._fingerprint_state(out, i, handle)
-
-    def _viewers(self, out: Rows, i: int) -> list[tuple[Any, int]]:
-        return [((i, agent), agent) for agent in range(len(self._layout.spec.agents))]
+            if not stepped:
+                self._read(self._step_keys, out, (i, agent), info.get(agent, {}))
+            self.read_decision(out, (i, agent), info.get(agent, {}))
+        self._read_env(out, i, handle, add=stepped)
 
 
-def entry_of(batched: Any, index: int) -> Any:
-    if isinstance(batched, dict):
-        return {key: entry_of(part, index) for key, part in batched.items()}
-    if isinstance(batched, tuple):
-        return tuple(entry_of(part, index) for part in batched)
-    return batched[index]
+def split_infos(info: Info) -> dict[int, dict[Any, Any]]:
+    """A vector env's info, where ``_key`` says which envs have ``key``, as a dict for each env."""
+    infos: dict[int, dict[Any, Any]] = {}
+    for key, values in info.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in info
+        if is_mask or key in ("final_obs", "final_info"):
+            continue
+        nested, mask = isinstance(values, dict), info.get(f"_{key}")
+        values = split_infos(values) if nested else values
+        given = values if nested else range(len(values))
+        for i in given if mask is None else np.flatnonzero(mask).tolist():
+            infos.setdefault(i, {})[key] = values.get(i, {}) if nested else values[i]
+    return infos
 
 
-def _number(info: Any, key: str, low: int, high: int, default: int) -> int:
-    value = info.get(key)
-    # An env that has never heard of envloom may use the key for something else.
-    if value is None or not isinstance(value, numbers.Integral):
-        return default
-    if not low <= int(value) <= high:
-        raise ValueError(f"info[{key!r}]: expected {low} to {high} but received {value}")
-    return int(value)
+def _batched_values(info: Info, key: str, rows: np.ndarray) -> list[tuple[Place, Any]]:
+    """All at once where they are one array of numbers."""
+    values, mask = info[key], info.get(f"_{key}")
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        rows = rows if mask is None else rows[mask[rows]]
+        return [(rows, values[rows])] if len(rows) else []
+    each = split_infos({key: values, f"_{key}": mask})
+    return [(i, each[i][key]) for i in rows.tolist() if i in each]
 
 
-def _finite(values: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
-    array = exact_array(values, np.dtype(np.float32), shape, what)
+def _integer_key(name: str, low: int, high: int, default: int | None) -> InfoKey:
+    def read(value: Any, shape: tuple[int, ...]) -> np.ndarray | int | None:
+        # An env that has never heard of envloom may use the key for something else.
+        if not (value.dtype.kind in "iu" if shape else isinstance(value, numbers.Integral)):
+            return None
+        for extreme in (value.min(), value.max()) if shape else (value,):
+            if not low <= int(extreme) <= high:
+                raise ValueError(f"info[{name!r}]: expected {low} to {high} but received {extreme}")
+        return value
+
+    return InfoKey(name, name, default, read)
+
+
+def _column(key: str, dtype: np.dtype, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    return exact_array(value, dtype, shape, f"info[{key!r}]")
+
+
+def _finite(what: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = exact_array(value, np.dtype(np.float32), shape, what)
     if not np.isfinite(array).all():
         raise ValueError(f"{what}: expected finite numbers but received {array}")
     return array

@@ -1,37 +1,29 @@
 """The fields that are derived from others once per shard, just before a command is published."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from envloom.server.slots.rows import Rows
 from envloom.shared.fingerprints import hash_bytes
-from envloom.shared.memory.layout import Discovered, MemoryLayout, Phase, Total
+from envloom.shared.memory.fields import Discovered, Phase, Total
+from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.spaces.masks import pack_bits
 
-Finisher = Callable[[Rows], None]
+Derivation = Callable[[Rows], None]
 _I16 = np.iinfo(np.int16)
 
 
-def finishers(layout: MemoryLayout, found: np.ndarray) -> list[Finisher]:
+def derivations(layout: MemoryLayout, discovered: np.ndarray) -> list[Derivation]:
     """Only those that this layout needs."""
-    chosen: list[Finisher] = []
+    chosen: list[Derivation] = []
     if layout.options.layout == "minimal_i16":
         chosen.append(_narrow)
     if "mask_bits" in layout.slot_fields:
         chosen.append(_pack_masks)
     if layout.options.fingerprint_every and layout.mask_width:
-        chosen.append(lambda out: _fingerprint_masks(layout, found, out))
+        chosen.append(lambda out: _fingerprint_masks(layout, discovered, out))
     return chosen
-
-
-def fingerprints_due(layout: MemoryLayout, out: Rows) -> bool:
-    """Whether ``out`` is step N, 2N, ..."""
-    every = layout.options.fingerprint_every
-    return bool(every) and out.is_step and out.totals[Total.STEPS] % every == 0
 
 
 def _narrow(out: Rows) -> None:
@@ -43,7 +35,7 @@ def _narrow(out: Rows) -> None:
     for name, narrow in fields.items():
         if not name.startswith(("obs_i16.", "final_obs_i16.")):
             continue
-        rows: Any = ended if name.startswith("final_") else written
+        rows = ended if name.startswith("final_") else written
         wide = fields[name.replace("_i16", "")][rows]
         if wide.size and (int(wide.max()) > _I16.max or int(wide.min()) < _I16.min):
             limits = np.iinfo(wide.dtype)
@@ -58,8 +50,9 @@ def _pack_masks(out: Rows) -> None:
     bits[...] = pack_bits(dense.reshape(-1, dense.shape[-1])).reshape(bits.shape)
 
 
-def _fingerprint_masks(layout: MemoryLayout, found: np.ndarray, out: Rows) -> None:
-    if not (fingerprints_due(layout, out) and found[Discovered.MASKS]):
+def _fingerprint_masks(layout: MemoryLayout, discovered: np.ndarray, out: Rows) -> None:
+    due = out.is_step and out.totals[Total.STEPS] % layout.options.fingerprint_every == 0
+    if not (due and discovered[Discovered.MASKS]):
         return
     mask_format = layout.options.mask_format
     masks = out.fields["mask_bits" if mask_format == "bits" else "masks"]

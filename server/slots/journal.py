@@ -6,20 +6,20 @@ last ``episode_length`` entries. Each env also has two anchors. A reset writes t
 committed rows do not point to, so that publishing a command commits the journal with the rows.
 """
 
-from __future__ import annotations
-
-from typing import Any
+from collections.abc import Callable
+from typing import TypedDict
 
 import numpy as np
 
-from envloom.server.instances.env_handle import full_anchor
+from envloom.server.slots.generators import full_anchor
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.episode import DIGEST_PERIOD, Episode, RecordedCall, digest_weights
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.layout import Phase, Total
+from envloom.shared.memory.fields import Phase, Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
 
-_BOOK = (
+Dot = Callable[..., np.ndarray]
+_PROGRESS = (
     "episode_index",
     "episode_seed",
     "decision_id",
@@ -27,6 +27,15 @@ _BOOK = (
     "episode_length",
     "phase",
 )
+
+
+class History(TypedDict):
+    """All that brings a batched shard to some rows. Reports store it, so its keys are a format."""
+
+    anchors: list[bytes]
+    steps: list[int]  # each env's are the last of `actions`; a vector env counts as one env
+    actions: list[np.ndarray]
+    book: dict[str, np.ndarray]  # the rows' own numbers
 
 
 class NotJournalled(Exception):
@@ -40,7 +49,7 @@ class Journal:
         self.entries = self.size + 1
         self._envs = len(layout.shards[worker])
         self._is_vector = layout.spec.autoreset is not None
-        self.actions: list[Any] = []
+        self.actions: list[Values] = []
         self._digests: list[tuple[int, np.ndarray, np.ndarray]] = []
         if not self.size:
             return
@@ -54,7 +63,9 @@ class Journal:
                 words = buffers[f"0/obs.{k}"][0].nbytes // ring.itemsize
                 self._digests.append((k, ring, digest_weights(words, ring.dtype)))
 
-    def recording(self, actions: list[Any], obs: list[Any]) -> tuple[list[Any], list[Any]]:
+    def recording(
+        self, actions: list[Values], obs: list[Values]
+    ) -> tuple[list[tuple[Values, Values]], list[tuple[Dot, np.ndarray, np.ndarray]]]:
         """How to write an entry: ``ring[entry] = column`` for each of the first list, and
         ``dot(weights, ring[entry])`` for each of the second.
         """
@@ -68,7 +79,7 @@ class Journal:
                 dots.append((dot, weights, ring))
         return copies, dots
 
-    def digesters(self, obs: list[Any]) -> list[tuple[Any, np.ndarray]]:
+    def digesters(self, obs: list[Values]) -> list[tuple[Dot, np.ndarray]]:
         """For each array leaf: ``dot(weights)`` gives the digests of its rows."""
         found = []
         for k, ring, weights in self._digests:
@@ -80,24 +91,20 @@ class Journal:
     def anchor_of(self, rows: Rows, i: int) -> bytes:
         if not self.size:
             raise NotJournalled("the journal is off (journal_size=0)")
-        anchor = self.anchors[2 * i + rows.anchor[i]]
+        anchor = self.anchors[2 * i + rows.anchor_side[i]]
         if not anchor:
             raise NotJournalled("the env's state before its reset could not be recorded")
         return full_anchor(anchor)
 
     def episode(
-        self, rows: Rows, i: int, notes: list[RecordedCall], *, in_flight: bool = False
+        self, rows: Rows, i: int, calls: list[RecordedCall], *, in_flight: bool = False
     ) -> Episode:
         """Env ``i``'s episode up to the committed ``rows``, or with the step after them too."""
         return self.stretch(
-            rows, self.anchor_of(rows, i), rows.steps_into_episode(i), i, notes, in_flight
+            rows, self.anchor_of(rows, i), rows.steps_into_episode(i), i, calls, in_flight
         )
 
-    def history(self, rows: Rows) -> dict[str, Any]:
-        """All that brings a batched shard to ``rows``. Reports store it, so its keys are a format.
-
-        Each env's steps are the last of ``actions``. A vector env counts as one env.
-        """
+    def history(self, rows: Rows) -> History:
         if self._is_vector:
             anchors = [self.anchor_of(rows, 0)]
             steps = [int(rows.totals[Total.STEPS] - rows.totals[Total.ANCHORED_AT])]
@@ -109,7 +116,7 @@ class Journal:
             "anchors": anchors,
             "steps": steps,
             "actions": self.stretch(rows, b"", max(steps), slice(None), [], False).actions,
-            "book": {name: rows.fields[name].copy() for name in _BOOK},
+            "book": {name: rows.fields[name].copy() for name in _PROGRESS},
         }
 
     def stretch(
@@ -117,8 +124,8 @@ class Journal:
         rows: Rows,
         anchor: bytes,
         steps: int,
-        envs: Any,
-        notes: list[RecordedCall],
+        envs: int | slice,
+        calls: list[RecordedCall],
         in_flight: bool,
     ) -> Episode:
         if steps > self.size:
@@ -130,7 +137,7 @@ class Journal:
         entries = np.arange(now - steps, now + in_flight) % self.entries
         actions = [
             [ring[int(entry) * self._envs + envs] for entry in entries]
-            if isinstance(ring, Mailboxes)
+            if isinstance(ring, Mailboxes) and isinstance(envs, int)
             else ring[entries, envs]
             for ring in self.actions
         ]
@@ -138,7 +145,7 @@ class Journal:
             ring[entries, envs] if ring.ndim == 2 else ring[entries, envs].dot(weights)
             for _, ring, weights in self._digests
         ]
-        return Episode(anchor, len(entries), actions, digests, notes)
+        return Episode(anchor, len(entries), actions, digests, calls)
 
 
 class _MailboxRing:
@@ -154,7 +161,7 @@ def _words(column: np.ndarray, ring: np.ndarray, weights: np.ndarray) -> np.ndar
     return column.reshape(-1).view(ring.dtype).reshape(len(column), len(weights))[: ring.shape[1]]
 
 
-def _folded_dot(words: np.ndarray) -> Any:
+def _folded_dot(words: np.ndarray) -> Dot:
     """``words.dot`` for weights that repeat. Adding is several times quicker than multiplying."""
     whole = words.shape[1] // DIGEST_PERIOD * DIGEST_PERIOD
     body, tail = words[:, :whole].reshape(len(words), -1, DIGEST_PERIOD), words[:, whole:]

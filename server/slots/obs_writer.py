@@ -1,20 +1,14 @@
 """Storing an env's observation in its row, exactly or not at all."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from envloom.server.slots.rows import FEW, Rows, is_flat
+from envloom.shared.memory.fields import Values
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.spec import Spec
-
-if TYPE_CHECKING:
-    from envloom.server.slots.rows import Rows
-
-_NATIVE = "?bBhHiIlLqQfd"
-FEW = 128  # up to so many numbers, Python's own sum is quicker than a call into NumPy
 
 
 class ObsWriter:
@@ -45,57 +39,37 @@ class ObsWriter:
         if checks_nan:
             self.refuse_nan(out.obs, i)
 
-    def _store(self, columns: list[Any], i: Any, obs: Any) -> None:
-        for column, (leaf, opaque, dtype, shape, fits) in zip(columns, self._leaves, strict=False):
+    def _store(self, leaves: list[Values], i: int | tuple[int, int], obs: Any) -> None:
+        for target, (leaf, opaque, dtype, shape, fits) in zip(leaves, self._leaves, strict=False):
             value = leaf.pick(obs, "obs") if leaf.path else obs
             kind = type(value)
             if opaque:
-                column[i] = dumps(value)
+                target[i] = dumps(value)
             elif (
                 (kind is np.ndarray and value.dtype is dtype and value.shape == shape)
                 or (kind is int and value in fits)
                 or (kind is dtype.type and not shape)
             ):
-                column[i] = value
+                target[i] = value
             else:
-                column[i] = exact_array(value, dtype, shape, leaf.label("obs"))
+                target[i] = exact_array(value, dtype, shape, leaf.label("obs"))
 
-    def _store_agents(self, columns: list[Any], i: int, obs: dict[int, Any]) -> None:
-        for column in columns:
-            column[i] = 0
+    def _store_agents(self, leaves: list[Values], i: int, obs: dict[int, Any]) -> None:
+        for target in leaves:
+            target[i] = 0
         for agent, value in obs.items():
-            self._store(columns, (i, agent), value)
+            self._store(leaves, (i, agent), value)
 
-    def scratch(self) -> list[Any]:
-        """Columns of one row, outside shared memory."""
+    def scratch(self) -> list[Values]:
+        """The leaves of one row, outside shared memory."""
         agents = (len(self._spec.agents),) if self._spec.agents else ()
         leaves = self._spec.obs_leaves
         return [[b""] if x.opaque else np.zeros((1, *agents, *x.shape), x.dtype) for x in leaves]
 
-    def refuse_nan(self, columns: list[Any], i: int) -> None:
-        for column, leaf in zip(columns, self._spec.obs_leaves, strict=True):
-            if leaf.dtype.kind == "f" and has_nan(column[i]):
+    def refuse_nan(self, leaves: list[Values], i: int) -> None:
+        for target, leaf in zip(leaves, self._spec.obs_leaves, strict=True):
+            if leaf.dtype.kind == "f" and has_nan(target[i]):
                 raise ValueError(f"{leaf.label('obs')} holds NaN; allow_nan=True lets it through")
-
-
-def is_flat(spec: Spec) -> bool:
-    """Whether an observation is one vector of a type that a memoryview can hold."""
-    leaves = spec.obs_leaves
-    plain = len(leaves) == 1 and not (leaves[0].path or spec.agents)
-    return (
-        plain
-        and len(leaves[0].shape) == 1
-        and leaves[0].dtype.char in _NATIVE
-        and leaves[0].dtype.isnative
-    )
-
-
-def summable(column: np.ndarray) -> Any:
-    """A float column in the form in which it is quickest to look for NaN."""
-    flat = column.reshape(-1)
-    return (
-        flat.data if flat.size <= FEW and flat.dtype.char in "fd" and flat.dtype.isnative else flat
-    )
 
 
 def has_nan(values: np.ndarray) -> bool:

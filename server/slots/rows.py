@@ -2,104 +2,71 @@
 
 from __future__ import annotations
 
-import pickle
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from envloom.server.slots.obs_writer import is_flat, summable
-from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.layout import Phase
-from envloom.shared.memory.mailbox import HEADER, Mailboxes
+from envloom.shared.memory.buffers import KEPT, Buffers
+from envloom.shared.memory.fields import Discovered, Lifetime, Phase, Values
+from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.spaces.spec import Spec
 
-# Fields by what becomes of them in a row whose env does not step. The rest are carried or fixed.
-_DECISION = ("obs.", "masks", "actor", "decision_", "needs_action", "agent.episode_")
-_OF_THE_STEP = (
-    "rewards", "terminated", "truncated", "valid", "agent.rewards", "agent.terminated",
-    "agent.truncated", "agent.valid", "column.", "seat_rewards", "reward_components", "event",
-)  # fmt: skip
-_NOT_REPEATED = (
-    "valid", "agent.valid", "state_fingerprint", "events_fingerprint", "mask_fingerprint",
-    "event_counts", "event_codes",
-)  # fmt: skip
-_CARRIED = ("episode_index", "anchor")
-_SEEDS = ("episode_seed", "seed_origin")
-_CLEARED = ("terminated", "truncated", "engine_status", "phase")
-
-
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+Index = int | np.ndarray
+FEW = 128  # up to so many numbers, Python's own sum is quicker than a call into NumPy
+_EXTRAS = int(Discovered.EXTRAS)
 
 
 class Rows:
-    """Arrays are for whole shards. A memoryview stores one number in a third of the time."""
+    """Arrays are for whole shards. A memoryview stores one number in a third of the time.
 
-    def __init__(self, buffers: Buffers, slot: int, worker: int) -> None:
-        layout = buffers.layout
-        self.fields = fields = buffers.slot(slot, layout.shards[worker])
-        leaves = range(len(layout.spec.obs_leaves))
-        self.obs = [fields[f"obs.{k}"] for k in leaves]
-        self.float_obs = [summable(x) for x in self.obs if _is_float(x)]
-        self.finals = [
-            (column, fields[name.removeprefix("final_")])
-            for name, column in fields.items()
-            if name.startswith("final_") and "_i16" not in name
-        ]
-        self.final_obs = [pair for pair in self.finals if any(pair[1] is x for x in self.obs)]
+    With ``kept``, these are the rows as they were committed, whatever a learner wrote since.
+    """
+
+    def __init__(self, buffers: Buffers, slot: int, worker: int, *, kept: bool = False) -> None:
+        self.slot, self._layout = slot, buffers.layout
+        self.fields = fields = buffers.slot(slot + KEPT * kept, self._layout.shards[worker])
+        self.phases: np.ndarray = fields["phase"]
+        self.phases.flags.writeable = False  # `Episodes` has the only way to change one
+        self.obs = [fields[f"obs.{k}"] for k in range(len(self._layout.spec.obs_leaves))]
+        self.float_obs = [_summable(x) for x in self.obs if _is_float(x)]
         self.rewards32: np.ndarray = fields["rewards"]
         self.rewards64: np.ndarray = fields["rewards64"]
         self.returns: np.ndarray = fields["episode_return"]
         self.lengths: np.ndarray = fields["episode_length"]
         self.decision_ids: np.ndarray = fields["decision_id"]
 
-        self.reward: Any = self.rewards64.data
-        self.episode_return: Any = self.returns.data
-        self.episode_length = self.lengths.data
-        self.decision_id = self.decision_ids.data
-        self.terminated: Any = fields["terminated"].data
-        self.truncated: Any = fields["truncated"].data
-        self.valid: Any = fields["valid"].data
+        self.reward: memoryview[float] = fields["rewards64"].data
+        self.episode_return: memoryview[float] = fields["episode_return"].data
+        self.episode_length, self.decision_id = self.lengths.data, self.decision_ids.data
+        self.terminated: memoryview = fields["terminated"].data
+        self.truncated: memoryview = fields["truncated"].data
+        self.valid: memoryview = fields["valid"].data
         self.status: memoryview = fields["engine_status"].data
-        self.phase: memoryview = fields["phase"].data
-        self.anchor: memoryview = fields["anchor"].data
+        self.phase = self.phases.data
+        self.anchor_side: memoryview = fields["anchor_side"].data
         self.episode_index: memoryview = fields["episode_index"].data
         self.episode_seed: memoryview = fields["episode_seed"].data
-        self._totals: np.ndarray = buffers[f"{slot}/totals"][worker]
-        self.totals: Any = self._totals.data
+        self.totals: memoryview[float] = buffers[f"{slot}/totals"][worker].data
         own = range(worker, worker + 1)
         self.step_infos: Mailboxes = buffers.part(f"{slot}/step_infos", own)
         self.reset_infos: Mailboxes = buffers.part(f"{slot}/reset_infos", own)
-
-        self._decision = [name for name in fields if name.startswith(_DECISION)]
-        self._of_the_step = [x for name, x in fields.items() if name.startswith(_OF_THE_STEP)]
-        self._flat = is_flat(layout.spec)
         self.is_step = False  # else it is being written by a reset
-        self.reseeded = True  # its seeds may differ from the other slot's
-        self.opening: list[tuple[memoryview, Any]] = []
+
+        self._discovered = buffers["discovered"].data
+        self._names: dict[Lifetime, list[str]] = {lifetime: [] for lifetime in Lifetime}
+        for name, field in self._layout.slot_fields.items():
+            self._names[field.lifetime].append(name)
+        finals = self._names[Lifetime.FINAL]  # the observation's leaves come first
+        self.finals = [(fields[name], fields[name.removeprefix("final_")]) for name in finals]
+        self._final_obs = self.finals[: len(self.obs)]
 
     @cached_property
-    def obs_rows(self) -> list[Any]:
+    def obs_rows(self) -> list[Values]:
         """Each env's row of the observation, if that is one array."""
         if len(self.obs) != 1 or isinstance(self.obs[0], Mailboxes):
             return [None] * len(self.phase)
         rows = [self.obs[0][i, ...] for i in range(len(self.phase))]
-        return [row.data for row in rows] if self._flat else rows
-
-    @classmethod
-    def pair(cls, buffers: Buffers, worker: int) -> tuple[Rows, Rows]:
-        """Both slots, each with the copies that open a step into it."""
-        pair = cls(buffers, 0, worker), cls(buffers, 1, worker)
-        for before, out in pair, pair[::-1]:
-            count = len(out.phase)
-            out.opening = [
-                (_bytes_of(out._totals), _bytes_of(before._totals)),
-                *((_bytes_of(out.fields[x]), _bytes_of(before.fields[x])) for x in _CARRIED),
-                *((_bytes_of(out.fields[x]), bytes(count)) for x in _CLEARED),
-                (_bytes_of(out.fields["valid"]), b"\1" * count),
-                *((box.header(0), bytes(HEADER)) for box in (out.step_infos, out.reset_infos)),
-            ]
-        return pair
+        return [row.data for row in rows] if is_flat(self._layout.spec) else rows
 
     def round_rewards(self) -> None:
         try:
@@ -108,63 +75,54 @@ class Rows:
             with np.errstate(all="ignore"):
                 self.rewards32[...] = self.rewards64
 
-    def copy_seeds(self, before: Rows) -> None:
-        for name in _SEEDS:
-            self.fields[name][...] = before.fields[name]
+    def keep_finals(self, rows: Index) -> None:
+        for final, current in self.finals if self._discovered[_EXTRAS] else self._final_obs:
+            final[rows] = current[rows]
 
-    def clear_fingerprints(self) -> None:
-        for kind in ("state", "events", "mask"):
-            self.fields[f"{kind}_fingerprint"].fill(0)
+    def repeat_decision(self, before: Rows, rows: Index) -> None:
+        for name in self._names[Lifetime.DECISION]:
+            self.fields[name][rows] = before.fields[name][rows]
 
-    def hold(self, before: Rows) -> None:
-        """Repeat ``before``, but not as transitions: those have been learned from once."""
-        for name, column in self.fields.items():
-            if isinstance(column, Mailboxes):
-                for i, data in enumerate(before.fields[name]):
-                    column[i] = b"" if name == "events" else data
-            elif name in _NOT_REPEATED:
-                column.fill(0)
+    def clear_step(self, rows: Index) -> None:
+        self.clear(Lifetime.STEP, rows)
+        self.clear(Lifetime.BATCH, rows)
+        if self._layout.spec.seats:
+            self.fields["last_actor"][rows] = -1
+
+    def clear(self, lifetime: Lifetime, rows: Index | slice) -> None:
+        for name in self._names[lifetime]:
+            values = self.fields[name]
+            if isinstance(values, Mailboxes):
+                for i in np.ravel(np.arange(len(values))[rows]).tolist():
+                    values[i] = b""
             else:
-                column[...] = before.fields[name]
-        self._totals[:] = before._totals
-        self.is_step, self.reseeded = False, True
-        self.step_infos[0] = self.reset_infos[0] = b""
-
-    def sit_out(self, before: Rows, i: Any) -> None:
-        """Row ``i``, or a batched env's rows, show the same decision again and no step."""
-        for name in self._decision:
-            self.fields[name][i] = before.fields[name][i]
-        self.clear_step(i)
-
-    def clear_step(self, i: Any) -> None:
-        for column in self._of_the_step:
-            if not isinstance(column, Mailboxes):
-                column[i] = 0
-            elif isinstance(i, int):  # only single envs fill mailboxes
-                column[i] = b""
+                values[rows] = 0
 
     def steps_into_episode(self, i: int) -> int:
-        fresh = self.phase[i] in (Phase.FRESH, Phase.UNSTARTED)
-        return 0 if fresh else self.episode_length[i]
-
-    def save_row(self, i: int) -> bytes:
-        return pickle.dumps({name: column[i] for name, column in self.fields.items()})
-
-    def set_seed(self, i: int, seed: int) -> None:
-        self.episode_seed[i], self.reseeded = seed, True
-
-    def load_row(self, i: int, saved: bytes) -> None:
-        self.reseeded = True
-        for name, value in pickle.loads(saved).items():
-            self.fields[name][i] = value
+        return 0 if self.phase[i] in (Phase.FRESH, Phase.UNSTARTED) else self.episode_length[i]
 
     def obs_bytes(self, i: int) -> bytes:
-        return obs_bytes(self.obs, i)
+        return b"".join(x[i] if isinstance(x, Mailboxes) else x[i].tobytes() for x in self.obs)
 
 
-def obs_bytes(leaves: list[Any], i: int) -> bytes:
-    return b"".join(x[i] if isinstance(x, Mailboxes | list) else x[i].tobytes() for x in leaves)
+def bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
-def _is_float(column: Any) -> bool:
-    return isinstance(column, np.ndarray) and column.dtype.kind == "f" and column.size > 0
+def is_flat(spec: Spec) -> bool:
+    """Whether an observation is one vector of a type that a memoryview can hold."""
+    if len(spec.obs_leaves) != 1 or spec.obs_leaves[0].path or spec.agents:
+        return False
+    leaf = spec.obs_leaves[0]
+    return len(leaf.shape) == 1 and leaf.dtype.char in "?bBhHiIlLqQfd" and leaf.dtype.isnative
+
+
+def _summable(values: np.ndarray) -> np.ndarray | memoryview:
+    """Floats in the form in which it is quickest to look for NaN."""
+    flat = values.reshape(-1)
+    few = flat.size <= FEW and flat.dtype.char in "fd" and flat.dtype.isnative
+    return flat.data if few else flat
+
+
+def _is_float(values: np.ndarray | Mailboxes) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.size > 0

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import Space
 
 from envloom.shared.memory.control import Call
+from envloom.shared.memory.fields import Values
 from envloom.shared.spaces.leaves import assemble
 
 DIGEST_PERIOD = 251  # a prime, so that no image's rows line up with it
@@ -35,7 +36,7 @@ class RecordedCall(NamedTuple):
 class Anchor(NamedTuple):
     """All that a reset depends on."""
 
-    seed: int | None
+    seed: int | list[int | None] | np.ndarray | None  # a vector env may have one for each env
     options: bytes | None  # pickled
     generator: Any = None  # before an unseeded reset: the env's RNG, or its state
     snapshot: Any = None  # the env's own
@@ -64,7 +65,7 @@ class Episode:
 
     anchor: bytes  # a packed ``Anchor``; of a batched shard, its pickled history
     steps: int
-    actions: list[Any]  # per leaf: an array, or a list of pickles
+    actions: list[Values]  # per leaf: an array, or a list of pickles
     digests: list[np.ndarray]  # per array leaf, of the observation that the action answered
     calls: list[RecordedCall] = field(default_factory=list)
 

@@ -1,7 +1,5 @@
 """A panic: the record of one fault."""
 
-from __future__ import annotations
-
 import dataclasses
 import shlex
 from dataclasses import dataclass
@@ -10,10 +8,27 @@ from signal import Signals
 from typing import Any
 
 from envloom.shared.faults.status import Status
-from envloom.shared.fingerprints import panic_fingerprint
+from envloom.shared.fingerprints import hash_bytes, panic_fingerprint
 from envloom.shared.text import one_line, printable
 
 NO_ENV = 0xFFFF_FFFF
+MAX_SIGNATURES = 1000
+SIGNALS = {each.value: each for each in Signals}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """What went wrong, before it is known in which episode."""
+
+    message: str
+    traceback: str
+    identity: list[str]  # what goes into the signature
+    signal: int | None = None
+    exception: bytes | None = None  # pickled, for the learner to raise again
+
+    def signature(self, code: int) -> str:
+        text = "\n".join([str(int(code)), *self.identity])
+        return f"{hash_bytes(text.encode(errors='replace')):016x}"
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,9 @@ class Panic:
     stage: str
     time: float
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "signal", self.signal and SIGNALS.get(self.signal, self.signal))
+
     @property
     def fingerprint(self) -> int:
         """Names this one occurrence: ``panic_fingerprint`` of the first five fields."""
@@ -65,6 +83,16 @@ class Panic:
             f"{self.code.name} in {self.stage} of env {self.env_id} (episode {self.episode_index}, "
             f"seed {self.episode_seed}, decision {self.decision_id}): {one_line(self.message)}"
         )
+
+
+@dataclass
+class Alert:
+    """A panic or a warning, for the learner to log or raise."""
+
+    panic: Panic | None = None
+    exception: bytes | None = None  # the env's own, pickled
+    streak: int = 0  # given when the panic is the one that spends its env's budget
+    warning: str = ""
 
 
 def replay_command(panic: Panic) -> str | None:
@@ -85,7 +113,7 @@ def is_round(count: int) -> bool:
     return str(count).rstrip("0") == "1"
 
 
-def panic_to_plain(panic: Panic) -> dict[str, Any]:
+def panic_to_plain(panic: Panic) -> dict[str, object]:
     return {
         **vars(panic),
         "code": int(panic.code),
@@ -98,8 +126,5 @@ def panic_to_plain(panic: Panic) -> dict[str, Any]:
 def panic_from_plain(plain: dict[str, Any]) -> Panic:
     values = {field.name: plain[field.name] for field in dataclasses.fields(Panic)}
     values["code"] = Status(values["code"])
-    values["signal"] = {each.value: each for each in Signals}.get(
-        values["signal"], values["signal"]
-    )
     values["report_path"] = values["report_path"] and Path(values["report_path"])
     return Panic(**values)

@@ -1,49 +1,59 @@
-"""The pool's panics, their reports and the learners' alerts, all in bounded room."""
-
-from __future__ import annotations
+"""A pool's panics and their reports, in bounded room."""
 
 import dataclasses
-import logging
 import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict
 
-from envloom.server.tracebacks import Cause
-from envloom.shared.faults.panic import Panic, explain, is_round, panic_to_plain
+from envloom.shared.faults.panic import MAX_SIGNATURES, Alert, Panic, is_round, replay_command
 from envloom.shared.faults.reports import Report, write_report
-from envloom.shared.protocol.channel import Message
-from envloom.shared.protocol.endpoints import reports_folder
-from envloom.shared.protocol.launch import Launch
+from envloom.shared.options import Options
 from envloom.shared.text import one_line
 
-logger = logging.getLogger("envloom.server")
-
-MAX_SIGNATURES = 1000
 MAX_RECENT = 10_000
 MAX_RECENT_CHARACTERS = 32 << 20
 REPORTS_PER_SIGNATURE = 10
 
 
+def reports_folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state).absolute() / "envloom" / "reports"
+
+
+class SignatureSummary(TypedDict):
+    signature: str
+    count: int
+    status: str
+    message: str
+    last_time: float
+    replay: str | None
+
+
 @dataclass
-class Bug:
-    serial: int
+class SignatureStats:
     first: Panic
     latest: Panic
     count: int = 0
 
 
 class PanicLog:
-    def __init__(self, launch: Launch, alert: Callable[[int | None, Message], None]) -> None:
-        """``alert`` passes news to the learner of a worker, or of every worker for None."""
-        self._alert = alert
-        self._writes_reports = launch.write_reports
+    def __init__(
+        self,
+        options: Options,
+        alert: Callable[[int | None, Alert], None],
+        writes_reports: bool = True,
+    ) -> None:
+        """``alert`` tells the learner of a worker, or of every worker for None."""
+        self.alert = alert
+        self._writes_reports = writes_reports
         run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        self.folder = Path(launch.options.report_dir or reports_folder() / run)
+        self.folder = Path(options.report_dir or reports_folder() / run)
         self.total = 0
-        self.bugs: dict[str, Bug] = {}
+        self.signatures: dict[str, SignatureStats] = {}
         self.by_status: Counter[str] = Counter()
         self.by_worker: Counter[int] = Counter()
         self._recent: deque[tuple[int, int, Panic]] = deque()  # with serial and worker
@@ -51,46 +61,38 @@ class PanicLog:
         self._characters = 0
         self._warnings: Counter[str] = Counter()
 
-    def add(
-        self, worker: int, panic: Panic, report: Callable[[], Report], cause: Cause, streak: int = 0
-    ) -> None:
-        """``streak`` is given when the panic is the one that spends its env's budget."""
+    def add(self, worker: int, panic: Panic, report: Callable[[], Report | None]) -> Panic:
+        """Returns the panic with the path of its report, if one was written."""
         self.total += 1
         self.by_status[panic.code.name] += 1
         self.by_worker[worker] += 1
-        bug = self.bugs.get(panic.signature)
-        has_room = bug.count < REPORTS_PER_SIGNATURE if bug else len(self.bugs) < MAX_SIGNATURES
-        if has_room and self._writes_reports:
-            panic = self._write(worker, panic, report)
-        if bug and bug.latest.traceback == panic.traceback:  # share the text
-            panic = dataclasses.replace(panic, traceback=bug.latest.traceback)
-        if bug is None and has_room:
-            bug = self.bugs[panic.signature] = Bug(self.total, panic, panic)
+        known = self.signatures.get(panic.signature)
+        room = (
+            known.count < REPORTS_PER_SIGNATURE if known else len(self.signatures) < MAX_SIGNATURES
+        )
+        path = self._write(worker, panic, report()) if room and self._writes_reports else None
+        same = known.latest if known and known.latest.traceback == panic.traceback else panic
+        panic = dataclasses.replace(panic, report_path=path, traceback=same.traceback)  # one copy
+        if known is None and room:
+            known = self.signatures[panic.signature] = SignatureStats(panic, panic)
             self._firsts.append((self.total, worker, panic))
-        if bug:
-            bug.count, bug.latest = bug.count + 1, panic
-        self._remember(worker, panic)
-        if bug and bug.count == 1:
-            logger.warning("%s", explain(panic), extra={"panic": panic})
-        elif bug and is_round(bug.count):
-            logger.warning("signature %s has now fired %s times", panic.signature, f"{bug.count:,}")
-        news = {"panic": panic_to_plain(panic), "exception": cause.exception, "streak": streak}
-        self._alert(worker, news)
-
-    def _write(self, worker: int, panic: Panic, report: Callable[[], Report]) -> Panic:
-        path = self.folder / f"{panic.signature}-{panic.fingerprint:016x}.json"
-        try:
-            write_report(report(), path)
-        except OSError as error:
-            self.warn(worker, f"cannot write panic reports to {self.folder}: {error.strerror}")
-            return panic
-        return dataclasses.replace(panic, report_path=path)
-
-    def _remember(self, worker: int, panic: Panic) -> None:
+        if known:
+            known.count, known.latest = known.count + 1, panic
         self._recent.append((self.total, worker, panic))
         self._characters += _size(panic)
         while len(self._recent) > MAX_RECENT or self._characters > MAX_RECENT_CHARACTERS:
             self._characters -= _size(self._recent.popleft()[2])
+        return panic
+
+    def _write(self, worker: int, panic: Panic, report: Report | None) -> Path | None:
+        path = self.folder / f"{panic.signature}-{panic.fingerprint:016x}.json"
+        try:
+            if report:
+                write_report(report, path)
+                return path
+        except OSError as error:
+            self.warn(worker, f"cannot write panic reports to {self.folder}: {error.strerror}")
+        return None
 
     def since(self, serial: int, workers: range) -> list[Panic]:
         """The first panic of each signature and the latest ones, oldest first."""
@@ -103,8 +105,20 @@ class PanicLog:
         count = self._warnings[text]
         if is_round(count):
             text = one_line(text, 1000) + (f" ({count:,} times so far)" if count > 1 else "")
-            logger.warning("%s", text)
-            self._alert(worker, {"warning": text})
+            self.alert(worker, Alert(warning=text))
+
+    def summaries(self) -> list[SignatureSummary]:
+        return [
+            {
+                "signature": signature,
+                "count": known.count,
+                "status": known.first.code.name,
+                "message": known.first.message[:200],
+                "last_time": known.latest.time,
+                "replay": replay_command(known.first),
+            }
+            for signature, known in self.signatures.items()
+        ]
 
 
 def _size(panic: Panic) -> int:

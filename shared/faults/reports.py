@@ -3,8 +3,6 @@
 Reading one never unpickles. It checks every field, so that a damaged file is refused by name.
 """
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import dataclasses
@@ -26,7 +24,8 @@ from envloom.shared.errors import Refused
 from envloom.shared.faults.episode import Episode, RecordedCall
 from envloom.shared.faults.panic import Panic, panic_from_plain, panic_to_plain
 from envloom.shared.memory.control import Stage
-from envloom.shared.protocol.recipe import Recipe
+from envloom.shared.memory.fields import Values
+from envloom.shared.recipe import Recipe
 from envloom.shared.text import one_line
 
 FORMAT = "envloom-panic-report"
@@ -60,7 +59,7 @@ class Report:
 class _StoredEpisode(msgspec.Struct, rename={"calls": "notes"}):
     anchor: bytes
     steps: Annotated[int, msgspec.Meta(ge=0)]
-    actions: list[Any]  # arrays, or lists of bytes: msgspec has no such union
+    actions: list[Values]  # arrays, or lists of bytes: msgspec has no such union
     digests: list[np.ndarray]
     calls: list[RecordedCall]
 

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 import os
 import struct
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from envloom.shared import system
 from envloom.shared.errors import SpecMismatch
 from envloom.shared.fingerprints import hash_bytes
-from envloom.shared.memory.layout import Field, MemoryLayout
+from envloom.shared.memory.fields import Field, Values
+from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import HEADER, Mailboxes, SpillFile
-from envloom.shared.memory.segment import create_segment, map_segment
-from envloom.shared.protocol.channel import PROTOCOL_VERSION
+from envloom.shared.memory.segment import create_segment, create_sparse_segment, map_segment
 from envloom.shared.spaces.leaves import OPAQUE
 
+PROTOCOL_VERSION = 2  # of the messages and of shared memory
+KEPT = 2  # added to a slot's number: its rows as the server wrote them
 _ALIGNMENT = 128  # two cache lines, which are fetched as a pair
 _HEADER = struct.Struct("<8sQQ")  # magic, protocol version, hash of the layout
 
@@ -38,8 +39,8 @@ class Regions:
         plan = [(f.name, np.dtype(f.dtype).str, f.shape, start) for f, start, _ in self.places]
         self._header = _HEADER.pack(b"envloom\0", PROTOCOL_VERSION, hash_bytes(repr(plan).encode()))
 
-    def create(self) -> int:
-        descriptor = create_segment(self.size)
+    def create(self, make: Callable[[int], int] = create_segment) -> int:
+        descriptor = make(self.size)
         memory = map_segment(descriptor)
         memory[: _HEADER.size] = np.frombuffer(self._header, np.uint8)
         for field, start, size in self.places:
@@ -47,7 +48,7 @@ class Regions:
                 memory[start : start + size].view(field.dtype).fill(field.fill)
         return descriptor
 
-    def map(self, descriptor: int, spill: SpillFile | None = None) -> dict[str, Any]:
+    def map(self, descriptor: int, spill: SpillFile | None = None) -> dict[str, Values]:
         """Each field by name, and all the bytes under ``"memory"``."""
         memory = map_segment(descriptor)
         header = memory[: _HEADER.size].tobytes()
@@ -56,14 +57,14 @@ class Regions:
                 f"expected segment header {_HEADER.unpack(self._header)} but received "
                 f"{_HEADER.unpack(header)}: are both sides the same release of envloom?"
             )
-        mapped: dict[str, Any] = {"memory": memory}
-        cells = 0
+        mapped: dict[str, Values] = {"memory": memory}
         for field, start, size in self.places:
             raw = memory[start : start + size]
             if np.dtype(field.dtype) == OPAQUE:
                 assert spill is not None
-                mapped[field.name] = Mailboxes(raw.data, field.inline, spill, cells)
-                cells += math.prod(field.shape)
+                mapped[field.name] = Mailboxes(
+                    raw.data, field.inline, spill, spill.take(math.prod(field.shape))
+                )
             else:
                 mapped[field.name] = raw.view(field.dtype).reshape(field.shape)
         return mapped
@@ -72,19 +73,27 @@ class Regions:
 class Buffers:
     """One process's map of a pool's data: two output slots, the actions and the journal."""
 
-    def __init__(self, layout: MemoryLayout, segment: int, spill: int) -> None:
-        """The caller keeps both descriptors."""
+    def __init__(self, layout: MemoryLayout, shared: int, own: int, spill: int) -> None:
+        """The caller keeps the descriptors."""
         self.layout = layout
-        self._mapped = Regions(layout.regions()).map(segment, SpillFile(os.dup(spill)))
+        spill_file = SpillFile(os.dup(spill))
+        self._mapped = Regions(layout.server_regions()).map(own, spill_file)
+        self._mapped |= Regions(layout.regions()).map(shared, spill_file)
         count = layout.options.num_envs
-        for name in layout.slot_fields:
+        for name, field in layout.slot_fields.items():
+            kept = f"{'kept' if field.has_copy else 'slots'}/{name}"
             for slot, envs in enumerate((range(count), range(count, 2 * count))):
                 self._mapped[f"{slot}/{name}"] = self.part(f"slots/{name}", envs)
+                self._mapped[f"{slot + KEPT}/{name}"] = self.part(kept, envs)
 
     @classmethod
     def create(cls, layout: MemoryLayout) -> tuple[Buffers, list[int]]:
-        """New buffers, and the two descriptors from which other processes map them."""
-        descriptors = [Regions(layout.regions()).create(), system.scratch_file("envloom-spill")]
+        """New buffers, and the descriptors from which other processes map them."""
+        descriptors = [
+            Regions(layout.regions()).create(),
+            Regions(layout.server_regions()).create(create_sparse_segment),
+            system.scratch_file("envloom-spill"),
+        ]
         buffers = cls(layout, *descriptors)
         for slot in (0, 1):
             ids = buffers[f"{slot}/env_id"]
@@ -95,19 +104,17 @@ class Buffers:
                 buffers[f"{slot}/agent_id"][:] = np.arange(len(layout.spec.agents))
         return buffers, descriptors
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Values:
         return self._mapped[name]
 
-    def part(self, name: str, envs: range) -> Any:
-        column = self._mapped[name]
-        return (
-            column.part(envs) if isinstance(column, Mailboxes) else column[envs.start : envs.stop]
-        )
+    def part(self, name: str, envs: range) -> Values:
+        whole = self._mapped[name]
+        return whole.part(envs) if isinstance(whole, Mailboxes) else whole[envs.start : envs.stop]
 
-    def slot(self, slot: int, envs: range) -> dict[str, Any]:
+    def slot(self, slot: int, envs: range) -> dict[str, Values]:
         """Some envs' part of every field in one output slot."""
         return {name: self.part(f"{slot}/{name}", envs) for name in self.layout.slot_fields}
 
-    def actions(self, envs: range) -> list[Any]:
+    def actions(self, envs: range) -> list[Values]:
         count = len(self.layout.spec.action_leaves)
         return [self.part(f"actions.{k}", envs) for k in range(count)]

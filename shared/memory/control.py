@@ -10,18 +10,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from envloom.shared.memory.buffers import Regions
-from envloom.shared.memory.layout import Field
+from envloom.shared.memory.fields import Field
 
 RING = (1).to_bytes(8, "little")
 TIMED_STEPS = 256
 
 # A command is `sequence << 8 | operation << 1 | slot`. After it, `slot` holds the current rows.
-STEP, RESET, CALL = 2, 4, 6
+# RESUME puts back the rows of a lost cluster node, whose episodes the next step shows as lost.
+STEP, RESET, CALL, RESUME = 2, 4, 6, 8
 OPERATION_BITS = 0xFE
 NEXT_COMMAND = 1 << 8
 
@@ -85,6 +86,10 @@ class Call(NamedTuple):
     def recorded(self) -> bool:
         return self.kind in ("set", "set_outer", "call")
 
+    def persists(self, *, returned_none: bool) -> bool:
+        """A call that returns nothing was made for its effect, which a new env should have too."""
+        return self.kind != "call" or (returned_none and self.name not in ("render", "seed"))
+
 
 class Reply(NamedTuple):
     """One env's answer to a call."""
@@ -94,8 +99,8 @@ class Reply(NamedTuple):
     traceback: str = ""
 
 
-# For each worker, its envs' parts of a command, by index within the shard.
-Requests = Mapping[int, Mapping[int, Start | Call]]
+# For each worker, its envs' parts of a command, by index within the shard; or fields.
+Requests = Mapping[int, Mapping[int, Start | Call] | Mapping[str, np.ndarray | list[bytes]]]
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ class Control:
 
     @classmethod
     def map(cls, descriptor: int, workers: int) -> Control:
-        mapped: dict[str, Any] = cls.regions(workers).map(descriptor)
+        mapped = cls.regions(workers).map(descriptor)
         del mapped["memory"]
         return cls(**mapped)
 

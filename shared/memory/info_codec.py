@@ -5,8 +5,6 @@ all dicts have the same keys and plain numbers, they travel as a packed table, w
 can also read by column. Anything else is pickled.
 """
 
-from __future__ import annotations
-
 import functools
 import pickle
 import struct

@@ -1,78 +1,25 @@
-"""The declared lists of fields from which both sides derive the buffers.
-
-To add a batch field, add a line to ``Layout._slot_fields`` and a reader to ``Batch``.
-"""
-
-from __future__ import annotations
+"""Where everything of one pool lies in shared memory. Both sides derive it from the envs' spec."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
 
 import msgpack
 import numpy as np
 
 from envloom.shared.errors import Refused
 from envloom.shared.fingerprints import hash_bytes
-from envloom.shared.options import Options
+from envloom.shared.memory.fields import Discovered, Field, Total, slot_fields
+from envloom.shared.options import Options, ResolvedOptions
 from envloom.shared.spaces.leaves import OPAQUE, Leaf
 from envloom.shared.spaces.masks import MAX_ID_ACTIONS, MaskShape
 from envloom.shared.spaces.spec import Spec
 
 MAX_MASK_WIDTH = 1 << 20
-MAX_REWARD_COMPONENTS = 32
 _JOURNAL_BYTES = 16 << 20  # for envs with no time limit; small enough for Docker's /dev/shm
 _JOURNAL_BYTES_WITH_LIMIT = 256 << 20
 _VECTOR_DIGESTS = 64
 _JOURNAL_STEPS = 32_768  # above Atari's 27,000
-
-
-class Phase(IntEnum):
-    """Where an env stands after a command."""
-
-    RUNNING = 0
-    FRESH = 1  # reset, and not yet stepped
-    ENDED = 2  # waits for its reset
-    BROKEN = 3  # ended by a fault, so the next episode needs a seed of its own
-    RETIRED = 4
-    UNSTARTED = 5
-
-
-class Total(IntEnum):
-    """A shard's running totals. They sit in the slot, so that they commit with it."""
-
-    COMMANDS = 0  # steps and resets
-    STEPS = 1
-    EPISODES = 2
-    RETURN = 3
-    LENGTH = 4
-    I16_OVERFLOWS = 5
-    EVENT_OVERFLOWS = 6
-    ANCHORED_AT = 7  # STEPS when a vector env, which has one anchor for all its envs, got it
-
-
-class Discovered(IntEnum):
-    """What shows only once an env has run, and tells the client which fields are in use."""
-
-    MASKS = 0
-    REWARD_COMPONENTS = 1  # how many
-    TRAITS = 2  # anything beyond observations and rewards
-
-
-@dataclass(frozen=True)
-class Field:
-    """An array, or with an object dtype, mailboxes that hold ``inline`` bytes before they spill."""
-
-    name: str
-    dtype: Any
-    shape: tuple[int, ...] = ()
-    fill: int = 0
-    inline: int = 248
-    per_agent: bool = False
-    readonly: bool = False  # for the learner, because the worker's next step builds on it
 
 
 def shard_ranges(num_envs: int, num_workers: int) -> list[range]:
@@ -89,12 +36,12 @@ def digest_dtype(leaf: Leaf, agents: int = 0) -> np.dtype:
 
 
 class MemoryLayout:
-    """The fields of one pool, with the options that depend on the envs settled."""
+    """The fields of one pool, with the options that depend on the envs resolved."""
 
-    def __init__(self, spec: Spec, options: Options, first_env_id: int = 0) -> None:
+    def __init__(self, spec: Spec, options: ResolvedOptions, first_env_id: int = 0) -> None:
         self.spec = spec
         self.first_env_id = first_env_id
-        self.shards = shard_ranges(options.num_envs, options.num_workers or 1)
+        self.shards = shard_ranges(options.num_envs, options.num_workers)
         self.agent_shape = (len(spec.agents),) if spec.agents else ()
         self.columns = {**spec.columns, **(options.columns or {})}
         width = MaskShape(spec.action_space).width
@@ -107,7 +54,8 @@ class MemoryLayout:
         self.options = dataclasses.replace(options, autoreset=autoreset)
         self.journal_size = self.options.journal_size or 0
         self.same_step = autoreset == "same_step"
-        self.slot_fields = {field.name: field for field in self._slot_fields()}
+        fields = slot_fields(spec, self.options, self.columns, self.mask_width)
+        self.slot_fields = {field.name: field for field in fields}
         only = spec.obs_leaves[0] if len(spec.obs_leaves) == 1 else None
         narrowed = options.layout == "minimal_i16"
         self.plain_obs = bool(only and not (only.path or only.opaque or narrowed))
@@ -127,79 +75,33 @@ class MemoryLayout:
         floor = min(1000, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1))
         return max(1, floor, min(_JOURNAL_STEPS, _JOURNAL_BYTES // max(step, 1)))
 
-    def _slot_fields(self) -> Iterator[Field]:
-        """One entry per env in each of the two output slots."""
-        spec, options = self.spec, self.options
-        for prefix in ("", "final_") if self.same_step else ("",):
-            for k, leaf in enumerate(spec.obs_leaves):
-                yield Field(f"{prefix}obs.{k}", leaf.dtype, leaf.shape, per_agent=True)
-                if options.layout == "minimal_i16" and leaf.dtype.kind in "iu":
-                    yield Field(f"{prefix}obs_i16.{k}", np.int16, leaf.shape, per_agent=True)
-            if self.mask_width:
-                yield Field(f"{prefix}masks", bool, (self.mask_width,), fill=1, per_agent=True)
-            yield Field(f"{prefix}actor", np.int8, readonly=True)
-        if self.mask_width and options.mask_format == "bits":
-            yield Field("mask_bits", np.uint64, (-(-self.mask_width // 64),), per_agent=True)
-        for prefix in ("", "agent.") if spec.agents else ("",):
-            each = bool(prefix)
-            yield Field(f"{prefix}rewards", np.float32, per_agent=each)
-            yield Field(f"{prefix}rewards64", np.float64, per_agent=each)
-            for flag in ("terminated", "truncated", "valid"):
-                yield Field(prefix + flag, bool, per_agent=each)
-            yield Field(f"{prefix}episode_return", np.float64, per_agent=each, readonly=True)
-            yield Field(f"{prefix}episode_length", np.uint32, per_agent=each, readonly=True)
-        yield Field("engine_status", np.uint8)
-        yield Field("last_actor", np.int8, readonly=True)
-        yield Field("decision_kind", np.int8, fill=-1, readonly=True)
-        yield Field("decision_id", np.uint32, readonly=True)
-        yield Field("episode_index", np.uint32, readonly=True)
-        yield Field("episode_seed", np.uint64, readonly=True)
-        yield Field("env_id", np.uint32, readonly=True)
-        yield Field("spec_hash", np.uint64, readonly=True)
-        yield Field("phase", np.uint8, fill=Phase.UNSTARTED)
-        yield Field("anchor", np.uint8)  # which of the env's two anchors is its episode's
-        yield Field("seed_origin", np.uint64, (2,))  # the last seed given, and in which episode
-        for key, name in self.columns.items():
-            dtype = np.dtype(name)
-            yield Field(f"column.{key}", dtype.base, dtype.shape, per_agent=True)
-        if spec.seats:
-            yield Field("seat_rewards", np.float32, (spec.seats,))
-        if spec.agents:
-            yield Field("agent_id", np.uint32, per_agent=True, readonly=True)
-            yield Field("needs_action", bool, per_agent=True, readonly=True)
-        debug = options.layout == "debug"
-        if debug:
-            yield Field("reward_components", np.float32, (MAX_REWARD_COMPONENTS,), per_agent=True)
-        if debug or options.fingerprint_every:
-            for kind in ("state", "events", "mask"):
-                yield Field(f"{kind}_fingerprint", np.uint64, per_agent=kind == "mask")
-        if debug or options.event_capacity:
-            yield Field("event_counts", np.uint16, per_agent=True)
-            yield Field("event_codes", np.uint32, (options.event_capacity,), per_agent=True)
-        if options.event_capacity:
-            yield Field("events", OPAQUE, inline=1016)
-
     def regions(self) -> Iterator[Field]:
-        """Everything in the data segment, with full shapes."""
+        """What the learner and the server share, with full shapes."""
         num_envs, workers = self.options.num_envs, len(self.shards)
-        for field in self.slot_fields.values():
-            agents = self.agent_shape if field.per_agent else ()
-            # One slot after the other, so that one index can gather rows from both.
-            shape = (2 * num_envs, *agents, *field.shape)
-            yield dataclasses.replace(field, name=f"slots/{field.name}", shape=shape)
+        yield from (self._in_both_slots("slots", field) for field in self.slot_fields.values())
         for k, leaf in enumerate(self.spec.action_leaves):
             yield Field(f"actions.{k}", leaf.dtype, (num_envs, *self.agent_shape, *leaf.shape))
         info_bytes = min(4088 + 128 * len(self.shards[0]), 65_528)
         for slot in (0, 1):
-            yield Field(f"{slot}/totals", np.float64, (workers, 8))
+            yield Field(f"{slot}/totals", np.float64, (workers, len(Total)))
             yield Field(f"{slot}/step_infos", OPAQUE, (workers,), inline=info_bytes)
             yield Field(f"{slot}/reset_infos", OPAQUE, (workers,), inline=4088)
         yield Field("requests", OPAQUE, (workers,), inline=4088)
         yield Field("replies", OPAQUE, (workers,), inline=4088)
-        yield Field("found", np.uint32, (len(Discovered),))
+        yield Field("discovered", np.uint32, (len(Discovered),))
+
+    def server_regions(self) -> Iterator[Field]:
+        """What no batch shows: the server's own copies of fields, and the journal."""
+        yield from (self._in_both_slots("kept", x) for x in self.slot_fields.values() if x.has_copy)
         if self.journal_size:
             for worker, shard in enumerate(self.shards):
                 yield from self._journal_regions(f"journal.{worker}", len(shard))
+
+    def _in_both_slots(self, folder: str, field: Field) -> Field:
+        """One slot after the other, so that one index can gather rows from both."""
+        agents = self.agent_shape if field.per_agent else ()
+        shape = (2 * self.options.num_envs, *agents, *field.shape)
+        return dataclasses.replace(field, name=f"{folder}/{field.name}", shape=shape)
 
     def _journal_regions(self, name: str, envs: int) -> Iterator[Field]:
         # One entry more than is promised, since the step in flight overwrites the oldest.

@@ -10,7 +10,6 @@ import os
 import pickle
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import cloudpickle
 
@@ -18,7 +17,7 @@ MAX_MESSAGE = 1 << 28
 HEADER = 8
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     """Pickle, by value for classes that the other side could not import."""
     try:
         return pickle.dumps(value, 5)
@@ -26,7 +25,7 @@ def dumps(value: Any) -> bytes:
         return cloudpickle.dumps(value, 5)
 
 
-def dumps_by_value(value: Any) -> bytes:
+def dumps_by_value(value: object) -> bytes:
     """Pickle for a worker, whose ``__main__`` is not the learner's."""
     try:
         return cloudpickle.dumps(value, 5)
@@ -39,7 +38,13 @@ class SpillFile:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        self._cells = 0
         weakref.finalize(self, os.close, descriptor).atexit = False
+
+    def take(self, cells: int) -> int:
+        """Set aside so many cells, and return the number of the first."""
+        self._cells += cells
+        return self._cells - cells
 
     def write(self, cell: int, data: bytes) -> None:
         if len(data) > MAX_MESSAGE:
@@ -52,7 +57,7 @@ class SpillFile:
 
 
 class Mailboxes:
-    """A column of cells, each with one writer at a time. An empty cell holds ``b""``."""
+    """A run of cells, each with one writer at a time. An empty cell holds ``b""``."""
 
     def __init__(self, memory: memoryview, inline: int, spill: SpillFile, first_cell: int) -> None:
         self._memory = memory

@@ -1,7 +1,5 @@
 """Shared memory segments. One is unlinked as soon as it is made and travels as a descriptor."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import mmap
@@ -42,8 +40,15 @@ def create_segment(size: int) -> int:
         raise StartError(
             f"this pool needs {size:,} bytes of /dev/shm and {free:,} are free "
             f"({error.strerror}). In Docker, pass --shm-size={(size >> 20) + 64}m. "
-            f"Or use fewer envs or a smaller journal_size."
+            f"Or use fewer envs."
         ) from None
+    return descriptor
+
+
+def create_sparse_segment(size: int) -> int:
+    """One that takes no room in /dev/shm, and memory only where it is written."""
+    descriptor = system.scratch_file("envloom-journal")
+    os.ftruncate(descriptor, size)
     return descriptor
 
 
@@ -60,9 +65,9 @@ def _unlinked_segment(size: int) -> int:
         tracker.register, tracker.unregister = saved
 
 
-def _detach(memory: Any) -> int:
+def _detach(memory: shared_memory.SharedMemory) -> int:
     memory.unlink()
-    descriptor = os.dup(memory._fd)
+    descriptor = os.dup(vars(memory)["_fd"])
     memory.close()
     return descriptor
 

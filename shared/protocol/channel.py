@@ -1,7 +1,5 @@
 """Control messages: size-limited msgpack maps on a Unix socket, with descriptors attached."""
 
-from __future__ import annotations
-
 import array
 import contextlib
 import os
@@ -10,26 +8,53 @@ import socket
 import time
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import msgpack
+import msgspec
 
-from envloom.shared.errors import Refused
+from envloom.shared.errors import Refused, SpecMismatch
+from envloom.shared.memory.buffers import PROTOCOL_VERSION
+from envloom.shared.protocol.messages import Message
 
-PROTOCOL_VERSION = 1
 MAX_REQUEST = 1 << 16  # what a server takes from a client
 MAX_MESSAGE_BYTES = 1 << 30  # what any process takes from the server's own
 _DESCRIPTORS_PER_SEND = 200  # the kernel's limit is 253
 
-Message = dict[str, Any]
+_KINDS = {kind.__struct_config__.tag: kind for kind in Message.__subclasses__()}
 
 
-def pack(value: Any) -> bytes:
-    return msgpack.packb(value, unicode_errors="surrogatepass")
+def pack(value: object) -> bytes:
+    # Not msgspec's own encoder, which refuses the lone surrogates of an undecodable path.
+    plain = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=os.fspath)
+    return msgpack.packb(plain, unicode_errors="surrogatepass")
 
 
 def unpack(data: bytes | bytearray) -> Any:
-    return msgpack.unpackb(data, unicode_errors="surrogatepass")
+    return msgpack.unpackb(data, unicode_errors="surrogatepass", strict_map_key=False)
+
+
+def _message(body: bytearray) -> Message:
+    try:
+        plain = unpack(body)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        plain = None
+    if not isinstance(plain, dict) or not isinstance(kind := plain.get("type"), str):
+        raise Refused("expected a msgpack map with a 'type' but received something else")
+    if kind == "hello" and plain.get("protocol") != PROTOCOL_VERSION:
+        raise SpecMismatch(
+            f"the server speaks protocol version {PROTOCOL_VERSION} and the client "
+            f"{plain.get('protocol')!r:.40}. Run the same release of envloom on both sides."
+        )
+    if kind not in _KINDS:
+        raise Refused(f"unknown request {kind!r:.40}")
+    if not isinstance(plain.get("fds"), list):
+        plain.pop("fds", None)  # a count, in the refusal that a server of version 1 sends
+    try:
+        return msgspec.convert(plain, _KINDS[kind], dec_hook=lambda _, path: Path(path))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise Refused(f"a malformed {kind!r} message: {error!s:.200}") from None
 
 
 class Channel:
@@ -49,15 +74,14 @@ class Channel:
     def sending(self) -> bool:
         return bool(self._outbox)
 
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
-        """The receiver finds copies of ``descriptors`` under the message's ``"fds"``."""
-        body = pack({**message, "fds": len(descriptors)})
-        frame = memoryview(len(body).to_bytes(4, "big") + body)
+    def send(self, message: Message) -> None:
+        body, descriptors = pack(message), message.fds
+        data = memoryview(len(body).to_bytes(4, "big") + body)
         for start in range(0, len(descriptors), _DESCRIPTORS_PER_SEND):
             copies = [os.dup(each) for each in descriptors[start : start + _DESCRIPTORS_PER_SEND]]
-            self._outbox.append((frame[:1], copies))
-            frame = frame[1:]
-        self._outbox.append((frame, []))
+            self._outbox.append((data[:1], copies))
+            data = data[1:]
+        self._outbox.append((data, []))
         self.flush()
 
     def flush(self) -> None:
@@ -110,14 +134,9 @@ class Channel:
             return None
         body = self._inbox[4 : 4 + size]
         del self._inbox[: 4 + size]
-        try:
-            message = unpack(body)
-        except (ValueError, TypeError, msgpack.UnpackException):
-            message = None
-        if not isinstance(message, dict) or not isinstance(message.get("type"), str):
-            raise Refused("expected a msgpack map with a 'type' but received something else")
-        count = message.get("fds") if isinstance(message.get("fds"), int) else 0
-        message["fds"], self._descriptors = self._descriptors[:count], self._descriptors[count:]
+        message = _message(body)
+        count = len(message.fds)
+        message.fds, self._descriptors = self._descriptors[:count], self._descriptors[count:]
         return message
 
     def receive(self, timeout: float | None = None) -> Message:

@@ -1,7 +1,5 @@
 """Where servers listen and reports go: folders that only their user can enter."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
@@ -26,11 +24,6 @@ def check_name(name: object) -> str:
             f"or digit, but received {name!r:.100}"
         )
     return name
-
-
-def reports_folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state).absolute() / "envloom" / "reports"
 
 
 def runtime_folder() -> Path:

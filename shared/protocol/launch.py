@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import secrets
@@ -11,9 +10,11 @@ from dataclasses import dataclass
 
 import envloom
 from envloom.shared import system
-from envloom.shared.options import Options
+from envloom.shared.errors import SpecMismatch
+from envloom.shared.options import Options, ResolvedOptions
 from envloom.shared.protocol import channel
-from envloom.shared.protocol.recipe import Recipe
+from envloom.shared.recipe import Recipe
+from envloom.shared.spaces.spec import Spec
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -42,17 +43,16 @@ class Launch:
     metrics_address: tuple[str, int] | None = None
     owner: tuple[int, int] | None = None  # a private server's learner: its pid and socket
 
-    def resolved(self) -> Launch:
-        """With the seed drawn and the workers counted."""
+    def resolved(self) -> ResolvedLaunch:
         options = self.options
         seed = secrets.randbits(31) if options.seed is None else options.seed
         workers = min(options.num_workers or system.usable_cores(), options.num_envs)
-        options = dataclasses.replace(options, seed=seed, num_workers=workers)
-        return dataclasses.replace(self, options=options)
+        resolved = ResolvedOptions(**{**options.plain(), "seed": seed, "num_workers": workers})
+        return ResolvedLaunch(**{**vars(self), "options": resolved})
 
     def write(self) -> int:
         """Return the descriptor of a nameless file for ``read``."""
-        plain = {**vars(self), "recipe": self.recipe.plain(), "options": self.options.plain()}
+        plain = {**vars(self), "options": self.options.plain()}
         descriptor = system.scratch_file("envloom-launch")
         with open(descriptor, "wb", closefd=False) as file:
             file.write(channel.pack(plain))
@@ -65,6 +65,19 @@ class Launch:
             plain = channel.unpack(file.read())
         recipe, options = Recipe(**plain.pop("recipe")), Options(**plain.pop("options"))
         return cls(recipe, options, **plain)
+
+
+@dataclass(frozen=True)
+class ResolvedLaunch(Launch):
+    options: ResolvedOptions
+
+    def require_same_spaces(self, env: int, spec: Spec, other_env: int, other: Spec) -> None:
+        if spec.identity(bounds=self.same_bounds) != other.identity(bounds=self.same_bounds):
+            raise SpecMismatch(
+                f"the envs of a pool must have the same spaces, but env {self.first_env_id + env} "
+                f"has {spec.summary()} and env {self.first_env_id + other_env} has "
+                f"{other.summary()}"
+            )
 
 
 def server_command(launch_descriptor: int) -> list[str]:

@@ -2,8 +2,18 @@
 
 from typing import TypedDict
 
+import numpy as np
 
-class WorkerStats(TypedDict):
+from envloom.shared.faults.panic_log import SignatureSummary
+from envloom.shared.memory.fields import Total
+
+
+class _Sometimes(TypedDict, total=False):
+    node: int  # in a cluster
+    load: float  # for a watcher
+
+
+class WorkerStats(_Sometimes):
     worker: int
     pid: int
     num_envs: int
@@ -11,15 +21,6 @@ class WorkerStats(TypedDict):
     busy_seconds: float
     memory_bytes: int
     step_seconds: dict[str, float | None]
-
-
-class SignatureSummary(TypedDict):
-    signature: str
-    count: int
-    status: str
-    message: str
-    last_time: float
-    replay: str | None
 
 
 class NodeStats(TypedDict, total=False):
@@ -39,15 +40,7 @@ class _ClusterStats(TypedDict, total=False):
     nodes: list[NodeStats]
 
 
-class Stats(_ClusterStats):
-    name: str
-    env: str
-    pid: int
-    private: bool
-    seed: int
-    spec_hash: int
-    uptime_seconds: float
-    learners: list[int | None]
+class StepStats(TypedDict):
     num_envs: int
     num_workers: int
     env_steps: int
@@ -56,6 +49,17 @@ class Stats(_ClusterStats):
     mean_length: float | None
     i16_overflows: int
     event_overflows: int
+
+
+class Stats(StepStats, _ClusterStats):
+    name: str
+    env: str
+    pid: int
+    private: bool
+    seed: int
+    spec_hash: int
+    uptime_seconds: float
+    learners: list[int | None]
     panics: int
     panics_by_status: dict[str, int]
     restarts: int
@@ -64,3 +68,19 @@ class Stats(_ClusterStats):
     signatures: list[SignatureSummary]
     report_dir: str
     workers: list[WorkerStats]
+
+
+def step_stats(totals: np.ndarray, sizes: list[int]) -> StepStats:
+    """From each worker's totals and number of envs."""
+    summed = totals.sum(axis=0)
+    episodes = int(summed[Total.EPISODES])
+    return {
+        "num_envs": sum(sizes),
+        "num_workers": len(sizes),
+        "env_steps": int(totals[:, Total.STEPS] @ sizes),
+        "episodes": episodes,
+        "mean_return": float(summed[Total.RETURN] / episodes) if episodes else None,
+        "mean_length": float(summed[Total.LENGTH] / episodes) if episodes else None,
+        "i16_overflows": int(summed[Total.I16_OVERFLOWS]),
+        "event_overflows": int(summed[Total.EVENT_OVERFLOWS]),
+    }

@@ -1,7 +1,5 @@
 """Reading a learner's actions, in each form that they may take, as a column per leaf."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any

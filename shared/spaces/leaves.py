@@ -4,8 +4,6 @@ Dict and Tuple nest. Box, Discrete, MultiDiscrete and MultiBinary are arrays in 
 Every other space is opaque: its values are pickled, one mailbox per env.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What the workers find out about the envs, and everything else is derived from."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any

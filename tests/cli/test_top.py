@@ -15,6 +15,7 @@ from envloom.cli.common.dashboard import dashboard, duration
 from envloom.client.core.watcher import Watcher
 from envloom.shared.protocol import endpoints
 from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel, readable
+from envloom.shared.protocol.messages import GetStats, Hello
 from tests.support import cli_command, serving, wait_until
 from tests.support.watched import (
     CRASH,
@@ -196,9 +197,9 @@ def test_a_frozen_top_holds_up_nothing_and_ctrl_c_gives_the_screen_back(pool):
 def test_a_watcher_that_never_reads_its_answers_does_not_block_recovery(pool):
     with contextlib.closing(Channel(endpoints.dial(name_of(pool)))) as watcher:
         watcher.socket.setblocking(False)
-        watcher.send({"type": "hello", "protocol": PROTOCOL_VERSION, "role": "watcher"})
+        watcher.send(Hello(PROTOCOL_VERSION))
         for _ in range(5000):  # far more answers than its socket holds
-            watcher.send({"type": "stats"})
+            watcher.send(GetStats())
         for action in (RAISE, CRASH, RAISE):  # each of these needs the coordinator
             watcher.flush()
             assert pool.step([action, PASS, PASS, PASS]).valid.tolist() == [False, True, True, True]

@@ -161,11 +161,12 @@ class Episodes:
         self.row |= {"terminated": terminated, "truncated": truncated, "valid": True}
         self.playing = not (terminated or truncated)
 
-    def cut_short(self, status, steps=1):
+    def cut_short(self, status):
         self.open_row()
         self.row["engine_status"] = status
         if self.playing:
-            self.pay(0.0 if status == Status.COLLATERAL else FAULT_REWARD, {}, steps)
+            lost = status == Status.COLLATERAL
+            self.pay(0.0 if lost else FAULT_REWARD, {}, steps=int(not lost))
             self.row["truncated"] = True
         self.playing, self.needs_seed, self.env.logged = False, True, []
 
@@ -230,7 +231,7 @@ class Reference:
             resting = [i for i in group if not self.envs[i].playing]
             if group[0] in lost:
                 for i in group:
-                    self.envs[i].cut_short(Status.COLLATERAL, steps=0)
+                    self.envs[i].cut_short(Status.COLLATERAL)
             elif found := self.find_fault(group, actions):
                 for i, status in self.blame(group, *found, IN_STEP).items():
                     self.envs[i].cut_short(status)

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 import envloom
 from envloom.cli import main
+from envloom.shared.faults.panic_log import reports_folder
 from envloom.shared.faults.reports import write_report
-from envloom.shared.protocol.endpoints import reports_folder
 from tests.support import serving
 
 

@@ -13,6 +13,7 @@ import envloom
 from envloom.client.core import connection
 from envloom.shared.protocol import endpoints
 from envloom.shared.protocol.channel import MAX_REQUEST, PROTOCOL_VERSION, Channel, pack
+from envloom.shared.protocol.messages import Welcome
 from tests.support import ROOT, alive, descendants, run_cli, serving, wait_until
 from tests.support.probes import Counter
 
@@ -95,9 +96,9 @@ def test_garbage_on_the_socket_is_answered_and_a_learner_does_not_notice():
         framed([1, 2]): "expected a msgpack map",
         framed({"type": 5}): "expected a msgpack map",
         framed({"type": "stop"}): "expected a hello but received 'stop'",
-        framed({**hello, "spec_hash": "abc"}): "spec_hash: expected an integer",
+        framed({**hello, "spec_hash": "abc"}): "got `str` - at `$.spec_hash`",
         framed(hello) + framed({"type": "dance"}): "unknown request 'dance'",
-        framed(hello) + framed({"type": "panics", "since": []}): "since: expected an integer",
+        framed(hello) + framed({"type": "getpanics", "since": []}): "at `$.since`",
         **{framed(rng.randbytes(40)): "expected a msgpack map" for _ in range(20)},
     }
     with serving(*COUNTERS), envloom.connect("test") as pool, endpoints.dial("test") as halting:
@@ -106,11 +107,11 @@ def test_garbage_on_the_socket_is_answered_and_a_learner_does_not_notice():
         for steps, (data, message) in enumerate(garbage.items(), 1):
             channel = Channel(endpoints.dial("test"))
             channel.socket.sendall(data)
-            while (answer := channel.receive(30))["type"] == "welcome":
-                for descriptor in answer["fds"]:
+            while isinstance(answer := channel.receive(30), Welcome):
+                for descriptor in answer.fds:
                     os.close(descriptor)
             channel.close()
-            assert message in answer["message"]
+            assert message in answer.message
             assert pool.step([0, 0, 0]).obs[:, 0].tolist() == [steps] * 3
         assert pool.stats()["restarts"] == 0
 

@@ -10,12 +10,12 @@ from envloom.server.coordinator.blame import (
     UNEXPLAINED_DEATHS,
     Blame,
     FaultsSinceCommit,
-    PendingFault,
     Streaks,
     blame,
 )
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import WHOLE_SHARD, Stage
+from envloom.shared.protocol.messages import PendingFault
 
 INDICES = (0, 3, WHOLE_SHARD)
 MARKERS = [stage.mark(index) for stage in Stage for index in INDICES]
@@ -53,11 +53,11 @@ def test_a_worker_that_moved_on_before_the_signal_came_blames_no_env():
             assert fault == Blame(Status.TIMEOUT, Stage.IDLE, None)
 
 
-def test_a_case_lasts_until_the_next_commit():
-    case = FaultsSinceCommit(4, verdicts={1: PendingFault(Status.CRASH, Stage.STEP)})
+def test_faults_are_pending_until_the_next_commit():
+    case = FaultsSinceCommit(4, pending={1: PendingFault(Status.CRASH, Stage.STEP)})
     case.set_back(2, outside=False)
-    assert (list(case.at(4).verdicts), case.at(4).abandoned) == ([1], {2})
-    assert (case.at(5).verdicts, case.at(5).abandoned) == ({}, set())
+    assert (list(case.at(4).pending), case.at(4).abandoned) == ([1], {2})
+    assert (case.at(5).pending, case.at(5).abandoned) == ({}, set())
 
 
 def test_an_env_is_abandoned_after_one_death_of_its_own_or_several_from_outside():

@@ -22,6 +22,7 @@ VISITOR = """
     import json, os, socket
     import envloom
     from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel
+    from envloom.shared.protocol.messages import Hello
     connect = envloom.connect
     if {uid}:
         os.setgroups([]), os.setgid({uid}), os.setuid({uid})
@@ -30,9 +31,9 @@ VISITOR = """
         line = socket.socket(socket.AF_UNIX)
         line.connect({socket!r})
         channel = Channel(line)
-        channel.send(dict(type="hello", protocol=PROTOCOL_VERSION, role="watcher"))
+        channel.send(Hello(PROTOCOL_VERSION))
         answer = channel.receive(60)
-        return f"{{answer.get('message', 'welcome')}}, {{len(answer['fds'])}} descriptors"
+        return f"{{getattr(answer, 'message', 'welcome')}}, {{len(answer.fds)}} descriptors"
 
     def outcome(attempt, *arguments):
         try:

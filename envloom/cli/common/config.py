@@ -1,7 +1,5 @@
 """Config files: TOML with the options of ``make``. docs/options.md has the format."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from pathlib import Path

@@ -1,17 +1,16 @@
 """How ``envloom top`` draws a view. Every cell is ``Text``, so users' words are never markup."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from envloom.shared.protocol.stats import SignatureSummary
+from envloom.client.core.watcher import SlowEnv, View
+from envloom.shared.protocol.stats import SignatureSummary, WorkerStats
 from envloom.shared.text import one_line
 
 HISTORY = 30  # rates in the sparkline
@@ -20,7 +19,6 @@ _BAR = 16
 _FIXED_LINES = 12  # the summary, and each table's heading with the gap above it
 _SHOWN_SIGNATURES = 20
 
-View = dict[str, Any]
 Row = TypeVar("Row")
 
 
@@ -140,7 +138,7 @@ def _episodes(view: View) -> str:
     return text
 
 
-def _workers(workers: list[View]) -> Table:
+def _workers(workers: list[WorkerStats]) -> Table:
     table = plain_table(">worker", ">pid", ">envs", "load", ">memory", ">step p50", ">p90", ">p99")
     for worker in workers:
         table.add_row(
@@ -152,7 +150,7 @@ def _workers(workers: list[View]) -> Table:
     return table
 
 
-def _slowest(envs: list[View]) -> Table:
+def _slowest(envs: list[SlowEnv]) -> Table:
     table = plain_table(">slowest env", ">worker", "its worker's time", ">per step")
     for env in envs:
         table.add_row(

@@ -1,7 +1,5 @@
 """The flags of the commands that make a pool, derived from ``Options`` and merged with --config."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

@@ -1,7 +1,5 @@
 """Live progress on standard error: a bar in a terminal, and a line a second elsewhere."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Iterator

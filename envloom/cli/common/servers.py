@@ -1,7 +1,5 @@
 """Finding this user's servers, for ``status``, ``stop`` and ``top``."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Keeping what an env prints out of a command's JSON."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -7,8 +7,6 @@
 The onward reset takes no seed, so it begins a later episode even of an env that never ends one.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import pickle
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Questions that a check asks of an env. They run in its worker."""
 
-from __future__ import annotations
-
 import pickle
 import random
 import re

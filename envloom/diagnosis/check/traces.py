@@ -1,7 +1,5 @@
 """What a run's envs showed at each step, in little room, and where two runs first differ."""
 
-from __future__ import annotations
-
 import pickle
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
-from envloom.client.core.frames import Frame
+from envloom.client.frames import Frame
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.text import one_line
 

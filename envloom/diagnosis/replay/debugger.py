@@ -1,7 +1,5 @@
 """Playing a report's episode in this process, and stopping the debugger where it goes wrong."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Writing a report as a pytest file that needs the env and not envloom."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import subprocess

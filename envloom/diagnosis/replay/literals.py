@@ -1,7 +1,5 @@
 """Python values as source text, for a test that must stand on its own."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import keyword

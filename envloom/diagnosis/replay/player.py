@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from envloom.client.batch import frame_of
-from envloom.client.core.frames import Frame
+from envloom.client.frames import Frame
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.server.coordinator.fault_recorder import json_value
@@ -26,7 +26,7 @@ from envloom.shared.memory.control import Start
 from envloom.shared.memory.layout import digest_dtype
 from envloom.shared.options import Options
 from envloom.shared.protocol.launch import Launch
-from envloom.shared.protocol.recipe import Recipe
+from envloom.shared.recipe import Recipe
 from envloom.shared.spaces.leaves import assemble
 from envloom.shared.text import one_line
 

@@ -1,7 +1,5 @@
 """Making a reported fault happen again."""
 
-from __future__ import annotations
-
 import os
 import signal
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Looking for a shorter list of actions that ends in the same bug."""
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import time

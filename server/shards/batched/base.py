@@ -1,62 +1,62 @@
 """What shards of one natively batched simulator share.
 
-Their book-keeping is done on whole columns. One call steps every env, so a fault in it cannot be
+Their book-keeping is done on whole fields. One call steps every env, so a fault in it cannot be
 pinned on one: it costs the whole shard its episodes, and is one panic, of the shard's first env.
 """
-
-from __future__ import annotations
 
 import abc
 import pickle
 import time
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from envloom.server.coordinator.blame import PendingFault
-from envloom.server.instances.env_handle import EnvHandle, is_setting
-from envloom.server.instances.restore import DIVERGED, OUT_OF_TIME, NotRestored, apply_calls
+from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.instances.restore import (
+    ABANDONED,
+    DIVERGED,
+    OUT_OF_TIME,
+    NotRestored,
+    why_not_restored,
+)
 from envloom.server.shards.base import (
-    RecoveryPlan,
-    Reply,
+    LOSS,
+    Answers,
     Shard,
     ShardContext,
     died_in_call,
+    event_of,
     failed_reply,
-    reply_to,
+    reply_with,
+    saved_row,
 )
-from envloom.server.slots.journal import NotJournalled
+from envloom.server.slots.journal import History
 from envloom.server.slots.rows import Rows
+from envloom.server.slots.transitions import Event
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
+from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Call, Stage, Start
-from envloom.shared.memory.layout import Phase, Total
-from envloom.shared.spaces.spec import Spec
+from envloom.shared.memory.fields import Phase
+from envloom.shared.protocol.messages import PendingFault, RecoveryPlan
+
+_FRESH, _ONE = np.uint8(Phase.FRESH), np.uint32(1)
 
 
 class ShardFault(Exception):
     """The simulator as a whole has failed, and the coordinator has been told."""
 
-    def __init__(self, code: int, *, retire: bool, culprits: Any = slice(None)) -> None:
-        self.code, self.retire, self.culprits = code, retire, culprits
+    def __init__(self, fault: PendingFault, culprits: np.ndarray | None = None) -> None:
+        self.fault, self.culprits = fault, culprits  # a mask, if only some rows are to blame
 
 
 class BatchedShard(Shard):
-    def __init__(self, job: ShardContext) -> None:
-        super().__init__(job)
+    batched = True
+
+    def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
+        super().__init__(context, envs, buffers)
         self.all = np.arange(self.size)
-        self.pending: dict[int, PendingFault] = {}  # for the next step or reset to show
-        self.unseeded = False  # its random streams are not to be gone on from
-        self.noted: dict[Phase, np.ndarray] = {}  # by the last step, to save the next a search
-        self._handle: EnvHandle | None = None
-        self._settings: list[RecordedCall] = []
         self._deadline = float("inf")
-
-    @abc.abstractmethod
-    def build(self) -> EnvHandle: ...
-
-    @abc.abstractmethod
-    def describe(self) -> Spec: ...
 
     @abc.abstractmethod
     def advance(self, before: Rows, out: Rows) -> None:
@@ -64,218 +64,148 @@ class BatchedShard(Shard):
 
     @abc.abstractmethod
     def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        """Reset some envs, whose rows already number the new episodes. May raise ShardFault."""
+        """Reset some envs, whose rows already number the new episodes."""
 
     @abc.abstractmethod
-    def replay(self, history: dict[str, Any], out: Rows | None) -> list[np.ndarray]:
+    def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
         """Bring the simulator through a journal's history, and return its observations."""
 
     @abc.abstractmethod
     def answer(self, call: Call) -> list[Any]:
         """A result for each env."""
 
-    @property
-    def handle(self) -> EnvHandle:
-        if self._handle is None:
-            self.adopt(self.build())
-        assert self._handle is not None
-        return self._handle
-
-    def adopt(self, handle: EnvHandle, *, calls: bool = True) -> None:
-        """Give a new simulator the learner's settings. One that has had the calls gets the rest."""
-        self._handle = handle
-        apply_calls(handle, [note for note in self._settings if calls or note.kind != "call"])
-
-    def discard(self) -> None:
-        if self._handle:
-            self._handle.close()
-            self._handle = None
-
-    def start(self) -> Spec:
-        self.marker[0] = Stage.BUILD.mark(WHOLE_SHARD)
-        spec = self.describe()
-        self.marker[0] = IDLE_MARK
-        return spec
-
-    def fault(self, code: Status, stage: Stage, error: BaseException, **more: Any) -> ShardFault:
-        self.unseeded = True
-        return ShardFault(code, retire=self.report(WHOLE_SHARD, code, stage, error), **more)
+    def fault(self, code: Status, stage: Stage, error: BaseException) -> ShardFault:
+        culprits = getattr(error, "bad_rows", None)
+        return ShardFault(self.record_fault(WHOLE_SHARD, code, stage, error), culprits)
 
     def step(self, before: Rows, out: Rows) -> None:
         self.open_step(before, out)
         try:
-            verdict = self.pending.get(WHOLE_SHARD)
-            if verdict and verdict.row is None:
-                raise ShardFault(verdict.code, retire=verdict.retire)
-            if verdict and verdict.row and before.phase[0] != Phase.BROKEN:
+            fault = self.pending.get(WHOLE_SHARD)
+            if fault and fault.row is None:
+                raise ShardFault(fault)
+            if fault and before.phase[0] != Phase.BROKEN:
                 # It died in an autoreset. The saved row has the code of the fault before, if any.
-                code = int(pickle.loads(verdict.row)["engine_status"]) or verdict.code
-                raise ShardFault(code, retire=False)
+                code = Status(int(saved_row(fault)["engine_status"]) or fault.code)
+                raise ShardFault(PendingFault(code, Stage.STEP))
             self.advance(before, out)
-        except ShardFault as fault:
-            self._lose_all(before, out, fault)
-        self.marker[0] = IDLE_MARK
-
-    def _lose_all(self, before: Rows, out: Rows, fault: ShardFault) -> None:
-        self.noted = {}
-        before.reseeded = True  # so that a half-made autoreset is undone
-        self.open_step(before, out)
-        self.pending = {i: x for i, x in self.pending.items() if x.row}  # for `_attempt`
-        fields = out.fields
-        playing = np.flatnonzero(before.fields["phase"] <= Phase.FRESH)
-        self.cut_short(before, out, self.all, Status.COLLATERAL)
-        fields["engine_status"][fault.culprits] = fault.code
-        if fault.code != Status.COLLATERAL:
-            fields["rewards64"][fault.culprits] = self.options.fault_reward
-        resting = np.setdiff1d(self.all, playing)
-        fields["truncated"][resting] = fields["rewards64"][resting] = 0
-        self.account(before, out)
-        self.keep_finals(out, playing)
-        fields["phase"][:] = Phase.RETIRED if fault.retire else Phase.BROKEN
-        if self.layout.same_step and not fault.retire:
-            self.restart(before, out, dict.fromkeys(range(self.size), Start()))
-
-    def cut_short(self, before: Rows, out: Rows, rows: Any, code: int) -> None:
-        out.sit_out(before, rows)
-        out.fields["last_actor"][rows] = before.fields["actor"][rows]
-        out.fields["engine_status"][rows] = code
-        out.fields["truncated"][rows] = True
-
-    def rows_in(self, before: Rows, phase: Phase) -> np.ndarray:
-        known = self.noted.pop(phase, None)
-        return np.flatnonzero(before.fields["phase"] == np.uint8(phase)) if known is None else known
-
-    def account(self, before: Rows, out: Rows) -> np.ndarray:
-        """Bring the episodes' totals up to date with ``rewards64``; return the rows that ended."""
-        fields = out.fields
+        except ShardFault as failure:
+            self._lose_all(before, out, failure.fault, failure.culprits)
         out.round_rewards()
-        np.add(before.returns, out.rewards64, out.returns)
-        np.add(before.lengths, np.uint32(1), out.lengths)
-        fresh = self.rows_in(before, Phase.FRESH)
-        out.returns[fresh], out.lengths[fresh] = out.rewards64[fresh], 1
-        ended = np.flatnonzero(fields["terminated"] | fields["truncated"])
-        clean = ended[fields["valid"][ended]]
-        out.totals[Total.EPISODES] += len(clean)
-        out.totals[Total.RETURN] += np.add.reduce(out.returns[clean])
-        out.totals[Total.LENGTH] += np.add.reduce(out.lengths[clean])
-        return ended
-
-    def keep_finals(self, out: Rows, rows: np.ndarray) -> None:
-        for final, current in out.finals:
-            final[rows] = current[rows]
-
-    def reset(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        self.noted = {}
-        if self.options.on_fault == "retire":
-            starts = {i: x for i, x in starts.items() if before.phase[i] != Phase.RETIRED}
-        if not starts:
-            return
-        rows = list(starts)
-        out.clear_step(rows)
-        out.fields["engine_status"][rows] = out.returns[rows] = out.lengths[rows] = 0
-        out.fields["last_actor"][rows] = -1 if self.layout.spec.seats else 0
-        for i, start in starts.items():
-            self.pending.pop(i, None)
-            if start.base is not None:
-                index = 0 if before.phase[i] == Phase.UNSTARTED else before.episode_index[i] + 1
-                out.fields["seed_origin"][i] = np.array([start.base, index], np.uint64)
-        self.restart(before, out, starts)
         self.marker[0] = IDLE_MARK
+
+    def _lose_all(
+        self, before: Rows, out: Rows, fault: PendingFault, culprits: np.ndarray | None
+    ) -> None:
+        self.open_step(before, out)  # again, to undo a half-made step
+        self.pending = {i: x for i, x in self.pending.items() if x.row}  # for `_attempt`
+        out.repeat_decision(before, self.all)
+        guilty = np.ones(self.size, bool) if culprits is None else culprits
+        due = [
+            self.episodes.apply_each(
+                before, out, self.all[rows], event_of(shown), shown.code, retire=fault.retire
+            )
+            for rows, shown in ((guilty, fault), (~guilty, LOSS))
+        ]
+        # A failed simulator is reset as a whole, so all its envs wait for the last of them.
+        alive = np.flatnonzero(out.phases != Phase.RETIRED).tolist()
+        if sum(map(len, due)) == len(alive):
+            self.restart(before, out, dict.fromkeys(alive, Start()))
+
+    def account(self, before: Rows, out: Rows) -> None:
+        """Bring the episodes' totals up to date with ``rewards64``."""
+        np.add(before.returns, out.rewards64, out.returns)
+        np.add(before.lengths, _ONE, out.lengths)
+        fresh = (before.phases == _FRESH).nonzero()[0]
+        out.returns[fresh], out.lengths[fresh] = out.rewards64[fresh], 1
 
     def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        """Reset until it works or the shard must retire. After a fault, every env is reset."""
-        fields = out.fields
-        self.unseeded |= before.phase[0] == Phase.BROKEN
-        while True:
-            rows = list(starts)
-            fields["episode_index"][rows] += fields["phase"][rows] != Phase.UNSTARTED
-            fields["phase"][rows] = Phase.FRESH
-            out.decision_ids[rows] = 0
+        """After a fault in a reset, every env is reset."""
+        while starts:
+            rows = np.array(list(starts))
+            self.episodes.number(out, rows)
             try:
-                self._attempt(before, out, starts)
-                return
-            except ShardFault as fault:
-                others = np.setdiff1d(np.flatnonzero(fields["phase"] <= Phase.FRESH), rows)
-                self.keep_finals(out, others[~fields["terminated"][others]])
-                fields["truncated"][others] = True
-                fields["valid"][others] = False
-                fields["engine_status"][fields["engine_status"] == 0] = fault.code
-                fields["phase"][:] = Phase.RETIRED if fault.retire else Phase.BROKEN
-                if fault.retire:
-                    for column, last_good in zip(out.obs, before.obs, strict=True):
-                        column[...] = last_good
-                    return
-                options = next(iter(starts.values())).options
-                starts = dict.fromkeys(range(self.size), Start(options=options))
+                self._attempt(before, out, rows, starts)
+                break
+            except ShardFault as failure:
+                fault, culprits = failure.fault, failure.culprits
+            if culprits is not None:
+                self.episodes.apply_each(
+                    before, out, rows[~culprits[rows]], Event.RESET_FAILED, Status.COLLATERAL
+                )
+            playing = np.setdiff1d(np.flatnonzero(out.phases <= Phase.FRESH), rows)
+            self.episodes.apply_each(before, out, playing, Event.LOST, fault.code)
+            alive = np.union1d(np.flatnonzero(out.phases != Phase.RETIRED), rows)
+            again = self.episodes.apply_each(
+                before, out, alive, Event.RESET_FAILED, fault.code, retire=fault.retire
+            )
+            starts = dict.fromkeys(again.tolist(), Start(options=starts[rows[0]].options))
+        self.marker[0] = IDLE_MARK
 
-    def _attempt(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        verdict = self.pending.pop(WHOLE_SHARD, None)
-        if verdict and verdict.row is not None:  # the worker before died in this very reset
-            index = pickle.loads(verdict.row)["episode_index"]
-            out.fields["episode_index"] += np.uint32(max(int(index) - out.episode_index[0], 0))
-        if verdict and (verdict.row is not None or len(starts) < self.size):
-            raise ShardFault(verdict.code, retire=verdict.retire)
-        resume = next(iter(starts.values())).resume
+    def _attempt(self, before: Rows, out: Rows, rows: np.ndarray, starts: dict[int, Start]) -> None:
+        if fault := self.pending.pop(WHOLE_SHARD, None):
+            if fault.row is not None:  # the worker before died in this very reset
+                attempts = int(saved_row(fault)["episode_index"]) - out.episode_index[0]
+                out.fields["episode_index"] += np.uint32(max(attempts, 0))
+            if fault.row is not None or len(rows) < self.size:
+                raise ShardFault(fault)
+            if before.phase[0] != Phase.UNSTARTED:  # its random streams are not to be gone on from
+                self.episodes.apply(before, out, rows, Phase.BROKEN, Event.RESET_ASKED)
+        resume = starts[rows[0]].resume
         history = pickle.loads(resume[0]) if resume else None
         self.marker[0] = Stage.RESET.mark(WHOLE_SHARD)
         try:
             if isinstance(history, dict):
-                for name, column in history["book"].items():
-                    out.fields[name][...] = column
-                self.replay(history, out)
+                self.episodes.load(out, slice(None), history["book"])
+                self.restore(cast(History, history), out)
             else:
                 self.begin(before, out, starts)
+                self.episodes.begin(out, rows)
         except ShardFault:
             raise
         except BaseException as error:
             raise self.fault(Status.RESET_ERROR, Stage.RESET, error) from None
 
-    def recover(self, rows: Rows, briefing: RecoveryPlan) -> dict[int, str]:
-        self._settings = [note for note in briefing.notes.get(0, []) if note.persistent]
-        self.pending, self.unseeded = dict(briefing.verdicts), True
-        playing = np.flatnonzero(rows.fields["phase"] <= Phase.FRESH)
+    def lose_episodes(self, rows: Rows) -> None:
+        if min(rows.phase) <= Phase.ENDED:
+            self.pending[WHOLE_SHARD] = LOSS
+
+    def recover(self, rows: Rows, plan: RecoveryPlan) -> dict[int, str]:
+        self.envs.calls[0] = [call for call in plan.calls.get(0, []) if call.persistent]
+        self.pending = dict(plan.pending)
+        playing = np.flatnonzero(rows.phases <= Phase.FRESH)
         if WHOLE_SHARD in self.pending or min(rows.phase) >= Phase.BROKEN:
             return {}
         self._deadline = time.monotonic() + self.options.restore_timeout
         self.marker[0] = Stage.RESTORE.mark(WHOLE_SHARD)
         try:
-            if briefing.abandoned:
-                raise NotRestored("a worker died or hung over rebuilding it")
+            if plan.abandoned:
+                raise NotRestored(ABANDONED)
             self.beat()
-            for new, old in zip(
-                self.replay(self.journal.history(rows), None), rows.obs, strict=True
-            ):
+            restored = self.restore(self.journal.history(rows), None)
+            for new, old in zip(restored, rows.obs, strict=True):
                 if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
                     raise NotRestored(DIVERGED)
         except BaseException as error:
-            known = isinstance(error, (NotRestored, NotJournalled))
-            why = (
-                str(error).partition(" (")[0]
-                if known
-                else f"its replay raised {type(error).__name__}"
-            )
-            self.discard()
-            self.pending[WHOLE_SHARD] = PendingFault(Status.COLLATERAL, Stage.RESTORE)
-            return dict.fromkeys(playing.tolist(), why)
+            self.envs.discard(0)
+            self.lose_episodes(rows)
+            return dict.fromkeys(playing.tolist(), why_not_restored(error))
         finally:
             self._deadline = float("inf")
             self.marker[0] = IDLE_MARK
-        self.unseeded = False
         return {}
 
     def beat(self) -> None:
-        self.job.beat[0] += 1
+        self.context.beat[0] += 1
         if time.monotonic() >= self._deadline:
             raise NotRestored(OUT_OF_TIME)
 
-    def call(
-        self, rows: Rows, calls: dict[int, Call], command: int
-    ) -> tuple[list[Reply], list[tuple[int, RecordedCall]]]:
+    def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
         """The simulator is asked once, for all its envs."""
         call = next(iter(calls.values()))
-        verdict = self.pending.get(WHOLE_SHARD)
-        if verdict and verdict.command == command:
-            return [died_in_call(call, verdict)] * len(calls), []
+        fault = self.pending.get(WHOLE_SHARD)
+        if fault and fault.command == command:
+            return [died_in_call(call, fault)] * len(calls), []
         if len(set(calls.values())) > 1 or (call.recorded and len(calls) < self.size):
             refusal = ValueError("a batched env takes one call for all the envs of its shard")
             return [failed_reply(refusal)] * len(calls), []
@@ -286,12 +216,6 @@ class BatchedShard(Shard):
             return [failed_reply(error)] * len(calls), []
         finally:
             self.marker[0] = IDLE_MARK
-        replies = [reply_to(call, lambda _, i=i: results[i])[0] for i in calls]  # type: ignore[misc]
-        if not (call.recorded and is_setting(call, results[0])):
-            return replies, []
-        note = RecordedCall(-1, 0, call.kind, call.name, call.payload, True)
-        return replies, [(0, note)]
-
-    def close(self) -> None:
-        self.marker[0] = Stage.CLOSE.mark(WHOLE_SHARD)
-        self.discard()
+        persists = call.recorded and call.persists(returned_none=results[0] is None)
+        recorded = [(0, RecordedCall(-1, 0, *call, True))] if persists else []
+        return [reply_with(call, results[i]) for i in calls], recorded

@@ -1,31 +1,37 @@
 """A shard that is one Gymnasium vector env, which resets its envs by itself."""
 
-from __future__ import annotations
-
 import pickle
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.shards.base import MAX_REWARD, step_status
+from envloom.server.instances.env_handle import EnvHandle, Seed
+from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.instances.restore import apply_calls
+from envloom.server.shards.base import MAX_REWARD, ShardContext, step_status
 from envloom.server.shards.batched.base import BatchedShard
-from envloom.server.shards.batched.vector_infos import read_decision, read_step, split_infos
-from envloom.server.slots.derived_fields import fingerprints_due
-from envloom.server.slots.obs_writer import ObsWriter, has_nan
+from envloom.server.shards.extras import Info, split_infos
+from envloom.server.slots.generators import full_anchor
+from envloom.server.slots.journal import History
+from envloom.server.slots.obs_writer import has_nan
 from envloom.server.slots.rows import Rows
+from envloom.server.slots.transitions import Event
 from envloom.shared.errors import Refused
+from envloom.shared.faults.episode import Anchor
 from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Call, Stage, Start
-from envloom.shared.memory.layout import Phase, Total
+from envloom.shared.memory.fields import Phase, Total, Values
+from envloom.shared.memory.info_codec import Infos
 from envloom.shared.memory.mailbox import dumps
+from envloom.shared.options import Autoreset
 from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import assemble, leaves_of
 from envloom.shared.spaces.spec import Spec
 
+_ENDED, _ONE, _BOOL = np.uint8(Phase.ENDED), np.uint32(1), np.dtype(bool)
 _MAX_CHECKPOINT = 64 << 20
 
 
@@ -41,29 +47,36 @@ class VectorHandle(EnvHandle):
             return self.core.call(call.name, *payload[0], **payload[1])
         return self.core.set_attr(call.name, [payload] * self.core.num_envs)
 
+    def seed_argument(self, seeds: list[int | None], rows: np.ndarray) -> Seed:
+        """The seeds of some envs, in the form that this vector env takes."""
+        if all(seed is None for seed in seeds):
+            return None
+        if hasattr(self.core, "ale"):  # int32, for just the envs that are reset; -1 is no seed
+            return np.array([-1 if (x := seeds[i]) is None else x % 2**31 for i in rows], np.int32)
+        first = seeds[0]
+        if first is not None and seeds == list(range(first, first + len(seeds))):
+            return first  # which is all that some vector envs take
+        return seeds
+
     def passes_on(self, call: Call) -> bool:
         named = call.kind in ("get", "call", "set", "set_outer")
         return named and hasattr(self.core, "call") and self.find(call.name, self) is self
 
 
 class VectorShard(BatchedShard):
-    def attach(self, buffers: Buffers) -> None:
-        super().attach(buffers)
-        self._writer = ObsWriter(self.layout.spec)
-        self._checkpoints = bool(self.journal.size)
-        self._changed = False  # in a way that the anchor and the actions do not capture
-
-    def build(self) -> EnvHandle:
-        env = self.job.builder.build_batched(self.job.envs)
-        if not isinstance(env, VectorEnv) or env.num_envs != self.size:
+    @classmethod
+    def build(cls, context: ShardContext, i: int) -> EnvHandle:
+        env, size = context.builder.build_batched(context.envs), len(context.envs)
+        if not isinstance(env, VectorEnv) or env.num_envs != size:
             raise Refused(
-                f"batched=True: expected a Gymnasium vector env of {self.size} envs but received "
+                f"batched=True: expected a Gymnasium vector env of {size} envs but received "
                 f"{env!r:.100}"
             )
         return VectorHandle(env)
 
-    def describe(self) -> Spec:
-        env, options = self.handle.env, self.job.options
+    @classmethod
+    def describe(cls, context: ShardContext, handle: EnvHandle) -> Spec:
+        env, options = handle.env, context.launch.options
         spaces = env.single_observation_space, env.single_action_space
         misfits = {
             "seeding='episode'": options.seeding == "episode",
@@ -74,192 +87,213 @@ class VectorShard(BatchedShard):
         for name in filter(misfits.get, misfits):
             raise Refused(f"batched=True does not go with {name}: that needs single envs")
         mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        seats = int(self.handle.find("num_seats") or 0)
+        seats = int(handle.find("num_seats") or 0)
         return Spec(
-            *spaces, dict(env.metadata), env.render_mode, seats=seats, autoreset=mode.name.lower()
+            *spaces,
+            dict(env.metadata),
+            env.render_mode,
+            seats=seats,
+            autoreset=cast(Autoreset, mode.name.lower()),
         )
+
+    def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
+        super().__init__(context, envs, buffers)
+        self._checkpoints = bool(self.journal.size)
+        self._changed = False  # in a way that the anchor and the actions do not capture
+
+    @property
+    def _handle(self) -> VectorHandle:
+        return cast(VectorHandle, self.envs[0])
 
     def advance(self, before: Rows, out: Rows) -> None:
         if before.phase[0] in (Phase.BROKEN, Phase.RETIRED):  # these are only ever all or none
-            self._after_loss(before, out)
+            due = self.episodes.apply_each(before, out, self.all, Event.WAITED)
+            self.restart(before, out, dict.fromkeys(due.tolist(), Start()))
             return
         actions = assemble(self.layout.spec.action_space, [x.copy() for x in self.actions])
         self.marker[0] = Stage.STEP.mark(WHOLE_SHARD)
         try:
-            self._checkpoint(before, out)
-            result = self.handle.env.step(actions)
+            self._renew_anchor(before, out)
+            result = self.envs[0].env.step(actions)
         except BaseException as error:
             raise self.fault(step_status(error), Stage.STEP, error) from None
         try:
             self._store_step(before, out, *result)
         except BaseException as error:
-            culprits = getattr(error, "bad_rows", slice(None))
-            raise self.fault(Status.BAD_OUTPUT, Stage.STEP, error, culprits=culprits) from None
-
-    def _after_loss(self, before: Rows, out: Rows) -> None:
-        out.sit_out(before, slice(None))
-        out.returns[:] = out.lengths[:] = 0
-        out.fields["phase"][:] = before.phase[0]
-        if before.phase[0] == Phase.RETIRED:
-            out.fields["engine_status"][:] = Status.RETIRED
-        else:
-            self.restart(before, out, dict.fromkeys(range(self.size), Start()))
+            raise self.fault(Status.BAD_OUTPUT, Stage.STEP, error) from None
 
     def _store_step(
-        self, before: Rows, out: Rows, obs: Any, rewards: Any, ended: Any, cut: Any, info: Any
+        self, before: Rows, out: Rows, obs: Any, rewards: Any, ended: Any, cut: Any, info: Info
     ) -> None:
-        fields, shape = out.fields, (self.size,)
-        self._store_obs(out.obs, obs)
+        """The env has reset some rows already. They go through the same events as any others."""
+        fields, shape, episodes, extras = out.fields, (self.size,), self.episodes, self.extras
         out.rewards64[...] = exact_array(rewards, out.rewards64.dtype, shape, "rewards")
         if not np.vdot(out.rewards64, out.rewards64) < 1e76:
             _refuse(~(np.abs(out.rewards64) <= MAX_REWARD), "rewards: expected finite float32s")
-        fields["terminated"][...] = exact_array(ended, np.dtype(bool), shape, "terminated")
-        fields["truncated"][...] = exact_array(cut, np.dtype(bool), shape, "truncated")
-        np.add(before.decision_ids, np.uint32(1), out.decision_ids)
-        begun = self.rows_in(before, Phase.ENDED)
-        fields["valid"][begun] = False
-        done = self.account(before, out)
-        out.returns[begun] = out.lengths[begun] = 0
-        last = info
+        fields["terminated"][...] = exact_array(ended, _BOOL, shape, "terminated")
+        fields["truncated"][...] = exact_array(cut, _BOOL, shape, "truncated")
+        np.add(before.decision_ids, _ONE, out.decision_ids)
+        self.account(before, out)
+        begun = (before.phases == _ENDED).nonzero()[0]
+        if len(begun):
+            episodes.apply(before, out, begun, Phase.ENDED, Event.WAITED)
+        done = (fields["terminated"] | fields["truncated"]).nonzero()[0]
+        last = info.get("final_info", {}) if self.layout.same_step else info
+        if info and not extras.active:
+            extras.notice([info, last])
+        if extras.active:
+            extras.read_step(before, out, fields["valid"].nonzero()[0], info)
+            extras.read_reset(out, begun, info)
         if self.layout.same_step:
-            begun, last = done, info.get("final_info", {})
-            for i in done.tolist():
-                self._writer.store([final for final, _ in out.final_obs], i, info["final_obs"][i])
-                if not self.options.allow_nan:
-                    self._writer.refuse_nan([final for final, _ in out.final_obs], i)
-        else:
-            fields["phase"][done] = Phase.ENDED
-        fields["phase"][begun] = Phase.FRESH
-        fields["episode_index"][begun] += np.uint32(1)
-        out.decision_ids[begun] = 0
-        self.noted = {Phase.FRESH: begun, Phase.ENDED: done[: 0 if self.layout.same_step else None]}
-        if info or self.layout.columns or self.handle.action_masks or not self.layout.plain_obs:
-            read_step(self, before, out, info, last, done)
-            read_decision(self, out, info, self.all)
+            self._store_last_steps(before, out, done, info)
+        if episodes.finish(out, done):
+            begun = done
+        self._store_obs(out.obs, obs)
+        episodes.number(out, begun)
+        episodes.begin(out, begun)
+        if extras.active:
+            extras.read_decision(out, self.all, info, self.envs[0].action_masks)
         if info and self.options.infos:
-            self._put_vector_infos(out, split_infos(info), split_infos(last), begun, done)
-        if fingerprints_due(self.layout, out):
+            infos, of_last = split_infos(info), split_infos(last) if last is not info else {}
+            self._send_infos(out, {i: infos.pop(i) for i in begun.tolist() if i in infos}, True)
+            self._send_infos(out, infos | of_last, False)
+        if extras.due:
             fields["state_fingerprint"][:] = [
                 hash_bytes(out.obs_bytes(i)) for i in range(self.size)
             ]
 
-    def _put_vector_infos(
-        self, out: Rows, infos: Any, last: Any, begun: np.ndarray, done: np.ndarray
-    ) -> None:
-        of_reset = {i: infos.pop(i) for i in begun.tolist() if i in infos}
-        infos.update({i: last[i] for i in done.tolist() if i in last})
-        problems = self.put_infos(out.step_infos, infos, of_reset=False)
-        problems.update(self.put_infos(out.reset_infos, of_reset, of_reset=True))
-        for problem in problems.values():
+    def _store_last_steps(self, before: Rows, out: Rows, done: np.ndarray, info: Info) -> None:
+        """Under ``same_step``, what those rows held before the env reset them."""
+        for i in done.tolist():
+            self.writer.store(out.obs, i, info["final_obs"][i])
+            if not self.options.allow_nan:
+                self.writer.refuse_nan(out.obs, i)
+        if self.extras.active:
+            self.extras.read_step(before, out, done, info.get("final_info", {}))
+            self.extras.read_decision(out, done, info.get("final_info", {}))
+
+    def _send_infos(self, out: Rows, infos: Infos, of_reset: bool) -> None:
+        box = out.reset_infos if of_reset else out.step_infos
+        for problem in self.put_infos(box, infos, of_reset=of_reset).values():
             raise problem
 
-    def _store_obs(self, columns: list[Any], obs: Any) -> None:
-        for leaf, column in zip(self.layout.spec.obs_leaves, columns, strict=True):
+    def _store_obs(self, leaves: list[Values], obs: Any) -> None:
+        for leaf, target in zip(self.layout.spec.obs_leaves, leaves, strict=True):
             label = leaf.label("obs")
-            values = exact_array(leaf.pick(obs, "obs"), leaf.dtype, column.shape, label)
+            values = exact_array(leaf.pick(obs, "obs"), leaf.dtype, target.shape, label)
             if values.ndim == 2 and values.shape[1] <= 8 and not values.flags.c_contiguous:
                 for k in range(values.shape[1]):  # NumPy would loop over the short axis innermost
-                    column[:, k] = values[:, k]
+                    target[:, k] = values[:, k]
             else:
-                column[...] = values
-            if leaf.dtype.kind == "f" and not self.options.allow_nan and has_nan(column):
-                rows = np.isnan(column).reshape(self.size, -1).any(axis=1)
+                target[...] = values
+            if leaf.dtype.kind == "f" and not self.options.allow_nan and has_nan(target):
+                rows = np.isnan(target).reshape(self.size, -1).any(axis=1)
                 _refuse(rows, f"{label} holds NaN; allow_nan=True lets it through")
 
+    def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
+        """A failed simulator is reset as a whole, except by hand under ``disabled``."""
+        waits = self.options.autoreset == "disabled" and Phase.RETIRED not in out.phase
+        others = np.setdiff1d(np.flatnonzero(out.phases >= Phase.BROKEN), list(starts))
+        if starts and not waits:
+            due = self.episodes.apply_each(before, out, others, Event.RESET_ASKED)
+            starts = starts | dict.fromkeys(due.tolist(), Start())
+        super().restart(before, out, starts)
+
     def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        first = next(iter(starts.values()))
-        partial = len(starts) < self.size
+        handle, rows, partial = self._handle, np.array(sorted(starts)), len(starts) < self.size
         seeds = [starts[i].seed if i in starts else None for i in range(self.size)]
-        if self.unseeded and not partial and not any(x is not None for x in seeds):
-            base = self.own_seed(out, 0, out.episode_index[0])
-            seeds = list(range(base, base + self.size))
-        self.unseeded = False
+        if out.phase[rows[0]] in (Phase.BROKEN, Phase.RETIRED) and all(x is None for x in seeds):
+            base = self.own_seed(out, int(rows[0]))
+            seeds = [base + i if i in starts else None for i in range(self.size)]
+        if partial and min(out.phase) >= Phase.BROKEN:  # it may be new, and take no mask yet
+            handle.reset(self.own_seed(out, 0), None)
         for i, given in enumerate(seeds):
             if given is not None:
-                out.set_seed(i, given)
-        seed: Any = None if all(x is None for x in seeds) else seeds
-        if seeds[0] is not None and seeds == list(range(seeds[0], seeds[0] + self.size)):
-            seed = seeds[0]  # which is all that some vector envs take
-        options = first.options
+                self.episodes.set_seed(out, i, given)
+        seed, options = handle.seed_argument(seeds, rows), starts[rows[0]].options
         if partial:
-            mask = np.isin(self.all, list(starts))
+            mask = np.isin(self.all, rows)
             options = dumps({**(pickle.loads(options) if options else {}), "reset_mask": mask})
         self._set_anchor(before, out, b"")
-        if not partial and self.journal.size:
-            anchor = self.handle.anchor(seed, options)
-            self._set_anchor(before, out, dumps((anchor, None)))
-        obs, info = self.handle.reset(seed, options)
-        self._store_obs(out.obs, obs)
-        if partial:
-            self._notice_unasked_resets(before, out, np.flatnonzero(~mask))
-        read_decision(self, out, info, np.array(list(starts)))
-        if info and self.options.infos:
-            for problem in self.put_infos(
-                out.reset_infos, split_infos(info), of_reset=True
-            ).values():
-                raise problem
-        self._changed = partial or seed is None
+        if partial and (checkpoint := self._checkpoint()):
+            self._set_anchor(before, out, dumps((Anchor(seed, options).pack(), checkpoint)))
+        elif not partial and self.journal.size:
+            self._set_anchor(before, out, dumps((full_anchor(handle.anchor(seed, options)), None)))
+        result = handle.reset(seed, options)
+        try:
+            self._store_reset(before, out, rows, *result)
+        except BaseException as error:
+            raise self.fault(Status.BAD_OUTPUT, Stage.RESET, error) from None
+        self._changed = seed is None and not partial
 
-    def _notice_unasked_resets(self, before: Rows, out: Rows, others: np.ndarray) -> None:
-        """Some vector envs ignore ``reset_mask``, and their other envs lose their episodes."""
-        if all(before.obs_bytes(i) == out.obs_bytes(i) for i in others.tolist()):
-            return
-        fields = out.fields
-        for (final, _), last_good in zip(out.final_obs, before.obs, strict=False):
-            final[others] = last_good[others]
-        out.clear_step(others)
-        fields["engine_status"][others] = Status.COLLATERAL
-        fields["truncated"][others] = fields["phase"][others] <= Phase.FRESH
-        fields["phase"][others] = Phase.FRESH
-        fields["episode_index"][others] += np.uint32(1)
-        out.decision_ids[others] = 0
+    def _store_reset(self, before: Rows, out: Rows, rows: np.ndarray, obs: Any, info: Info) -> None:
+        self._store_obs(out.obs, obs)
+        others = np.setdiff1d(self.all, rows)
+        out.repeat_decision(before, others[out.phases[others] >= Phase.BROKEN])
+        if any(before.obs_bytes(i) != out.obs_bytes(i) for i in others.tolist()):
+            # Some vector envs ignore `reset_mask`, and their other envs lose their episodes.
+            self.episodes.apply_each(before, out, others, Event.LOST, Status.COLLATERAL)
+            self._store_obs(out.obs, obs)
+            self.episodes.number(out, others)
+            self.episodes.begin(out, others)
+            rows = self.all
+        self.extras.notice([info])
+        if self.extras.active:
+            self.extras.read_reset(out, rows[~out.fields["truncated"][rows]], info)
+            self.extras.read_decision(out, rows, info, self.envs[0].action_masks)
+        if info and self.options.infos:
+            begun = set(rows.tolist())
+            self._send_infos(out, {i: x for i, x in split_infos(info).items() if i in begun}, True)
 
     def _set_anchor(self, before: Rows, out: Rows, anchor: bytes) -> None:
         if self.journal.size:
-            out.anchor[0] = side = 1 - before.anchor[0]
+            out.anchor_side[0] = side = 1 - before.anchor_side[0]
             self.journal.anchors[side] = anchor
             out.totals[Total.ANCHORED_AT] = out.totals[Total.STEPS]
 
-    def _checkpoint(self, before: Rows, out: Rows) -> None:
+    def _checkpoint(self) -> bytes:
+        """The env, pickled; empty if it cannot be."""
+        try:
+            checkpoint = dumps(self.envs[0].env) if self._checkpoints else b""
+        except Exception:
+            checkpoint = b""
+        self._checkpoints = 0 < len(checkpoint) <= _MAX_CHECKPOINT
+        return checkpoint if self._checkpoints else b""
+
+    def _renew_anchor(self, before: Rows, out: Rows) -> None:
         """The env never begins again as a whole, so it is pickled before the journal runs out.
 
         That is done before a step, whose observations then show whether the pickle was whole.
         """
         age = before.totals[Total.STEPS] - before.totals[Total.ANCHORED_AT]
-        if not self._checkpoints or not (self._changed or age >= self.journal.size):
-            return
-        self._changed = False
-        try:
-            checkpoint = dumps(self.handle.env)
-        except Exception:
-            checkpoint = b""
-        self._checkpoints = 0 < len(checkpoint) <= _MAX_CHECKPOINT
-        if self._checkpoints:
+        if (self._changed or age >= self.journal.size) and (checkpoint := self._checkpoint()):
             self._set_anchor(before, out, dumps((None, checkpoint)))
             out.totals[Total.ANCHORED_AT] -= 1
+        self._changed = False
 
-    def replay(self, history: dict[str, Any], out: Rows | None) -> list[np.ndarray]:
+    def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
         anchor, checkpoint = pickle.loads(history["anchors"][0])
         if checkpoint is None:
-            obs, _ = self.handle.reset_from(anchor, int(history["book"]["episode_seed"][0]))
+            obs, _ = self.envs[0].reset_from(anchor, int(history["book"]["episode_seed"][0]))
         else:
-            self.discard()
-            self.adopt(VectorHandle(pickle.loads(checkpoint)), calls=False)
+            self.envs.discard(0)
+            handle = self.envs.handles[0] = VectorHandle(pickle.loads(checkpoint))
+            apply_calls(handle, [x for x in self.envs.calls.get(0, []) if x.kind != "call"])
+            if anchor:  # of a partial reset
+                obs, _ = handle.reset(*Anchor.unpack(anchor)[:2])
         for step in range(history["steps"][0]):
             self.beat()
-            columns = [ring[step].copy() for ring in history["actions"]]
-            obs = self.handle.env.step(assemble(self.layout.spec.action_space, columns))[0]
-        columns = out.obs if out else [np.empty_like(x) for x in self.slots[0].obs]
-        self._store_obs(columns, obs)
-        return columns
+            leaves = [ring[step].copy() for ring in history["actions"]]
+            obs = self.envs[0].env.step(assemble(self.layout.spec.action_space, leaves))[0]
+        leaves = out.obs if out else [np.empty_like(x) for x in self.episodes.slots[0].obs]
+        self._store_obs(leaves, obs)
+        return leaves
 
     def answer(self, call: Call) -> list[Any]:
         if call.kind == "fingerprint" and call.name == "state":
             return [None] * self.size
-        handle = self.handle
-        each = (
-            isinstance(handle, VectorHandle) and handle.passes_on(call)
-        ) or call.name == "render"
+        handle = self._handle
+        each = handle.passes_on(call) or call.name == "render"
         result = handle.invoke(call)
         self._changed = self._changed or call.recorded
         return list(result) if each and result is not None else [result] * self.size
@@ -267,8 +301,6 @@ class VectorShard(BatchedShard):
 
 def _refuse(rows: np.ndarray, message: str) -> None:
     if rows.any():
-        error: Any = ValueError(
-            f"{message} (rows {np.flatnonzero(rows)[:8].tolist()} of the shard)"
-        )
-        error.bad_rows = rows
+        error = ValueError(f"{message} (rows {np.flatnonzero(rows)[:8].tolist()} of the shard)")
+        vars(error)["bad_rows"] = rows
         raise error

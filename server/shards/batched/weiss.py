@@ -6,7 +6,6 @@ Games then do not depend on the sharding, and each can be replayed alone.
 
 from __future__ import annotations
 
-import pickle
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,18 @@ import weiss_sim
 from gymnasium.spaces import Box, Discrete
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.shards.base import FORBIDDEN, step_status
+from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.shards.base import FORBIDDEN, ShardContext, event_of, step_status
 from envloom.server.shards.batched.base import BatchedShard
-from envloom.server.slots.derived_fields import fingerprints_due
+from envloom.server.slots.journal import History
 from envloom.server.slots.rows import Rows
+from envloom.server.slots.transitions import Event
 from envloom.shared.errors import Refused
+from envloom.shared.faults.episode import Anchor
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Call, Stage, Start
-from envloom.shared.memory.layout import Discovered, Phase
+from envloom.shared.memory.fields import Discovered, Phase
 from envloom.shared.spaces.spec import Spec
 
 _CONSTRUCTORS = {"train": "new_rl_train", "eval": "new_rl_eval", "debug": "new_debug"}
@@ -37,9 +39,10 @@ class EngineFault(Exception):
 
 
 class WeissShard(BatchedShard):
-    def build(self) -> EnvHandle:
-        options, builder = self.job.options, self.job.builder
-        kwargs = builder.kwargs(self.job.envs.start)
+    @classmethod
+    def build(cls, context: ShardContext, i: int) -> EnvHandle:
+        options, builder = context.launch.options, context.builder
+        kwargs = builder.kwargs(context.envs.start)
         mode = kwargs.pop("mode", "train")
         if mode not in _CONSTRUCTORS:
             raise Refused(f"mode: expected one of {', '.join(_CONSTRUCTORS)} but received {mode!r}")
@@ -47,77 +50,84 @@ class WeissShard(BatchedShard):
             raise Refused("weiss-sim is not a Gymnasium env, so it takes no wrappers")
         decks = kwargs.get("deck_lists", [_DEFAULT_DECK] * 2)
         kwargs["deck_lists"] = [_cards(deck) for deck in decks]
-        self._time_limit = kwargs.get("max_decisions", 2000)
         kwargs.setdefault("num_threads", 1)
         kwargs.setdefault("debug_event_ring_capacity", options.event_capacity)
         kwargs.setdefault("error_policy", "raise")  # its default ignores an illegal action silently
-        pool = getattr(weiss_sim.EnvPool, _CONSTRUCTORS[mode])(self.size, **kwargs)
+        pool = getattr(weiss_sim.EnvPool, _CONSTRUCTORS[mode])(len(context.envs), **kwargs)
         return EnvHandle(pool)
 
-    def describe(self) -> Spec:
-        pool, limits = self.handle.env, np.iinfo(np.int32)
+    @classmethod
+    def describe(cls, context: ShardContext, handle: EnvHandle) -> Spec:
+        pool, limits = handle.env, np.iinfo(np.int32)
         return Spec(
             Box(limits.min, limits.max, (pool.obs_len,), np.int32),
             Discrete(pool.action_space),
-            time_limit=self._time_limit,
+            time_limit=context.builder.kwargs(context.envs.start).get("max_decisions", 2000),
             seats=2,
             columns=dict.fromkeys(_COLUMNS, "bool"),
             engine_hash=weiss_sim.SPEC_HASH,
         )
 
-    def attach(self, buffers: Buffers) -> None:
-        super().attach(buffers)
+    def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
+        super().__init__(context, envs, buffers)
         self._reset_out = self._step_out = weiss_sim.BatchOutMinimal(self.size)
         self._debug = self.options.layout == "debug" or bool(self.options.event_capacity)
         if self._debug:
             self._step_out = weiss_sim.BatchOutDebug(self.size, self.options.event_capacity)
-            self.found[Discovered.REWARD_COMPONENTS] = weiss_sim.REWARD_COMPONENT_WIDTH
-        self.found[Discovered.MASKS] = bool(self.layout.mask_width)
+            buffers["discovered"][Discovered.REWARD_COMPONENTS] = weiss_sim.REWARD_COMPONENT_WIDTH
+        buffers["discovered"][Discovered.MASKS] = bool(self.layout.mask_width)
 
     def advance(self, before: Rows, out: Rows) -> None:
-        fields, actions = out.fields, _engine_actions(self.actions[0])
-        resting = np.flatnonzero(before.fields["phase"] > np.uint8(Phase.FRESH))
-        faults = {i: (verdict.code, verdict.retire) for i, verdict in self.pending.items()}
-        self.pending.clear()
+        actions = _engine_actions(self.actions[0])
+        resting = (before.phases > np.uint8(Phase.FRESH)).nonzero()[0]
         if self.options.check_actions:
-            faults.update(self._forbidden(before, actions, {*faults, *resting.tolist()}))
-        withheld = [*faults, *resting.tolist()]
-        if withheld and "masks" in fields:
+            self._refuse_forbidden(before, actions)
+        withheld = [*self.pending, *resting.tolist()]
+        if withheld and "masks" in out.fields:
             # The engine steps every game. These are reset before they are seen again.
             actions[withheld] = before.fields["masks"][withheld].argmax(axis=1)
         self.marker[0] = Stage.STEP.mark(WHOLE_SHARD)
         try:
-            pool = self.handle.env
+            pool = self.envs[0].env
             (pool.step_debug_into if self._debug else pool.step_into)(actions, self._step_out)
         except BaseException as error:
             raise self.fault(step_status(error), Stage.STEP, error) from None
         self._store_step(before, out)
-        for i, (code, _) in faults.items():
-            self.cut_short(before, out, i, code)
-            out.reward[i] = self.options.fault_reward
-        if len(resting):
-            out.sit_out(before, resting)
-            fields["engine_status"][resting] = 0
-        for i in set(np.flatnonzero(fields["engine_status"]).tolist()) - faults.keys():
-            faults[i] = self._engine_fault(out, i)
-        self._turn_over(before, out, resting, faults)
+        self.account(before, out)
+        self.restart(before, out, dict.fromkeys(self._show_events(before, out, resting), Start()))
+        if self.extras.due:
+            out.fields["state_fingerprint"][...] = pool.state_fingerprint_batch()
 
-    def _forbidden(self, before: Rows, actions: Any, exempt: set[int]) -> dict[int, Any]:
+    def _refuse_forbidden(self, before: Rows, actions: np.ndarray) -> None:
         masks = before.fields["masks"]
         legal = (actions < masks.shape[1]) & masks[
             self.all, np.minimum(actions, masks.shape[1] - 1)
         ]
-        error = ValueError(FORBIDDEN)
-        code = Status.ACTION_ERROR
-        illegal = [i for i in np.flatnonzero(~legal).tolist() if i not in exempt]
-        return {i: (code, self.report(i, code, Stage.STEP, error)) for i in illegal}
+        for i in np.flatnonzero(~legal & (before.phases <= Phase.FRESH)).tolist():
+            if i not in self.pending:
+                error = ValueError(FORBIDDEN)
+                self.pending[i] = self.record_fault(i, Status.ACTION_ERROR, Stage.STEP, error)
 
-    def _engine_fault(self, out: Rows, i: int) -> tuple[Status, bool]:
-        code = Status(out.status[i])
-        out.valid[i] = False
-        out.truncated[i] = not out.terminated[i]
-        out.fields["seat_rewards"][i, 1 - out.fields["last_actor"][i]] = 0
-        return code, self.report(i, code, Stage.STEP, EngineFault(f"weiss-sim says {code.name}"))
+    def _show_events(self, before: Rows, out: Rows, resting: np.ndarray) -> list[int]:
+        """Returns the envs that are to be reset."""
+        fields, episodes, due = out.fields, self.episodes, []
+        if len(resting):
+            due = episodes.apply_each(before, out, resting, Event.WAITED).tolist()
+        faults = {i: (event_of(fault), fault) for i, fault in self.pending.items()}
+        self.pending = {}
+        for i in fields["engine_status"].nonzero()[0].tolist():
+            if out.valid[i] and i not in faults:
+                code = Status(out.status[i])
+                error = EngineFault(f"weiss-sim says {code.name}")
+                faults[i] = Event.FLAGGED, self.record_fault(i, code, Stage.STEP, error)
+                fields["seat_rewards"][i, 1 - fields["last_actor"][i]] = 0
+        for i, (event, fault) in faults.items():
+            if episodes.apply(
+                before, out, i, before.phase[i], event, fault.code, retire=fault.retire
+            ):
+                due.append(i)
+        ended = ((fields["terminated"] | fields["truncated"]) & fields["valid"]).nonzero()[0]
+        return due + ended.tolist() if len(ended) and episodes.finish(out, ended) else due
 
     def _store_step(self, before: Rows, out: Rows) -> None:
         fields, engine = out.fields, self._step_out
@@ -137,38 +147,17 @@ class WeissShard(BatchedShard):
         if self.options.event_capacity:
             fields["event_counts"][...] = engine.event_counts
             fields["event_codes"][...] = engine.event_codes
-        if fingerprints_due(self.layout, out):
-            fields["events_fingerprint"][...] = self.handle.env.events_fingerprint_batch()
+        if self.extras.due:
+            fields["events_fingerprint"][...] = self.envs[0].env.events_fingerprint_batch()
 
-    def _store_decision(self, out: Rows, engine: Any, rows: Any) -> None:
+    def _store_decision(
+        self, out: Rows, engine: weiss_sim.BatchOutMinimal, rows: slice | list[int]
+    ) -> None:
         out.obs[0][rows] = engine.obs[rows]
         if "masks" in out.fields:
             out.fields["masks"][rows] = engine.masks.view(bool)[rows]
         for name in _DECISION:
             out.fields[name][rows] = getattr(engine, name)[rows]
-
-    def _turn_over(self, before: Rows, out: Rows, resting: np.ndarray, faults: Any) -> None:
-        phase = out.fields["phase"]
-        ended = self.account(before, out)
-        due: list[int] = []
-        if len(ended):
-            self.keep_finals(out, ended)
-            phase[ended] = Phase.ENDED
-            for i, (_, retire) in faults.items():
-                phase[i] = Phase.RETIRED if retire else Phase.BROKEN
-            due = [i for i in ended.tolist() if self.layout.same_step and phase[i] != Phase.RETIRED]
-        for i in resting.tolist():
-            out.episode_return[i] = out.episode_length[i] = 0
-            phase[i] = before.phase[i]
-            if phase[i] == Phase.RETIRED:
-                out.status[i] = Status.RETIRED
-            else:
-                out.fields["last_actor"][i] = -1
-                due.append(i)
-        if due:
-            self.restart(before, out, dict.fromkeys(due, Start()))
-        if fingerprints_due(self.layout, out):
-            out.fields["state_fingerprint"][...] = self.handle.env.state_fingerprint_batch()
 
     def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         seeds = []
@@ -177,21 +166,21 @@ class WeissShard(BatchedShard):
             if start.resume:
                 _, out.episode_index[i], seed = start.resume
             if seed is None:
-                seed = self.own_seed(out, i, out.episode_index[i])
-            out.set_seed(i, seed)
+                seed = self.own_seed(out, i)
+            self.episodes.set_seed(out, i, seed)
             seeds.append(seed)
             if self.journal.size:
-                out.anchor[i] = side = 1 - before.anchor[i]
-                self.journal.anchors[2 * i + side] = pickle.dumps((seed, None, None, None))
+                out.anchor_side[i] = side = 1 - before.anchor_side[i]
+                self.journal.anchors[2 * i + side] = Anchor(seed, None).pack()
         if any(start.options for start in starts.values()):
             raise ValueError("weiss-sim takes no reset options")
         rows = list(starts)
-        self.handle.env.reset_indices_with_episode_seeds_into(rows, seeds, self._reset_out)
+        self.envs[0].env.reset_indices_with_episode_seeds_into(rows, seeds, self._reset_out)
         self._store_decision(out, self._reset_out, rows)
 
-    def replay(self, history: dict[str, Any], out: Rows | None) -> list[np.ndarray]:
+    def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
         """Each game begins so that all end together. Until then, its env plays any legal move."""
-        pool, engine = self.handle.env, self._reset_out
+        pool, engine = self.envs[0].env, self._reset_out
         steps, (journalled,) = np.array(history["steps"]), history["actions"]
         seeds = history["book"]["episode_seed"]
         pool.reset_into(engine)
@@ -209,12 +198,12 @@ class WeissShard(BatchedShard):
         return [engine.obs]
 
     def answer(self, call: Call) -> list[Any]:
-        pool = self.handle.env
+        pool = self.envs[0].env
         if call.kind == "fingerprint":
             return getattr(pool, f"{call.name}_fingerprint_batch")().tolist()
         if call.kind == "query" and call.name == "render":
             return [pool.render_ansi(i, 0) for i in range(self.size)]
-        return [self.handle.invoke(call)] * self.size
+        return [self.envs[0].invoke(call)] * self.size
 
 
 def _engine_actions(actions: np.ndarray) -> np.ndarray:
@@ -222,7 +211,7 @@ def _engine_actions(actions: np.ndarray) -> np.ndarray:
     return np.minimum(actions.view(np.uint64), _NO_ACTION).astype(np.uint32)
 
 
-def _cards(deck: Any) -> list[int]:
+def _cards(deck: str | list[int]) -> list[int]:
     if isinstance(deck, str):
         return weiss_sim.cards.resolve_deck(
             f"preset:{deck}", rules_profile="approx", card_pool="all"

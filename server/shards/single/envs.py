@@ -1,162 +1,117 @@
-"""The envs of a shard of single envs: building, rebuilding, calling and closing them."""
-
-from __future__ import annotations
+"""The envs of a shard of single envs: building, restoring and calling them."""
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from envloom.server.coordinator.blame import PendingFault
-from envloom.server.instances.env_handle import EnvHandle, is_setting
-from envloom.server.instances.restore import NotRestored, Restorer, apply_calls
-from envloom.server.shards.base import RecoveryPlan, Reply, Shard, died_in_call, reply_to
-from envloom.server.shards.extras import AgentExtras, Extras
-from envloom.server.slots.obs_writer import ObsWriter
+from envloom.server.instances.env_handle import EnvHandle
+from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.instances.restore import ABANDONED, Restorer, apply_calls, why_not_restored
+from envloom.server.shards.base import (
+    LOSS,
+    Answers,
+    Shard,
+    ShardContext,
+    died_in_call,
+    failed_reply,
+    reply_with,
+)
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.episode import RecordedCall
-from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import IDLE_MARK, Call, Stage
-from envloom.shared.memory.layout import Phase
-from envloom.shared.spaces.spec import Spec
-
-_IN_AN_EPISODE = (Phase.RUNNING, Phase.FRESH)
+from envloom.shared.memory.fields import Phase
+from envloom.shared.protocol.messages import RecoveryPlan
 
 
-class Roster:
-    def __init__(self, shard: Shard) -> None:
-        self._shard, self._job, self._marker = shard, shard.job, shard.marker
-        self.handles: list[EnvHandle | None] = [None] * shard.size
-        self.steps: list[Any] = [None] * shard.size  # each env's bound `step`
-        self.verdicts: dict[int, PendingFault] = {}  # for the env's next step or reset to show
-        self.unseeded: set[int] = set()  # envs whose random stream is not to be gone on from
+class SingleEnvs(Shard):
+    """All of such a shard but its steps and resets."""
+
+    @classmethod
+    def build(cls, context: ShardContext, i: int) -> EnvHandle:
+        return EnvHandle.of(context.builder.build(context.envs[i]))
+
+    def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
+        super().__init__(context, envs, buffers)
+        self.steps: list[Callable[[Any], Any]] = []  # each env's bound `step`
         self.fresh: list[int] = []  # envs whose totals start again with the next step
         self.resting: list[int] = []  # envs that the next step passes over
-        self._settings: dict[int, list[RecordedCall]] = {}  # for envs that are not built yet
-
-    def attach(self, buffers: Buffers) -> None:
-        self._buffers = buffers
-        self.writer = ObsWriter(buffers.layout.spec)
-        self._find_traits()
-
-    def _find_traits(self) -> None:
-        kind = AgentExtras if self._buffers.layout.spec.agents else Extras
-        self.traits = kind(self._buffers, filter(None, self.handles))
 
     def take_stock(self, rows: Rows) -> None:
+        self.steps = [handle.env.step if handle else _unbuilt for handle in self.envs.handles]
         self.fresh = [i for i, phase in enumerate(rows.phase) if phase == Phase.FRESH]
         self.resting = [i for i, phase in enumerate(rows.phase) if phase > Phase.FRESH]
-        self.unseeded.update(i for i in self.resting if rows.phase[i] == Phase.BROKEN)
 
-    def build_all(self) -> Spec:
-        first = None
-        for i in range(len(self.handles)):
-            self._marker[0] = Stage.BUILD.mark(i)
-            spec = self._build(i).spec()
-            first = first or spec
-            self._shard.check_spec(i, spec, first, f"env {self._shard.env_id(0)}")
-        self._marker[0] = IDLE_MARK
-        assert first is not None
-        return first
+    def lose_episodes(self, rows: Rows) -> None:
+        self.pending = {i: LOSS for i in range(self.size) if rows.phase[i] <= Phase.ENDED}
+        self.take_stock(rows)
 
-    def _build(self, i: int) -> EnvHandle:
-        handle = self.handles[i] = EnvHandle.of(self._job.builder.build(self._job.envs[i]))
-        self.steps[i] = handle.env.step
-        return handle
-
-    def handle(self, i: int) -> EnvHandle:
-        """Env ``i``, built now if its constructor failed or was skipped in a recovery."""
-        handle = self.handles[i]
-        if handle is None:
-            handle = self._build(i)
-            apply_calls(handle, self._settings.pop(i, []))
-        return handle
-
-    def recover(self, rows: Rows, briefing: RecoveryPlan) -> dict[int, str]:
-        self.verdicts = dict(briefing.verdicts)
+    def recover(self, rows: Rows, plan: RecoveryPlan) -> dict[int, str]:
+        self.pending = dict(plan.pending)
         lost: dict[int, str] = {}
-        current: dict[int, deque[RecordedCall]] = {}
-        for i in range(len(self.handles)):
-            notes = briefing.notes.get(i, [])
-            settings = [note for note in notes if note.episode < rows.episode_index[i]]
-            current[i] = deque(notes[len(settings) :])
-            self._settings[i] = settings
-            if problem := self._rebuild(rows, i, briefing):
+        current: list[deque[RecordedCall]] = []
+        for i in range(self.size):
+            calls = plan.calls.get(i, [])
+            earlier = self.envs.calls[i] = [x for x in calls if x.episode < rows.episode_index[i]]
+            current.append(deque(calls[len(earlier) :]))
+            if problem := self._rebuild(rows, i, plan):
                 lost[i] = problem
 
-        deadline = time.monotonic() + self._shard.options.restore_timeout
-        restorer = Restorer(self._shard.layout.spec, self._shard.journal, self._job.beat, deadline)
-        for i, handle in enumerate(self.handles):
-            self._marker[0] = Stage.RESTORE.mark(i)
-            goes_on = rows.phase[i] in (*_IN_AN_EPISODE, Phase.ENDED) and i not in self.verdicts
-            if handle and goes_on:
+        deadline = time.monotonic() + self.options.restore_timeout
+        restorer = Restorer(self.layout.spec, self.journal, self.context.beat, deadline)
+        goes_on = {i for i in range(self.size) if rows.phase[i] <= Phase.ENDED} - set(self.pending)
+        for i, handle in enumerate(self.envs.handles):
+            self.marker[0] = Stage.RESTORE.mark(i)
+            if handle and i in goes_on:
                 try:
                     restorer.restore(handle, rows, i, current[i])
-                except NotRestored as error:
-                    lost[i] = str(error)
                 except BaseException as error:
-                    lost[i] = f"its replay raised {type(error).__name__}"
-            if i in lost or not goes_on:
-                self.unseeded.add(i)
-                persistent = [note for note in current[i] if note.persistent]
-                if handle:
-                    apply_calls(handle, persistent)
-                    handle.drain_events()
-                else:
-                    self._settings[i] += persistent
-        self._marker[0] = IDLE_MARK
-
-        lost = {
-            i: why
-            for i, why in lost.items()
-            if rows.phase[i] in _IN_AN_EPISODE and i not in self.verdicts
-        }
-        self.verdicts.update(dict.fromkeys(lost, PendingFault(Status.COLLATERAL, Stage.RESTORE)))
-        self._find_traits()
+                    lost[i] = why_not_restored(error)
+            persistent = [call for call in current[i] if call.persistent]
+            self.envs.calls[i] += persistent
+            if handle:
+                apply_calls(handle, persistent)
+        self.marker[0] = IDLE_MARK
+        lost = {i: why for i, why in lost.items() if i in goes_on}
+        self.pending.update(dict.fromkeys(lost, LOSS))
         self.take_stock(rows)
         return lost
 
-    def _rebuild(self, rows: Rows, i: int, briefing: RecoveryPlan) -> str | None:
-        if i in briefing.abandoned:
-            return "a worker died or hung over rebuilding it"
-        if rows.phase[i] == Phase.RETIRED:
-            return "it is retired"
-        self._marker[0] = Stage.BUILD.mark(i)
+    def _rebuild(self, rows: Rows, i: int, plan: RecoveryPlan) -> str | None:
+        if i in plan.abandoned or rows.phase[i] == Phase.RETIRED:
+            return ABANDONED
+        self.marker[0] = Stage.BUILD.mark(i)
         try:
-            self.handle(i)
+            self.envs[i]
         except BaseException as error:  # its next reset tries again, and reports what happens
             return f"its constructor raised {type(error).__name__}"
         return None
 
-    def call(
-        self, rows: Rows, calls: dict[int, Call], command: int
-    ) -> tuple[list[Reply], list[tuple[int, RecordedCall]]]:
-        replies, notes = [], []
+    def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
+        replies, recorded = [], []
         for i, call in calls.items():
-            verdict = self.verdicts.get(i)
-            if verdict and verdict.command == command:
-                replies.append(died_in_call(call, verdict))
+            fault = self.pending.get(i)
+            if fault and fault.command == command:
+                replies.append(died_in_call(call, fault))
                 continue
-            self._marker[0] = Stage.CALL.mark(i)
-            reply, done, result = reply_to(call, lambda asked, i=i: self.handle(i).invoke(asked))  # type: ignore[misc]
-            replies.append(reply)
-            if done and call.recorded:
+            self.marker[0] = Stage.CALL.mark(i)
+            try:
+                result = self.envs[i].invoke(call)
+            except BaseException as error:
+                replies.append(failed_reply(error))
+                continue
+            replies.append(reply_with(call, result))
+            if call.recorded:
                 episode = -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
-                position = episode, rows.steps_into_episode(i)
-                notes.append(
-                    (
-                        i,
-                        RecordedCall(
-                            *position, call.kind, call.name, call.payload, is_setting(call, result)
-                        ),
-                    )
+                persists = call.persists(returned_none=result is None)
+                recorded.append(
+                    (i, RecordedCall(episode, rows.steps_into_episode(i), *call, persists))
                 )
-                self.steps[i] = self.handle(i).env.step
-        self._marker[0] = IDLE_MARK
-        return replies, notes
+        self.marker[0] = IDLE_MARK
+        self.take_stock(rows)  # a call may have replaced a `step`
+        return replies, recorded
 
-    def close(self) -> None:
-        for i, handle in enumerate(self.handles):
-            if handle:
-                self._marker[0] = Stage.CLOSE.mark(i)
-                handle.close()
+
+def _unbuilt(action: object) -> None:
+    raise AssertionError("an env that is not built has no episode to step")

@@ -1,88 +1,59 @@
 """A shard of single envs, stepped one after another. This is the hot path.
 
-A step has two passes. The first, here, steps every env into its row and checks the outputs. The
-second, in `turnover`, begins new episodes; by then the step is whole in the slot, and survives a
-death in ``reset``.
+A step has two passes. The first steps every env into its row and checks the outputs. The second
+begins new episodes; by then the step is whole in the slot, and survives a death in ``reset``.
 
 At ten microseconds an env step, each call, lookup and NumPy operation shows. So `step` is one
 long function that does the usual case itself, and calls out only for the others.
 """
 
-from __future__ import annotations
-
 import pickle
-from collections.abc import Iterable
+from collections.abc import Sequence
 from math import hypot
 from typing import Any
 
 import numpy as np
 from numpy import add, ndarray, vdot
 
-from envloom.server.shards.base import (
-    FORBIDDEN,
-    MAX_REWARD,
-    RecoveryPlan,
-    Reply,
-    Shard,
-    ShardContext,
-    step_status,
-)
-from envloom.server.shards.single.envs import Roster
-from envloom.server.shards.single.reset import Turnover
-from envloom.server.slots.derived_fields import fingerprints_due
-from envloom.server.slots.obs_writer import FEW
-from envloom.server.slots.rows import Rows
-from envloom.shared.faults.episode import RecordedCall
+from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.shards.base import FORBIDDEN, MAX_REWARD, ShardContext, event_of, step_status
+from envloom.server.shards.single.envs import SingleEnvs
+from envloom.server.shards.single.reset import ONWARD, Resets
+from envloom.server.slots.rows import FEW, Rows
+from envloom.server.slots.transitions import PLAYING, Event
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import IDLE_MARK, Call, Stage, Start
-from envloom.shared.memory.info_codec import Infos
+from envloom.shared.memory.control import IDLE_MARK, Stage, Start
+from envloom.shared.memory.info_codec import Infos, decode_infos
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.spaces.leaves import assemble
-from envloom.shared.spaces.spec import Spec
 
 
-class SinglesShard(Shard):
-    def __init__(self, job: ShardContext) -> None:
-        super().__init__(job)
-        self._roster = Roster(self)
-
-    def start(self) -> Spec:
-        return self._roster.build_all()
-
-    def attach(self, buffers: Buffers) -> None:
-        super().attach(buffers)
-        self._roster.attach(buffers)
-        self._turnover = Turnover(self, self._roster)
+class SingleShard(SingleEnvs):
+    def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
+        super().__init__(context, envs, buffers)
+        self._resets = Resets(self)
         self._indices = range(self.size)
         self._ones = np.ones(self.size, np.uint32)
-        self._checks_nan, self._checks_actions = (
-            not self.options.allow_nan,
-            self.options.check_actions,
-        )
+        self._checks_nan = not self.options.allow_nan
+        self._checks_actions = self.options.check_actions
         leaves = self.layout.spec.action_leaves
         plain = len(leaves) == 1 and not (leaves[0].path or leaves[0].opaque)
         # Iterating this gives scalars, which are copies. Rows of arrays would be views.
         self._scalar_actions = self.actions[0] if plain and self.actions[0].ndim == 1 else None
         self._array_actions = self.actions[0] if plain else None
-        self._failed: dict[int, bool] = {}  # in this step, and whether each must retire
 
-    def recover(self, rows: Rows, briefing: RecoveryPlan) -> dict[int, str]:
-        return self._roster.recover(rows, briefing)
-
-    def reset(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        self._turnover.reset(before, out, starts)
-
-    def call(
-        self, rows: Rows, calls: dict[int, Call], command: int
-    ) -> tuple[list[Reply], list[tuple[int, RecordedCall]]]:
-        return self._roster.call(rows, calls, command)
-
-    def close(self) -> None:
-        self._roster.close()
+    def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
+        self.take_stock(out)
+        for i, start in starts.items():
+            (self._resets.resume if i in self.pending else self._resets.begin)(
+                before, out, i, start, False
+            )
+        self._resets.send_infos(out)
+        self.take_stock(out)
 
     def step(self, before: Rows, out: Rows) -> None:
-        roster, ones = self._roster, self._ones
+        ones = self._ones
         self.open_step(before, out)
         add(before.decision_ids, ones, out.decision_ids)
         actions = self._scalar_actions
@@ -92,15 +63,14 @@ class SinglesShard(Shard):
                 if self._array_actions is None
                 else self._array_actions.copy()
             )
-        stepping: Any = self._indices
-        unusual = roster.resting or roster.verdicts or self._checks_actions
-        if unusual:
+        stepping: Sequence[int] = self._indices
+        if self.resting or self.pending or self._checks_actions:
             stepping = self._choose(before, out, actions)
-            plan: Any = [(i, roster.steps[i], actions[i], out.obs_rows[i]) for i in stepping]
+            plan: Any = [(i, self.steps[i], actions[i], out.obs_rows[i]) for i in stepping]
         else:
-            plan = zip(stepping, roster.steps, actions, out.obs_rows)  # noqa: B905
+            plan = zip(stepping, self.steps, actions, out.obs_rows)  # noqa: B905
 
-        marker, rewards, writer = self.marker, out.reward, roster.writer
+        marker, rewards, writer = self.marker, out.reward, self.writer
         flat, dtype, shape = writer.flat, writer.dtype, writer.shape
         ended: list[int] = []
         infos: Infos = {}
@@ -109,7 +79,7 @@ class SinglesShard(Shard):
             try:
                 result = step(action)
             except BaseException as error:
-                self._fail(before, out, i, step_status(error), error)
+                self._fail(out, i, step_status(error), error)
                 continue
             try:
                 obs, rewards[i], terminated, truncated, info = result
@@ -129,105 +99,120 @@ class SinglesShard(Shard):
                 if info:
                     infos[i] = dict(info)
             except BaseException as error:
-                self._fail(before, out, i, Status.BAD_OUTPUT, _explained(error, result))
+                self._fail(out, i, Status.BAD_OUTPUT, _explained(error, result))
         marker[0] = IDLE_MARK
 
-        # One sum per column finds that something is wrong. `_inspect` then finds in which row.
+        # One sum per field finds that something is wrong. `_inspect` then finds in which row.
         few = len(rewards) <= FEW
         suspect = not (hypot(*rewards) if few else vdot(out.rewards64, out.rewards64) ** 0.5) < 1e38
         if self._checks_nan:
             for values in out.float_obs:
                 total = sum(values) if type(values) is memoryview else vdot(values, values)
                 suspect = suspect or total != total
-        if infos or suspect or roster.traits.active:
-            self._inspect(before, out, stepping, infos, suspect)
+        if infos or suspect or self.extras.active:
+            self._inspect(before, out, stepping, infos, bool(suspect))
 
-        out.round_rewards()
         add(before.returns, out.rewards64, out.returns)
         add(before.lengths, ones, out.lengths)
-        if roster.fresh:
-            for i in roster.fresh:
+        if self.fresh:
+            for i in self.fresh:
                 out.episode_return[i] = rewards[i]
                 out.episode_length[i] = 1
-            roster.fresh = []
-        if unusual or self._failed:
-            failed, self._failed = self._failed, {}
-            self._turnover.after_unusual_step(before, out, ended, failed)
-        elif ended:
-            self._turnover.after_step(before, out, ended)
+            self.fresh = []
+        if self.resting or self.pending:
+            ended = [i for i in ended if i not in self.pending]
+            self._show_the_others(before, out)
+        for i in ended:
+            if self.episodes.finish(out, i):
+                self._resets.begin(before, out, i, ONWARD, True)
+            else:
+                self.resting.append(i)
+        if self._resets.infos:
+            self._resets.send_infos(out)
+        out.round_rewards()
 
     def _nested_actions(self) -> list[Any]:
-        columns = [
+        leaves = [
             list(map(pickle.loads, x)) if isinstance(x, Mailboxes) else x.copy()
             for x in self.actions
         ]
         space = self.layout.spec.action_space
-        return [assemble(space, [column[i] for column in columns]) for i in self._indices]
+        return [assemble(space, [leaf[i] for leaf in leaves]) for i in self._indices]
 
     def _choose(self, before: Rows, out: Rows, actions: Any) -> list[int]:
-        """Write the rows of the envs that do not step, and return the others."""
-        roster = self._roster
-        resting = set(roster.resting)
-        passed_over = {*resting, *roster.verdicts}
-        for i in passed_over:
-            verdict = roster.verdicts.get(i)
-            if verdict and verdict.row is None and i not in resting:
-                self._show_fault(before, out, i, verdict.code, retire=verdict.retire)
-            else:
-                out.sit_out(before, i)
+        """The envs that step."""
+        passed_over = {*self.resting, *self.pending}
         stepping = [i for i in self._indices if i not in passed_over]
         if self._checks_actions:
             for i in stepping:
-                if roster.traits.forbids(before, i, actions[i]):
-                    error = ValueError(FORBIDDEN)
-                    self._fail(before, out, i, Status.ACTION_ERROR, error)
-            stepping = [i for i in stepping if i not in self._failed]
+                if self.extras.forbids(before, i, actions[i]):
+                    self._fail(out, i, Status.ACTION_ERROR, ValueError(FORBIDDEN))
+            stepping = [i for i in stepping if i not in self.pending]
         return stepping
 
     def _inspect(
-        self, before: Rows, out: Rows, stepped: Iterable[int], infos: Infos, suspect: Any
+        self, before: Rows, out: Rows, stepped: Sequence[int], infos: Infos, suspect: bool
     ) -> None:
         """Find the bad numbers, read what else the envs offer, and send the infos."""
-        traits = self._roster.traits
-        if not traits.active:
-            traits.notice(infos.values())
-        traits.due = bool(self.options.fingerprint_every) and fingerprints_due(self.layout, out)
-        for i in stepped if suspect or traits.active else ():
-            if i in self._failed:
+        extras = self.extras
+        if not extras.active:
+            extras.notice(infos.values())
+        for i in stepped if suspect or extras.active else ():
+            if i in self.pending:
                 continue
             self.marker[0] = i
             try:
                 if suspect:
                     self._refuse_bad_numbers(out, i)
-                if traits.active:
-                    traits.after_step(before, out, i, self._roster.handle(i), infos.get(i, {}))
+                if extras.active:
+                    extras.after_step(before, out, i, self.envs[i], infos.get(i, {}))
             except BaseException as error:
-                self._fail(before, out, i, Status.BAD_OUTPUT, error)
+                self._fail(out, i, Status.BAD_OUTPUT, error)
         self.marker[0] = IDLE_MARK
-        for i in self._failed:
+        for i in self.pending:
             infos.pop(i, None)
         if infos and self.options.infos:
             for i, problem in self.put_infos(out.step_infos, infos, of_reset=False).items():
-                self._fail(before, out, i, Status.BAD_OUTPUT, problem)
+                self._fail(out, i, Status.BAD_OUTPUT, problem)
 
     def _refuse_bad_numbers(self, out: Rows, i: int) -> None:
         if self._checks_nan:
-            self._roster.writer.refuse_nan(out.obs, i)
+            self.writer.refuse_nan(out.obs, i)
         if not abs(out.reward[i]) <= MAX_REWARD:
             raise ValueError(f"reward: expected a finite float32 but received {out.reward[i]}")
 
-    def _fail(self, before: Rows, out: Rows, i: int, code: Status, error: BaseException) -> None:
-        retire = self.report(i, code, Stage.STEP, error)
-        self._show_fault(before, out, i, code, retire=retire)
+    def _fail(self, out: Rows, i: int, code: Status, error: BaseException) -> None:
+        self.pending[i] = self.record_fault(i, code, Stage.STEP, error)
+        out.reward[i] = 0.0
+        self.envs[i].forget_events()
 
-    def _show_fault(self, before: Rows, out: Rows, i: int, code: int, *, retire: bool) -> None:
-        out.sit_out(before, i)
-        out.status[i] = code
-        out.truncated[i] = True
-        out.reward[i] = 0.0 if code == Status.COLLATERAL else self.options.fault_reward
-        self._roster.traits.after_fault(before, out, i, self._roster.handles[i])
-        self._roster.unseeded.add(i)
-        self._failed[i] = retire
+    def _show_the_others(self, before: Rows, out: Rows) -> None:
+        """Write the rows of the envs that faulted or did not step, and reset those that are due."""
+        others, self.resting = sorted({*self.resting, *self.pending}), []
+        if saved := {i: x.step_infos for i, x in self.pending.items() if x.row is not None}:
+            infos = {i: x for i, data in saved.items() if (x := decode_infos(data).get(i))}
+            self.put_infos(out.step_infos, decode_infos(out.step_infos[0]) | infos, of_reset=False)
+        for i in others:
+            stepped = before.phase[i] in PLAYING
+            if i in saved:
+                self._resets.resume(before, out, i, ONWARD, stepped)
+                continue
+            if fault := self.pending.pop(i, None):
+                due = self.episodes.apply(
+                    before,
+                    out,
+                    i,
+                    before.phase[i],
+                    event_of(fault),
+                    fault.code,
+                    retire=fault.retire,
+                )
+            else:
+                due = self.episodes.apply(before, out, i, before.phase[i], Event.WAITED)
+            if due:
+                self._resets.begin(before, out, i, ONWARD, stepped)
+            else:
+                self.resting.append(i)
 
 
 def _explained(error: BaseException, result: Any) -> BaseException:

@@ -1,6 +1,6 @@
 """The coordinator keeps what a rebuilt env needs of `set_attr` and `call`, in bounded room."""
 
-from envloom.shared.faults.call_log import MAX_NOTE_BYTES, MAX_NOTES, MAX_REPEATS, CallLog
+from envloom.shared.faults.call_log import MAX_CALL_BYTES, MAX_CALLS, MAX_REPEATS, CallLog
 from envloom.shared.faults.episode import RecordedCall
 
 
@@ -13,29 +13,29 @@ def call(episode, value, *, persistent, step=0):
 
 
 def published(*each):
-    notes = CallLog()
-    for command, note in enumerate(each):
-        notes.propose(0, command, [(7, note)])
-    notes.settle(0, None)
-    return notes
+    log = CallLog()
+    for command, entry in enumerate(each):
+        log.propose(0, command, [(7, entry)])
+    log.commit(0, None)
+    return log
 
 
-def test_the_notes_of_a_call_that_was_never_published_are_dropped():
-    notes = CallLog()
-    notes.propose(0, 1, [(7, setting(0, b"kept"))])
-    notes.propose(0, 2, [(7, setting(0, b"dropped"))])
-    notes.settle(0, unpublished=2)
-    notes.settle(0, None)
-    assert notes.of(7, 0) == [setting(0, b"kept")]
+def test_the_record_of_a_call_that_was_never_published_are_dropped():
+    log = CallLog()
+    log.propose(0, 1, [(7, setting(0, b"kept"))])
+    log.propose(0, 2, [(7, setting(0, b"dropped"))])
+    log.commit(0, unpublished=2)
+    log.commit(0, None)
+    assert log.of(7, 0) == [setting(0, b"kept")]
 
 
 def test_a_published_call_is_kept_when_the_worker_dies_in_the_next_command():
-    notes = CallLog()
-    notes.propose(0, 1, [(7, setting(0, b"a"))])
-    notes.propose(1, 2, [(8, setting(0, b"b"))])
-    notes.settle(0, unpublished=2)
-    notes.settle(1, unpublished=2)
-    assert (notes.of(7, 0), notes.of(8, 0)) == ([setting(0, b"a")], [])
+    log = CallLog()
+    log.propose(0, 1, [(7, setting(0, b"a"))])
+    log.propose(1, 2, [(8, setting(0, b"b"))])
+    log.commit(0, unpublished=2)
+    log.commit(1, unpublished=2)
+    assert (log.of(7, 0), log.of(8, 0)) == ([setting(0, b"a")], [])
 
 
 def test_the_current_episode_keeps_everything_and_earlier_ones_only_their_settings():
@@ -50,17 +50,17 @@ def test_the_current_episode_keeps_everything_and_earlier_ones_only_their_settin
     assert published(*each, setting(1, b"3")).of(7, 1) == [*each[2:], setting(1, b"3")]
 
 
-def test_a_setting_outlasts_any_number_of_other_notes():
+def test_a_setting_outlasts_any_number_of_other_calls():
     first = setting(0, b"once", name="level")
-    chatter = [call(0, b"%d" % k, persistent=k % 2 == 0, step=k) for k in range(10 * MAX_NOTES)]
-    notes = published(first, *chatter)
-    assert notes.of(7, 0)[0] == first
-    assert len(notes.of(7, 0)) <= 2 * MAX_NOTES
-    assert notes.of(7, 1) == [first, *chatter[::2][-MAX_REPEATS:]]
+    chatter = [call(0, b"%d" % k, persistent=k % 2 == 0, step=k) for k in range(10 * MAX_CALLS)]
+    log = published(first, *chatter)
+    assert log.of(7, 0)[0] == first
+    assert len(log.of(7, 0)) <= 2 * MAX_CALLS
+    assert log.of(7, 1) == [first, *chatter[::2][-MAX_REPEATS:]]
 
 
 def test_large_values_take_bounded_room():
     value = bytes(1 << 20)
     kept = published(*(setting(0, value, step=k) for k in range(200))).of(7, 0)
     assert kept[-1].step == 199
-    assert sum(len(note.payload) for note in kept) <= MAX_NOTE_BYTES + 2 * len(value)
+    assert sum(len(entry.payload) for entry in kept) <= MAX_CALL_BYTES + 2 * len(value)

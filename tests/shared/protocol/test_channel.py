@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envloom.shared.errors import Refused
+from envloom.shared.faults.panic import Alert
 from envloom.shared.protocol.channel import MAX_MESSAGE_BYTES, MAX_REQUEST, Channel, pack
+from envloom.shared.protocol.messages import Alerts, Built, Done
 
 
 @contextlib.contextmanager
@@ -21,16 +23,16 @@ def channels(limit=MAX_MESSAGE_BYTES):
         yield sender, receiver
 
 
-@given(st.lists(st.text() | st.binary() | st.integers(0, 2**64 - 1), max_size=4), st.integers(1, 9))
+@given(st.lists(st.binary(), max_size=4), st.integers(1, 9))
 def test_messages_arrive_whole_however_the_stream_is_cut(values, piece):
-    bodies = [pack({"type": "t", "value": value}) for value in values]
+    bodies = [pack(Built(value)) for value in values]
     stream = b"".join(len(body).to_bytes(4, "big") + body for body in bodies)
     received = []
     with channels() as (sender, receiver):
         for start in range(0, len(stream), piece):
             sender.socket.sendall(stream[start : start + piece])
             receiver.fill()
-            received += [message["value"] for message in iter(receiver.take, None)]
+            received += [message.spec for message in iter(receiver.take, None)]
     assert received == values
 
 
@@ -57,10 +59,10 @@ def test_more_descriptors_than_one_send_holds_stay_with_their_message(tmp_path):
         open(tmp_path / "a", "w") as a,
         open(tmp_path / "b", "w") as b,
     ):
-        sender.send({"type": "many"}, [a.fileno()] * 260)
-        sender.send({"type": "one"}, [b.fileno()])
+        sender.send(Done(fds=[a.fileno()] * 260))
+        sender.send(Done(fds=[b.fileno()]))
         for file, count in (a, 260), (b, 1):
-            descriptors = receiver.receive(5)["fds"]
+            descriptors = receiver.receive(5).fds
             assert [os.path.sameopenfile(x, file.fileno()) for x in descriptors] == [True] * count
             for descriptor in descriptors:
                 assert not os.get_inheritable(descriptor)
@@ -68,7 +70,7 @@ def test_more_descriptors_than_one_send_holds_stay_with_their_message(tmp_path):
 
 
 def test_a_sender_that_must_not_block_queues_what_does_not_fit():
-    message = {"type": "large", "data": os.urandom(3_000_000), "text": "\udc80"}
+    message = Alerts([Alert(None, os.urandom(3_000_000), 2**64 - 1, "\udc80")])
     with channels() as (sender, receiver):
         sender.socket.setblocking(False)
         sender.send(message)
@@ -76,7 +78,7 @@ def test_a_sender_that_must_not_block_queues_what_does_not_fit():
         while sender.sending:
             receiver.fill()
             sender.flush()
-        assert receiver.receive(5) == {**message, "fds": []}
+        assert receiver.receive(5) == message
 
 
 def test_silence_is_a_timeout_and_a_closed_peer_an_end_of_file():
@@ -84,6 +86,6 @@ def test_silence_is_a_timeout_and_a_closed_peer_an_end_of_file():
         with pytest.raises(TimeoutError):
             receiver.receive(0.01)
         sender.close()
-        receiver.send({"type": "unheard"})
+        receiver.send(Done())
         with pytest.raises(EOFError):
             receiver.receive(5)

@@ -11,8 +11,9 @@ import numpy as np
 
 from envloom.shared.checks import Integer
 from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.fields import Discovered, Phase, Values
 from envloom.shared.memory.info_codec import decode_infos
-from envloom.shared.memory.layout import Discovered, MemoryLayout, Phase
+from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.spaces.leaves import assemble
 
@@ -29,7 +30,7 @@ class _Kept:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, frame: Frame | None, owner: type) -> Any:
+    def __get__(self, frame: Frame | None, owner: type) -> Values:
         if frame is None:
             return self
         rows = frame.__dict__[self._name] = frame.per_row(self._field)
@@ -43,24 +44,24 @@ class Frame(abc.ABC):
     rewards, terminated, truncated = _Kept("rewards"), _Kept("terminated"), _Kept("truncated")
     first_obs = _Kept("obs.0")
 
-    def __init__(self, layout: MemoryLayout, found: np.ndarray, size: int) -> None:
+    def __init__(self, layout: MemoryLayout, discovered: np.ndarray, size: int) -> None:
         self.layout = layout
-        self.found = found
+        self.discovered = discovered
         self.size = size
         self.num_rows = size * (len(layout.spec.agents) or 1)
-        self._rows: dict[str, Any] = {}
+        self._rows: dict[str, Values] = {}
         # These two belong to the frame's current batch, and `release` ends them.
         self.decoded: dict[str, Any] = {}
         self.fences: list[Callable[[], None]] = []  # each waits for a copy to a GPU
 
     @abc.abstractmethod
-    def per_env(self, name: str) -> Any:
+    def per_env(self, name: str) -> Values:
         """An entry per env: an array, or a sequence of pickles."""
 
     @abc.abstractmethod
     def info_blobs(self, kind: str) -> InfoBlobs: ...
 
-    def per_row(self, name: str) -> Any:
+    def per_row(self, name: str) -> Values:
         """An entry per row, which is per agent where there are agents; None if not laid out."""
         if name in self._rows:
             return self._rows[name]
@@ -80,7 +81,7 @@ class Frame(abc.ABC):
     def mask_format(self) -> str | None:
         """None where a batch shows no masks."""
         options = self.layout.options
-        shown = self.found[Discovered.MASKS] and options.layout != "minimal_nomask"
+        shown = self.discovered[Discovered.MASKS] and options.layout != "minimal_nomask"
         return options.mask_format if shown else None
 
     def dense_masks(self) -> np.ndarray | None:
@@ -144,7 +145,7 @@ class Frame(abc.ABC):
         fields = self.layout.slot_fields
         prefix = "agent." if self.layout.spec.agents else ""
         ended = np.nonzero(self.per_env(f"{prefix}terminated") | self.per_env(f"{prefix}truncated"))
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, Values] = {}
         for name in fields:
             values = self.per_env(name)
             if not isinstance(values, np.ndarray):
@@ -156,7 +157,7 @@ class Frame(abc.ABC):
             else:
                 arrays[name] = values.copy()
         info_blobs = {kind: self.info_blobs(kind) for kind in INFO_KINDS}
-        return OwnedFrame(self.layout, self.found.copy(), arrays, info_blobs)
+        return OwnedFrame(self.layout, self.discovered.copy(), arrays, info_blobs)
 
 
 class SlotFrame(Frame):
@@ -165,16 +166,16 @@ class SlotFrame(Frame):
     def __init__(self, buffers: Buffers, slot: int, workers: range) -> None:
         shards = buffers.layout.shards[workers.start : workers.stop]
         self._envs = range(shards[0].start, shards[-1].stop)
-        super().__init__(buffers.layout, buffers["found"], len(self._envs))
+        super().__init__(buffers.layout, buffers["discovered"], len(self._envs))
         self.buffers, self._slot = buffers, slot
         self.index = np.array(self._envs) + slot * buffers.layout.options.num_envs  # in both slots
         self._starts = [shard.start - self._envs.start for shard in shards]
         self._infos: dict[str, Mailboxes] = {
-            kind: buffers.part(f"{slot}/{kind}", workers) for kind in INFO_KINDS
+            kind: buffers.part(f"{slot & 1}/{kind}", workers) for kind in INFO_KINDS
         }
-        self._views: dict[str, Any] = {}
+        self._views: dict[str, Values] = {}
 
-    def per_env(self, name: str) -> Any:
+    def per_env(self, name: str) -> Values:
         values = self._views.get(name)
         if values is None:
             values = self._views[name] = self.buffers.part(f"{self._slot}/{name}", self._envs)
@@ -189,12 +190,12 @@ class SlotFrame(Frame):
 class GatheredFrame(Frame):
     """Workers that are not neighbours in one slot. A field is copied when it is first read."""
 
-    def __init__(self, both_slots: dict[str, Any], parts: Sequence[SlotFrame]) -> None:
+    def __init__(self, both_slots: dict[str, Values], parts: Sequence[SlotFrame]) -> None:
         self._both_slots, self._parts = both_slots, parts
         self._index = np.concatenate([part.index for part in parts])
-        super().__init__(parts[0].layout, parts[0].found, len(self._index))
+        super().__init__(parts[0].layout, parts[0].discovered, len(self._index))
 
-    def per_env(self, name: str) -> Any:
+    def per_env(self, name: str) -> Values:
         values = self._both_slots[name]
         if type(values) is np.ndarray:
             return values.take(self._index, 0)
@@ -208,10 +209,10 @@ class JoinedFrame(Frame):
     """Frames one after another. A field is gathered when it is first read."""
 
     def __init__(self, parts: Sequence[Frame]) -> None:
-        super().__init__(parts[0].layout, parts[0].found, sum(part.size for part in parts))
+        super().__init__(parts[0].layout, parts[0].discovered, sum(part.size for part in parts))
         self._parts = parts
 
-    def per_env(self, name: str) -> Any:
+    def per_env(self, name: str) -> Values:
         pieces = [part.per_env(name) for part in self._parts]
         if isinstance(pieces[0], np.ndarray):
             return np.concatenate(pieces)
@@ -229,14 +230,14 @@ class OwnedFrame(Frame):
     def __init__(
         self,
         layout: MemoryLayout,
-        found: np.ndarray,
-        arrays: dict[str, Any],
+        discovered: np.ndarray,
+        arrays: dict[str, Values],
         infos: dict[str, InfoBlobs],
     ) -> None:
-        super().__init__(layout, found, len(arrays["env_id"]))
+        super().__init__(layout, discovered, len(arrays["env_id"]))
         self.arrays, self.infos = arrays, infos
 
-    def per_env(self, name: str) -> Any:
+    def per_env(self, name: str) -> Values:
         return self.arrays[name]
 
     def info_blobs(self, kind: str) -> InfoBlobs:

@@ -5,13 +5,14 @@ a CartPole episode, and copying 40 bytes costs nothing. The layout is NumPy's ow
 is checked against the public state each time that a generator is first seen.
 """
 
-from __future__ import annotations
-
 import ctypes
 import struct
-from typing import Any
 
 import numpy as np
+
+from envloom.shared.faults.episode import Anchor
+
+RAW = b"R"  # before the bytes, in an anchor that is only those; a pickle starts with 0x80
 
 # A pointer to the last two fields, the buffered half of a draw, padding, the state, the increment.
 _LAYOUTS = {
@@ -19,7 +20,7 @@ _LAYOUTS = {
 }
 
 
-def raw_state(generator: Any) -> memoryview | None:
+def raw_state(generator: object) -> memoryview | None:
     """A live view of the state, valid while ``generator`` lives; None if it cannot be had."""
     if (
         type(generator) is not np.random.Generator
@@ -34,7 +35,7 @@ def raw_state(generator: Any) -> memoryview | None:
     return view if public_state(bytes(view)) == generator.bit_generator.state else None
 
 
-def public_state(raw: bytes) -> dict[str, Any]:
+def public_state(raw: bytes) -> dict[str, object]:
     buffered, half, state, increment = _LAYOUTS[len(raw)].unpack(raw)
     return {
         "bit_generator": "PCG64",
@@ -45,3 +46,8 @@ def public_state(raw: bytes) -> dict[str, Any]:
         "has_uint32": buffered,
         "uinteger": half,
     }
+
+
+def full_anchor(anchor: bytes) -> bytes:
+    """An anchor as reports store it."""
+    return Anchor(None, None, public_state(anchor[1:])).pack() if anchor[:1] == RAW else anchor

@@ -1,0 +1,68 @@
+"""Starting and ending the server's own processes."""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from envloom.shared import system
+
+
+def fork(child: Callable[[], None]) -> int:
+    """Run ``child`` as the leader of a new process group, which dies with this process."""
+    parent = os.getpid()
+    gc.freeze()  # a collection would copy shared pages, and close descriptors that we reuse
+    pid = os.fork()
+    if pid:
+        return pid
+    status = 1
+    try:
+        os.setpgid(0, 0)
+        system.die_with_parent()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if os.getppid() == parent:
+            child()
+            status = 0
+    except EOFError:  # the coordinator has gone
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)
+
+
+def kill_group(pid: int) -> None:
+    """End a child that has not been reaped, with all that it started."""
+    for kill in (os.killpg, os.kill):  # it may not have made its group yet
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def end_children(spared: Callable[[int], bool] = lambda pid: False) -> None:
+    """End children and adopted orphans, those that left their group too."""
+    while children := [pid for pid in system.own_children() if not spared(pid)]:
+        for pid in children:
+            kill_group(pid)
+        for pid in children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def close_all_but(descriptor: int) -> None:
+    """Holding the coordinator's descriptors would keep its learners from seeing it die."""
+    os.closerange(3, descriptor)
+    os.closerange(descriptor + 1, os.sysconf("SC_OPEN_MAX"))

@@ -1,0 +1,193 @@
+"""The episodes of one shard: the only code that changes a phase, and the row edits that go with it.
+
+Every shard kind reports events here. ``rows`` is one index, or an array of them for speed.
+"""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from envloom.server.slots.rows import Index, Rows, bytes_of
+from envloom.server.slots.transitions import Event, Shows, transition
+from envloom.shared.faults.status import Status
+from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.fields import Lifetime, Phase, Total
+from envloom.shared.memory.mailbox import HEADER, Mailboxes
+
+# Plain values: an enum member costs a lookup at each use.
+_EPISODES, _RETURN, _LENGTH = int(Total.EPISODES), int(Total.RETURN), int(Total.LENGTH)
+_STEPS, _COMMANDS, _UNSTARTED = int(Total.STEPS), int(Total.COMMANDS), int(Phase.UNSTARTED)
+_CARRIED = ("episode_index", "anchor_side")
+_SEEDS = ("episode_seed", "seed_origin")
+
+
+class Episodes:
+    def __init__(self, buffers: Buffers, worker: int) -> None:
+        self._layout = layout = buffers.layout
+        envs, mode = layout.shards[worker], str(layout.options.autoreset)
+        self._phases = [buffers.part(f"{slot}/phase", envs) for slot in (0, 1)]
+        self._transition = functools.cache(functools.partial(transition, autoreset=mode))
+        self._finished = self._transition(Phase.RUNNING, Event.FINISHED)
+        self._finished_phase = int(self._finished.phase)
+        self._begun_phase = int(self._transition(Phase.ENDED, Event.BEGUN).phase)
+        self._reseeded = True  # the two slots' seeds may differ
+        self.slots = Rows(buffers, 0, worker), Rows(buffers, 1, worker)
+        self.committed = Rows(buffers, 0, worker, kept=True), Rows(buffers, 1, worker, kept=True)
+        self._step_copies = [self._copies_into(slot) for slot in (0, 1)]
+        self._kept_copies = [
+            [
+                (bytes_of(kept.fields[name]), bytes_of(out.fields[name]))
+                for name, field in layout.slot_fields.items()
+                if field.has_copy and out.fields[name].size
+            ]
+            for out, kept in zip(self.slots, self.committed, strict=True)
+        ]
+
+    def _copies_into(self, slot: int) -> list[tuple[memoryview, memoryview | bytes]]:
+        before, out, count = self.committed[1 - slot], self.slots[slot], len(self._phases[0])
+        stepped = bytes([self._transition(Phase.RUNNING, Event.STEPPED).phase])
+        return [
+            (out.totals.cast("B"), before.totals.cast("B")),
+            *((bytes_of(out.fields[x]), bytes_of(before.fields[x])) for x in _CARRIED),
+            *((x.cast("B"), bytes(count)) for x in (out.terminated, out.truncated, out.status)),
+            (out.valid.cast("B"), b"\1" * count),
+            (self._phases[slot].data, stepped * count),
+            *((box.header(0), bytes(HEADER)) for box in (out.step_infos, out.reset_infos)),
+        ]
+
+    def open_step(self, before: Rows, out: Rows) -> None:
+        """Make ``out`` say that every env stepped and goes on. The rest is told by events."""
+        for target, source in self._step_copies[out.slot]:
+            target[:] = source
+        if self._reseeded:
+            self._reseeded = False
+            for name in _SEEDS:
+                out.fields[name][...] = before.fields[name]
+        out.is_step = True
+        out.totals[_STEPS] += 1
+        out.totals[_COMMANDS] += 1
+
+    def open_reset(self, before: Rows, out: Rows) -> None:
+        """Repeat ``before``, but not as transitions: those have been learned from once."""
+        self.load(out, slice(None), before.fields)
+        out.clear(Lifetime.BATCH, slice(None))
+        out.totals[:] = before.totals
+        out.totals[_COMMANDS] += 1
+        out.is_step = False
+        out.step_infos[0] = out.reset_infos[0] = b""
+
+    def keep(self, out: Rows) -> None:
+        """Copy what a learner may write to, for the next command to build on."""
+        for target, source in self._kept_copies[out.slot]:
+            target[:] = source
+
+    def load(self, out: Rows, rows: int | slice, saved: Mapping[str, np.ndarray]) -> None:
+        """Put back some fields, as they once were."""
+        self._reseeded = True
+        for name, values in saved.items():
+            target = self._phases[out.slot] if name == "phase" else out.fields[name]
+            if isinstance(target, Mailboxes) and isinstance(rows, slice):
+                for i, data in enumerate(values):
+                    target[i] = data
+            else:
+                target[rows] = values
+
+    def finish(self, out: Rows, rows: Index) -> bool:
+        """``apply`` for the usual end of an episode."""
+        totals = out.totals
+        if isinstance(rows, int):
+            totals[_EPISODES] += 1
+            totals[_RETURN] += out.episode_return[rows]
+            totals[_LENGTH] += out.episode_length[rows]
+        else:
+            totals[_EPISODES] += len(rows)
+            totals[_RETURN] += np.add.reduce(out.returns[rows])
+            totals[_LENGTH] += np.add.reduce(out.lengths[rows])
+        out.keep_finals(rows)
+        self._phases[out.slot][rows] = self._finished_phase
+        return self._finished.resets
+
+    def number(self, out: Rows, rows: Index) -> None:
+        """A reset is about to be tried. The row says of which episode, should it fault."""
+        if isinstance(rows, int):
+            out.episode_index[rows] += out.phase[rows] != _UNSTARTED
+        else:
+            out.fields["episode_index"][rows] += out.phases[rows] != _UNSTARTED
+        out.decision_ids[rows] = 0
+
+    def set_seed(self, out: Rows, i: int, seed: int) -> None:
+        out.episode_seed[i], self._reseeded = seed, True
+
+    def begin(self, out: Rows, rows: Index) -> None:
+        """``apply`` for a reset that worked."""
+        self._phases[out.slot][rows] = self._begun_phase
+
+    def apply_each(
+        self,
+        before: Rows,
+        out: Rows,
+        rows: np.ndarray,
+        event: Event,
+        code: int = 0,
+        *,
+        retire: bool = False,
+    ) -> np.ndarray:
+        """``apply`` to rows in any phases. Returns those that are to be reset."""
+        phases, due = before.phases[rows], np.zeros(len(rows), bool)
+        for phase in set(phases.tolist()):
+            same = phases == phase
+            due[same] = self.apply(before, out, rows[same], phase, event, code, retire=retire)
+        return rows[due]
+
+    def apply(
+        self,
+        before: Rows,
+        out: Rows,
+        rows: Index,
+        phase: int,
+        event: Event,
+        code: int = 0,
+        *,
+        retire: bool = False,
+    ) -> bool:
+        """Show an event in rows that were in ``phase``. True if they are to be reset now."""
+        after, shows, resets = self._transition(phase, event, retire=retire)
+        status = out.fields["engine_status"]
+        if shows is Shows.CUT:
+            out.repeat_decision(before, rows)
+            self._cut(before, out, rows, phase, paid=event is not Event.LOST)
+        elif shows is Shows.SPOILT_STEP:
+            out.fields["valid"][rows] = False
+            out.fields["truncated"][rows] = ~out.fields["terminated"][rows]
+            out.keep_finals(rows)
+        elif shows is Shows.UNCHANGED:
+            code = status[rows] + (status[rows] == 0) * np.uint8(code)
+        else:
+            out.clear_step(rows)
+            code = Status.RETIRED if shows is Shows.RETIRED else code
+        if not resets and shows in (Shows.NO_STEP, Shows.RETIRED, Shows.UNCHANGED):
+            out.repeat_decision(before, rows)
+        if self._layout.spec.agents and after >= Phase.BROKEN:
+            out.fields["needs_action"][rows] = False
+        status[rows] = code
+        self._phases[out.slot][rows] = after
+        return resets
+
+    def _cut(self, before: Rows, out: Rows, rows: Index, phase: int, *, paid: bool) -> None:
+        fields, then = out.fields, before.fields
+        reward = self._layout.options.fault_reward if paid else 0.0
+        out.clear_step(rows)
+        actor = fields["last_actor"][rows] = then["actor"][rows]
+        if "seat_rewards" in fields:
+            fields["seat_rewards"][rows, np.maximum(actor, 0)] = reward
+        acted = {"": True}
+        if self._layout.spec.agents:
+            acted["agent."] = then["needs_action"][rows]
+        for prefix, each in acted.items():
+            fields[f"{prefix}truncated"][rows] = each
+            fields[f"{prefix}rewards"][rows] = fields[f"{prefix}rewards64"][rows] = each * reward
+            for total, gain in ("return", each * reward), ("length", each * paid):
+                name = f"{prefix}episode_{total}"
+                fields[name][rows] = then[name][rows] * (phase == Phase.RUNNING) + gain
+        out.keep_finals(rows)

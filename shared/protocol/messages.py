@@ -1,0 +1,166 @@
+"""Every message on a socket. On the wire each is a msgpack map, whose "type" names its class."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from envloom.shared import errors
+from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.faults.panic import Alert, Cause, Panic
+from envloom.shared.faults.status import Status
+from envloom.shared.memory.control import Stage
+from envloom.shared.protocol.stats import Stats
+
+
+class Message(Struct, tag=str.lower, kw_only=True, omit_defaults=True):
+    id: int | None = None  # a client's request has one, and its answer repeats it
+    fds: list[int] = []
+
+
+class Error(Message):
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: errors.EnvloomError) -> Error:
+        return cls(type(error).__name__, str(error))
+
+    def exception(self) -> errors.EnvloomError:
+        kinds = errors.ServerGone, errors.SpecMismatch, errors.StartError, errors.Refused
+        return next((x for x in kinds if x.__name__ == self.kind), errors.EnvloomError)(
+            self.message
+        )
+
+
+# A client and the coordinator.
+
+
+class Hello(Message):
+    protocol: int
+    role: Literal["learner", "watcher"] = "watcher"  # a learner leases workers
+    num_envs: int | None = None
+    spec_hash: int | None = None
+
+
+class Welcome(Message):
+    """``fds``: the control segment; for a learner also the buffers and its workers' bells."""
+
+    name: str
+    pid: int
+    spec: bytes
+    options: dict[str, Any]
+    first_env_id: int
+    workers: tuple[int, int]  # the lease's start and stop
+
+
+class GetAlerts(Message): ...
+
+
+class Alerts(Message):
+    alerts: list[Alert]
+
+
+class GetPanics(Message):
+    since: int = 0
+
+
+class Panics(Message):
+    panics: list[Panic]
+    total: int
+
+
+class GetStats(Message): ...
+
+
+class Snapshot(Message):
+    stats: Stats
+
+
+class Stop(Message): ...
+
+
+class Release(Message): ...
+
+
+class Done(Message): ...
+
+
+# The coordinator and the template.
+
+
+class Spawn(Message):
+    worker: int  # `fds`: its link to the coordinator
+
+
+class Spawned(Message):
+    worker: int
+    pid: int
+
+
+class Died(Message):
+    worker: int
+    code: int
+
+
+# The coordinator and a worker.
+
+
+class PendingFault(Struct, frozen=True):
+    """A recorded fault that its row has yet to show. A new worker does not run that call again."""
+
+    code: Status
+    stage: Stage
+    retire: bool = False
+    command: int = 0
+    row: bytes | None = None  # after a fault in reset: the row with its finished step
+    step_infos: bytes = b""
+
+
+class RecoveryPlan(Struct):
+    """What a worker that replaces another is told, by index within the shard."""
+
+    pending: dict[int, PendingFault]
+    abandoned: set[int]
+    calls: dict[int, list[RecordedCall]]
+
+
+class Assign(Message):
+    generation: int  # `fds`: the control segment, the two bells, and a file for its last stack
+
+
+class Built(Message):
+    spec: bytes
+
+
+class Attach(Message):
+    spec: bytes  # `fds`: the buffers
+    plan: RecoveryPlan | None
+
+
+class Ready(Message):
+    lost: list[tuple[int, int, str]]  # an env, its episode and why
+    memory: int
+
+
+class Fault(Message):
+    index: int
+    code: Status
+    stage: Stage
+    cause: Cause
+
+
+class Recorded(Message):
+    retire: bool
+
+
+class Called(Message):
+    command: int
+    calls: list[tuple[int, RecordedCall]]
+
+
+class Recycling(Message): ...
+
+
+class Leave(Message): ...
