@@ -1,28 +1,31 @@
 """What the Gymnasium and Stable-Baselines3 adapters both need from a pool and its batches."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from envloom.client.batch import Batch, frame_of
-from envloom.client.make import describe_launch, open_private
+from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
-from envloom.shared.checks import Integer
 from envloom.shared.errors import EnvPanic
 from envloom.shared.faults.status import Status
+from envloom.shared.protocol.launch import Launch
 from envloom.shared.spaces.leaves import Leaf, assemble
 
 FAULT_KEY = "envloom_fault"
 
 
-def open_for_adapter(
-    env: Any, num_envs: Integer | None, options: Mapping[str, object], *, same_bounds: bool
-) -> Pool:
-    launch = describe_launch(env, num_envs, options)
-    return open_private(dataclasses.replace(launch, same_bounds=same_bounds))
+def open_for_adapter(launch: Launch, attach: Callable[[Pool], None], *, same_bounds: bool) -> None:
+    """Start a private pool for ``attach``, and close it again if that refuses it."""
+    pool = open_private(dataclasses.replace(launch, same_bounds=same_bounds))
+    try:
+        attach(pool)
+    except BaseException:
+        pool.close()
+        raise
 
 
 def refuse_options(given: object) -> None:

@@ -30,6 +30,7 @@ from envloom.client.adapters import common
 from envloom.client.adapters.gymnasium_infos import VectorInfos, vector_infos
 from envloom.client.batch import Batch, frame_of
 from envloom.client.core.addressing import Seed
+from envloom.client.make import describe_launch
 from envloom.client.pool import Pool, core_of
 from envloom.shared import system
 from envloom.shared.checks import Integer, integer, wrong
@@ -68,7 +69,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         worker: Must be None.
         observation_mode: ``"same"``, ``"different"`` (in their bounds), or the batched and the
             single observation space.
-        autoreset_mode: object of Gymnasium's three; next-step by default.
+        autoreset_mode: Any of Gymnasium's three; next-step by default.
         max_concurrency: At most this many workers.
         num_envs: How many envs, where ``env_fns`` is one id or callable for all.
         **options: Those of :func:`make`, such as ``num_workers`` and ``on_fault``.
@@ -98,9 +99,11 @@ class VectorEnv(gymnasium.vector.VectorEnv):
                 "workers; put that logic in a wrapper."
             )
         _check_observation_mode(observation_mode)
+        self.copy, self.observation_mode = copy, observation_mode
+        self._private = not isinstance(env_fns, Pool)
         if isinstance(env_fns, Pool):  # from `as_gymnasium`
             common.refuse_options(options or autoreset_mode or max_concurrency or num_envs)
-            self._attach(env_fns, copy, observation_mode, private=False)
+            self._attach(env_fns)
             return
         if autoreset_mode is not None:
             if "autoreset" in options:
@@ -113,28 +116,19 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             options["num_workers"] = min(options.get("num_workers") or system.usable_cores(), most)
 
         self.env_fns = env_fns
-        same = observation_mode == "same"
+        launch, same = describe_launch(env_fns, num_envs, options), observation_mode == "same"
         try:
-            pool = common.open_for_adapter(env_fns, num_envs, options, same_bounds=same)
+            common.open_for_adapter(launch, self._attach, same_bounds=same)
         except SpecMismatch as error:  # as the type that Gymnasium raises
             hint = ". If only the observations' bounds differ, pass observation_mode='different'."
             raise RuntimeError(f"{error}{hint if same else ''}") from error
-        try:
-            self._attach(pool, copy, observation_mode, private=True)
-        except BaseException:
-            pool.close()
-            raise
 
-    def _attach(
-        self, pool: Pool, copy: bool, observation_mode: _ObservationMode, *, private: bool
-    ) -> None:
+    def _attach(self, pool: Pool) -> None:
         common.refuse_misfits(pool, "A Gymnasium vector env")
-        self._core = core_of(pool)
-        layout = self._core.layout
-        self.pool, self.copy, self._private = pool, copy, private
+        self.pool, self._core = pool, core_of(pool)
+        layout, observation_mode = self._core.layout, self.observation_mode
         self._pending: _Pending | None = None
         self.num_envs = pool.num_envs
-        self.observation_mode = observation_mode
         self.autoreset_mode = AutoresetMode[str(layout.options.autoreset).upper()]
         self.metadata = {**layout.spec.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = layout.spec.render_mode
@@ -159,20 +153,13 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         return self.get_attr("np_random")
 
     def reset(
-        self,
-        *,
-        seed: Seed = None,
-        options: dict[str, Any] | None = None,
+        self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, VectorInfos]:
         """Reset every env, or those that ``options["reset_mask"]`` marks."""
         self._require_idle("reset")
         return self._prepare_reset(seed, options)()
 
-    def reset_async(
-        self,
-        seed: Seed = None,
-        options: dict[str, Any] | None = None,
-    ) -> None:
+    def reset_async(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
         """Start a reset; ``reset_wait`` gives its result."""
         self._require_idle("reset_async")
         self._pending = _Pending("reset", _in_background(self._prepare_reset(seed, options)))
@@ -284,8 +271,6 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if pending.future is None:
             try:
                 batch = common.raising_env_errors(self._receive, timeout)
-            except _NotYet:
-                raise _timed_out(kind, timeout) from None
             except Exception:
                 self._pending = pending if self._core.scheduler.owed else None
                 raise
@@ -299,8 +284,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     def _receive(self, timeout: float | None) -> Batch:
         try:
             return self.pool.recv(timeout)
-        except TimeoutError:
-            raise _NotYet from None
+        except TimeoutError:  # the wait's: an env's own is still inside an EnvPanic here
+            raise _timed_out("step", timeout) from None
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(self._core.call_each("call", name, (args, kwargs), None))
@@ -337,10 +322,6 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         rows = frame_of(batch).per_row
         flags = rows("terminated").copy(), rows("truncated").copy()
         return self._observations(batch), rows("rewards64").copy(), *flags, infos
-
-
-class _NotYet(Exception):
-    """The wait timed out, as opposed to an env that raised a TimeoutError of its own."""
 
 
 @overload  # for editors to complete; the other keywords of the second form go to the env

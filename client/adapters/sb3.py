@@ -12,6 +12,7 @@ import numpy as np
 
 from envloom.client.adapters import common
 from envloom.client.batch import Batch, frame_of
+from envloom.client.make import describe_launch
 from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import wrong
 from envloom.shared.memory.mailbox import dumps_by_value
@@ -57,14 +58,9 @@ class VecEnv(_Base):
         if isinstance(env_fns, Pool):  # from `as_sb3`
             common.refuse_options(options)
             self._attach(env_fns)
-            return
-        # Stable-Baselines3 takes the first env's bounds for all of them.
-        pool = common.open_for_adapter(env_fns, None, options, same_bounds=False)
-        try:
-            self._attach(pool)
-        except BaseException:
-            pool.close()
-            raise
+        else:  # Stable-Baselines3 takes the first env's bounds for all of them
+            launch = describe_launch(env_fns, None, options)
+            common.open_for_adapter(launch, self._attach, same_bounds=False)
 
     def _attach(self, pool: Pool) -> None:
         common.refuse_misfits(pool, "Stable-Baselines3")
@@ -119,9 +115,8 @@ class VecEnv(_Base):
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has it. ``action_masks`` stands for a mask given in any way."""
-        if attr_name == _MASKS and self._shared_masks() is not None:
-            return True
-        return self._envs_have(attr_name)
+        is_shared = attr_name == _MASKS and self._shared_masks() is not None
+        return is_shared or self._envs_have(attr_name)
 
     def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
         """Each env's attribute, found through its wrappers."""
@@ -206,10 +201,8 @@ class VecEnv(_Base):
         return OrderedDict(obs) if type(obs) is dict else obs
 
     def _infos_of_reset(self, batch: Batch, envs: list[int]) -> list[dict[str, Any]]:
-        given, faults = (
-            frame_of(batch).env_infos("reset_infos"),
-            common.fault_infos(self.pool, batch),
-        )
+        given = frame_of(batch).env_infos("reset_infos")
+        faults = common.fault_infos(self.pool, batch)
         return [{**given.get(env, {}), **faults.get(env, {})} for env in envs]
 
     def _step_result(self, batch: Batch) -> _Step:

@@ -39,7 +39,7 @@ class Tensors:
         self._converted: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in _FIELDS:
+        if name not in _FIELDS:
             raise AttributeError(f"a batch has no field {name!r}")
         value = getattr(self._batch, name)  # each time, so that a stale batch says so
         if name not in self._converted:
@@ -47,7 +47,7 @@ class Tensors:
         return self._converted[name]
 
     def __dir__(self) -> list[str]:
-        return [name for name in _FIELDS if not name.startswith("_")]
+        return list(_FIELDS)
 
     def __len__(self) -> int:
         return len(self._batch)

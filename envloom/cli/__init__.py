@@ -8,18 +8,7 @@ from envloom import __version__
 from envloom.shared.errors import EnvloomError
 from envloom.shared.text import printable
 
-_COMMANDS = (
-    "run",
-    "serve",
-    "status",
-    "top",
-    "stop",
-    "panics",
-    "replay",
-    "check",
-    "stress",
-    "bench",
-)
+_NAMES = ("run", "serve", "status", "top", "stop", "panics", "replay", "check", "stress", "bench")
 
 
 class _Failure(click.ClickException):
@@ -28,14 +17,14 @@ class _Failure(click.ClickException):
 
 class _Commands(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_NAMES)
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        if name in _COMMANDS:
+        if name in _NAMES:
             return importlib.import_module(f"envloom.cli.{name}").command
         from envloom.shared.options import suggestion
 
-        raise click.UsageError(f"No such command {name!r}.{suggestion(name, _COMMANDS)}", context)
+        raise click.UsageError(f"No such command {name!r}.{suggestion(name, _NAMES)}", context)
 
     def invoke(self, context: click.Context) -> object:
         try:

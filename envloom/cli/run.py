@@ -83,9 +83,9 @@ def _play(
                 shown = now
                 show(share, f"{rows:,} steps, {rows / (now - began):,.0f} per second")
             batch = pool.step(policy(batch))
-            taken, rows = taken + 1, rows + frame_of(batch).size
+            frame = frame_of(batch)
+            taken, rows = taken + 1, rows + frame.size
             if resets_by_hand:
-                frame = frame_of(batch)
                 ended = np.isin(frame.per_env("phase"), (Phase.ENDED, Phase.BROKEN))
                 if ended.any():
                     batch = pool.reset(env_ids=frame.per_env("env_id")[ended])
@@ -95,9 +95,8 @@ def _play(
 def _print_summary(stats: Stats, seconds: float) -> None:
     episodes = f"{stats['episodes']:,}"
     if stats["episodes"]:
-        episodes += ", mean return {mean_return:,.2f}, mean length {mean_length:,.1f}".format(
-            **stats
-        )
+        episodes += f", mean return {stats['mean_return']:,.2f}"
+        episodes += f", mean length {stats['mean_length']:,.1f}"
     steps = stats["env_steps"]
     lines = {
         "env": f"{one_line(stats['env'])}, seed {stats['seed']}",

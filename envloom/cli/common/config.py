@@ -16,6 +16,7 @@ else:
 VERSION = 1
 MAX_CONFIG = 16 << 20
 
+OPTION_FIELDS = {field.name: field for field in dataclasses.fields(Options)}
 # One file may serve several commands, and each takes the keys that it has flags for.
 _COMMAND_KEYS = ("env", "name", "seconds", "steps", "metrics_port", "metrics_host", "log_format")
 
@@ -36,21 +37,18 @@ def read_config(path: Path) -> dict[str, Any]:
     version = config.pop("version", VERSION)
     if type(version) is not int or version != VERSION:
         raise Refused(f"{path}: expected version {VERSION} but received {version!r:.20}")
-    fields = {field.name: field for field in dataclasses.fields(Options)}
-    known = [*fields, *_COMMAND_KEYS]
+    known = [*OPTION_FIELDS, *_COMMAND_KEYS]
     for key, value in config.items():
         if key not in known:
             raise Refused(f"{path}: unknown key {key!r:.80}.{suggestion(key, [*known, 'version'])}")
-        if key not in fields:
+        if (field := OPTION_FIELDS.get(key)) is None:
             continue
-        if (
-            isinstance(value, str) and value.lower() == "none" and "None" in str(fields[key].type)
-        ):  # TOML has no null
-            config[key] = None
+        if isinstance(value, str) and value.lower() == "none" and "None" in str(field.type):
+            config[key] = None  # TOML has no null
         elif key == "report_dir" and isinstance(value, str):
             config[key] = path.parent / Path(value).expanduser()
         try:
-            fields[key].metadata["check"](key, config[key])
+            field.metadata["check"](key, config[key])
         except (TypeError, ValueError) as error:
             raise Refused(f"{path}: {error}") from None
     return config

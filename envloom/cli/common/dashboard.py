@@ -102,11 +102,8 @@ def _summary(view: View, rates: Sequence[float]) -> RenderableType:
         "faults": faults,
     }
     width = max(map(len, lines)) + 2
-    return Group(*(_line(Text(label.ljust(width), "bold cyan"), x) for label, x in lines.items()))
-
-
-def _line(*parts: Text) -> Text:
-    return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
+    labelled = (((label.ljust(width), "bold cyan"), text) for label, text in lines.items())
+    return Group(*(Text.assemble(*parts, no_wrap=True, overflow="ellipsis") for parts in labelled))
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """The flags of the commands that make a pool, derived from ``Options`` and merged with --config."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -11,15 +12,12 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from envloom.cli.common.config import read_config
+from envloom.cli.common.config import OPTION_FIELDS, read_config
 from envloom.client.make import describe_launch
 from envloom.shared.errors import Refused
-from envloom.shared.options import Options
 from envloom.shared.protocol.launch import Launch
 
 Command = TypeVar("Command", bound=Callable[..., object])
-
-_FIELDS = {field.name: field for field in dataclasses.fields(Options)}
 
 
 class _Value(click.ParamType):
@@ -46,10 +44,8 @@ class _Value(click.ParamType):
         if self._takes_none and value.lower() == "none":
             return None
         for parse in self._parsers:
-            try:
+            with contextlib.suppress(ValueError, RecursionError):
                 return parse(value)
-            except (ValueError, RecursionError):
-                continue
         self.fail(f"expected {self.name} but received {value!r:.80}", param, context)
 
 
@@ -57,7 +53,7 @@ def pool_options(*, without: Collection[str] = ()) -> Callable[[Command], Comman
     """Add ENV, --config and a flag per option. Pass them all on to ``pool_arguments``."""
 
     def decorate(command: Command) -> Command:
-        for name, field in reversed(_FIELDS.items()):
+        for name, field in reversed(OPTION_FIELDS.items()):
             if name in without:
                 continue
             flag, text = f"--{name.replace('_', '-')}", field.metadata["help"]
@@ -96,12 +92,12 @@ def pool_arguments(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     }
     own = {param.name: param for param in context.command.params if param.name in flags}
     filed = read_config(config) if config else {}
-    for name in filed.keys() & own.keys() - _FIELDS.keys():
+    for name in filed.keys() & own.keys() - OPTION_FIELDS.keys():
         try:
             filed[name] = own[name].type_cast_value(context, str(filed[name]))
         except click.BadParameter as error:
             raise Refused(f"{config}: {name}: {error.message}") from None
-    unset = {name: value for name, value in flags.items() if name not in _FIELDS}
+    unset = {name: value for name, value in flags.items() if name not in OPTION_FIELDS}
     applicable = {name: value for name, value in filed.items() if name in flags}
     return {**unset, **defaults, **applicable, **typed}
 
@@ -112,7 +108,7 @@ def launch_of(arguments: dict[str, Any]) -> Launch:
         raise click.UsageError("Name an env, here or as `env` in the --config file.")
     if os.getcwd() not in sys.path:  # as `python -m` has it, so that "module:name" finds yours
         sys.path.append(os.getcwd())
-    options = {name: value for name, value in arguments.items() if name in _FIELDS}
+    options = {name: value for name, value in arguments.items() if name in OPTION_FIELDS}
     listed = options.get("env_kwargs")
     num_envs = options.pop("num_envs", len(listed) if isinstance(listed, list) else 16)
     try:

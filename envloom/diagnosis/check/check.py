@@ -108,11 +108,11 @@ class _FirstRun:
     def __init__(self, pool: Pool, launch: Launch, steps: int) -> None:
         self._pool, self._steps = pool, steps
         self._panics = core_of(pool).scheduler.faults.collect()
-        self._policy = RandomPolicy(pool.single_action_space, launch.options.seed or 0)
+        self.seed = launch.options.seed or 0
+        self._policy = RandomPolicy(pool.single_action_space, self.seed)
         self._stray: str | None = None
         self._stuck: str | None = None
         self._seen = 0
-        self.seed = launch.options.seed or 0
         self.later: _Stretch | None = None
         self.starts: dict[int, Start] = {}
         self.unjournalled: str | None = None
@@ -131,9 +131,8 @@ class _FirstRun:
         self.ignored_its_seed = False
         if self.early.moments and not self._worker_died():
             self.ignored_its_seed = bool(self._ask(probes.ignored_its_seed, self.seed))
-            self.warnings = (
-                self._ask(probes.gymnasium_warnings, self.seed, self._first_action()) or []
-            )
+            actions = self._first_action()
+            self.warnings = self._ask(probes.gymnasium_warnings, self.seed, actions) or []
 
     def _ask(self, probe: Callable[..., object], *args: object) -> Any:
         """Of the first env. A probe only explains a finding, so its failure is not one."""
@@ -211,9 +210,8 @@ class _FirstRun:
         if panic := self._first_panic(bad_output=False):
             return Finding(False, explain(panic))
         if self._stuck:
-            return Finding(
-                False, self._stuck, "End the episode, or allow an action such as a pass."
-            )
+            advice = "End the episode, or allow an action such as a pass."
+            return Finding(False, self._stuck, advice)
         steps = len(self.early.actions) + len(self.later.actions if self.later else ())
         return Finding(True, f"{steps:,} random steps of {self._pool.num_envs} env(s)")
 
@@ -244,9 +242,8 @@ def _open_again(launch: Launch, run: int) -> Pool:
     """The pool's seed sets the global generators, which must not agree just because of it."""
     options = launch.options
     workers = 1 if _is_batched(launch) else min(options.num_envs, _MOST_WORKERS)
-    launch = _with(
-        launch, num_workers=options.num_workers or workers, seed=(options.seed or 0) ^ run
-    )
+    seed = (options.seed or 0) ^ run
+    launch = _with(launch, num_workers=options.num_workers or workers, seed=seed)
     pool = open_private(dataclasses.replace(launch, write_reports=False))
     core_of(pool).scheduler.faults.collect()
     return pool
@@ -271,15 +268,13 @@ def _check_determinism(launch: Launch, first: _FirstRun) -> Finding:
     if found is None:
         return Finding(True, "a second run with the same seeds and actions was identical")
     if first.global_generators:
-        advice = (
-            f"It draws from the global {' and '.join(first.global_generators)}. {_USE_NP_RANDOM}"
-        )
+        cause = f"It draws from the global {' and '.join(first.global_generators)}."
     elif first.ignored_its_seed:
-        advice = f"Its reset() does not seed np_random. {_USE_NP_RANDOM}"
+        cause = "Its reset() does not seed np_random."
     else:
-        advice = f"{_OTHER_SOURCES} {_USE_NP_RANDOM}"
+        cause = _OTHER_SOURCES
     detail = f"two runs with the same seeds and actions first differ at {found}"
-    return Finding(False, detail, f"{advice} {_LOST}", found)
+    return Finding(False, detail, f"{cause} {_USE_NP_RANDOM} {_LOST}", found)
 
 
 def _check_replay(launch: Launch, first: _FirstRun, deterministic: Finding) -> Finding:

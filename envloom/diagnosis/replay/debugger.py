@@ -55,9 +55,8 @@ def debug(report: Report, seen: Panic, say: Callable[[str], None]) -> None:
                 return
             say(_what_to_expect(seen))
             # An unseeded reset is prepared by a seeded one, which is not the one that fails.
-            prepared = (
-                seen.stage == "reset" and Anchor.unpack(episode_of(report).anchor).seed is None
-            )
+            anchor = episode_of(report).anchor
+            prepared = seen.stage == "reset" and Anchor.unpack(anchor).seed is None
             debugger = _RunToFault(seen, calls_to_skip=int(prepared))
             debugger.runcall(last_call)
             if not debugger.arrived:

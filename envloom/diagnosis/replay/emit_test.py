@@ -6,8 +6,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from envloom.diagnosis.replay.debugger import built_here
 from envloom.diagnosis.replay.literals import Literals
@@ -80,8 +79,7 @@ if __name__ == "__main__":
 """
 
 
-@dataclass(frozen=True)
-class _Dialect:
+class _Dialect(NamedTuple):
     """How to play one kind of env. Lines that begin with ``check_`` are for bad outputs only."""
 
     reset: str
@@ -154,8 +152,7 @@ class _Writer:
         self._builder, self._handle = builder, handle
         self._code, index = report.panic.code, report.panic.episode_index
         self._script = list(episode_of(report).script(handle.env.action_space, index))
-        self._is_game = handle.is_game
-        self._agents = handle.spec().agents
+        self._is_game, self._agents = handle.is_game, handle.spec().agents
         game = _PARALLEL if self._agents else _TURN_BASED
         self._dialect = game if self._is_game else _GYMNASIUM
         self._needs_holder = False

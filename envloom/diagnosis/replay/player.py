@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -47,10 +47,8 @@ class Playback:
     panic: Panic | None = None
     steps: int = 0  # with the one that faulted
     difference: Difference | None = None
-    digests: list[list[int]] = dataclasses.field(default_factory=list)  # [step][leaf], first env
-    refused: list[str] = dataclasses.field(
-        default_factory=list
-    )  # recorded calls that the env turned down
+    digests: list[list[int]] = field(default_factory=list)  # [step][leaf], first env
+    refused: list[str] = field(default_factory=list)  # recorded calls that the env turned down
 
 
 def episode_of(report: Report) -> Episode:
@@ -137,9 +135,8 @@ class EpisodePlayer:
                 self._apply(item, playback)
             elif isinstance(item, Reset):
                 start = Start(resume=(item.anchor, panic.episode_index, panic.episode_seed))
-                frame = frame_of(
-                    self._core.start_episodes(dict.fromkeys(range(pool.num_envs), start))
-                )
+                starts = dict.fromkeys(range(pool.num_envs), start)
+                frame = frame_of(self._core.start_episodes(starts))
             else:
                 self._compare(frame, episode, playback)
                 frame = frame_of(pool.step(self._batch_of(item.action)))

@@ -1,11 +1,11 @@
 """Making a reported fault happen again."""
 
+import operator
 import os
 import signal
 from dataclasses import dataclass
 
 from envloom.diagnosis.replay.player import EpisodePlayer, Playback, episode_of
-from envloom.shared.faults.panic import Panic
 from envloom.shared.faults.reports import Report, current_versions, read_report
 from envloom.shared.faults.status import Status
 
@@ -21,7 +21,12 @@ class Replay:
     def recurred(self) -> bool:
         """Whether the same bug struck at the same point, and so with the same fingerprint."""
         then, now = self.report.panic, self.playback.panic
-        return now is not None and now.fingerprint == then.fingerprint and same_bug(then, now)
+        place = operator.attrgetter("fingerprint", "code", "stage", "signal")
+        if now is None or place(now) != place(then):
+            return False
+        hung = then.code == Status.TIMEOUT  # its message has the limit, and its stack may be lost
+        # A signature takes in a line of source, which may have been edited or be missing here.
+        return hung or then.signature == now.signature or then.message == now.message
 
     @property
     def came_from_outside(self) -> bool:
@@ -36,14 +41,6 @@ class Replay:
         return [
             f"{name} {then[name]}, not {now}" for name, now in pairs if then.get(name, now) != now
         ]
-
-
-def same_bug(then: Panic, now: Panic) -> bool:
-    """A signature takes in a line of source, which may have been edited or be missing here."""
-    if (then.code, then.stage, then.signal) != (now.code, now.stage, now.signal):
-        return False
-    hung = then.code == Status.TIMEOUT  # its message has the limit, and its stack may be lost
-    return hung or then.signature == now.signature or then.message == now.message
 
 
 def replay(report: Report | str | os.PathLike[str], *, timeout: float | None = None) -> Replay:

@@ -44,7 +44,8 @@ def shrink(
             return strikes(player, kept)
 
     def search(test: Callable[[list[int]], Playback | None]) -> tuple[list[int], bool]:
-        return reduce(list(range(episode.steps)), lambda x: _steps_taken(test(x)), deadline)
+        everything = list(range(episode.steps))
+        return reduce(everything, lambda x: found.steps if (found := test(x)) else None, deadline)
 
     # One env for all runs is far quicker, but what it remembers of them can mislead.
     with EpisodePlayer.open(report, timeout) as player:
@@ -90,10 +91,6 @@ def reduce(
             break
         size = max(min(size, len(kept)) // 2, 1)
     return kept, True
-
-
-def _steps_taken(playback: Playback | None) -> int | None:
-    return playback.steps if playback else None
 
 
 def _only(episode: Episode, kept: list[int]) -> Episode:
