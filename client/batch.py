@@ -124,11 +124,8 @@ class Batch:
     def reward_components(self) -> IfAny[np.float32]:
         """float32 ``[n, k]``, in the debug layout: the env's ``info["reward_components"]``."""
         parts = self._frame.per_row("reward_components")
-        return (
-            None
-            if parts is None
-            else parts[:, : self._frame.discovered[Discovered.REWARD_COMPONENTS]]
-        )
+        count = self._frame.discovered[Discovered.REWARD_COMPONENTS]
+        return None if parts is None else parts[:, :count]
 
     @property
     def columns(self) -> dict[str, np.ndarray]:

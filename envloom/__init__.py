@@ -12,11 +12,10 @@ server's processes load nothing of the client, and nobody loads an extra that th
 
 import importlib
 import sys
+from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-
     from envloom.client.adapters.gymnasium_env import VectorEnv as VectorEnv
     from envloom.client.adapters.gymnasium_env import make_vec as make_vec
     from envloom.client.adapters.sb3 import VecEnv as VecEnv
@@ -96,14 +95,11 @@ class _MovedModules:
         "client.sb3_adapter", "client.transition_store",
     )  # fmt: skip
 
-    def find_spec(self, name: str, path: object, target: object = None) -> "ModuleSpec | None":
-        if name not in (f"envloom.{old}" for old in self._OLD):
-            return None
-        from importlib.machinery import ModuleSpec
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        is_old = name in (f"envloom.{old}" for old in self._OLD)
+        return ModuleSpec(name, self) if is_old else None  # type: ignore[arg-type]
 
-        return ModuleSpec(name, self)  # type: ignore[arg-type]
-
-    def create_module(self, spec: "ModuleSpec") -> None:
+    def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: object) -> None:

@@ -12,10 +12,9 @@ import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from envloom.client.cluster.packing import FieldDeltas
-from envloom.client.cluster.worker_group import Actions, Entries, Resumption, WorkerGroup
+from envloom.client.cluster.worker_group import WorkerGroup
 from envloom.client.core.connection import Connection
 from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.faults.panic import Alert, Panic
@@ -33,16 +32,6 @@ class NodeUpdate:
     panics: list[Panic]
     reports: dict[Path | None, Report]  # by their paths on the node
     stats: Stats
-
-
-class Exchange(NamedTuple):
-    """One command for one group."""
-
-    group: int
-    sequence: int
-    operation: int
-    request: Entries | Actions
-    resumption: Resumption | None
 
 
 class NodeActor:
@@ -84,9 +73,8 @@ class NodeActor:
                 if resumption:
                     self._groups[group].resume(resumption)
                 result = self._groups[group].carry_out(operation, request)
-                update = (
-                    self.update() if resumption or self._alerts[0] != self._alerts_seen else None
-                )
+                has_news = resumption or self._alerts[0] != self._alerts_seen
+                update = self.update() if has_news else None
                 self._answered[group] = sequence, pickle.dumps((result, update), 5)
             return self._answered[group][1]
 
@@ -116,8 +104,7 @@ class NodeActor:
                 layout = connection.layout()
                 if self._spec_hash not in (None, layout.spec_hash):
                     raise SpecMismatch(f"its envs now have other spaces: {layout.spec.summary()}")
-                self._alerts = Control.map(
-                    connection.welcome.fds[0], len(layout.shards)
-                ).alerts.data
+                control = Control.map(connection.welcome.fds[0], len(layout.shards))
+                self._alerts = control.alerts.data
                 self._groups = [WorkerGroup(connection, workers) for workers in self._plan]
             return connection

@@ -65,11 +65,8 @@ class PackedFrame(Frame):
 
     def after(self, changes: FieldDeltas) -> PackedFrame:
         if "discovered" in changes:  # one array for the whole pool
-            np.maximum(
-                self.discovered,
-                np.frombuffer(changes["discovered"], self.discovered.dtype),
-                out=self.discovered,
-            )
+            found = np.frombuffer(changes["discovered"], self.discovered.dtype)
+            np.maximum(self.discovered, found, out=self.discovered)
         return PackedFrame(self.layout, self.discovered, self.size, self.pieces | changes)
 
     @property

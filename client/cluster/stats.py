@@ -33,7 +33,7 @@ class ClusterStats:
         self._copies: dict[Path | None, Path | None] = {}  # each report, by its path on the node
         self._past: Counter[str] = Counter()  # the counts of servers that were lost
 
-    def hear(self, update: NodeUpdate) -> None:
+    def hear(self, node: NodeHandle, update: NodeUpdate, *, current: bool = True) -> None:
         for panic in update.panics:
             report = functools.partial(self._as_ours, update.reports.get(panic.report_path))
             self._copies[panic.report_path] = self._log.add(0, panic, report).report_path
@@ -42,6 +42,8 @@ class ClusterStats:
                 path = self._copies.get(alert.panic.report_path)
                 alert.panic = dataclasses.replace(alert.panic, report_path=path)
             self._alert(alert)
+        if current:  # else it is from an actor that has been replaced
+            node.stats = update.stats
 
     def lose(self, node: NodeHandle, why: str, episodes: int) -> None:
         """Record the loss of a node on which so many episodes were under way."""

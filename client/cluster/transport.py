@@ -16,7 +16,6 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from envloom.client.cluster.node_actor import Exchange, NodeUpdate
 from envloom.client.cluster.node_handle import LOOK_SECONDS, NodeHandle, own_error
 from envloom.client.cluster.packing import PackedFrame
 from envloom.client.cluster.ray_session import import_ray
@@ -120,7 +119,7 @@ class RayTransport:
                 self.layout = layout
             launch.require_same_spaces(node.envs[0], layout.spec, 0, self.layout.spec)
             node.answered = True
-            self._hear(node, update)
+            self._stats.hear(node, update)
             for group, (shard, pieces) in enumerate(zip(node.shards, rows, strict=True)):
                 frame = PackedFrame(self.layout, discovered, len(shard), {}).after(pieces)
                 self._groups.append(GroupState(node, group, frame))
@@ -173,14 +172,10 @@ class RayTransport:
             NodeHandle.ray()
             replaced = state.generation != node.generation
             resumption = state.resumption() if replaced else None
-            message = pickle.dumps(
-                Exchange(
-                    state.group, command.sequence, command.operation, command.request, resumption
-                ),
-                5,
-            )
+            sequence, _, operation, request = command
+            message = pickle.dumps((state.group, sequence, operation, request, resumption), 5)
             reference = node.actor.exchange.remote(message)
-            state.flight = _Flight(command.sequence, node.generation, reference)
+            state.flight = _Flight(sequence, node.generation, reference)
             node.bytes_sent += len(message)
 
     def wait_idle(self, workers: Sequence[int]) -> None:
@@ -215,11 +210,10 @@ class RayTransport:
         node, flight = state.node, state.flight
         assert flight is not None
         current = flight.generation == node.generation
+        # An earlier actor's answer must not wait for room to be found for the present one.
+        get = node.wait if current else NodeHandle.ray().get
         try:
-            # An earlier actor's answer must not wait for room to be found for the present one.
-            answer = (
-                node.wait(flight.reference) if current else NodeHandle.ray().get(flight.reference)
-            )
+            answer = get(flight.reference)
         except self._lost as error:
             if current:
                 self._replace(node, error)
@@ -239,12 +233,7 @@ class RayTransport:
         if current:
             node.answered, node.failures = True, 0
         if update:
-            self._hear(node, update, current=current)
-
-    def _hear(self, node: NodeHandle, update: NodeUpdate, *, current: bool = True) -> None:
-        self._stats.hear(update)
-        if current:
-            node.stats = update.stats
+            self._stats.hear(node, update, current=current)
 
     def _replace(self, node: NodeHandle, error: BaseException) -> None:
         why = str(own_error(error) or error)
@@ -284,7 +273,7 @@ class RayTransport:
         NodeHandle.ray()
         for node, reference in [(x, x.actor.update.remote()) for x in self._nodes if x.answered]:
             try:
-                self._hear(node, node.wait(reference))
+                self._stats.hear(node, node.wait(reference))
             except self._lost as error:
                 self._replace(node, error)
 

@@ -146,9 +146,8 @@ def _pool_families(stats: Stats) -> Iterator[Metric]:
     yield _family("gauge", "learners", "Learners attached.", len(stats["learners"]))
     for key, text in _COUNTERS.items():
         yield _family("counter", key, text, stats[key])
-    returns, lengths = (
-        (x or 0.0) * stats["episodes"] for x in (stats["mean_return"], stats["mean_length"])
-    )
+    returns = (stats["mean_return"] or 0.0) * stats["episodes"]
+    lengths = (stats["mean_length"] or 0.0) * stats["episodes"]
     yield _family("gauge", "episode_returns", "The sum of ended episodes' returns.", returns)
     yield _family("counter", "episode_steps", "The sum of their lengths.", round(lengths))
     # Every status from the start: Prometheus sees no increase in a series that begins at 1.
@@ -163,9 +162,8 @@ def _pool_families(stats: Stats) -> Iterator[Metric]:
 
 def _worker_families(workers: list[WorkerStats]) -> Iterator[Metric]:
     busy = {(str(x["worker"]),): x["busy_seconds"] for x in workers}
-    yield _family(
-        "counter", "worker_busy_seconds", "Time spent on steps, resets and calls.", busy, "worker"
-    )
+    text = "Time spent on steps, resets and calls."
+    yield _family("counter", "worker_busy_seconds", text, busy, "worker")
     memory = {(str(x["worker"]),): x["memory_bytes"] for x in workers}
     text = "Resident memory, without files and shared segments."
     yield _family("gauge", "worker_memory_bytes", text, memory, "worker")
