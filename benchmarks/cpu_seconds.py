@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 
-import psutil
-from figures import duel, installed, positive, race_parser, show
-from usage import cpu_seconds, family
+from figures import chosen, duel, positive, race_parser, show
+from usage import cpu_used
 
 from envloom.bench.contestants.bare_loop import bare_loop
 from envloom.bench.contestants.ours import make_pool, pool_step
@@ -24,23 +23,28 @@ def learn(work: int) -> None:
     sum(range(work))
 
 
-def cpu_per_step(step: Step, work: int, processes: list[psutil.Process], seconds: float) -> float:
-    steps, before, end = 0, cpu_seconds(processes), perf_counter() + seconds
-    while not steps or perf_counter() < end:
-        steps += step()
-        learn(work)
-    return (cpu_seconds(processes) - before) / steps
+def cpu_per_step(step: Step, work: int, seconds: float) -> float:
+    steps = 0
+
+    def run() -> None:
+        nonlocal steps
+        end = perf_counter() + seconds
+        while not steps or perf_counter() < end:
+            steps += step()
+            learn(work)
+
+    return cpu_used(run) / steps
 
 
 @contextmanager
 def bare(workload: Workload, work: int) -> Iterator[Play]:
-    yield partial(cpu_per_step, bare_loop(workload, range(workload.num_envs)), work, family())
+    yield partial(cpu_per_step, bare_loop(workload, range(workload.num_envs)), work)
 
 
 @contextmanager
 def pooled(workload: Workload, work: int) -> Iterator[Play]:
     with make_pool(workload) as pool:
-        yield partial(cpu_per_step, pool_step(pool), work, family(pool.server_pid))
+        yield partial(cpu_per_step, pool_step(pool), work)
 
 
 def main() -> None:
@@ -50,7 +54,7 @@ def main() -> None:
     unit_seconds = min(timeit.repeat(partial(learn, 100_000), number=1, repeat=20)) / 100_000
     work = round(args.learner_us * 1e-6 / unit_seconds)
     print(f"The learner computes for {args.learner_us} us between steps.")
-    for workload in installed(args.workload or NAMES):
+    for workload in chosen(args, NAMES):
         score, _ = duel(partial(bare, workload, work), partial(pooled, workload, work), args.rounds)
         measured = f"{format_ratio(score)} of the bare work's CPU seconds"
         show(workload.name, measured, "1.1 at most", score.ratio <= 1.1)

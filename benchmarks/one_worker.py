@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from figures import duel, installed, race_parser, show
+from figures import chosen, duel, race_parser, show
 
 from envloom.bench.contestants import ENTRANTS
 from envloom.bench.contestants.ours import native
@@ -19,7 +19,7 @@ def main() -> None:
         raise SystemExit("PufferLib is missing: see benchmarks/README.md")
     if usable_cores() < 2:
         raise SystemExit("this needs two cores: one for the worker and one for the learner")
-    for workload in installed(args.workload or NAMES):
+    for workload in chosen(args, NAMES):
         theirs = partial(pufferlib, workload, num_workers=1, batch_size=workload.num_envs)
         score, _ = duel(theirs, partial(native, workload, num_workers=1), args.rounds)
         show(workload.name, f"{format_ratio(score)} of PufferLib", "over 1", score.ratio > 1)

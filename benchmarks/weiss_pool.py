@@ -1,18 +1,16 @@
-"""Pooled weiss-sim against the engine's own threaded pool, at 512 envs."""
+"""Pooled weiss-sim against a bare loop per core, and against the engine's own threaded pool."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
-from figures import duel, race_parser, show
+from figures import compare, positive, print_table, race_parser
 
 import envloom
-from envloom.bench.results import format_ratio
-from envloom.bench.timing import Play, timed
+from envloom.bench.contestants.bare_loop import side_by_side
+from envloom.bench.timing import Play, Step, timed
 from envloom.shared.system import usable_cores
-
-ENVS = 512
 
 
 def first_legal(masks: np.ndarray) -> np.ndarray:
@@ -20,15 +18,17 @@ def first_legal(masks: np.ndarray) -> np.ndarray:
     return masks.view(bool).argmax(axis=1)
 
 
-@contextmanager
-def threaded() -> Iterator[Play]:
+def engine_loop(seeds: range, threads: int = 1) -> Step:
     import weiss_sim
 
     deck = weiss_sim.cards.resolve_deck(
         "preset:starter_deck_ws02_v1", rules_profile="approx", card_pool="all"
     )
-    pool = weiss_sim.EnvPool.new_rl_train(ENVS, deck_lists=[deck, deck], num_threads=usable_cores())
-    out = weiss_sim.BatchOutMinimal(ENVS)
+    count = len(seeds)
+    pool = weiss_sim.EnvPool.new_rl_train(
+        count, deck_lists=[deck, deck], num_threads=threads, seed=seeds[0]
+    )
+    out = weiss_sim.BatchOutMinimal(count)
     pool.reset_into(out)
 
     def step() -> int:
@@ -36,28 +36,41 @@ def threaded() -> Iterator[Play]:
         done = out.terminated | out.truncated
         if done.any():
             pool.reset_done_into(done, out)
-        return ENVS
+        return count
 
-    yield partial(timed, step)
+    return step
 
 
 @contextmanager
-def pooled() -> Iterator[Play]:
-    with envloom.make("weiss", ENVS, seed=0) as pool:
+def threaded(num_envs: int) -> Iterator[Play]:
+    yield partial(timed, engine_loop(range(num_envs), usable_cores()))
+
+
+@contextmanager
+def pooled(num_envs: int) -> Iterator[Play]:
+    with envloom.make("weiss", num_envs, seed=0) as pool:
         batch = pool.reset()
 
         def step() -> int:
             nonlocal batch
             batch = pool.step(first_legal(batch.masks))
-            return ENVS
+            return num_envs
 
         yield partial(timed, step)
 
 
 def main() -> None:
-    score, rate = duel(threaded, pooled, race_parser(__doc__).parse_args().rounds)
-    measured = f"{format_ratio(score)}, {score.steps_per_second:,.0f} against {rate:,.0f} steps/s"
-    show(f"weiss-sim, {ENVS} envs", measured, "0.85 of its own pool", score.ratio >= 0.85)
+    parser = race_parser(__doc__)
+    parser.add_argument("--num-envs", type=positive, default=512)
+    args = parser.parse_args()
+    count = args.num_envs
+    rivals = {
+        "bare loops": partial(side_by_side, engine_loop, count, min(usable_cores(), count)),
+        "its threaded pool": partial(threaded, count),
+    }
+    leads = compare(partial(pooled, count), list(rivals.values()), args.rounds)
+    rows = [[name, *lead.cells] for name, lead in zip(rivals, leads, strict=True)]
+    print_table([f"weiss-sim, {count} envs", "envloom over it", "envloom, steps/s", "it"], rows)
 
 
 if __name__ == "__main__":

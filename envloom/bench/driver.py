@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import cloudpickle
 
@@ -28,9 +29,14 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 class Driver(AbstractContextManager["Driver"]):
-    """Starts building a contestant at once, and times it on request."""
+    """Starts building a contestant at once, and times it on request.
 
-    def __init__(self, build: Build) -> None:
+    With ``checkout``, the process and its servers run the envloom in that folder.
+    """
+
+    def __init__(self, build: Build, checkout: Path | None = None) -> None:
+        first = [str(checkout.resolve())] if checkout else []
+        search = {"PYTHONPATH": first[0]} if first else {}
         job = cloudpickle.dumps(build)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         ours, theirs = socket.socketpair()
@@ -41,13 +47,14 @@ class Driver(AbstractContextManager["Driver"]):
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                env={**_ONE_THREAD, **os.environ},
+                env={**_ONE_THREAD, **os.environ, **search},
+                cwd=checkout,
                 start_new_session=True,
             )
         self._pipe = Connection(ours.detach())
         self._built = False
         self._failure: str | None = None
-        self._send(([os.path.abspath(entry) for entry in sys.path], job))
+        self._send(([os.path.abspath(entry) for entry in first + sys.path], job))
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from envloom.shared.system import usable_cores
 
-_PACKAGES = ("envloom", "numpy", "gymnasium", "stable-baselines3", "pufferlib", "envpool")
+_PACKAGES = ("envloom", "numpy", "gymnasium", "stable-baselines3", "pufferlib", "envpool", "ale-py")
 
 
 @dataclass(frozen=True)

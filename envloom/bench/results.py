@@ -54,10 +54,16 @@ def markdown_of(run: Results) -> str:
     for result in run.results:
         limit = f"{format_rate(result.limit_steps_per_second)}/s"
         rows.append([f"`{result.workload}`", limit, *map(_cell, result.outcomes.values())])
+    if any(result.over_baseline for result in run.results):
+        ratios = [
+            format_ratio(x.over_baseline) if x.over_baseline else "not run" for x in run.results
+        ]
+        for row, cell in zip(rows, ["envloom over the baseline", "---", *ratios], strict=True):
+            row.insert(3, cell)
     lines = [f"| {' | '.join(row)} |" for row in rows]
     lines += [
         "",
-        f"Each cell is the share of the limit, its quartiles, and env steps per second. "
+        f"A contestant's cell is its share of the limit, its quartiles, and env steps per second. "
         f"{caption(run)}",
         "",
         "| contestant | settings, or why there is no figure |",

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from envloom.bench.contestants import ENTRANTS
+from envloom.bench.busy import busy_process
+from envloom.bench.contestants import BASELINE, ENTRANTS
 from envloom.bench.contestants.bare_loop import limit
 from envloom.bench.driver import Driver, wait_built
 from envloom.bench.timing import PLAY_SECONDS, ROUNDS, Score, race
@@ -30,6 +31,8 @@ class Result:
     workload: str
     limit_steps_per_second: float
     outcomes: dict[str, Outcome]
+    #: envloom's rate over the polling baseline's, where both ran.
+    over_baseline: Score | None = None
 
 
 def run_workload(
@@ -39,13 +42,15 @@ def run_workload(
     seconds: float = PLAY_SECONDS,
     on_round: Callable[[], object] = lambda: None,
 ) -> Result:
-    """Race the entrants called ``names``. Raises ``ContestantFailed`` only if the limit fails."""
+    """Race the entrants called ``names``.
+
+    Raises ``ContestantFailed`` only if the limit or the busy process fails.
+    """
     cores = usable_cores()
-    processes = workload.num_envs if workload.waits else min(cores, workload.num_envs)
     outcomes: dict[str, Outcome] = {}
     heats: dict[str, dict[str, Driver]] = {}
     with ExitStack() as stack:
-        reference = stack.enter_context(Driver(partial(limit, workload, processes)))
+        reference = stack.enter_context(Driver(partial(limit, workload, workload.processes(cores))))
         for name in names:
             entrant = ENTRANTS[name]
             candidates = entrant.enter(workload, cores)
@@ -59,6 +64,8 @@ def run_workload(
                     for settings, build in candidates.items()
                 }
         wait_built([reference, *(driver for heat in heats.values() for driver in heat.values())])
+        if workload.busy:
+            stack.enter_context(busy_process())
         best = {name: _run_heat(heat, seconds) for name, heat in heats.items()}
         plays = {name: heats[name][settings].play for name, settings in best.items()}
         result = race(reference.play, plays, rounds, seconds, on_round)
@@ -66,7 +73,10 @@ def run_workload(
         outcomes[name] = Outcome("ok", best[name], score)
     for name, message in result.failures.items():
         outcomes[name] = Outcome("failed", message)
-    return Result(workload.name, result.reference_rate, {name: outcomes[name] for name in names})
+    in_order = {name: outcomes[name] for name in names}
+    return Result(
+        workload.name, result.reference_rate, in_order, result.between("envloom", BASELINE)
+    )
 
 
 def _run_heat(candidates: Mapping[str, Driver], seconds: float) -> str:

@@ -57,6 +57,14 @@ class Race:
     reference_rate: float
     scores: dict[str, Score]
     failures: dict[str, str]
+    #: For each round, a contestant's rate and the reference's beside it.
+    samples: dict[str, list[tuple[float, float]]]
+
+    def between(self, name: str, other: str) -> Score | None:
+        """One contestant over another, round by round, if both finished."""
+        if not {name, other} <= self.samples.keys():
+            return None
+        return Score.of(*([rate for rate, _ in self.samples[each]] for each in (name, other)))
 
 
 def race(
@@ -95,7 +103,7 @@ def race(
                 samples[name].append((rate, reference_rates[-1]))
         on_round()
     scores = {name: Score.of(*zip(*pairs, strict=True)) for name, pairs in samples.items()}
-    return Race(float(np.median(reference_rates)), scores, failures)
+    return Race(float(np.median(reference_rates)), scores, failures, samples)
 
 
 def _pairs(names: list[str]) -> list[tuple[list[str], list[str]]]:

@@ -77,8 +77,9 @@ def command(
 ) -> None:
     """Measure envloom against the machine's limit and other vector envs.
 
-    The limit is the same envs in bare loops, one process per core. All contestants stay alive and
-    take short turns, so that a drift in the machine's speed cancels out.
+    The limit is the same envs in bare loops, one process per core. The polling baseline puts those
+    loops behind a barrier, and does nothing else. All contestants stay alive and take short turns,
+    so that a drift in the machine's speed cancels out.
 
     With ENV, a Gymnasium id or "module:callable", try worker counts and batch sizes on that env
     instead, and print the make call to use. Up to four pools of it are alive at once.
@@ -130,8 +131,8 @@ def _choose_workloads(names: Sequence[str]) -> list[Workload]:
         if workload.needs is None or workload.installed:
             chosen.append(workload)
             continue
-        module, extra = workload.needs
-        advice = f"{name} needs {module}: pip install 'envloom[{extra}]'"
+        modules, extra = workload.needs
+        advice = f"{name} needs {' and '.join(modules.split())}: pip install 'envloom[{extra}]'"
         if names:
             raise click.UsageError(advice)
         click.echo(f"Skipped: {advice}", err=True)
@@ -197,6 +198,8 @@ def _print_result(result: Result) -> None:
         rate = format_rate(score.steps_per_second) if score else ""
         rows.append((ENTRANTS[name].title, share, rate, outcome.detail.partition("\n")[0]))
     _print_table((result.workload, "of the limit", "steps/s", "settings"), rows)
+    if result.over_baseline:
+        click.echo(f"  envloom over the polling baseline: {format_ratio(result.over_baseline)}")
 
 
 def _tune(workload: Workload, rounds: int, as_json: bool) -> None:

@@ -51,6 +51,19 @@ def test_a_real_run_prints_its_figures_as_json():
     )
 
 
+def test_envloom_is_shown_over_the_baseline(tmp_path):
+    table = tmp_path / "table.md"
+    arguments = "--workload", "cartpole-4", "--peer", "polling", "--turns", 1, "--markdown", table
+    done = bench(*arguments, "--json")
+    assert done.exit_code == 0, done.output
+    (result,) = json.loads(done.stdout)["results"]
+    ours, baseline = (x["score"]["steps_per_second"] for x in result["outcomes"].values())
+    ratio = result["over_baseline"]["ratio"]
+    assert ratio == pytest.approx(ours / baseline)
+    headers, _, cells = (line.split(" | ") for line in table.read_text().splitlines()[:3])
+    assert cells[headers.index("envloom over the baseline")].startswith(f"{ratio:.2f} (")
+
+
 def test_a_missing_peer_is_shown_as_missing_everywhere(canned, tmp_path):
     table, plot = tmp_path / "table.md", tmp_path / "plot.svg"
     done = bench(

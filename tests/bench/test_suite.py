@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 
 import gymnasium
 import numpy as np
@@ -48,6 +49,20 @@ def test_the_limit_asks_of_an_env_just_what_sync_vector_env_does(monkeypatch):
         assert step() == 2
         envs.step(envs.action_space.sample())
     assert bare == sync
+
+
+def test_the_limit_skips_the_passive_checkers_and_no_other_wrapper(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Recorder-v0", Recorder, max_episode_steps=9)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    layers = []
+
+    def note(what):
+        callers = (call.frame.f_locals.get("self") for call in inspect.stack(0))
+        layers[:] = [type(each).__name__ for each in callers if isinstance(each, gymnasium.Env)]
+
+    wrappers = ("gymnasium.wrappers:RecordEpisodeStatistics",)
+    bare_loop(Workload("", spec.id, 1, wrappers, {"note": note}), range(1))()
+    assert set(layers) == {"Recorder", "TimeLimit", "RecordEpisodeStatistics"}
 
 
 def test_nested_actions_are_cut_to_the_rows_that_are_ready():

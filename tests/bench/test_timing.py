@@ -38,6 +38,17 @@ def test_a_steady_drift_in_the_machines_speed_cancels_out():
     assert result.scores["tenth"].ratio == pytest.approx(0.1, rel=0.001)
 
 
+def test_two_contestants_are_compared_round_by_round():
+    def player(*rates):
+        rest = iter([1.0, *rates])
+        return lambda seconds: next(rest)
+
+    result = race(lambda _: 7.0, {"a": player(1, 20, 90), "b": player(10, 100, 100)}, rounds=3)
+    assert result.between("a", "b").ratio == pytest.approx(0.2)
+    assert result.between("a", "b").quartiles == pytest.approx((0.15, 0.55))
+    assert result.between("a", "absent") is None
+
+
 def test_the_warm_up_is_not_scored():
     rates = iter([1.0, 50.0])
     result = race(lambda seconds: 100.0, {"cold": lambda seconds: next(rates)}, rounds=1)

@@ -8,13 +8,17 @@ from functools import partial
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from envloom.bench.contestants import ours, peers
+from envloom.bench.contestants.polling import polling
 from envloom.bench.driver import Build
 from envloom.bench.workloads import Workload
+from envloom.shared.system import LINUX
 
 #: Past this many envs, a library that needs a process for each is not run.
 MOST_PROCESSES = 256
 
 READY_FIRST_BATCH = 4
+
+BASELINE = "polling"
 
 #: The settings to try, each under its description.
 Candidates = dict[str, Build]
@@ -42,6 +46,22 @@ def _ready_first(workload: Workload, cores: int) -> Candidates | str:
         return "no stragglers to skip"
     build = partial(ours.native, workload, batch_size=READY_FIRST_BATCH)
     return {f"a worker per env, batch_size={READY_FIRST_BATCH}": build}
+
+
+def _polling(workload: Workload, cores: int) -> Candidates | str:
+    if workload.batched:
+        return "does not step batched envs"
+    if not LINUX:
+        return "needs Linux"
+    return {"a barrier and nothing else": partial(polling, workload, workload.processes(cores))}
+
+
+def _own_vector_env(workload: Workload, cores: int) -> Candidates | str:
+    if not workload.batched:
+        return "is for batched envs"
+    if "num_threads" in workload.env_kwargs:
+        return {f"num_threads={cores}": partial(peers.own_vector_env, workload, num_threads=cores)}
+    return {"one process": partial(peers.own_vector_env, workload)}
 
 
 def _fixed(
@@ -102,6 +122,7 @@ OURS = {
     "envloom-ready-first": Entrant("envloom, ready-first", _ready_first),
 }
 PEERS = {
+    BASELINE: Entrant("polling baseline", _polling),
     "envloom-gymnasium": Entrant(
         "envloom as Gymnasium", _fixed(_AS_GYMNASIUM, "autoreset=next_step")
     ),
@@ -112,6 +133,7 @@ PEERS = {
     "gymnasium-async": Entrant(
         "Gymnasium async", _fixed(_ASYNC, "shared memory, copy=False, fork", process_per_env=True)
     ),
+    "own-vector-env": Entrant("the env's own vector env", _own_vector_env),
     "sb3": Entrant(
         "SB3 subprocess",
         _fixed(peers.sb3_subprocess, "fork", process_per_env=True),

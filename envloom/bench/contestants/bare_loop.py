@@ -1,13 +1,15 @@
 """The limit: the same envs in bare loops, with no copying and no barrier."""
 
 import multiprocessing
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import cycle
 from multiprocessing.connection import Connection
 
 import gymnasium
 from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from envloom.bench.actions import draw_actions
 from envloom.bench.contestants.peers import vector_env_step
@@ -16,9 +18,14 @@ from envloom.bench.workloads import Workload
 from envloom.shared.system import allowed_cores, run_on
 
 
+def limit(workload: Workload, processes: int) -> AbstractContextManager[Play]:
+    """Split the workload over ``processes`` bare loops."""
+    return side_by_side(partial(bare_loop, workload), workload.num_envs, processes)
+
+
 @contextmanager
-def limit(workload: Workload, processes: int) -> Iterator[Play]:
-    """Split the workload over ``processes`` bare loops, whose rates add up."""
+def side_by_side(build: Callable[[range], Step], num_envs: int, processes: int) -> Iterator[Play]:
+    """Loops that never wait for each other, so their rates add up. Each is built from its seeds."""
     cores = allowed_cores()
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
@@ -32,10 +39,10 @@ def limit(workload: Workload, processes: int) -> Iterator[Play]:
     try:
         for index in range(processes):
             ours, theirs = context.Pipe()
-            seeds = range(index, workload.num_envs, processes)
+            seeds = range(index, num_envs, processes)
             # Two loops that wake on one core would lower the limit, and flatter everyone.
             core = cores[index] if processes == len(cores) else None
-            child = context.Process(target=_serve, args=(workload, seeds, core, theirs))
+            child = context.Process(target=_serve, args=(build, seeds, core, theirs))
             child.start()
             theirs.close()
             children.append(child)
@@ -49,6 +56,20 @@ def limit(workload: Workload, processes: int) -> Iterator[Play]:
             child.join()
 
 
+def unchecked_env(workload: Workload) -> gymnasium.Env:
+    """An env whose steps skip Gymnasium's passive checkers, as they do in a pool."""
+    env = workload.make_env()
+    _skip_checkers(env)
+    return env
+
+
+def _skip_checkers(layer: gymnasium.Env) -> None:
+    if isinstance(layer, gymnasium.Wrapper):
+        _skip_checkers(layer.env)
+        if isinstance(layer, OrderEnforcing | PassiveEnvChecker):
+            vars(layer)["step"] = layer.env.step
+
+
 def bare_loop(workload: Workload, seeds: range) -> Step:
     """Build one env per seed, and return a function that steps each of them once."""
     if workload.batched:
@@ -56,7 +77,7 @@ def bare_loop(workload: Workload, seeds: range) -> Step:
             workload.env, len(seeds), "vector_entry_point", **workload.env_kwargs
         )
         return vector_env_step(vector, vector.single_action_space, seed=seeds[0])
-    envs = [workload.make_env() for _ in seeds]
+    envs = [unchecked_env(workload) for _ in seeds]
     for env, seed in zip(envs, seeds, strict=True):
         env.reset(seed=seed)
     count, space = len(envs), envs[0].action_space
@@ -74,10 +95,12 @@ def bare_loop(workload: Workload, seeds: range) -> Step:
     return step
 
 
-def _serve(workload: Workload, seeds: range, core: int | None, pipe: Connection) -> None:
+def _serve(
+    build: Callable[[range], Step], seeds: range, core: int | None, pipe: Connection
+) -> None:
     if core is not None:
         run_on([core])
-    step = bare_loop(workload, seeds)
+    step = build(seeds)
     pipe.send(None)
     while True:
         pipe.send(timed(step, pipe.recv()))

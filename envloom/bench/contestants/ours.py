@@ -19,17 +19,7 @@ from envloom.shared.spaces.leaves import map_tree
 
 def make_pool(workload: Workload, **options: Any) -> "envloom.Pool":
     """A pool with the defaults, but for what the workload itself and ``options`` say."""
-    if workload.waits:
-        options.setdefault("num_workers", workload.num_envs)
-    return envloom.make(
-        workload.env,
-        workload.num_envs,
-        env_kwargs=dict(workload.env_kwargs) or None,
-        wrappers=workload.wrappers,
-        batched=workload.batched,
-        seed=0,
-        **options,
-    )
+    return envloom.make(workload.env, workload.num_envs, **workload.options | options)
 
 
 @contextmanager

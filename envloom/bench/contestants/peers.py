@@ -39,6 +39,15 @@ def gymnasium_vector(kind: Callable[..., VectorEnv], workload: Workload) -> Iter
 
 
 @contextmanager
+def own_vector_env(workload: Workload, **overrides: int) -> Iterator[Play]:
+    """A batched workload's vector env, whole and in the learner's process."""
+    kwargs: dict[str, Any] = {**workload.env_kwargs, **overrides}
+    envs = gymnasium.make_vec(workload.env, workload.num_envs, "vector_entry_point", **kwargs)
+    with closing(envs):
+        yield partial(timed, vector_env_step(envs, envs.single_action_space))
+
+
+@contextmanager
 def sb3_subprocess(workload: Workload) -> Iterator[Play]:
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
