@@ -49,6 +49,10 @@ class StaleBatch(EnvloomError):
     """A batch was read after its slot in shared memory was reused."""
 
 
+class StateError(EnvloomError):
+    """A state cannot be read, or does not fit the env. The env is unchanged."""
+
+
 class StartError(EnvloomError, RuntimeError):
     """The pool could not start."""
 

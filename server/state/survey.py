@@ -1,0 +1,171 @@
+"""Notes what an env's constructors made: another env of its kind has the same, at the same path."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import pathlib
+import weakref
+from typing import Any
+
+from envloom.server.state.kinds import ATOMS, NATIVES, Kind, kind_of
+from envloom.server.state.loader import SEQUENCES, Path, inner_layers, layers_of, members
+from envloom.server.state.natives import Native
+from envloom.server.state.pickling import digest
+
+TWIN = "_envloom_twin"  # in a renewed core: the newly built object whose attributes it shares
+NO_STATE = frozenset({
+    *("metadata", "_metadata", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "env_fns"),
+    *("_cached_spec", TWIN),
+})  # fmt: skip
+# dm_control's Physics keeps these for rendering, for indexing and as scratch space.
+PHYSICS_PARTS = frozenset({
+    "_contexts", "_contexts_lock", "_named", "_warnings", "_warnings_before", "_new_warnings",
+})  # fmt: skip
+_DEPTH, _WIDTH = 8, 64  # what lies beyond is still captured, but never found in the target
+_HEAVY_BYTES = 1024
+_RESOURCE, _NATIVE, _HEAVY = 1, 2, 4
+_surveys: weakref.WeakValueDictionary[int, Survey] = weakref.WeakValueDictionary()
+
+
+def may_be_handle(value: Any) -> bool:
+    """Whether it could be a pid, a port, a path or an address."""
+    if type(value) in (tuple, list, dict) and len(value) <= _WIDTH:
+        items = list(value.values() if type(value) is dict else value)
+        return all(type(x) in ATOMS for x in items) and any(map(may_be_handle, items))
+    return bool(type(value) in (int, str, bytes) and value) or isinstance(value, pathlib.PurePath)
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, (dict, set, str, bytes, bytearray, *SEQUENCES)) else None
+
+
+class Survey:
+    def __init__(self, env: Any) -> None:
+        self.layers = layers_of(env)
+        self.own: dict[int, tuple[Path, Any]] = {}  # by id: what the target has too
+        self.built: dict[Path, Any] = {}  # the same by path, and what may be handles
+        self.types: dict[Path, type] = {}  # of all objects and containers
+        self.holders: dict[Path, Any] = {}  # loaded in place
+        self.spaces: dict[Path, Any] = {}
+        self.natives: dict[Path, Native] = {}
+        self.aliases: dict[Path, Path] = {}  # wrappers' attributes that are parts of inner layers
+        self._contents: dict[Path, tuple[int | None, bytes | None]] = {}
+        self._note(range(len(self.layers)))
+        _surveys[id(env)] = self
+
+    @staticmethod
+    def of(env: Any) -> Survey | None:
+        return _surveys.get(id(env))
+
+    def note_new_cores(self) -> None:
+        self.layers = layers_of(self.layers[0])
+        cores = [k for k, layer in enumerate(self.layers) if not inner_layers(layer)]
+        self.own = {key: entry for key, entry in self.own.items() if entry[0][0] not in cores}
+        notes: Any
+        for notes in (
+            self.built,
+            self.types,
+            self.holders,
+            self.spaces,
+            self.natives,
+            self._contents,
+        ):
+            for path in [path for path in notes if path[0] in cores]:
+                del notes[path]
+        for path, old in self.built.items():
+            if len(path) == 2 and kind_of(old) is Kind.BINDING:  # a wrapper's view of the core
+                new = self.built[path] = vars(self.layers[path[0]]).get(path[1], old)
+                self.own.pop(id(old), None)
+                if kind_of(new) is Kind.BINDING:
+                    self.own[id(new)] = path, new
+        self._note(cores)
+
+    def is_unchanged(self, path: Path, value: Any) -> bool:
+        """Since the build. A leak gives itself away by its length, and is not read."""
+        length, before = self._contents.get(path, (None, None))
+        return before is not None and length == _length(value) and before == digest(value, self.own)
+
+    def _note(self, indices: Any) -> None:
+        self._seen: dict[int, tuple[Path, int, Any]] = {}
+        self._heavy: dict[Path, Any] = {}
+        for index in indices:
+            layer = self.layers[index]
+            self.own[id(layer)] = (index,), layer
+            if TWIN in vars(layer):
+                self.own[id(vars(layer)[TWIN])] = (index,), vars(layer)[TWIN]
+        for index in reversed(indices):  # a part that wrappers share belongs to the inner layer
+            self.holders[index,] = self.layers[index]
+            self._look_inside(self.layers[index], (index,), Kind.OBJECT, NO_STATE)
+        for path, value in self._heavy.items():
+            self._contents[path] = _length(value), digest(value, self.own)
+        self._seen, self._heavy = {}, {}
+
+    def _look_inside(self, holder: Any, path: Path, kind: Kind, hidden: Any = ()) -> int:
+        """Returns what kinds of things it holds, at any depth."""
+        if isinstance(holder, SEQUENCES):
+            items: Any = enumerate(holder)
+        else:
+            items = members(holder).items()
+        found, has_attributes = 0, kind is not Kind.CONTAINER
+        if not has_attributes and (_length(holder) or 0) > _WIDTH:
+            found, items = _HEAVY, itertools.islice(items, _WIDTH)
+        for name, value in items:
+            if type(value) in ATOMS:
+                holds = _HEAVY if type(value) in (str, bytes) and len(value) > _HEAVY_BYTES else 0
+            elif type(name) in ATOMS and name not in hidden:
+                holds = self._visit(value, (*path, name))
+            else:
+                continue
+            found |= holds
+            if holds & _HEAVY and has_attributes and kind_of(value) in (Kind.VALUE, Kind.CONTAINER):
+                self._heavy[(*path, name)] = value
+        if found & _RESOURCE and kind is Kind.OBJECT:
+            for name, value in members(holder).items():
+                if name not in hidden and may_be_handle(value):
+                    self.built[(*path, name)] = copy.copy(value)
+        return found
+
+    def _visit(self, value: Any, path: Path) -> int:
+        if id(value) in self._seen:
+            first, holds, _ = self._seen[id(value)]
+            if len(path) == 2 and first[0] != path[0] and not isinstance(value, tuple):
+                self.aliases[path] = first
+            return holds
+        if id(value) in self.own or len(path) > _DEPTH:
+            return 0
+        self._seen[id(value)] = path, 0, value
+        kind, holds, is_own = kind_of(value), 0, True
+        if kind is Kind.VALUE:
+            size = value.nbytes if hasattr(type(value), "nbytes") else 8 * (_length(value) or 0)
+            holds, is_own = _HEAVY if type(size) is int and size > _HEAVY_BYTES else 0, False
+        elif kind is Kind.CONTAINER or kind is Kind.OBJECT:
+            self.types[path] = type(value)
+            holds = self._look_inside(value, path, kind, NO_STATE if kind is Kind.OBJECT else ())
+            is_own = kind is Kind.OBJECT and bool(holds & (_RESOURCE | _NATIVE))
+            if is_own:
+                self.holders[path] = value
+        elif kind is Kind.FUNCTION:
+            if "<" in value.__qualname__ or value.__module__ == "__main__":
+                self.holders[path] = value
+                holds = self._look_inside(value, path, kind) & _RESOURCE
+        elif kind is Kind.SPACE:
+            self.spaces[path] = value
+            for name in "spaces", "feature_space", "node_space", "edge_space":
+                if vars(value).get(name) is not None:
+                    self._visit(vars(value)[name], (*path, name))
+        elif kind is Kind.RESOURCE:
+            holds = _RESOURCE
+        elif kind is Kind.NATIVE:
+            self.natives[path], holds = Native(value), _NATIVE
+        elif kind is Kind.BINDING:
+            holds = _NATIVE
+            if type(value).__name__ in NATIVES:
+                self._look_inside(value, path, kind)
+            elif "_named" in members(value):
+                self.holders[path] = value
+                self._look_inside(value, path, kind, PHYSICS_PARTS)
+        if is_own:
+            self.own[id(value)], self.built[path] = (path, value), value
+        self._seen[id(value)] = path, holds, value
+        return holds
