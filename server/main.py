@@ -54,7 +54,7 @@ def _prepare_process(launch: ResolvedLaunch) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # so that an env's last words are shown
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 512 + 12 * launch.options.num_workers
+    wanted = 512 + 16 * launch.options.num_workers
     if soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)

@@ -1,15 +1,17 @@
 """Starting and ending the server's own processes."""
 
 import contextlib
+import functools
 import gc
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn
 
 from envloom.shared import system
+from envloom.shared.memory.control import PID, STANDBY, Control
 
 
 def fork(child: Callable[[], None]) -> int:
@@ -66,3 +68,29 @@ def close_all_but(descriptor: int) -> None:
     """Holding the coordinator's descriptors would keep its learners from seeing it die."""
     os.closerange(3, descriptor)
     os.closerange(descriptor + 1, os.sysconf("SC_OPEN_MAX"))
+
+
+def reap(words: Control, spared: Collection[int]) -> Iterator[tuple[int, int]]:
+    """Take in the children that have ended. Yields the workers and standbys, with their codes.
+
+    All that such a one started ends with it, before a new env wants its ports.
+    """
+    with contextlib.suppress(ChildProcessError):
+        # WNOWAIT keeps the pid taken, so that its group cannot be a stranger's.
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            pid, standbys = ended.si_pid, words.progress[:, STANDBY].tolist()
+            if is_known := pid in standbys or pid in words.notices[:, PID]:
+                for standby in filter(None, standbys):
+                    with contextlib.suppress(OSError):  # one just forked is still in the group
+                        os.setpgid(standby, standby)
+                kill_group(pid)
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            if is_known:
+                end_children(functools.partial(_is_in_use, words, spared, pid))
+                yield pid, code
+
+
+def _is_in_use(words: Control, spared: Collection[int], dead: int, pid: int) -> bool:
+    """Whether a child is a live worker or standby, or a daemon of one."""
+    living = {*words.notices[:, PID].tolist(), *words.progress[:, STANDBY].tolist()} - {dead, 0}
+    return pid in spared or pid in living or system.owner_of(pid) in living

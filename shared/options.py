@@ -56,6 +56,7 @@ class AdapterOptions(TypedDict, total=False):
     reset_timeout: Number | None
     start_timeout: Number | None
     restore_timeout: Number
+    standby: Flag
     journal_size: Integer | None
     memory_limit: Number | str | None
     fault_budget: Integer | None
@@ -116,6 +117,7 @@ class Options:
         checks.number(0, "0 or more seconds"),
         "Seconds for restoring a dead worker's other envs.",
     )
+    standby: bool = _option(True, boolean, "Keep a dormant copy of each worker to recover from.")
     journal_size: int | None = _option(
         None, integer(0, 1 << 24), "Actions kept per env. Default: from its time limit."
     )

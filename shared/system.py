@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import errno
 import math
 import os
+import resource
 import signal
 import socket
 import struct
@@ -14,6 +16,11 @@ from pathlib import Path
 LINUX = sys.platform == "linux"
 libc = ctypes.CDLL(None, use_errno=True)
 
+_libc_with_gil = ctypes.PyDLL(None, use_errno=True)
+_CLONE = {"x86_64": 56, "aarch64": 220, "riscv64": 220, "ppc64le": 120}
+_CLONE_PARENT, _CLONE_CHILD_CLEARTID, _CLONE_CHILD_SETTID = 0x8000, 0x20_0000, 0x100_0000
+_RLIMIT_LOCKS = 10
+_PR_GET_TID_ADDRESS = 40
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -40,17 +47,6 @@ def run_on(cores: list[int]) -> None:
     if LINUX:
         with contextlib.suppress(OSError):  # the cpuset may have shrunk
             os.sched_setaffinity(0, cores)
-
-
-def wake_without_preempting() -> None:
-    if LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def runs_alone() -> bool:
-    """Whether this process has one thread and no children."""
-    return len(list(Path("/proc/self/task").glob("*"))) == 1 and not own_children()
 
 
 def counter_pair() -> tuple[int, int]:
@@ -100,9 +96,61 @@ def own_children() -> list[int]:
     return [int(pid) for task in tasks for pid in _read(task).split()]
 
 
-def environment_value(pid: int, name: str) -> str | None:
-    entries = (entry.partition("=") for entry in _read(f"/proc/{pid}/environ").split("\0"))
-    return next((value for key, _, value in entries if key == name), None)
+def children_of(pid: int) -> list[int]:
+    return [int(child) for child in _read(f"/proc/{pid}/task/{pid}/children").split()]
+
+
+def parent_of(pid: int) -> int | None:
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return int(fields[1]) if fields else None
+
+
+def thread_count() -> int:
+    return len(os.listdir("/proc/self/task"))
+
+
+def open_descriptors() -> set[int]:
+    return {x for x in map(int, os.listdir("/dev/fd")) if os.path.lexists(f"/dev/fd/{x}")}
+
+
+def descriptor_name(descriptor: int) -> str:
+    return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def own_descendants() -> None:
+    """Mark this process and all that it starts, in a way that outlives fork, exec and setsid.
+
+    The mark is a limit on file locks, which the kernel inherits and has long ceased to enforce.
+    """
+    if LINUX:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def owner_of(pid: int) -> int | None:
+    """The process whose mark ``pid`` bears."""
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    except (AttributeError, OSError):
+        return None
+
+
+def fork_sibling() -> int:
+    """``os.fork`` for a process of one thread, but the copy is a child of this one's parent.
+
+    No fork handler runs, so ``random`` is not reseeded and the copy is exact.
+    """
+    if not LINUX or (number := _CLONE.get(os.uname().machine)) is None:
+        raise OSError(errno.ENOSYS, "this platform cannot fork a sibling")
+    flags, address = _CLONE_PARENT | signal.SIGCHLD, ctypes.c_void_p()
+    libc.prctl(_PR_GET_TID_ADDRESS, ctypes.byref(address), 0, 0, 0)
+    if address.value and ctypes.c_int.from_address(address.value).value == os.getpid():
+        flags |= _CLONE_CHILD_SETTID | _CLONE_CHILD_CLEARTID  # where libc keeps its thread's id
+    # Machines differ in which of the last two arguments is that address.
+    pid = _libc_with_gil.syscall(*map(ctypes.c_long, (number, flags, 0, 0)), address, address)
+    if pid < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return pid
 
 
 def peer_of(connection: socket.socket) -> tuple[int | None, int]:

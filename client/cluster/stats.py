@@ -47,7 +47,9 @@ class ClusterStats:
 
     def lose(self, node: NodeHandle, why: str, episodes: int) -> None:
         """Record the loss of a node on which so many episodes were under way."""
-        self._past += _counts(node) + Counter(panics=1, lost_nodes=1, collateral=episodes)
+        self._past += _counts(node) + Counter(
+            panics=1, lost_nodes=1, collateral=episodes, state_lost=len(node.envs)
+        )
         headline, _, details = why.partition("\n")
         panic = Panic(
             *(NO_ENV, 0, 0, self._past["lost_nodes"]),
@@ -93,6 +95,8 @@ class ClusterStats:
             "restarts": counts["restarts"],
             "recycles": counts["recycles"],
             "collateral": counts["collateral"],
+            "restored": counts["restored"],
+            "state_lost": counts["state_lost"],
             "signatures": self._log.summaries(),
             "report_dir": str(self._log.folder),
             "workers": workers,

@@ -105,12 +105,10 @@ class LocalTransport:
         self._sequence += NEXT_COMMAND
         word, flip = self._sequence | operation, operation != CALL
         command = self._command
-        if operation == STEP and len(workers) < self._count:  # ready-first, where each goes alone
-            for worker in workers:
-                command[worker] = word | (command[worker] & 1) ^ 1
-                write(self._go[worker], RING)
-            return
-        self._commands[list(workers)] = [word | (command[w] & 1) ^ flip for w in workers]
+        if len(workers) == 1:
+            command[workers[0]] = word | (command[workers[0]] & 1) ^ flip
+        else:
+            self._commands.put(workers, [word | (command[w] & 1) ^ flip for w in workers])
         for worker in workers:
             write(self._go[worker], RING)
 

@@ -25,6 +25,7 @@ class StepScheduler:
         self.faults = FaultPolicy(transport.layout.options.on_fault)
         self.owed: dict[int, bool] = {}  # workers whose step recv has to return: is it ready?
         self.returned: Sequence[int] = transport.everyone  # the workers of the latest batch
+        self._sending: tuple[Sequence[int], int] | None = None  # with their slot before it
         self.was_reset = False
         self.interrupted = False
         self.fast_path_ok = False  # whether `step_everyone` may be called with no more checks
@@ -57,6 +58,9 @@ class StepScheduler:
     def take_stock(self, *, wait: bool = True) -> None:
         if self.interrupted:
             transport = self.transport
+            if self._sending and transport.slot(self._sending[0][0]) != self._sending[1]:
+                self.owed.update(dict.fromkeys(self._sending[0], False))
+            self._sending = None
             if wait and self.synchronous:
                 transport.wait_idle(transport.everyone)
             else:
@@ -73,9 +77,11 @@ class StepScheduler:
 
     def start(self, workers: Sequence[int]) -> None:
         self._expire(workers)
+        self._sending = workers, self.transport.slot(workers[0])
         self.fast_path_ok, self.interrupted = False, True
         self.transport.start(STEP, workers)
         self.owed.update(dict.fromkeys(workers, False))
+        self._sending = None
         self.interrupted = False
 
     def collect(self, timeout: float | None) -> Batch:

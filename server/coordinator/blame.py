@@ -53,6 +53,7 @@ class FaultsSinceCommit:
     pending: dict[int, PendingFault] = field(default_factory=dict)
     abandoned: set[int] = field(default_factory=set)  # envs not to rebuild and restore again
     unexplained: int = 0  # deaths by the worker's own hand, outside any env call
+    reached: tuple[int, int] = (0, -1)  # a command, and how far the attempts at it got
     _setbacks: Counter[int] = field(default_factory=Counter)
 
     def at(self, commits: int) -> FaultsSinceCommit:

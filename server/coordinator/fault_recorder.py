@@ -18,8 +18,8 @@ from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import WHOLE_SHARD, Control, Stage, read_mark
-from envloom.shared.memory.fields import Total
+from envloom.shared.memory.control import WHOLE_SHARD, Control, Stage, reached, read_mark
+from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import PendingFault, RecoveryPlan
@@ -43,7 +43,8 @@ class FaultRecorder:
         self._since_commit = [FaultsSinceCommit() for _ in workers]
         self._streaks = Streaks()
         self._unblamed = 0
-        self.calls = CallLog()
+        self._uncapturable: list[set[int]] = [set() for _ in workers]
+        self.calls = CallLog(self.layout.options.num_envs)
 
     def committed(self, worker: int) -> Rows:
         return self._kept[worker][self._control.done(worker) & 1]
@@ -53,16 +54,44 @@ class FaultRecorder:
         faults = self._since_commit[worker] = self._since_commit[worker].at(commits)
         return faults
 
-    def worker_ended(self, worker: int) -> None:
+    def worker_ended(self, worker: int, marker: int) -> None:
         """Keep the record of its last call only if it published that."""
-        command = int(self._control.commands[worker])
-        self.calls.commit(worker, command if self._control.in_flight(worker) else None)
+        command, in_flight = int(self._control.commands[worker]), self._control.in_flight(worker)
+        self.calls.commit(worker, command if in_flight else None)
+        if in_flight:
+            faults = self._faults(worker)
+            faults.reached = max(faults.reached, (command, reached(marker)))
 
     def recovery_plan(self, worker: int) -> RecoveryPlan:
         faults, rows = self._faults(worker), self.committed(worker)
-        envs = enumerate(self.layout.shards[worker])
-        calls = {i: each for i, env in envs if (each := self.calls.of(env, rows.episode_index[i]))}
-        return RecoveryPlan(faults.pending, faults.abandoned, calls)
+        calls, overflowed = {}, set()
+        for i, env in enumerate(self.layout.shards[worker]):
+            episode = self._episode_of_calls(rows, i)
+            if each := self.calls.of(env, episode):
+                calls[i] = each
+            if self.calls.overflowed.get(env) == episode:
+                overflowed.add(i)
+        command, how_far = faults.reached
+        again = self._control.in_flight(worker) and command == self._control.commands[worker]
+        uncapturable = self._uncapturable[worker]
+        return RecoveryPlan(
+            faults.pending,
+            faults.abandoned,
+            uncapturable,
+            calls,
+            overflowed,
+            how_far if again else -1,
+        )
+
+    def _episode_of_calls(self, rows: Rows, i: int) -> int:
+        if self.layout.spec.autoreset or self.layout.spec.engine_hash:  # a batched shard
+            return int(rows.totals[Total.COMMANDS])
+        return -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
+
+    def distrusts_standby(self, worker: int) -> bool:
+        """Whether a copy of the worker would only die again."""
+        faults = self._faults(worker)
+        return WHOLE_SHARD in faults.abandoned or faults.unexplained >= blame.UNEXPLAINED_DEATHS
 
     def judge_death(
         self, worker: int, marker: int, hung_at: int | None, cause: Cause, *, outside: bool
@@ -70,6 +99,8 @@ class FaultRecorder:
         blamed = blame.blame(marker, in_flight=self._control.in_flight(worker), hung_at=hung_at)
         if blamed.stage in (Stage.BUILD, Stage.RESTORE):
             self._faults(worker).set_back(read_mark(marker)[1], outside=outside)
+        if blamed.stage == Stage.CAPTURE and not outside:
+            self._uncapturable[worker].add(read_mark(marker)[1])
         in_own_code = blamed.stage in (Stage.IDLE, Stage.CLOSE)
         if in_own_code and not outside and self._control.in_flight(worker):
             faults = self._faults(worker)
@@ -132,13 +163,20 @@ class FaultRecorder:
                 "the fault was in call, get_attr or set_attr, not in a step or reset"
             )
         if i == WHOLE_SHARD:
-            calls = self.calls.of(self.layout.shards[worker][0], 0)
+            calls = self.calls.of(self.layout.shards[worker][0], self._episode_of_calls(rows, 0))
+            later = self._episode_of_calls(self.committed(worker), 0) * (blamed.stage == Stage.STEP)
+            calls = [
+                x._replace(episode=1 << 32 if 0 < later == x.episode else -1, step=0) for x in calls
+            ]
             anchor = pickle.dumps(journal.history(rows), 5)
             return journal.stretch(rows, anchor, 0, slice(None), calls, blamed.stage == Stage.STEP)
-        calls = self.calls.of(self.layout.shards[worker][i], rows.episode_index[i])
+        env = self.layout.shards[worker][i]
+        if self.calls.overflowed.get(env) == rows.episode_index[i]:
+            raise NotJournalled("the episode had more calls than the journal keeps")
+        calls = self.calls.of(env, rows.episode_index[i])
         if blamed.stage == Stage.STEP:
             return journal.episode(rows, i, calls, in_flight=True)
-        return journal.stretch(rows, journal.anchor_of(rows, i), 0, i, calls, False)
+        return journal.stretch(rows, journal.anchor_of(rows, i, steps=0), 0, i, calls, False)
 
     def _report(
         self, panic: Panic, envs: range, episode: Episode | None, cannot_replay: str | None

@@ -43,7 +43,7 @@ class Coordinator:
         self._deadline: float | None = None
         self._stopping = False
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the learner's thread may have had some
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
         self._wakeup, waker = os.pipe()
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -119,7 +119,11 @@ class Coordinator:
                     channels[channel]()
 
     def _on_signal(self) -> None:
-        os.read(self._wakeup, 4096)
+        numbers = set(os.read(self._wakeup, 4096))
+        if signal.SIGCHLD in numbers:
+            self._supervisor.reap()
+        if not numbers - {signal.SIGCHLD}:
+            return
         logger.info("stopping" if not self._stopping else "stopping at once")
         self._stop(0 if self._stopping else None)
 

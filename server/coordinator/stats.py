@@ -33,6 +33,8 @@ def snapshot(
         "restarts": counts["restarts"],
         "recycles": counts["recycles"],
         "collateral": counts["collateral"],
+        "restored": counts["restored"],
+        "state_lost": counts["state_lost"],
         "signatures": log.summaries(),
         "report_dir": str(log.folder),
         "workers": each,
@@ -48,6 +50,8 @@ def _worker(supervisor: Supervisor, index: int, totals: np.ndarray) -> WorkerSta
     return {
         "worker": index,
         "pid": pid,
+        "standby_pid": int(words.progress[index, control.STANDBY]) or None,
+        "no_standby": supervisor.shards[index].no_standby,
         "num_envs": len(envs),
         "env_steps": int(totals[Total.STEPS]) * len(envs),
         "busy_seconds": int(words.progress[index, control.BUSY_NS]) / 1e9,

@@ -1,10 +1,12 @@
 """The workers of one pool, as the coordinator runs them.
 
-                     spawn                fork
-    coordinator ──────────────► template ──────► worker
-         ▲  ▲   spawned, died      │               │
-         │  └──────────────────────┘               │ built, ready, fault, called, recycling
-         └─────────────────────────────────────────┘
+                     spawn                fork            fork
+    coordinator ──────────────► template ──────► worker ──────► standby
+         ▲  ▲   spawned, died      │               │               ▲
+         │  └──────────────────────┘               │               │ a new link,
+         ├─────────────────────────────────────────┘               │ when the worker has died
+         │   built, ready, fault, called, recycling                │
+         └─────────────────────────────────────────────────────────┘
 
 A death is judged by `blame`, recorded by the `FaultRecorder`, and answered with a new worker. That
 one finishes the command in flight, so the learner sees only a slower step.
@@ -35,14 +37,29 @@ from envloom.shared.memory.control import Control, Stage
 from envloom.shared.memory.doorbell import Doorbells, ring
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
 from envloom.shared.protocol import messages
-from envloom.shared.protocol.channel import Channel
+from envloom.shared.protocol.channel import Channel, pickle_file, unpickle_file
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.text import printable
 
 _DUMP_SECONDS = 0.25  # for a hung worker to write its stack before SIGKILL
 _MAX_DUMP = 1 << 18
 
-TemplateMain = Callable[[ResolvedLaunch, socket.socket], None]
+TemplateMain = Callable[[ResolvedLaunch, Control, socket.socket], None]
+
+
+class Wake:
+    """The socket on which a shard's standby sleeps. It ends when the coordinator does."""
+
+    def __init__(self) -> None:
+        self._ours, self.theirs = socket.socketpair()
+
+    def send(self, link: socket.socket) -> None:
+        socket.send_fds(self._ours, [b"!"], [link.fileno()])
+
+    def clear(self) -> None:
+        """A standby may have died before it took its link."""
+        with contextlib.suppress(BlockingIOError):
+            self.theirs.recv(1, socket.MSG_DONTWAIT)
 
 
 @dataclass
@@ -51,6 +68,8 @@ class Process:
     pid: int | None = None
     ready: bool = False
     leaving: bool = False
+    innocent: bool = False  # its template has died, and takes it along
+    adopted: bool = False  # it is the coordinator's own child
     hung_at: int | None = None  # the marker for which it is being killed
     hang: str = ""
     stopped: bool = False
@@ -69,6 +88,9 @@ class ShardState:
     generation: int = 0
     deaths_unready: int = 0
     spec: bytes = b""
+    wake: Wake = field(default_factory=Wake)
+    no_standby: str | None = None  # why it has none
+    farewell: messages.Farewell | None = None
     lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already
 
 
@@ -112,54 +134,107 @@ class Supervisor:
 
     def _start_template(self) -> None:
         ours, theirs = socket.socketpair()
-        self._template_pid = processes.fork(lambda: self._run_template(self.launch, theirs))
+        self._template_pid = processes.fork(
+            lambda: self._run_template(self.launch, self.control, theirs)
+        )
         theirs.close()
         ours.setblocking(False)
         self._template = Channel(ours)
         self._template_began = time.monotonic()
 
-    def _spawn(self, shard: ShardState) -> None:
-        assert self._template is not None
+    def _new_link(self, shard: ShardState) -> socket.socket:
+        """Returns the new process's end."""
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         shard.process = Process(Channel(ours))
         self.control.progress[shard.index, control.MARKER] = control.IDLE_MARK
+        self.watchdog.forget(shard.index)
         os.ftruncate(shard.stack_file, 0)
         os.lseek(shard.stack_file, 0, os.SEEK_SET)
-        with theirs:
+        return theirs
+
+    def _spawn(self, shard: ShardState) -> None:
+        assert self._template is not None
+        with self._new_link(shard) as theirs:
             self._template.send(messages.Spawn(shard.index, fds=[theirs.fileno()]))
 
+    def _standby_of(self, shard: ShardState) -> int | None:
+        pid = int(self.control.progress[shard.index, control.STANDBY])
+        return pid if pid and system.parent_of(pid) in (self._template_pid, os.getpid()) else None
+
+    def _replace(self, shard: ShardState, *, by_standby: bool) -> None:
+        shard.generation += 1
+        shard.wake.clear()
+        standby = self._standby_of(shard)
+        if standby:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(standby, signal.SIGCONT if by_standby else signal.SIGKILL)
+        if not (standby and by_standby):
+            self.control.progress[shard.index, control.STANDBY] = 0
+            self._spawn(shard)
+            return
+        with self._new_link(shard) as theirs:
+            shard.wake.send(theirs)
+        assert shard.process is not None
+        shard.process.pid = standby
+        self._attach(shard)
+
     def _read_template(self) -> None:
-        assert self._template is not None
         try:
-            self._template.fill()
+            while self._template and self._template.fill():
+                while message := self._template.take():
+                    self._hear_template(message)
         except EOFError:
             self._replace_template()
-            return
-        while message := self._template.take():
-            match message:
-                case messages.Spawned(worker, pid):
-                    self._assign(self.shards[worker], pid)
-                case messages.Died(worker, code):
-                    self._bury(self.shards[worker], code)
-                case messages.Error():
-                    raise message.exception()
+
+    def _hear_template(self, message: messages.Message) -> None:
+        match message:
+            case messages.Spawned(worker, pid):
+                self._assign(self.shards[worker], pid)
+            case messages.Died(pid, code):
+                self._died(pid, code)
+            case messages.Error():
+                raise message.exception()
+
+    def reap(self) -> None:
+        """The children of a template that has died are the coordinator's."""
+        self._read_template()
+        spared = {*self._bystanders, self._template_pid}
+        for pid, code in processes.reap(self.control, spared):
+            self._died(pid, code)
+
+    def _died(self, pid: int, code: int) -> None:
+        for shard in self.shards:
+            if shard.process and shard.process.pid == pid:
+                self._bury(shard, code)
+            elif self.control.progress[shard.index, control.STANDBY] == pid:
+                self.control.notices[shard.index, control.LOST_STANDBY] = pid
+                self._call_attention(shard)
+
+    def _call_attention(self, shard: ShardState) -> None:
+        self.control.notices[shard.index, control.ATTENTION] = time.perf_counter_ns()
+        ring(shard.bells.go_ring)
 
     def _assign(self, shard: ShardState, pid: int) -> None:
         assert shard.process is not None
         shard.process.pid = pid
-        self.control.notices[shard.index, control.PID] = pid
-        self.watchdog.forget(shard.index)
-        files = [self.control_file, shard.bells.go_wait, shard.bells.done_ring, shard.stack_file]
+        bells = shard.bells.go_wait, shard.bells.done_ring
+        files = [self.control_file, *bells, shard.stack_file, shard.wake.theirs.fileno()]
         self._tell(shard, messages.Assign(shard.generation, fds=files))
         if self._dismissed:
             self._tell(shard, messages.Leave())
         elif shard.generation:
-            self._attach(shard, self.recorder.recovery_plan(shard.index))
+            self._attach(shard)
 
-    def _attach(self, shard: ShardState, plan: messages.RecoveryPlan | None) -> None:
-        self._tell(shard, messages.Attach(self.shards[0].spec, plan, fds=self.buffer_files))
-        ring(shard.bells.go_ring)  # the worker before may have taken the learner's ring
+    def _attach(self, shard: ShardState) -> None:
+        plans = []
+        if shard.generation:
+            plan = self.recorder.recovery_plan(shard.index)
+            plan.farewell = shard.farewell
+            plans.append(pickle_file(plan))
+        self._tell(shard, messages.Attach(self.shards[0].spec, fds=self.buffer_files + plans))
+        for descriptor in plans:
+            os.close(descriptor)
 
     def _tell(self, shard: ShardState, message: messages.Message) -> None:
         if shard.process and shard.process.link:
@@ -186,7 +261,7 @@ class Supervisor:
                 retire = self.recorder.record(shard.index, blame.Blame(code, stage, index), cause)
                 self._tell(shard, messages.Recorded(retire))
             case messages.Called(command, calls):
-                by_env = [(shard.envs[i], call) for i, call in calls]
+                by_env = [(shard.envs[i], call) for i, call in pickle.loads(calls)]
                 self.recorder.calls.propose(shard.index, command, by_env)
             case messages.Built(spec):
                 shard.spec = spec
@@ -194,8 +269,10 @@ class Supervisor:
                     self._lay_out()
             case messages.Ready():
                 self._welcome(shard, process, message)
+            case messages.NoStandby(reason):
+                shard.no_standby = reason
             case messages.Recycling():
-                process.leaving = True
+                process.leaving, shard.farewell = True, unpickle_file(message.fds[0])
                 self.counts["recycles"] += 1
                 self.log.warn(shard.index, "a worker passed memory_limit and is being recycled")
             case messages.Error():
@@ -210,10 +287,11 @@ class Supervisor:
         self.buffers, self.buffer_files = Buffers.create(layout)
         self.recorder = FaultRecorder(launch, self.buffers, self.control, self.log)
         for shard in self.shards:
-            self._attach(shard, None)
+            self._attach(shard)
 
     def _welcome(self, shard: ShardState, process: Process, message: messages.Ready) -> None:
-        process.ready, shard.deaths_unready = True, 0
+        process.ready, process.innocent, shard.deaths_unready, shard.farewell = True, False, 0, None
+        process.adopted = system.parent_of(process.pid or 0) == os.getpid()
         limit = self.launch.options.memory_limit
         if limit is not None and message.memory > int(limit):
             if not self.started:
@@ -222,16 +300,29 @@ class Supervisor:
                     f"worker uses but received {limit:,}"
                 )
             self.log.warn(shard.index, "restoring its envs took a new worker past memory_limit")
-        lost = {(i, episode): why for i, episode, why in message.lost}
-        newly, shard.lost = lost.keys() - shard.lost, set(lost)
-        self.counts["collateral"] += len(newly)
-        for why in sorted({lost[key] for key in newly}):
-            self.log.warn(
-                shard.index, f"an env lost its episode with its worker (COLLATERAL): {why}"
-            )
+        self._count(shard, message.recovery)
         self.started = self.started or all(x.process and x.process.ready for x in self.shards)
 
-    def _bury(self, shard: ShardState, code: int, *, innocent: bool = False) -> None:
+    def _count(self, shard: ShardState, recovery: messages.Recovery) -> None:
+        rows = self.recorder.committed(shard.index)
+        lost = {(i, rows.episode_index[i]) for i in recovery.lost}
+        newly, shard.lost = {i for i, _ in lost - shard.lost}, lost
+        self.counts.update(
+            restored=recovery.restored,
+            state_lost=len(newly),
+            collateral=len(newly & recovery.collateral),
+        )
+        for i in sorted(newly):
+            what = (
+                "its episode with its worker (COLLATERAL)"
+                if i in recovery.collateral
+                else "its state with its worker"
+            )
+            self.log.warn(shard.index, f"an env lost {what}: {recovery.lost[i]}")
+        for remark in recovery.remarks:
+            self.log.warn(shard.index, remark)
+
+    def _bury(self, shard: ShardState, code: int) -> None:
         self._read_link(shard)  # it may have reported a fault, or calls, just before
         process, shard.process = shard.process, None
         assert process is not None
@@ -251,7 +342,8 @@ class Supervisor:
             raise errors.StartError(
                 printable(f"{where} failed: {cause.traceback or cause.message}")
             )
-        self.recorder.worker_ended(shard.index)
+        self.recorder.worker_ended(shard.index, marker)
+        innocent = process.innocent and code == -signal.SIGKILL
         if not (process.leaving or innocent):
             outside = process.stopped or (code == -signal.SIGKILL and process.hung_at is None)
             self.recorder.judge_death(shard.index, marker, process.hung_at, cause, outside=outside)
@@ -261,8 +353,10 @@ class Supervisor:
             raise errors.ServerGone(
                 f"worker {shard.index} cannot be started again: {cause.message}"
             )
-        shard.generation += 1
-        self._spawn(shard)
+        if self.control.progress[shard.index, control.STANDBY] == process.pid:
+            self.control.progress[shard.index, control.STANDBY] = 0
+        distrusted = process.leaving or self.recorder.distrusts_standby(shard.index)
+        self._replace(shard, by_standby=not distrusted)
 
     def _cause_of_death(self, shard: ShardState, process: Process, code: int) -> Cause:
         dump = os.pread(shard.stack_file, _MAX_DUMP, 0).decode(errors="replace")
@@ -272,14 +366,14 @@ class Supervisor:
         return cause_of_death(_ending(code), dump, -code if code < 0 else None, hung=False)
 
     def _replace_template(self) -> None:
-        """Its workers die with it, and the coordinator adopts them."""
+        """Its workers die with it. The coordinator adopts them and their standbys."""
         assert self._template is not None
         self._template.close()
-        self._template = None
-        processes.kill_group(self._template_pid)
-        code = os.waitstatus_to_exitcode(os.waitpid(self._template_pid, 0)[1])
+        self._template, code = None, -signal.SIGKILL
+        if self._template_pid in system.own_children():  # else `reap` has had it
+            processes.kill_group(self._template_pid)
+            code = os.waitstatus_to_exitcode(os.waitpid(self._template_pid, 0)[1])
         self._template_pid = 0
-        processes.end_children(spared=self._bystanders.__contains__)
         if not (self.started or self._dismissed):
             name = self.launch.recipe.name
             raise errors.StartError(f"loading {name!r} failed: {_ending(code)}")
@@ -288,17 +382,28 @@ class Supervisor:
                 None, f"the workers were restarted, since their template died: {_ending(code)}"
             )
             self._start_template()
+        children = system.own_children()
         for shard in self.shards:
-            if shard.process:
-                self._bury(shard, -signal.SIGKILL, innocent=True)
+            if shard.process and not shard.process.adopted:
+                shard.process.innocent = True
+                if shard.process.pid not in children:
+                    self._bury(shard, -signal.SIGKILL)
 
     def tick(self, seconds: float) -> None:
         """Look for hangs, ``seconds`` after the last look."""
         now = time.monotonic()
         limit = self.launch.options.start_timeout
-        loading = not self.started and not any(x.process and x.process.pid for x in self.shards)
-        if loading and limit is not None and now - self._template_began > limit:
-            raise errors.StartError(f"importing the env took longer than start_timeout={limit:g}")
+        awaited = [x for x in self.shards if x.process and not x.process.pid]
+        if not awaited:
+            self._template_began = now
+        elif limit is not None and now - self._template_began > limit:
+            text = f"importing the env took longer than start_timeout={limit:g}"
+            if not self.started:
+                raise errors.StartError(text)
+            raise errors.ServerGone(f"no new worker came: {text}")
+        # Nobody else could tell of a worker's death, or fork the next one.
+        if self._template_pid and system.is_stopped(self._template_pid):
+            os.kill(self._template_pid, signal.SIGCONT)
         for shard in self.shards:
             process = shard.process
             if process is None or process.pid is None:
@@ -306,7 +411,8 @@ class Supervisor:
             if process.kill_at is None:
                 self._check_progress(shard, process, process.pid, seconds)
             elif now >= process.kill_at:
-                processes.kill_group(process.pid)
+                with contextlib.suppress(ProcessLookupError):  # its reaper ends its group
+                    os.kill(process.pid, signal.SIGKILL)
 
     def _check_progress(
         self, shard: ShardState, process: Process, pid: int, seconds: float
@@ -326,7 +432,7 @@ class Supervisor:
         self._dismissed = True
         self.control.notices[:, control.LEAVE] = 1
         for shard in self.shards:
-            ring(shard.bells.go_ring)
+            self._call_attention(shard)
             if self.buffers is None and shard.process and shard.process.pid:
                 self._tell(shard, messages.Leave())
 

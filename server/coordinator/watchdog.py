@@ -27,6 +27,7 @@ class Watchdog:
             Stage.CALL: ("reset_timeout", options.reset_timeout),
             Stage.BUILD: ("start_timeout", options.start_timeout),
             Stage.RESTORE: ("restore_timeout", max(options.restore_timeout, 1.0)),
+            Stage.CAPTURE: ("reset_timeout", options.reset_timeout),
             Stage.CLOSE: ("the time to close", CLOSE_SECONDS),
             Stage.IDLE: ("step_timeout", step and max(step, _OWN_CODE_SECONDS)),
         }

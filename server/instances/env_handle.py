@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import pickle
 import sys
 from collections.abc import Callable
@@ -13,15 +14,22 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom.server.slots.generators import RAW, raw_state
-from envloom.shared.errors import Refused
+from envloom.server.state import Capturer, load_state, renew_core
+from envloom.server.state.renewal import Remains
+from envloom.shared.env_state import EnvState
+from envloom.shared.errors import Refused, StateError
 from envloom.shared.events import Event, EventLog, events_fingerprint
-from envloom.shared.faults.episode import Anchor
+from envloom.shared.faults.episode import Anchor, Seed
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.spaces.spec import Spec
+from envloom.shared.text import one_line
 
-Seed = int | list[int | None] | np.ndarray | None
+logger = logging.getLogger("envloom.worker")
+
+_STATELESS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)  # as far as outlives an episode
+_DATA = (int, float, str, bytes, list, tuple, dict, set, np.ndarray, np.generic)
 _GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
 
 
@@ -39,11 +47,14 @@ class EnvHandle:
         self.action_masks = self._method("action_masks")
         self.state_bytes = self._method("state_bytes")
         self.latest_events: list[Event] = []
-        self._snapshot = self._method("snapshot")
         self._restore = self._method("restore")
-        self._is_atari = hasattr(self.core, "ale") and hasattr(self.core, "clone_state")
-        self.takes_snapshots = bool(self._snapshot and self._restore)
-        self._only_generator = not (self.takes_snapshots or self._is_atari)
+        self.takes_snapshots = bool(self._method("snapshot") and self._restore)
+        self.is_bare = all(type(layer) in _STATELESS for layer in self.layers[:-1])
+        self.remains: Remains | None = None  # of a crashed core, from its closing to its renewal
+        self.call_left_a_trace = False  # on the core
+        self._set_by_calls: set[str] = set()  # the core's attributes
+        self._capturer: Capturer | None = None
+        self._limit = 0
         self._generator: Any = None  # held, since `_raw_state` points into it
         self._raw_state: memoryview | None = None
 
@@ -100,42 +111,85 @@ class EnvHandle:
             agents=getattr(env, "simultaneous_agents", ()),
         )
 
+    def prepare_captures(self, limit: int) -> None:
+        """Call it on a new env. An attribute of more than ``limit`` bytes will be left out."""
+        try:
+            self._capturer, self._limit = Capturer(self.env) if limit else None, limit
+        except Exception as error:
+            _warn_uncaptured(error)
+
+    def capture(self, *, generators: bool = False, whole: bool = False) -> bytes | None:
+        """None if it cannot be done, or with ``whole`` if the core is not in it."""
+        try:
+            state = self._capturer and self._capturer.capture(
+                limit=self._limit, generators=generators
+            )
+        except Exception as error:
+            self._capturer = state = None
+            _warn_uncaptured(error)
+        return state.pack() if state and (state.has_core or not whole) else None
+
+    def load(self, state: bytes, *, core: bool = True) -> None:
+        load_state(self.env, EnvState.unpack(state), core=core)
+
+    def with_core_of(self, fresh: EnvHandle) -> EnvHandle:
+        """This env's wrappers around the other's core, which gets what calls did to the old one."""
+        old = getattr(self.core, "__dict__", {})
+        settings = {name: old[name] for name in self._set_by_calls if _is_data(old.get(name, self))}
+        try:
+            renew_core(self.env, fresh.env, self.remains)
+        except StateError as error:
+            if not self.is_bare:
+                logger.warning("a crashed env's wrappers start afresh: %s", one_line(str(error)))
+            fresh.prepare_captures(self._limit)
+            return fresh
+        for layer in self.layers:
+            if type(layer) in (OrderEnforcing, PassiveEnvChecker):
+                vars(layer).pop("step", None), vars(layer).pop("reset", None)
+        renewed = type(self)(self.env)
+        getattr(renewed.core, "__dict__", {}).update(settings)
+        vars(renewed).update({x: vars(self)[x] for x in ("_capturer", "_limit", "_set_by_calls")})
+        return renewed
+
     def anchor(self, seed: Seed, options: bytes | None) -> bytes:
-        """All that the reset about to be made depends on. ``full_anchor`` makes it a pickle."""
-        if seed is None and options is None and self._only_generator:
-            generator = getattr(self.core, _GENERATOR, None)
+        """Of the reset about to be made, without a state. ``full_anchor`` makes it a pickle."""
+        generator = getattr(self.core, _GENERATOR, None) if seed is None else None
+        if generator is not None and options is None:
             if generator is not self._generator:
                 self._generator, self._raw_state = generator, raw_state(generator)
             if self._raw_state is not None:
                 return RAW + self._raw_state
-        snapshot = generator = None
-        if seed is None:
-            generator = getattr(self.core, _GENERATOR, None)
-            if type(generator) is np.random.Generator:
-                generator = generator.bit_generator.state
-        if self._snapshot and self._restore:
-            snapshot = self._snapshot()
-        elif self._is_atari and seed is None:  # sticky actions draw from the emulator's own RNG
-            snapshot = self.core.clone_state(include_rng=True)
-        return Anchor(seed, options, generator, snapshot).pack()
+        if type(generator) is np.random.Generator:
+            generator = generator.bit_generator.state
+        return Anchor(seed, options, generator).pack()
 
     def reset(self, seed: Seed, options: bytes | None) -> Any:
         if options is None:  # many envs written for Stable-Baselines3 do not take any
             return self.env.reset(seed=seed)
         return self.env.reset(seed=seed, options=pickle.loads(options))
 
-    def reset_from(self, anchor: bytes, episode_seed: int) -> Any:
-        """Make the reset that ``anchor`` was taken before, on a new env."""
-        seed, options, generator, snapshot = Anchor.unpack(anchor)
-        if seed is None:
-            # The original had a seeded reset behind it, which may have drawn a level or an RNG.
-            self.reset(episode_seed, options)
-            self._set_generator(generator)
-        if snapshot is not None:
+    def reset_from(self, packed: bytes, episode_seed: int) -> Any:
+        """Make the reset that an anchor was taken before, on a new env."""
+        anchor = Anchor.unpack(packed)
+        first = anchor.lead_in[0] if anchor.lead_in else anchor
+        if first.seed is None:
+            # The original had a seeded reset behind it, which may have started a simulator.
+            self.reset(episode_seed, first.options)
+            self.drain_events()
+        if anchor.state is not None:
+            self.load(anchor.state)
+        for episode in anchor.lead_in:
+            self.reset(episode.seed, episode.options)
+            for action in episode.each_action(self.env.action_space):
+                if any(self.env.step(action)[2:4]):
+                    break
+            self.drain_events()
+        if anchor.seed is None:
+            self._set_generator(anchor.generator)
+        if anchor.snapshot is not None:
             restore: Any = self._restore if self.takes_snapshots else self.core.restore_state
-            restore(snapshot)
-        self.drain_events()
-        return self.reset(seed, options)
+            restore(anchor.snapshot)
+        return self.reset(anchor.seed, anchor.options)
 
     def _set_generator(self, saved: Any) -> None:
         if isinstance(saved, dict):
@@ -166,7 +220,26 @@ class EnvHandle:
         self.drain_events()
         self.latest_events = []
 
+    def acts(self, call: Call) -> bool:
+        """Whether it may change the env. Gymnasium reads an attribute by calling it."""
+        return call.recorded and (call.kind != "call" or callable(self.find(call.name, callable)))
+
     def invoke(self, call: Call) -> Any:
+        if not self.acts(call) or call.name == "render":
+            self.call_left_a_trace = False
+            return self._invoke(call)
+        before = _outline(self.core)
+        result = self._invoke(call)
+        changed = {
+            name
+            for name, (value, length) in _outline(self.core).items()
+            if name not in before or before[name][0] is not value or before[name][1] != length
+        }
+        self._set_by_calls |= changed
+        self.call_left_a_trace = bool(changed)
+        return result
+
+    def _invoke(self, call: Call) -> Any:
         if call.kind == "fingerprint":
             return self._fingerprint(call.name)
         if call.kind == "get":
@@ -189,12 +262,26 @@ class EnvHandle:
             return self.env.get_wrapper_attr(name)
         return getattr(next((x for x in self.layers if hasattr(x, name)), self.core), name)
 
+    def close(self) -> None:
+        with contextlib.suppress(BaseException):  # the other envs must still be closed
+            self.env.close()
+
     def _fingerprint(self, of: str) -> int | None:
         if of == "state":
             return hash_bytes(bytes(self.state_bytes())) if self.state_bytes else None
         log = self.event_log()
         return events_fingerprint(self.latest_events + (log.export() if log else []))
 
-    def close(self) -> None:
-        with contextlib.suppress(BaseException):  # the other envs must still be closed
-            self.env.close()
+
+def _is_data(value: object) -> bool:
+    return value is None or isinstance(value, _DATA)
+
+
+def _outline(core: object) -> dict[str, tuple[object, int]]:
+    """Enough of each attribute to see that it was replaced, or has grown or shrunk."""
+    attributes = getattr(core, "__dict__", {}).items()
+    return {name: (x, len(x) if type(x) in (list, dict, set) else 0) for name, x in attributes}
+
+
+def _warn_uncaptured(error: Exception) -> None:
+    logger.warning("an env's state cannot be captured: %s", one_line(repr(error)))

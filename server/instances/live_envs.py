@@ -1,27 +1,68 @@
 """The envs that one worker holds: many single ones, or one batched simulator."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.restore import apply_calls
+from envloom.server.instances.side_effects import KeptLogs
+from envloom.server.state import close_core
 from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.text import one_line
+
+logger = logging.getLogger("envloom.worker")
 
 
 class LiveEnvs:
-    def __init__(self, count: int, build: Callable[[int], EnvHandle]) -> None:
+    def __init__(self, count: int, build: Callable[[int], EnvHandle], capture_limit: int) -> None:
+        """With a ``capture_limit`` of 0, no state is ever captured."""
         self.handles: list[EnvHandle | None] = [None] * count
         self.calls: dict[int, list[RecordedCall]] = {}  # for each env to get when it is built
-        self._build = build
+        self.crashed: set[int] = set()  # these get a new core with their next reset
+        self.uncapturable: set[int] = set()
+        self._build, self._capture_limit = build, capture_limit
 
     def __getitem__(self, i: int) -> EnvHandle:
         """Env ``i``, built now if it has not been."""
         handle = self.handles[i]
         if handle is None:
-            handle = self.handles[i] = self._build(i)
+            handle = self._build(i)
+            if self._capture_limit and i not in self.uncapturable:
+                handle.prepare_captures(self._capture_limit)
+            self.handles[i] = handle
+            self.crashed.discard(i)
             apply_calls(handle, self.calls.get(i, []))
         return handle
+
+    def for_reset(self, i: int) -> EnvHandle:
+        """The same. One that crashed keeps its wrappers, around a core that is built anew."""
+        handle = self.handles[i]
+        if handle is None or i not in self.crashed:
+            return self[i]
+        handle.remains = handle.remains or close_core(handle.env)
+        with KeptLogs():
+            fresh = self._build(i)
+            apply_calls(fresh, self.calls.get(i, []))
+        self.handles[i] = handle = handle.with_core_of(fresh)
+        self.crashed.remove(i)
+        return handle
+
+    def note_call(self, i: int, call: RecordedCall) -> None:
+        if call.persistent and i in self.crashed:
+            self.calls.setdefault(i, []).append(call)
 
     def discard(self, i: int) -> None:
         handle, self.handles[i] = self.handles[i], None
         if handle:
             handle.close()
+
+
+def apply_calls(handle: EnvHandle, calls: Iterable[RecordedCall]) -> None:
+    for recorded in calls:
+        try:
+            handle.invoke(recorded.call)
+        except Exception as error:
+            if recorded.persistent:
+                text = one_line(repr(error))
+                logger.warning(
+                    "a rebuilt env refused the earlier setting %r: %s", recorded.name, text
+                )

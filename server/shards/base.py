@@ -3,8 +3,9 @@
 import abc
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,20 +22,31 @@ from envloom.server.slots.transitions import Event
 from envloom.server.tracebacks import cause_of_exception, format_exception
 from envloom.shared.errors import EnvloomError
 from envloom.shared.faults.episode import RecordedCall
-from envloom.shared.faults.status import Status
+from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import IDLE_MARK, Call, Reply, Stage, Start
+from envloom.shared.memory.control import (
+    OPERATION_BITS,
+    RESET,
+    STEP,
+    WHOLE_SHARD,
+    Call,
+    Reply,
+    Stage,
+    Start,
+    idle_after,
+)
 from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.memory.info_codec import InfoEncoder, Infos
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.messages import Fault, PendingFault, RecoveryPlan
+from envloom.shared.protocol.messages import Fault, PendingFault, Recovery, RecoveryPlan
 from envloom.shared.spaces.spec import Spec
 
 MAX_REWARD = 3.4028234e38  # float32's
 FORBIDDEN = "the mask forbids this action, or it is out of range"
 LOSS = PendingFault(Status.COLLATERAL, Stage.RESTORE)
+MAX_RESETS, _MOST_RESETS = 16, 100  # of one env in one command, and under a small budget
 _STEPS = int(Total.STEPS)
 
 Answers = tuple[list[Reply], list[tuple[int, RecordedCall]]]
@@ -49,6 +61,7 @@ class ShardContext:
     marker: memoryview  # one word, set around every call into an env
     beat: memoryview  # one word, raised to show progress under an unchanged marker
     record_fault: Callable[[Fault], bool]  # waits; True if the env must retire
+    catches_up: bool = False  # its rows are published to nobody
 
     def env_id(self, i: int) -> int:
         return self.launch.first_env_id + self.envs.start + i
@@ -79,15 +92,20 @@ class Shard(abc.ABC):
         self.derivations = derivations(self.layout, buffers["discovered"])
         self.actions = buffers.actions(context.envs)
         self.pending: dict[int, PendingFault] = {}  # for the env's next step or reset to show
+        self.writes_anchors = bool(self.journal.size) and not context.catches_up
         self._pid = os.getpid()
         self._encoders = {False: InfoEncoder(), True: InfoEncoder()}
-        self._recording = [
-            self.journal.recording(self.actions, x.obs) for x in self.episodes.committed
-        ]
+        self._recording = [self.journal.recording(self.actions, x) for x in self.episodes.committed]
 
     @abc.abstractmethod
-    def recover(self, rows: Rows, plan: RecoveryPlan) -> dict[int, str]:
-        """Build the envs again and restore them to ``rows``. Return the lost ones, with why."""
+    def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
+        """Without a standby: build the envs again, and restore them to ``rows``."""
+
+    def take_stock(self, rows: Rows) -> None:  # noqa: B027
+        """The envs stand at ``rows``, by other means than this object's last command."""
+
+    def use_marker(self, marker: memoryview) -> None:
+        self.marker = marker
 
     @abc.abstractmethod
     def step(self, before: Rows, out: Rows) -> None: ...
@@ -100,9 +118,48 @@ class Shard(abc.ABC):
     def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
         """A reply for each call, and what the journal is to record."""
 
-    @abc.abstractmethod
-    def lose_episodes(self, rows: Rows) -> None:
-        """The envs are new, and ``rows`` are those of others that have gone."""
+    def lose(self, rows: Rows, envs: Iterable[int]) -> set[int]:
+        """Have their next rows say that they lost their state. Returns those that will."""
+        envs = {i for i in envs if rows.phase[i] <= Phase.BROKEN and i not in self.pending}
+        if not self.batched:
+            self.pending.update(dict.fromkeys(envs, LOSS))
+        elif envs and self.pending.setdefault(WHOLE_SHARD, LOSS) is not LOSS:
+            return set()
+        return envs
+
+    def go_on(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
+        """The envs have been brought to ``rows``, as far as ``recovery`` says."""
+        self.pending |= plan.pending
+        self.envs.calls = {i: [x for x in calls if x.persistent] for i, calls in plan.calls.items()}
+        if self.batched and recovery.lost:
+            recovery.lost = dict.fromkeys(range(self.size), next(iter(recovery.lost.values())))
+        recovery.lost = {i: x for i, x in recovery.lost.items() if rows.phase[i] != Phase.UNSTARTED}
+        recovery.collateral = self.lose(rows, recovery.lost)
+        spoilt = {*recovery.lost, *crashed_envs(plan)}
+        recovery.restored = 0 if WHOLE_SHARD in spoilt else self.size - len(spoilt)
+        self.take_stock(rows)
+
+    def carry_out(self, word: int, request: dict[Any, Any]) -> None:
+        """A command that writes a slot. The worker's loop has a quicker way for a step."""
+        before, out = self.episodes.committed[1 - (word & 1)], self.episodes.slots[word & 1]
+        operation = word & OPERATION_BITS
+        if operation == STEP:
+            self.step(before, out)
+        else:
+            (self._reset if operation == RESET else self._resume)(before, out, request)
+        for derive in self.derivations:
+            derive(out)
+        self.episodes.keep(out)
+
+    def reset_failure(self, before: Rows, out: Rows, i: int) -> Event:
+        """Without a budget to end it, a reset that always fails would never return."""
+        budget = self.options.fault_budget
+        limit = MAX_RESETS if budget is None or budget > _MOST_RESETS else budget + 2
+        return (
+            Event.GAVE_UP
+            if out.episode_index[i] - before.episode_index[i] >= limit
+            else Event.RESET_FAILED
+        )
 
     def open_step(self, before: Rows, out: Rows) -> None:
         entry = int(before.totals[_STEPS]) % self.journal.entries
@@ -117,19 +174,19 @@ class Shard(abc.ABC):
             for kind in ("state", "events", "mask"):
                 out.fields[f"{kind}_fingerprint"].fill(0)
 
-    def reset(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        """A RESET command."""
+    def _reset(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         self.episodes.open_reset(before, out)
         self.extras.due = False
         due = {}
         for i, start in starts.items():
             phase, pending = before.phase[i], self.pending.get(i)
+            code = Status.OK
             if pending and pending.row is None:  # its episode was over already
-                del self.pending[i]
+                code = self.pending.pop(i).code
                 phase = Phase.RETIRED if pending.retire else Phase.BROKEN
                 phase = before.phase[i] if before.phase[i] == Phase.UNSTARTED else phase
             for_good = phase == Phase.RETIRED and self.options.on_fault == "retire"
-            if self.episodes.apply(before, out, i, phase, Event.RESET_ASKED, retire=for_good):
+            if self.episodes.apply(before, out, i, phase, Event.RESET_ASKED, code, retire=for_good):
                 due[i] = start
                 if start.base is not None:
                     index = 0 if phase == Phase.UNSTARTED else before.episode_index[i] + 1
@@ -137,12 +194,15 @@ class Shard(abc.ABC):
         self.restart(before, out, due)
         out.round_rewards()
 
-    def resume(self, before: Rows, out: Rows, fields: dict[str, np.ndarray]) -> None:
-        """A RESUME command."""
+    def _resume(self, before: Rows, out: Rows, fields: dict[str, np.ndarray]) -> None:
         self.episodes.open_reset(before, out)
         out.totals[:] = fields.pop("totals").data
         self.episodes.load(out, slice(None), fields)
-        self.lose_episodes(out)
+        self.lose(out, np.flatnonzero(out.phases <= Phase.ENDED).tolist())
+        for i, handle in enumerate(() if self.batched else self.envs.handles):
+            if out.phase[i] == Phase.ENDED and handle and handle.is_bare:
+                self.pending[i] = PendingFault(Status.OK, Stage.RESTORE)  # it had nothing to lose
+        self.take_stock(out)
 
     def own_seed(self, out: Rows, i: int) -> int:
         """The seed of an episode that does not go on from the env's random stream."""
@@ -156,7 +216,7 @@ class Shard(abc.ABC):
             os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
         self.marker[0] = stage.mark(i)  # its __str__ is the env's code too
         cause = cause_of_exception(error)
-        self.marker[0] = IDLE_MARK
+        self.marker[0] = idle_after(stage.mark(i))
         retire = self.context.record_fault(Fault(i, code, stage, cause))
         self.context.beat[0] += 1
         return PendingFault(code, stage, retire)
@@ -173,6 +233,10 @@ class Shard(abc.ABC):
             problems = problems or dict.fromkeys(infos, too_large)
         box[0] = encode({i: info for i, info in infos.items() if i not in problems})
         return problems
+
+
+def crashed_envs(plan: RecoveryPlan) -> set[int]:
+    return {i for i, fault in plan.pending.items() if fault.code in DEATHS}
 
 
 def event_of(fault: PendingFault) -> Event:

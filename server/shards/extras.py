@@ -10,6 +10,7 @@ import numbers
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -70,12 +71,18 @@ class Extras:
         ]
         self._step_keys = columns + [x for x in of_step if x.field in layout.slot_fields]
         self._decision_keys = [x for x in of_decision if x.field in layout.slot_fields]
+        self._all_keys = self._step_keys + self._decision_keys
         self._waking = {key.name for key in self._decision_keys}
+        handles = list(handles)
         masked = layout.mask_width and (self._mask_leaves or any(x.action_masks for x in handles))
         wanted = masked or self._drains or layout.columns or spec.seats or spec.agents
+        wanted = wanted or any(handle.state_bytes for handle in handles)
         self.active = False
         if wanted or self._discovered[Discovered.EXTRAS]:
             self.active = self._discovered[Discovered.EXTRAS] = True
+
+    def follow(self, other: "Extras") -> None:
+        self.active = self._discovered[Discovered.EXTRAS] = other.active
 
     def notice(self, infos: Iterable[Info]) -> None:
         """Become active if one of these infos calls for it."""
@@ -90,6 +97,7 @@ class Extras:
         self.read_step(before, out, i, info)
         self.read_decision(out, i, info, handle.action_masks)
         self._read_env(out, i, handle, add=False)
+        self._check(out, i, handle, [x.field for x in self._all_keys if x.name in info])
 
     def after_reset(
         self, out: Rows, i: int, handle: EnvHandle, info: Info, *, stepped: bool
@@ -99,6 +107,18 @@ class Extras:
             self.read_reset(out, i, info)
         self.read_decision(out, i, info, handle.action_masks)
         self._read_env(out, i, handle, add=stepped)
+        self._check(out, i, handle, [x.field for x in self._decision_keys if x.name in info])
+
+    def _check(self, out: Rows, i: int, handle: EnvHandle, given: list[str]) -> None:
+        """Add what the env gave to its checksum, which a restored env must match."""
+        checksum = out.checksum[i]
+        if handle.action_masks and self._layout.mask_width:
+            given.append("masks")
+        for name in given:
+            checksum = crc32(out.fields[name][i : i + 1].data, checksum)
+        out.checksum[i] = (
+            crc32(bytes(handle.state_bytes()), checksum) if handle.state_bytes else checksum
+        )
 
     def read_step(self, before: Rows, out: Rows, rows: Index, info: Info) -> None:
         """With an array of rows, ``info`` is a vector env's. So it is in the next two."""
@@ -221,6 +241,8 @@ class AgentExtras(Extras):
             fields[name][i] = before.fields[name][i] * (before.phase[i] != Phase.FRESH) + gain
             fields[name][i, outcome.live & ~acted] = 0  # just born
         self.after_reset(out, i, handle, info, stepped=False)
+        given = ["agent.rewards64", "agent.terminated", "agent.truncated"]
+        self._check(out, i, handle, given + [key.field for key in self._step_keys])
         ended = np.flatnonzero(outcome.terminated | outcome.truncated)
         for final, current in out.finals:
             if final.ndim > 1:
@@ -235,6 +257,7 @@ class AgentExtras(Extras):
                 self._read(self._step_keys, out, (i, agent), info.get(agent, {}))
             self.read_decision(out, (i, agent), info.get(agent, {}))
         self._read_env(out, i, handle, add=stepped)
+        self._check(out, i, handle, ["needs_action", *["masks"] * bool(self._layout.mask_width)])
 
 
 def split_infos(info: Info) -> dict[int, dict[Any, Any]]:

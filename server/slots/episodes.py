@@ -18,7 +18,7 @@ from envloom.shared.memory.mailbox import HEADER, Mailboxes
 # Plain values: an enum member costs a lookup at each use.
 _EPISODES, _RETURN, _LENGTH = int(Total.EPISODES), int(Total.RETURN), int(Total.LENGTH)
 _STEPS, _COMMANDS, _UNSTARTED = int(Total.STEPS), int(Total.COMMANDS), int(Phase.UNSTARTED)
-_CARRIED = ("episode_index", "anchor_side")
+_CARRIED = ("episode_index", "anchor_side", "checksum")
 _SEEDS = ("episode_seed", "seed_origin")
 
 

@@ -1,24 +1,36 @@
 """One shard's journal in shared memory, where it outlives the worker.
 
-Each step of the shard adds an entry to a ring: every env's action, and a digest of the
-observation that it answered. A running env steps whenever its shard does, so its episode is the
-last ``episode_length`` entries. Each env also has two anchors. A reset writes the one that the
-committed rows do not point to, so that publishing a command commits the journal with the rows.
+Each step of the shard adds an entry to a ring: every env's action, and the phase, reward and
+observation's digest of the row that it answered. Each env also has two anchors, which name one of
+its two origins. A reset writes those that the committed rows do not point to, so that publishing
+a command commits the journal with the rows.
 """
 
+import dataclasses
+import pickle
 from collections.abc import Callable
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from envloom.server.slots.generators import full_anchor
 from envloom.server.slots.rows import Rows
-from envloom.shared.faults.episode import DIGEST_PERIOD, Episode, RecordedCall, digest_weights
+from envloom.shared.events import Event
+from envloom.shared.faults.episode import (
+    DIGEST_PERIOD,
+    Anchor,
+    EarlierEpisode,
+    Episode,
+    RecordedCall,
+    digest_weights,
+)
+from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Phase, Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
 
 Dot = Callable[..., np.ndarray]
+Played = tuple[Episode, list[float | None]]  # with each step's reward, where that is known
 _PROGRESS = (
     "episode_index",
     "episode_seed",
@@ -38,6 +50,17 @@ class History(TypedDict):
     book: dict[str, np.ndarray]  # the rows' own numbers
 
 
+class Origin(NamedTuple):
+    """An env's last captured state, and the reset that it was captured before."""
+
+    step: int  # of the shard, from which the ring has the env's steps
+    episode: int
+    anchor: bytes
+    state: bytes | None
+    checksum: int
+    events: list[Event]  # that the row showed along with the reset's
+
+
 class NotJournalled(Exception):
     """The journal does not reach back to the start of the episode. The message says why."""
 
@@ -45,8 +68,11 @@ class NotJournalled(Exception):
 class Journal:
     def __init__(self, buffers: Buffers, worker: int) -> None:
         layout = buffers.layout
-        self.size = layout.journal_size
-        self.entries = self.size + 1
+        self.size, self.spare = layout.journal_size, layout.journal_spare
+        self.entries = self.size + self.spare + 1
+        self._first_env_id = layout.first_env_id + layout.shards[worker].start
+        self._reseeds = layout.options.seeding == "episode"
+        self.shown: list[tuple[str, np.ndarray]] = []  # the rings of what the envs showed
         self._envs = len(layout.shards[worker])
         self._is_vector = layout.spec.autoreset is not None
         self.actions: list[Values] = []
@@ -55,6 +81,9 @@ class Journal:
             return
         name = f"journal.{worker}"
         self.anchors: Mailboxes = buffers[f"{name}/anchors"]
+        self._origins: Mailboxes = buffers[f"{name}/origins"]
+        self._rewards, self._phases = buffers[f"{name}/rewards"], buffers[f"{name}/phase"]
+        self.shown = [("rewards", self._rewards), ("phase", self._phases)]
         leaves = range(len(layout.spec.action_leaves))
         self.actions = [buffers[f"{name}/actions.{k}"] for k in leaves]
         for k, leaf in enumerate(layout.spec.obs_leaves):
@@ -62,16 +91,20 @@ class Journal:
                 ring = buffers[f"{name}/digests.{k}"]
                 words = buffers[f"0/obs.{k}"][0].nbytes // ring.itemsize
                 self._digests.append((k, ring, digest_weights(words, ring.dtype)))
+                self.shown.append(("obs", ring))
 
     def recording(
-        self, actions: list[Values], obs: list[Values]
+        self, actions: list[Values], rows: Rows
     ) -> tuple[list[tuple[Values, Values]], list[tuple[Dot, np.ndarray, np.ndarray]]]:
         """How to write an entry: ``ring[entry] = column`` for each of the first list, and
         ``dot(weights, ring[entry])`` for each of the second.
         """
         rings = [_MailboxRing(x) if isinstance(x, Mailboxes) else x for x in self.actions]
         copies = list(zip(rings, actions, strict=False))  # none if the journal is off
-        dots = []
+        if self.size:
+            width = self._phases.shape[1]
+            copies += [(self._rewards, rows.rewards64[:width]), (self._phases, rows.phases[:width])]
+        obs, dots = rows.obs, []
         for (k, ring, weights), (dot, _) in zip(self._digests, self.digesters(obs), strict=True):
             if ring.ndim == 3:
                 copies.append((ring, _words(obs[k], ring, weights)))
@@ -88,21 +121,80 @@ class Journal:
             found.append((_folded_dot(words) if large else words.dot, weights))
         return found
 
-    def anchor_of(self, rows: Rows, i: int) -> bytes:
+    def copy_actions(self, step: int, targets: list[Values]) -> None:
+        entry = step % self.entries
+        for ring, target in zip(self.actions, targets, strict=True):
+            if isinstance(ring, Mailboxes):
+                for i in range(self._envs):
+                    target[i] = ring[entry * self._envs + i]
+            else:
+                target[...] = ring[entry]
+
+    def put_origin(self, cell: int, origin: Origin) -> None:
+        self._origins[cell] = pickle.dumps(origin, 5)
+
+    def _anchor(self, rows: Rows, i: int) -> bytes:
         if not self.size:
             raise NotJournalled("the journal is off (journal_size=0)")
         anchor = self.anchors[2 * i + rows.anchor_side[i]]
         if not anchor:
             raise NotJournalled("the env's state before its reset could not be recorded")
-        return full_anchor(anchor)
+        return anchor
 
-    def episode(
-        self, rows: Rows, i: int, calls: list[RecordedCall], *, in_flight: bool = False
-    ) -> Episode:
-        """Env ``i``'s episode up to the committed ``rows``, or with the step after them too."""
-        return self.stretch(
-            rows, self.anchor_of(rows, i), rows.steps_into_episode(i), i, calls, in_flight
+    def origin(self, rows: Rows, i: int) -> Origin | None:
+        """None for a batched env, whose anchor stands alone."""
+        side = self._anchor(rows, i)[0]
+        return pickle.loads(self._origins[2 * i + side]) if side < 2 else None
+
+    def anchor_of(self, rows: Rows, i: int, *, steps: int | None = None) -> bytes:
+        """All that leads to the reset of env ``i``'s episode, which has had so many steps."""
+        if (origin := self.origin(rows, i)) is None:
+            return self._anchor(rows, i)
+        *earlier, _ = self._episodes(
+            rows, i, origin, rows.steps_into_episode(i) if steps is None else steps
         )
+        lead_in = (
+            EarlierEpisode(*Anchor.unpack(x.anchor)[:2], x.steps, x.actions) for x, _ in earlier
+        )
+        anchor = Anchor.unpack(full_anchor(self._anchor(rows, i)[1:]))
+        return anchor._replace(state=origin.state, lead_in=tuple(lead_in)).pack()
+
+    def episode(self, rows: Rows, i: int, calls: list[RecordedCall], *, in_flight: bool) -> Episode:
+        """Env ``i``'s episode up to the committed ``rows``, or with the step after them too."""
+        steps = rows.steps_into_episode(i)
+        return self.stretch(rows, self.anchor_of(rows, i), steps, i, calls, in_flight)
+
+    def episodes(
+        self, rows: Rows, i: int, calls: list[RecordedCall]
+    ) -> tuple[Origin, list[Played]]:
+        """The episodes since env ``i``'s state was captured. The first one's anchor has it."""
+        origin = self.origin(rows, i)
+        assert origin is not None
+        played = self._episodes(rows, i, origin, rows.steps_into_episode(i))
+        played[-1] = dataclasses.replace(played[-1][0], calls=calls), played[-1][1]
+        return origin, played
+
+    def _episodes(self, rows: Rows, i: int, origin: Origin, steps: int) -> list[Played]:
+        self._require(steps)
+        now = int(rows.totals[Total.STEPS])
+        if now - origin.step >= self.entries:
+            raise NotJournalled("its last episode is no longer in the journal")
+        entries = np.arange(origin.step, now) % self.entries
+        entries = entries[self._phases[entries, i] <= Phase.FRESH]
+        groups = np.split(entries, np.flatnonzero(self._phases[entries, i] == Phase.FRESH))[1:]
+        groups += [entries[:0]] * (rows.episode_index[i] - origin.episode + 1 - len(groups))
+        base, first = rows.fields["seed_origin"][i].tolist()
+        played = []
+        for index, group in enumerate(groups, origin.episode):
+            if index == origin.episode:
+                anchor = Anchor.unpack(full_anchor(origin.anchor))._replace(state=origin.state)
+            else:
+                seed = episode_seed(base, self._first_env_id + i, index - first)
+                anchor = Anchor(seed if self._reseeds else None, None)
+            # An entry has the reward of the step before. A reset may have cleared the last one.
+            rewards = [*self._rewards[group[1:], i].tolist(), None]
+            played.append((self._read(group, anchor.pack(), i, []), rewards))
+        return played
 
     def history(self, rows: Rows) -> History:
         if self._is_vector:
@@ -128,13 +220,21 @@ class Journal:
         calls: list[RecordedCall],
         in_flight: bool,
     ) -> Episode:
+        self._require(steps)
+        now = int(rows.totals[Total.STEPS])
+        entries = np.arange(now - steps, now + in_flight) % self.entries
+        return self._read(entries, anchor, envs, calls)
+
+    def _require(self, steps: int) -> None:
         if steps > self.size:
             raise NotJournalled(
                 f"the episode was longer than the journal ({steps:,} steps; "
                 f"journal_size={self.size})"
             )
-        now = int(rows.totals[Total.STEPS])
-        entries = np.arange(now - steps, now + in_flight) % self.entries
+
+    def _read(
+        self, entries: np.ndarray, anchor: bytes, envs: int | slice, calls: list[RecordedCall]
+    ) -> Episode:
         actions = [
             [ring[int(entry) * self._envs + envs] for entry in entries]
             if isinstance(ring, Mailboxes) and isinstance(envs, int)

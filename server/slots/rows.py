@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 from functools import cached_property
+from zlib import crc32
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from envloom.shared.spaces.spec import Spec
 
 Index = int | np.ndarray
 FEW = 128  # up to so many numbers, Python's own sum is quicker than a call into NumPy
+_ENDING = struct.Struct("d?")
 _EXTRAS = int(Discovered.EXTRAS)
 
 
@@ -44,6 +47,7 @@ class Rows:
         self.status: memoryview = fields["engine_status"].data
         self.phase = self.phases.data
         self.anchor_side: memoryview = fields["anchor_side"].data
+        self.checksum: memoryview = fields["checksum"].data
         self.episode_index: memoryview = fields["episode_index"].data
         self.episode_seed: memoryview = fields["episode_seed"].data
         self.totals: memoryview[float] = buffers[f"{slot}/totals"][worker].data
@@ -74,6 +78,16 @@ class Rows:
         except FloatingPointError:  # an underflow, in an env that has turned NumPy's errors on
             with np.errstate(all="ignore"):
                 self.rewards32[...] = self.rewards64
+
+    def check_ending(self, i: int) -> None:
+        """Add an episode's last step to the checksum, since a reset takes it out of the row."""
+        checksum = crc32(
+            _ENDING.pack(self.episode_return[i] + 0.0, self.terminated[i]), self.checksum[i]
+        )
+        for leaf in self.obs:
+            if type(leaf) is np.ndarray:
+                checksum = crc32(leaf[i : i + 1].data, checksum)
+        self.checksum[i] = checksum
 
     def keep_finals(self, rows: Index) -> None:
         for final, current in self.finals if self._discovered[_EXTRAS] else self._final_obs:

@@ -21,6 +21,7 @@ class Event(Enum):
     RESET_ASKED = auto()
     BEGUN = auto()
     RESET_FAILED = auto()
+    GAVE_UP = auto()  # too many resets failed in one command, so the next one tries again
 
 
 class Shows(Enum):
@@ -59,6 +60,7 @@ _TABLE = {
         (Phase, [Event.RESET_ASKED], None, Shows.NO_STEP, _ALWAYS),
         (Phase, [Event.BEGUN], Phase.FRESH, Shows.UNCHANGED, _NEVER),
         (Phase, [Event.RESET_FAILED], Phase.BROKEN, Shows.UNCHANGED, _ALWAYS),
+        (Phase, [Event.GAVE_UP], Phase.BROKEN, Shows.UNCHANGED, _NEVER),
     )
     for phase in phases
     for event in events

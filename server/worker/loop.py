@@ -5,114 +5,102 @@ import pickle
 from time import perf_counter_ns
 
 from envloom.server.shards.base import Shard, failed_reply
-from envloom.shared import system
+from envloom.server.worker.catch_up import Command
+from envloom.server.worker.upkeep import Upkeep
+from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
     BUSY_NS,
     CALL,
     DONE,
-    LEAVE,
-    OPERATION_BITS,
-    RESET,
+    IDLE_MARK,
+    MARKER,
     RING,
     STEP,
-    TIMED_STEPS,
     Control,
 )
 from envloom.shared.memory.doorbell import Spinner, has_spare_core
+from envloom.shared.memory.fields import Total
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import Called, Recycling
-
-_MEMORY_CHECK_NS = 2_000_000
+from envloom.shared.protocol.messages import Called
 
 
 class Worker:
     def __init__(
-        self, shard: Shard, buffers: Buffers, words: Control, link: Channel, memory: int
+        self, shard: Shard, buffers: Buffers, words: Control, link: Channel, upkeep: Upkeep
     ) -> None:
-        self._shard, self._control, self._link = shard, words, link
-        self._index, self._options = shard.context.worker, shard.options
+        self._shard, self._control, self._link, self._upkeep = shard, words, link, upkeep
+        self._index = shard.context.worker
         self._requests, self._replies = buffers["requests"], buffers["replies"]
-        # Restoring may leak as much as playing did. The margin keeps that from recycling for ever.
-        limit = int(self._options.memory_limit or 0)
-        self._memory_limit = limit if memory < limit or not limit else memory * 5 // 4
-        self._memory_checked = 0
 
     def serve(self, go_bell: int, done_bell: int) -> None:
         # After a sleep the caches are cold, and a line here costs several times what it would in
         # a hot loop. So everything is a local, and a step takes the shortest way.
-        index, shard = self._index, self._shard
+        index, shard, upkeep = self._index, self._shard, self._upkeep
         command = self._control.commands[index : index + 1].data
         progress, notices = self._control.progress[index].data, self._control.notices[index].data
         durations = self._control.step_ns[index].data
         slots, committed = shard.episodes.slots, shard.episodes.committed
         step, keep, derivations = shard.step, shard.episodes.keep, shard.derivations
-        spin = Spinner(command).spin if has_spare_core(self._options.num_workers) else None
-        read, write, limited, timed, pinned = os.read, os.write, self._memory_limit, 0, False
+        spin = Spinner(command).spin if has_spare_core(shard.options.num_workers) else None
+        read, write, timed = os.read, os.write, 0
+        attention, operation_bits, timed_steps = (
+            control.ATTENTION,
+            control.OPERATION_BITS,
+            control.TIMED_STEPS,
+        )
 
-        last = progress[DONE]
-        while not notices[LEAVE] or command[0] != last:
-            if spin:
-                spin(last + 1)
-            read(go_bell, 8)
+        last, busy, seen = progress[DONE], progress[BUSY_NS], -1
+        while True:
             word = command[0]
             if word == last:
-                continue
-            began, slot, operation = perf_counter_ns(), word & 1, word & OPERATION_BITS
-            if operation == STEP:
-                step(committed[1 - slot], slots[slot])
-            elif operation == CALL:
-                self._call(word)
+                if notices[attention] == seen:
+                    if spin:
+                        spin(last + 1)
+                    read(go_bell, 8)
+                    continue
             else:
-                request = pickle.loads(self._requests[index])
-                (shard.reset if operation == RESET else shard.resume)(
-                    committed[1 - slot], slots[slot], request
-                )
-            if operation != CALL:
-                for derive in derivations:
-                    derive(slots[slot])
-                keep(slots[slot])
-            took = perf_counter_ns() - began
-            progress[BUSY_NS] += took
-            if operation == STEP:
-                durations[timed] = took
-                timed = (timed + 1) % TIMED_STEPS
-            progress[DONE] = last = word
-            try:  # noqa: SIM105
-                write(done_bell, RING)
-            except BlockingIOError:  # full of rings that no learner took
-                pass
-            if not pinned and timed:
-                pinned = True
-                self._pin()
-            if limited and self._past_memory_limit(began):
-                self._link.send(Recycling())
+                began, slot = perf_counter_ns(), word & 1
+                if word & operation_bits == STEP:
+                    out = slots[slot]
+                    step(committed[1 - slot], out)
+                    for derive in derivations:
+                        derive(out)
+                    keep(out)
+                    durations[timed] = took = perf_counter_ns() - began
+                    timed = (timed + 1) % timed_steps
+                else:
+                    self._carry_out(word)
+                    took = perf_counter_ns() - began
+                progress[BUSY_NS] = busy = busy + took
+                progress[DONE] = last = word
+                progress[MARKER] = IDLE_MARK
+                try:  # noqa: SIM105
+                    write(done_bell, RING)
+                except BlockingIOError:  # full of rings that no learner took
+                    pass
+                upkeep.commands_left -= 1
+                if busy < upkeep.due_ns and upkeep.commands_left > 0 and notices[attention] == seen:
+                    continue
+            seen = notices[attention]
+            if notices[control.LEAVE] and command[0] != last:
+                seen = -1
+            elif notices[control.LEAVE] or not upkeep.attend(shard, last, busy):
                 return
 
-    def _pin(self) -> None:
-        """After the first step, by when an env has started any threads and children of its own.
-
-        Those would inherit a pin, so a worker that has some is left as it is.
-        """
-        workers, cores = self._options.num_workers, system.allowed_cores()
-        if workers >= len(cores) and system.runs_alone():
-            system.wake_without_preempting()  # so that the learner rings every worker first
-            if workers == len(cores):
-                system.run_on([cores[self._index]])
-
-    def _call(self, word: int) -> None:
-        rows = self._shard.episodes.committed[word & 1]
-        replies, calls = self._shard.call(rows, pickle.loads(self._requests[self._index]), word)
+    def _carry_out(self, word: int) -> None:
+        """Any command but a step."""
+        shard, request = self._shard, self._requests[self._index]
+        rows = shard.episodes.committed[self._control.done(self._index) & 1]
+        self._upkeep.log(Command(word, int(rows.totals[Total.STEPS]), request))
+        if word & control.OPERATION_BITS != CALL:
+            shard.carry_out(word, pickle.loads(request))
+            return
+        replies, calls = shard.call(rows, pickle.loads(request), word)
         try:
             self._replies[self._index] = pickle.dumps(replies)
         except ValueError as error:
             too_large = ValueError(f"one worker's results are too large to send: {error}")
             self._replies[self._index] = pickle.dumps([failed_reply(too_large)] * len(replies))
         if calls:
-            self._link.send(Called(word, calls))
-
-    def _past_memory_limit(self, now: int) -> bool:
-        if now - self._memory_checked < _MEMORY_CHECK_NS:
-            return False
-        self._memory_checked = now
-        return system.private_memory(os.getpid()) > self._memory_limit
+            self._link.send(Called(word, pickle.dumps(calls, 5)))

@@ -4,29 +4,54 @@ import faulthandler
 import functools
 import os
 import pickle
-import random
 import signal
-import sys
+from collections.abc import Callable
 
-import numpy as np
 from setproctitle import setproctitle
 
+from envloom.server.instances import global_generators
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.shards import shard_kind
-from envloom.server.shards.base import Shard, ShardContext
+from envloom.server.shards.base import Shard, ShardContext, crashed_envs
+from envloom.server.slots.rows import Rows
 from envloom.server.tracebacks import DUMP_SIGNAL, format_exception
+from envloom.server.worker.catch_up import Answer, catch_up
 from envloom.server.worker.loop import Worker
+from envloom.server.worker.standby import Promoted, Standby
+from envloom.server.worker.upkeep import Upkeep
 from envloom.shared import errors, system
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import BEAT, IDLE_MARK, MARKER, WHOLE_SHARD, Control, Stage
+from envloom.shared.memory.control import (
+    BEAT,
+    BUSY_NS,
+    IDLE_MARK,
+    MARKER,
+    WHOLE_SHARD,
+    Control,
+    Stage,
+)
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
 from envloom.shared.memory.mailbox import dumps
-from envloom.shared.protocol.channel import Channel
+from envloom.shared.options import ResolvedOptions
+from envloom.shared.protocol.channel import Channel, unpickle_file
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.messages import Assign, Attach, Built, Error, Fault, Ready, Recorded
+from envloom.shared.protocol.messages import (
+    Assign,
+    Attach,
+    Built,
+    Error,
+    Fault,
+    PendingFault,
+    Ready,
+    Recorded,
+    Recovery,
+    RecoveryPlan,
+)
 from envloom.shared.text import printable
+
+MAX_ATTRIBUTE_BYTES = 16 << 20
 
 
 def start_error(error: BaseException, doing: str) -> errors.EnvloomError:
@@ -38,55 +63,133 @@ def start_error(error: BaseException, doing: str) -> errors.EnvloomError:
 
 
 def run_worker(launch: ResolvedLaunch, builder: Builder, index: int, link: Channel) -> None:
-    def record_fault(fault: Fault) -> bool:
-        link.send(fault)
-        return isinstance(answer := link.receive(), Recorded) and answer.retire
-
-    options, assignment = launch.options, link.receive()
-    assert isinstance(assignment, Assign)
-    control_file, go_bell, done_bell, stack_file = assignment.fds
-    words = Control.map(control_file, options.num_workers)
-    os.close(control_file)
-    marker, beat = (words.progress[index, word : word + 1].data for word in (MARKER, BEAT))
-    own = shard_ranges(options.num_envs, options.num_workers)[index]
-    context = ShardContext(launch, builder, index, own, marker, beat, record_fault)
-    _prepare_process(context, stack_file, assignment.generation)
-
-    kind = shard_kind(builder, options)
-    envs = LiveEnvs(1 if kind.batched else len(own), functools.partial(kind.build, context))
+    life = _Life(launch, builder, index, link)
     try:
-        if not assignment.generation:
-            link.send(_build_all(context, kind, envs))
-        if not isinstance(attach := link.receive(), Attach):
-            return
-        layout = MemoryLayout(pickle.loads(attach.spec), options, launch.first_env_id)
-        buffers = Buffers(layout, *attach.fds)
+        begin: Callable[[], Worker | None] = life.start
+        while True:
+            try:
+                if worker := begin():
+                    worker.serve(*life.bells)
+                return
+            except Promoted:
+                begin = life.take_over
+    finally:
+        life.close_envs()
+
+
+class _Life:
+    """What a worker keeps from its start on, and a standby has of it."""
+
+    def __init__(self, launch: ResolvedLaunch, builder: Builder, index: int, link: Channel) -> None:
+        options, inherited = launch.options, system.open_descriptors() - {link.fileno()}
+        assignment = link.receive()
+        assert isinstance(assignment, Assign)
+        control_file, go_bell, done_bell, stack_file, wake = assignment.fds
+        self.bells, self._is_first = (go_bell, done_bell), not assignment.generation
+        self._link, self._control = link, Control.map(control_file, options.num_workers)
+        os.close(control_file)
+        marker, beat = (self._control.progress[index, x : x + 1].data for x in (MARKER, BEAT))
+        own = shard_ranges(options.num_envs, options.num_workers)[index]
+        self._context = context = ShardContext(
+            launch, builder, index, own, marker, beat, self._record_fault
+        )
+        _prepare_process(context, stack_file, assignment.generation)
+        self._standby = Standby(self._control, index, link, wake, inherited)
+        self._upkeep = Upkeep(options, self._control, index, link, self._standby)
+        self._kind = kind = shard_kind(builder, options)
+        count, build = 1 if kind.batched else len(own), functools.partial(kind.build, context)
+        self._envs = LiveEnvs(
+            count, build, 0 if options.journal_size == 0 else _capture_limit(options, count)
+        )
+
+    def _record_fault(self, fault: Fault) -> bool:
+        self._link.send(fault)
+        retire = isinstance(answer := self._link.receive(), Recorded) and answer.retire
+        self._upkeep.log(Answer(fault.index, retire))
+        return retire
+
+    def start(self) -> Worker | None:
+        if self._is_first:
+            self._link.send(_build_all(self._context, self._kind, self._envs))
+        if not isinstance(attach := self._link.receive(), Attach):
+            return None
+        launch, recovery = self._context.launch, Recovery()
+        plan = None if self._is_first else unpickle_file(attach.fds.pop())
+        layout = MemoryLayout(pickle.loads(attach.spec), launch.options, launch.first_env_id)
+        self._buffers = Buffers(layout, *attach.fds)
         for descriptor in attach.fds:
             os.close(descriptor)
-        shard = kind(context, envs, buffers)
-        rows = shard.episodes.committed[words.done(index) & 1]
-        lost = shard.recover(rows, attach.plan) if attach.plan else {}
-        memory = system.private_memory(os.getpid())
-        link.send(Ready([(i, rows.episode_index[i], why) for i, why in lost.items()], memory))
-        Worker(shard, buffers, words, link, memory).serve(go_bell, done_bell)
-    finally:
-        for i in range(len(envs.handles)):
-            marker[0] = Stage.CLOSE.mark(WHOLE_SHARD if kind.batched else i)
-            envs.discard(i)
+        self._shard = self._kind(self._context, self._envs, self._buffers)
+        if plan:
+            self._envs.uncapturable = plan.uncapturable
+            self._shard.rebuild(self._committed(), plan, recovery)
+            if plan.farewell:
+                global_generators.put_back(plan.farewell.generators)
+        return self._go_on(plan, recovery, {})
+
+    def take_over(self) -> Worker | None:
+        if not isinstance(attach := self._link.receive(), Attach):
+            return None
+        plan: RecoveryPlan = unpickle_file(attach.fds.pop())
+        for descriptor in attach.fds:
+            os.close(descriptor)
+        assert self._standby.point is not None
+        self._upkeep.promoted()
+        done = self._control.done(self._context.worker)
+        pending, lost = catch_up(self._shard, self._standby.point, done, plan)
+        crashed = crashed_envs(plan) | plan.abandoned
+        self._envs.crashed |= {0} if self._kind.batched and crashed else crashed
+        self._envs.uncapturable = plan.uncapturable
+        for i in plan.uncapturable:
+            if handle := self._envs.handles[i]:
+                handle.prepare_captures(0)
+        return self._go_on(plan, Recovery(lost), pending)
+
+    def _go_on(
+        self, plan: RecoveryPlan | None, recovery: Recovery, pending: dict[int, PendingFault]
+    ) -> Worker:
+        index, upkeep = self._context.worker, self._upkeep
+        if plan is None:
+            self._shard.take_stock(self._committed())
+        else:  # anew, since what it makes of the envs may have changed with them
+            self._shard = self._kind(self._context, self._envs, self._buffers)
+            self._shard.pending = pending
+            self._shard.go_on(self._committed(), plan, recovery)
+        upkeep.renew(
+            self._shard, self._control.done(index), int(self._control.progress[index, BUSY_NS])
+        )
+        if plan and plan.pending:  # so that no standby has to build a core again
+            upkeep.hurry()
+        if plan and plan.reached >= 0:
+            upkeep.unmute_after(self._shard, plan.reached)
+        self._link.send(Ready(recovery, upkeep.fix_memory_limit()))
+        return Worker(self._shard, self._buffers, self._control, self._link, upkeep)
+
+    def _committed(self) -> Rows:
+        return self._shard.episodes.committed[self._control.done(self._context.worker) & 1]
+
+    def close_envs(self) -> None:
+        self._standby.drop()
+        for i in range(len(self._envs.handles)):
+            self._context.marker[0] = Stage.CLOSE.mark(WHOLE_SHARD if self._kind.batched else i)
+            self._envs.discard(i)
+
+
+def _capture_limit(options: ResolvedOptions, envs: int) -> int:
+    """Per attribute. Under a memory limit it is lower, so that a leak is left behind."""
+    share = int(options.memory_limit or 1 << 60) // (16 * envs)
+    return max(256 << 10, min(MAX_ATTRIBUTE_BYTES, share))
 
 
 def _prepare_process(context: ShardContext, stack_file: int, generation: int) -> None:
     launch, first, last = context.launch, context.env_id(0), context.env_id(len(context.envs) - 1)
     setproctitle(f"envloom worker {context.worker} [{launch.name}] envs {first}-{last}")
+    system.own_descendants()
     faulthandler.enable(stack_file, all_threads=True)
     signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
     faulthandler.register(DUMP_SIGNAL, stack_file, all_threads=True, chain=True)
     # Forks share their parent's global random state, and would repeat each other.
-    seed = episode_seed(launch.options.seed, first, 0xFFFF_FFFF - generation)
-    random.seed(seed)
-    np.random.seed(seed)
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(seed)
+    global_generators.seed_all(episode_seed(launch.options.seed, first, 0xFFFF_FFFF - generation))
 
 
 def _build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built | Error:

@@ -4,7 +4,6 @@ So a restart takes milliseconds and pages are shared. As the workers' parent it 
 each one ended, and ends whatever they leave behind, even if the coordinator is killed.
 """
 
-import contextlib
 import os
 import signal
 import socket
@@ -12,17 +11,16 @@ import socket
 from setproctitle import setproctitle
 
 from envloom.server.instances.builder import Builder
-from envloom.server.processes import close_all_but, end_children, fork, kill_group
+from envloom.server.processes import close_all_but, end_children, fork, reap
 from envloom.server.worker.start import run_worker, start_error
 from envloom.shared import errors, system
+from envloom.shared.memory.control import PID, Control
 from envloom.shared.protocol.channel import Channel, readable
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Died, Error, Spawn, Spawned
 
-_OWNER = "ENVLOOM_WORKER_PID"  # inherited, so that it tells whose an orphan is
 
-
-def run_template(launch: ResolvedLaunch, connection: socket.socket) -> None:
+def run_template(launch: ResolvedLaunch, words: Control, connection: socket.socket) -> None:
     setproctitle(f"envloom template [{launch.name}]")
     channel = Channel(connection)
     close_all_but(channel.fileno())
@@ -33,19 +31,19 @@ def run_template(launch: ResolvedLaunch, connection: socket.socket) -> None:
         return
     system.adopt_orphans()
     system.die_with_parent(False)  # from here on it watches the channel, and cleans up first
-    template = _Template(launch, builder, channel)
+    template = _Template(launch, words, builder, channel)
     try:
         template.serve()
     finally:
-        for pid in template.workers:
-            kill_group(pid)
         end_children()
 
 
 class _Template:
-    def __init__(self, launch: ResolvedLaunch, builder: Builder, channel: Channel) -> None:
+    def __init__(
+        self, launch: ResolvedLaunch, words: Control, builder: Builder, channel: Channel
+    ) -> None:
         self._launch, self._builder, self._channel = launch, builder, channel
-        self.workers: dict[int, int] = {}  # by pid
+        self._control = words
         self._of_imports = set(system.own_children())
         self._wakeup, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
@@ -59,7 +57,8 @@ class _Template:
             ready = readable([self._channel.fileno(), self._wakeup], None)
             if self._wakeup in ready:
                 os.read(self._wakeup, 4096)
-                self._reap()
+                for pid, code in reap(self._control, self._of_imports):
+                    self._channel.send(Died(pid, code))
             if self._channel.fileno() in ready:
                 self._channel.fill()
                 while isinstance(message := self._channel.take(), Spawn):
@@ -70,7 +69,6 @@ class _Template:
             self._channel.close()
             os.close(self._wakeup)
             os.close(self._waker)
-            os.environ[_OWNER] = str(os.getpid())
             connection = socket.socket(fileno=link)
             connection.settimeout(None)  # an import may have called socket.setdefaulttimeout
             run_worker(self._launch, self._builder, index, Channel(connection))
@@ -80,25 +78,6 @@ class _Template:
         except OSError as error:
             self._channel.send(Error.of(errors.StartError(f"cannot fork: {error}")))
         else:
-            self.workers[pid] = index
+            self._control.notices[index, PID] = pid
             self._channel.send(Spawned(index, pid))
         os.close(link)
-
-    def _is_in_use(self, pid: int) -> bool:
-        """Whether a child is a live worker, a daemon of one, or was started by an import."""
-        if pid in self.workers or pid in self._of_imports:
-            return True
-        owners = os.getpgid(pid), system.environment_value(pid, _OWNER)
-        return any(str(worker) in map(str, owners) for worker in self.workers)
-
-    def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            # WNOWAIT keeps the pid taken, so that its group cannot be a stranger's.
-            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                index = self.workers.pop(ended.si_pid, None)
-                if index is not None:
-                    kill_group(ended.si_pid)
-                code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
-                if index is not None:
-                    end_children(spared=self._is_in_use)  # before a new env wants their ports
-                    self._channel.send(Died(index, code))

@@ -4,13 +4,16 @@ from collections import Counter, defaultdict
 
 from envloom.shared.faults.episode import RecordedCall
 
-MAX_CALLS = 1024  # per env; past this, or MAX_CALL_BYTES, only the settings are kept
+MAX_CALLS = 1024  # per env, of earlier episodes
+MAX_EPISODE_CALLS, _POOL_CALLS = 1 << 16, 1 << 20  # past these only the persistent ones are kept
 MAX_CALL_BYTES = 16 << 20
 MAX_REPEATS = 256  # of one method's calls among the settings
 
 
 class CallLog:
-    def __init__(self) -> None:
+    def __init__(self, envs: int = MAX_CALLS) -> None:
+        self._room = max(2 * MAX_CALLS, min(MAX_EPISODE_CALLS, _POOL_CALLS // envs))
+        self.overflowed: dict[int, int] = {}  # by env: the last episode that lost calls
         self._calls: defaultdict[int, list[RecordedCall]] = defaultdict(list)
         self._bytes: Counter[int] = Counter()
         self._pending: dict[int, tuple[int, list[tuple[int, RecordedCall]]]] = {}
@@ -34,7 +37,9 @@ class CallLog:
 
     def add(self, env: int, call: RecordedCall) -> None:
         calls = self._calls[env]
-        full = len(calls) >= 2 * MAX_CALLS or self._bytes[env] > MAX_CALL_BYTES
+        full = len(calls) >= self._room or self._bytes[env] > MAX_CALL_BYTES
+        if full and calls[-1].episode == call.episode:
+            self.overflowed[env] = call.episode
         if full or (calls and calls[-1].episode != call.episode):
             calls[:] = _persistent(calls)[-MAX_CALLS:]
             self._bytes[env] = 0

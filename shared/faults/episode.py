@@ -15,6 +15,7 @@ from envloom.shared.memory.control import Call
 from envloom.shared.memory.fields import Values
 from envloom.shared.spaces.leaves import assemble
 
+Seed = int | list[int | None] | np.ndarray | None  # a vector env may have one for each env
 DIGEST_PERIOD = 251  # a prime, so that no image's rows line up with it
 
 
@@ -33,21 +34,37 @@ class RecordedCall(NamedTuple):
         return Call(self.kind, self.name, self.payload)
 
 
+class EarlierEpisode(NamedTuple):
+    """One of those between an env's captured state and the reset of an anchor."""
+
+    seed: Seed
+    options: bytes | None
+    steps: int
+    actions: list[Values]  # as an ``Episode`` has them
+
+    def each_action(self, space: Space) -> Iterator[Any]:
+        played = Episode(b"", self.steps, self.actions, [])
+        return (played.action(space, step) for step in range(self.steps))
+
+
 class Anchor(NamedTuple):
     """All that a reset depends on."""
 
-    seed: int | list[int | None] | np.ndarray | None  # a vector env may have one for each env
+    seed: Seed
     options: bytes | None  # pickled
     generator: Any = None  # before an unseeded reset: the env's RNG, or its state
-    snapshot: Any = None  # the env's own
+    snapshot: Any = None  # the env's own, in reports of version 1
+    state: bytes | None = None  # a packed ``EnvState``, from before the lead-in
+    lead_in: tuple[EarlierEpisode, ...] = ()
 
     def pack(self) -> bytes:
         """A pickle of a plain tuple: reports store it, so it names nothing of envloom."""
-        return pickle.dumps(tuple(self), 5)
+        return pickle.dumps((*self[:5], tuple(map(tuple, self.lead_in))), 5)
 
     @classmethod
     def unpack(cls, packed: bytes) -> Anchor:
-        return cls(*pickle.loads(packed))
+        anchor = cls(*pickle.loads(packed))
+        return anchor._replace(lead_in=tuple(map(EarlierEpisode._make, anchor.lead_in)))
 
 
 class Reset(NamedTuple):

@@ -48,7 +48,8 @@ class Panic:
         signal: The signal that ended or stopped the worker, if one did.
         last_action: The action of the step that failed, as plain lists and numbers.
         report_path: The file for ``envloom replay``; None if none was written.
-        stage: What the worker was doing: step, reset, call, build, restore, close or idle.
+        stage: What the worker was doing: step, reset, call, build, restore, capture, close
+            or idle.
         time: Seconds since the epoch.
     """
 

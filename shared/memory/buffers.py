@@ -87,10 +87,12 @@ class Buffers:
                 self._mapped[f"{slot + KEPT}/{name}"] = self.part(kept, envs)
 
     @classmethod
-    def create(cls, layout: MemoryLayout) -> tuple[Buffers, list[int]]:
+    def create(
+        cls, layout: MemoryLayout, make: Callable[[int], int] = create_segment
+    ) -> tuple[Buffers, list[int]]:
         """New buffers, and the descriptors from which other processes map them."""
         descriptors = [
-            Regions(layout.regions()).create(),
+            Regions(layout.regions()).create(make),
             Regions(layout.server_regions()).create(create_sparse_segment),
             system.scratch_file("envloom-spill"),
         ]
@@ -103,6 +105,14 @@ class Buffers:
             if layout.spec.agents:
                 buffers[f"{slot}/agent_id"][:] = np.arange(len(layout.spec.agents))
         return buffers, descriptors
+
+    @classmethod
+    def scratch(cls, layout: MemoryLayout) -> Buffers:
+        """For this process alone."""
+        buffers, descriptors = cls.create(layout, create_sparse_segment)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return buffers
 
     def __getitem__(self, name: str) -> Values:
         return self._mapped[name]

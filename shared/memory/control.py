@@ -31,10 +31,13 @@ DONE = 0
 BUSY_NS = 1
 MARKER = 16  # a line of its own, since a learner spins on DONE while this one changes
 BEAT = 17
+STANDBY = 18  # its pid, or 0
 
-# The words of `Control.notices`, which the coordinator writes.
+# The words of `Control.notices`, which are for the worker or about it.
 LEAVE = 0
 PID = 1
+LOST_STANDBY = 2  # the pid of the last one that died
+ATTENTION = 3  # changes when there is something to look at
 
 
 class Stage(IntEnum):
@@ -47,6 +50,7 @@ class Stage(IntEnum):
     RESTORE = 4
     CLOSE = 5
     IDLE = 6  # waiting, or in envloom's own code
+    CAPTURE = 7  # reading an env's state
 
     def mark(self, index: int = 0) -> int:
         return self << 32 | index
@@ -58,6 +62,21 @@ WHOLE_SHARD = 0xFFFF_FFFF  # the index for a call into a batched env, where no o
 
 def read_mark(marker: int) -> tuple[Stage, int]:
     return Stage(marker >> 32), marker & 0xFFFF_FFFF
+
+
+def idle_after(mark: int) -> int:
+    """Idle, within a command in which the envs' calls up to ``mark`` have been made."""
+    return IDLE_MARK | (mark >> 32) + 1 << 24 | mark & 0xFF_FFFF
+
+
+def reached(marker: int) -> int:
+    """The mark of the last call into an env that the command in hand has made; -1 for none."""
+    stage, index = read_mark(marker)
+    if stage == Stage.IDLE and index:
+        return (index >> 24) - 1 << 32 | index & 0xFF_FFFF
+    if stage == Stage.CAPTURE:
+        return Stage.RESET.mark(index) - 1
+    return marker if stage <= Stage.CALL else -1
 
 
 class Start(NamedTuple):
@@ -110,14 +129,14 @@ class Control:
     notices: np.ndarray  # [worker, word]
     step_ns: np.ndarray  # [worker, TIMED_STEPS], a ring of the latest commands' durations
     alerts: np.ndarray  # [1], raised by the coordinator when it has news for a learner
+    renewal: np.ndarray  # [1], the command after which a worker last asked all to fork
 
     @staticmethod
     def regions(workers: int) -> Regions:
         shapes = {"progress": 32, "notices": 16, "step_ns": TIMED_STEPS}
         fields = [Field(name, np.uint64, (workers, words)) for name, words in shapes.items()]
-        return Regions(
-            [*fields, Field("commands", np.uint64, (workers,)), Field("alerts", np.uint64, (1,))]
-        )
+        singles = [Field(name, np.uint64, (1,)) for name in ("alerts", "renewal")]
+        return Regions([*fields, Field("commands", np.uint64, (workers,)), *singles])
 
     @classmethod
     def map(cls, descriptor: int, workers: int) -> Control:

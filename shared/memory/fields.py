@@ -115,6 +115,7 @@ def slot_fields(
     yield Field("spec_hash", np.uint64, readonly=True)
     yield Field("phase", np.uint8, fill=Phase.UNSTARTED, readonly=True)
     yield Field("anchor_side", np.uint8)  # which of the env's two anchors is its episode's
+    yield Field("checksum", np.uint32)  # of what the env has shown that the journal does not hold
     yield Field("seed_origin", np.uint64, (2,))  # the last seed given, and in which episode
     for key, name in columns.items():
         dtype = np.dtype(name)

@@ -16,9 +16,10 @@ from envloom.shared.spaces.masks import MAX_ID_ACTIONS, MaskShape
 from envloom.shared.spaces.spec import Spec
 
 MAX_MASK_WIDTH = 1 << 20
-_JOURNAL_BYTES = 16 << 20  # for envs with no time limit; small enough for Docker's /dev/shm
+_JOURNAL_BYTES = 16 << 20  # for envs with no time limit
 _JOURNAL_BYTES_WITH_LIMIT = 256 << 20
-_VECTOR_DIGESTS = 64
+_SPARE_BYTES, _SPARE_STEPS = 64 << 20, 8192
+_VECTOR_ROWS = 64
 _JOURNAL_STEPS = 32_768  # above Atari's 27,000
 
 
@@ -53,6 +54,9 @@ class MemoryLayout:
         autoreset = options.autoreset or spec.autoreset or "same_step"
         self.options = dataclasses.replace(options, autoreset=autoreset)
         self.journal_size = self.options.journal_size or 0
+        # Room for the steps since a standby's fork, and for episodes since a captured state.
+        step = (self._action_bytes() + 9 + 8 * len(spec.obs_leaves)) * options.num_envs
+        self.journal_spare = max(16, min(_SPARE_STEPS, _SPARE_BYTES // step))
         self.same_step = autoreset == "same_step"
         fields = slot_fields(spec, self.options, self.columns, self.mask_width)
         self.slot_fields = {field.name: field for field in fields}
@@ -62,14 +66,16 @@ class MemoryLayout:
         shape = [options.layout, options.mask_format, sorted(self.columns.items())]
         self.spec_hash = hash_bytes(msgpack.packb([spec.identity(), shape]))
 
+    def _action_bytes(self) -> int:
+        leaves = self.spec.action_leaves
+        row = sum(64 if x.opaque else x.dtype.itemsize * math.prod(x.shape) for x in leaves)
+        return row * math.prod(self.agent_shape)
+
     def _journal_size(self, options: Options) -> int:
-        spec = self.spec
-        row = sum(
-            64 if x.opaque else x.dtype.itemsize * math.prod(x.shape) for x in spec.action_leaves
-        )
+        spec, row = self.spec, self._action_bytes()
         if spec.autoreset:  # a vector env is checkpointed, so a short ring does
             return max(16, min(1000, 2 * _JOURNAL_BYTES // max(row * options.num_envs, 1)))
-        step = (row * math.prod(self.agent_shape) + 8 * len(spec.obs_leaves)) * options.num_envs
+        step = (row + 8 * len(spec.obs_leaves)) * options.num_envs
         if spec.time_limit:
             return max(1, min(spec.time_limit, 1 << 20, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1)))
         floor = min(1000, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1))
@@ -105,15 +111,18 @@ class MemoryLayout:
 
     def _journal_regions(self, name: str, envs: int) -> Iterator[Field]:
         # One entry more than is promised, since the step in flight overwrites the oldest.
-        ring = (self.journal_size + 1, envs)
+        ring = (self.journal_size + self.journal_spare + 1, envs)
         yield Field(
             f"{name}/anchors", OPAQUE, (2 if self.spec.autoreset else 2 * envs,), inline=184
         )
+        yield Field(f"{name}/origins", OPAQUE, (2 * envs,), inline=8)
         for k, leaf in enumerate(self.spec.action_leaves):
             shape = (*ring, *self.agent_shape, *leaf.shape)
             yield Field(f"{name}/actions.{k}", leaf.dtype, shape, inline=56)
         if self.spec.autoreset:  # a digest of every row would cost as much as the step
-            ring = (ring[0], min(envs, _VECTOR_DIGESTS))
+            ring = (ring[0], min(envs, _VECTOR_ROWS))
+        yield Field(f"{name}/rewards", np.float64, ring)
+        yield Field(f"{name}/phase", np.uint8, ring)
         for k, leaf in enumerate(self.spec.obs_leaves):
             if not leaf.opaque:
                 dtype = digest_dtype(leaf, len(self.spec.agents))

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import os
+import pickle
 import select
 import socket
 import time
@@ -14,6 +15,7 @@ from typing import Any
 import msgpack
 import msgspec
 
+from envloom.shared import system
 from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.memory.buffers import PROTOCOL_VERSION
 from envloom.shared.protocol.messages import Message
@@ -166,3 +168,17 @@ def _close_all(descriptors: list[int]) -> None:
     while descriptors:
         with contextlib.suppress(OSError):
             os.close(descriptors.pop())
+
+
+def pickle_file(value: object) -> int:
+    """For what may be too large for a message: a descriptor, which ``unpickle_file`` closes."""
+    descriptor = system.scratch_file("envloom-message")
+    with open(descriptor, "wb", closefd=False) as file:
+        pickle.dump(value, file, 5)
+    return descriptor
+
+
+def unpickle_file(descriptor: int) -> Any:
+    with open(descriptor, "rb") as file:
+        file.seek(0)
+        return pickle.load(file)

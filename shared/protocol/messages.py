@@ -100,7 +100,7 @@ class Spawned(Message):
 
 
 class Died(Message):
-    worker: int
+    pid: int  # of a worker or a standby
     code: int
 
 
@@ -118,16 +118,39 @@ class PendingFault(Struct, frozen=True):
     step_infos: bytes = b""
 
 
+class Farewell(Struct):
+    """What a worker that is recycled leaves to the next."""
+
+    states: list[bytes | None]  # of each env that could be captured whole
+    generators: bytes
+    drew_globally: bool
+
+
 class RecoveryPlan(Struct):
     """What a worker that replaces another is told, by index within the shard."""
 
     pending: dict[int, PendingFault]
     abandoned: set[int]
+    uncapturable: set[int]  # a worker died over capturing these
     calls: dict[int, list[RecordedCall]]
+    overflowed: set[int]  # their episodes have had more calls than are kept
+    reached: int  # how far earlier attempts at the command in flight got, as a marker
+    farewell: Farewell | None = None
+
+
+class Recovery(Struct):
+    """What came of it."""
+
+    lost: dict[int, str] = {}
+    collateral: set[int] = set()
+    restored: int = 0
+    remarks: list[str] = []
 
 
 class Assign(Message):
-    generation: int  # `fds`: the control segment, the two bells, and a file for its last stack
+    generation: (
+        int  # `fds`: the control segment, two bells, a file for its stack, its standby's socket
+    )
 
 
 class Built(Message):
@@ -135,12 +158,11 @@ class Built(Message):
 
 
 class Attach(Message):
-    spec: bytes  # `fds`: the buffers
-    plan: RecoveryPlan | None
+    spec: bytes  # `fds`: the buffers, and for a worker that replaces one, its pickled plan
 
 
 class Ready(Message):
-    lost: list[tuple[int, int, str]]  # an env, its episode and why
+    recovery: Recovery
     memory: int
 
 
@@ -157,10 +179,15 @@ class Recorded(Message):
 
 class Called(Message):
     command: int
-    calls: list[tuple[int, RecordedCall]]
+    calls: bytes  # each env's index and `RecordedCall`: a pickle holds a shared argument once
 
 
-class Recycling(Message): ...
+class NoStandby(Message):
+    reason: str | None  # None: it has one
+
+
+class Recycling(Message):
+    """``fds``: its pickled farewell."""
 
 
 class Leave(Message): ...

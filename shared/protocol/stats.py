@@ -16,6 +16,8 @@ class _Sometimes(TypedDict, total=False):
 class WorkerStats(_Sometimes):
     worker: int
     pid: int
+    standby_pid: int | None
+    no_standby: str | None
     num_envs: int
     env_steps: int
     busy_seconds: float
@@ -65,6 +67,8 @@ class Stats(StepStats, _ClusterStats):
     restarts: int
     recycles: int
     collateral: int
+    restored: int
+    state_lost: int
     signatures: list[SignatureSummary]
     report_dir: str
     workers: list[WorkerStats]

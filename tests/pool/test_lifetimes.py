@@ -378,7 +378,7 @@ def test_a_docker_sized_dev_shm_runs_what_fits_and_refuses_the_rest():
     code = """
         import os, envloom, gymnasium, numpy as np
         from tests.support.probes import Puppet
-        frames = {"observation_space": gymnasium.spaces.Box(0, 255, (1000, 1000), np.uint8)}
+        frames = {"observation_space": gymnasium.spaces.Box(0, 255, (1000, 1100), np.uint8)}
         with envloom.make(Puppet, 8, env_kwargs=frames) as pool:
             try:
                 envloom.make(Puppet, 8, env_kwargs=frames)

@@ -66,7 +66,7 @@ def test_shard_mates_survive_kill_9_bit_exactly_in_first_and_later_episodes(env,
     [
         ({"env": Unrepeatable}, "did not repeat itself"),
         ({"journal_size": 0}, "journal is off"),
-        ({"journal_size": 2}, "longer than the journal"),
+        ({"journal_size": 2, "standby": False}, "longer than the journal"),
         ({"restore_timeout": 0}, "restore_timeout"),
     ],
 )
@@ -155,7 +155,7 @@ def test_an_env_that_hangs_in_its_replay_is_given_up(tmp_path):
 @pytest.mark.parametrize("kind", ["exception", "segfault", "sleep"])
 def test_a_constructor_that_fails_once_in_a_recovery_costs_only_its_own_episode(tmp_path, kind):
     fuse = tmp_path / "fuse"
-    with make(env_kwargs=[{"fuse": fuse}, {}, {}, {}], start_timeout=4) as pool:
+    with make(env_kwargs=[{"fuse": fuse}, {}, {}, {}], start_timeout=4, standby=False) as pool:
         pool.reset()
         pool.set_attr("difficulty", 2.0)
         pool.step(act(pool))

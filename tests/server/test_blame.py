@@ -27,6 +27,7 @@ POINTS = {
     Stage.BUILD: (Status.CRASH, Status.TIMEOUT, False),
     Stage.RESTORE: (Status.CRASH, Status.TIMEOUT, False),
     Stage.CLOSE: (Status.CRASH, Status.TIMEOUT, False),
+    Stage.CAPTURE: (Status.CRASH, Status.TIMEOUT, False),
     Stage.IDLE: (Status.CRASH, Status.TIMEOUT, False),
 }
 

@@ -14,7 +14,7 @@ from typing import Any
 from envloom.diagnosis.replay.player import episode_of, is_of_a_shard, local_recipe
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.restore import apply_calls
+from envloom.server.instances.live_envs import apply_calls
 from envloom.server.tracebacks import format_exception, is_own
 from envloom.shared.errors import Refused
 from envloom.shared.faults.episode import Anchor, RecordedCall, Reset

@@ -240,7 +240,7 @@ class _Writer:
 
     def _resetting(self, anchor: Anchor) -> list[str]:
         """The source of ``EnvHandle.reset_from``."""
-        seed, options, generator, snapshot = anchor
+        seed, options, generator, snapshot, *_ = anchor
         text, lines = self.text, []
         given = {} if options is None else {"options": pickle.loads(options)}
         if seed is None:

@@ -5,30 +5,32 @@ pinned on one: it costs the whole shard its episodes, and is one panic, of the s
 """
 
 import abc
+import math
 import pickle
-import time
 from typing import Any, cast
 
 import numpy as np
 
-from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.instances.restore import (
-    ABANDONED,
-    DIVERGED,
-    OUT_OF_TIME,
-    NotRestored,
-    why_not_restored,
-)
+from envloom.server.instances.live_envs import LiveEnvs, apply_calls
+from envloom.server.instances.side_effects import KeptLogs
 from envloom.server.shards.base import (
     LOSS,
     Answers,
     Shard,
     ShardContext,
+    crashed_envs,
     died_in_call,
     event_of,
     failed_reply,
     reply_with,
     saved_row,
+)
+from envloom.server.shards.restore import (
+    ABANDONED,
+    Deadline,
+    NotRestored,
+    diverged,
+    why_not_restored,
 )
 from envloom.server.slots.journal import History
 from envloom.server.slots.rows import Rows
@@ -37,8 +39,8 @@ from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Call, Stage, Start
-from envloom.shared.memory.fields import Phase
-from envloom.shared.protocol.messages import PendingFault, RecoveryPlan
+from envloom.shared.memory.fields import Phase, Total
+from envloom.shared.protocol.messages import PendingFault, Recovery, RecoveryPlan
 
 _FRESH, _ONE = np.uint8(Phase.FRESH), np.uint32(1)
 
@@ -56,7 +58,7 @@ class BatchedShard(Shard):
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
         self.all = np.arange(self.size)
-        self._deadline = float("inf")
+        self._deadline = Deadline(math.inf, context.beat)
 
     @abc.abstractmethod
     def advance(self, before: Rows, out: Rows) -> None:
@@ -137,7 +139,12 @@ class BatchedShard(Shard):
             self.episodes.apply_each(before, out, playing, Event.LOST, fault.code)
             alive = np.union1d(np.flatnonzero(out.phases != Phase.RETIRED), rows)
             again = self.episodes.apply_each(
-                before, out, alive, Event.RESET_FAILED, fault.code, retire=fault.retire
+                before,
+                out,
+                alive,
+                self.reset_failure(before, out, int(rows[0])),
+                fault.code,
+                retire=fault.retire,
             )
             starts = dict.fromkeys(again.tolist(), Start(options=starts[rows[0]].options))
         self.marker[0] = IDLE_MARK
@@ -150,11 +157,12 @@ class BatchedShard(Shard):
             if fault.row is not None or len(rows) < self.size:
                 raise ShardFault(fault)
             if before.phase[0] != Phase.UNSTARTED:  # its random streams are not to be gone on from
-                self.episodes.apply(before, out, rows, Phase.BROKEN, Event.RESET_ASKED)
+                self.episodes.apply(before, out, rows, Phase.BROKEN, Event.RESET_ASKED, fault.code)
         resume = starts[rows[0]].resume
         history = pickle.loads(resume[0]) if resume else None
         self.marker[0] = Stage.RESET.mark(WHOLE_SHARD)
         try:
+            self.envs.for_reset(0)
             if isinstance(history, dict):
                 self.episodes.load(out, slice(None), history["book"])
                 self.restore(cast(History, history), out)
@@ -166,39 +174,35 @@ class BatchedShard(Shard):
         except BaseException as error:
             raise self.fault(Status.RESET_ERROR, Stage.RESET, error) from None
 
-    def lose_episodes(self, rows: Rows) -> None:
-        if min(rows.phase) <= Phase.ENDED:
-            self.pending[WHOLE_SHARD] = LOSS
-
-    def recover(self, rows: Rows, plan: RecoveryPlan) -> dict[int, str]:
-        self.envs.calls[0] = [call for call in plan.calls.get(0, []) if call.persistent]
-        self.pending = dict(plan.pending)
+    def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
+        calls = plan.calls.get(0, [])
+        since = [call for call in calls if call.episode == rows.totals[Total.COMMANDS]]
+        self.envs.calls[0] = [call for call in calls if call.persistent and call not in since]
         playing = np.flatnonzero(rows.phases <= Phase.FRESH)
-        if WHOLE_SHARD in self.pending or min(rows.phase) >= Phase.BROKEN:
-            return {}
-        self._deadline = time.monotonic() + self.options.restore_timeout
+        self._deadline = Deadline(self.options.restore_timeout, self.context.beat)
         self.marker[0] = Stage.RESTORE.mark(WHOLE_SHARD)
         try:
             if plan.abandoned:
                 raise NotRestored(ABANDONED)
-            self.beat()
-            restored = self.restore(self.journal.history(rows), None)
-            for new, old in zip(restored, rows.obs, strict=True):
-                if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
-                    raise NotRestored(DIVERGED)
+            with KeptLogs():
+                bare = self.envs[0].is_bare
+            failed = WHOLE_SHARD in plan.pending or min(rows.phase) >= Phase.BROKEN
+            if not (rows.phase[0] == Phase.UNSTARTED or (failed and bare)):
+                self.beat()
+                restored = self.restore(self.journal.history(rows), None)
+                for new, old in zip(restored, rows.obs, strict=True):
+                    if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
+                        raise NotRestored(diverged("obs"))
+                self.envs.crashed |= {0} if crashed_envs(plan) else set()
+            apply_calls(self.envs[0], since)
         except BaseException as error:
             self.envs.discard(0)
-            self.lose_episodes(rows)
-            return dict.fromkeys(playing.tolist(), why_not_restored(error))
-        finally:
-            self._deadline = float("inf")
-            self.marker[0] = IDLE_MARK
-        return {}
+            recovery.lost[0] = why_not_restored(error)
+        self._deadline = Deadline(math.inf, self.context.beat)
+        self.marker[0] = IDLE_MARK
 
     def beat(self) -> None:
-        self.context.beat[0] += 1
-        if time.monotonic() >= self._deadline:
-            raise NotRestored(OUT_OF_TIME)
+        self._deadline.check()
 
     def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
         """The simulator is asked once, for all its envs."""
@@ -216,6 +220,13 @@ class BatchedShard(Shard):
             return [failed_reply(error)] * len(calls), []
         finally:
             self.marker[0] = IDLE_MARK
-        persists = call.recorded and call.persists(returned_none=results[0] is None)
-        recorded = [(0, RecordedCall(-1, 0, *call, True))] if persists else []
+        recorded = []
+        if self.envs[0].acts(call):
+            # It has no one episode, so its calls are placed by the shard's own counts.
+            place = int(rows.totals[Total.COMMANDS]), int(rows.totals[Total.STEPS])
+            persists = call.persists(
+                returned_none=results[0] is None or self.envs[0].call_left_a_trace
+            )
+            recorded = [(0, RecordedCall(*place, call.kind, call.name, call.payload, persists))]
+            self.envs.note_call(*recorded[0])
         return [reply_with(call, results[i]) for i in calls], recorded

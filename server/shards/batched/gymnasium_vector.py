@@ -7,8 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envloom.server.instances.env_handle import EnvHandle, Seed
-from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.instances.restore import apply_calls
+from envloom.server.instances.live_envs import LiveEnvs, apply_calls
 from envloom.server.shards.base import MAX_REWARD, ShardContext, step_status
 from envloom.server.shards.batched.base import BatchedShard
 from envloom.server.shards.extras import Info, split_infos
@@ -32,14 +31,13 @@ from envloom.shared.spaces.leaves import assemble, leaves_of
 from envloom.shared.spaces.spec import Spec
 
 _ENDED, _ONE, _BOOL = np.uint8(Phase.ENDED), np.uint32(1), np.dtype(bool)
-_MAX_CHECKPOINT = 64 << 20
 
 
 class VectorHandle(EnvHandle):
-    def invoke(self, call: Call) -> Any:
+    def _invoke(self, call: Call) -> Any:
         """A vector env that holds single envs passes on what it does not have itself."""
         if not self.passes_on(call):
-            return super().invoke(call)
+            return super()._invoke(call)
         if call.kind == "get":
             return self.core.get_attr(call.name)
         payload = pickle.loads(call.payload)
@@ -98,8 +96,8 @@ class VectorShard(BatchedShard):
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
-        self._checkpoints = bool(self.journal.size)
-        self._changed = False  # in a way that the anchor and the actions do not capture
+        self._checkpoints = self.writes_anchors
+        self._changed = True  # in a way that the anchor and the actions do not capture
 
     @property
     def _handle(self) -> VectorHandle:
@@ -203,7 +201,7 @@ class VectorShard(BatchedShard):
         handle, rows, partial = self._handle, np.array(sorted(starts)), len(starts) < self.size
         seeds = [starts[i].seed if i in starts else None for i in range(self.size)]
         if out.phase[rows[0]] in (Phase.BROKEN, Phase.RETIRED) and all(x is None for x in seeds):
-            base = self.own_seed(out, int(rows[0]))
+            base = self.own_seed(out, int(rows[0])) % (2**31 - self.size)  # ale-py's are int32
             seeds = [base + i if i in starts else None for i in range(self.size)]
         if partial and min(out.phase) >= Phase.BROKEN:  # it may be new, and take no mask yet
             handle.reset(self.own_seed(out, 0), None)
@@ -215,16 +213,15 @@ class VectorShard(BatchedShard):
             mask = np.isin(self.all, rows)
             options = dumps({**(pickle.loads(options) if options else {}), "reset_mask": mask})
         self._set_anchor(before, out, b"")
-        if partial and (checkpoint := self._checkpoint()):
-            self._set_anchor(before, out, dumps((Anchor(seed, options).pack(), checkpoint)))
-        elif not partial and self.journal.size:
-            self._set_anchor(before, out, dumps((full_anchor(handle.anchor(seed, options)), None)))
+        if self.writes_anchors and ((state := self._checkpoint()) or not partial):
+            anchor = full_anchor(handle.anchor(seed, options))
+            self._set_anchor(before, out, dumps((anchor, None, state, partial)))
         result = handle.reset(seed, options)
         try:
             self._store_reset(before, out, rows, *result)
         except BaseException as error:
             raise self.fault(Status.BAD_OUTPUT, Stage.RESET, error) from None
-        self._changed = seed is None and not partial
+        self._changed = False
 
     def _store_reset(self, before: Rows, out: Rows, rows: np.ndarray, obs: Any, info: Info) -> None:
         self._store_obs(out.obs, obs)
@@ -251,36 +248,41 @@ class VectorShard(BatchedShard):
             self.journal.anchors[side] = anchor
             out.totals[Total.ANCHORED_AT] = out.totals[Total.STEPS]
 
-    def _checkpoint(self) -> bytes:
-        """The env, pickled; empty if it cannot be."""
-        try:
-            checkpoint = dumps(self.envs[0].env) if self._checkpoints else b""
-        except Exception:
-            checkpoint = b""
-        self._checkpoints = 0 < len(checkpoint) <= _MAX_CHECKPOINT
-        return checkpoint if self._checkpoints else b""
+    def _checkpoint(self) -> bytes | None:
+        """The env's whole state, if it can be captured."""
+        mark, self.marker[0] = self.marker[0], Stage.CAPTURE.mark()
+        state = self.envs[0].capture(whole=True) if self._checkpoints else None
+        self._checkpoints, self.marker[0] = bool(state), mark
+        return state
 
     def _renew_anchor(self, before: Rows, out: Rows) -> None:
-        """The env never begins again as a whole, so it is pickled before the journal runs out.
+        """The env never begins again as a whole, so it is captured before the journal runs out.
 
-        That is done before a step, whose observations then show whether the pickle was whole.
+        That is done before a step, whose observations then show whether the state was whole.
         """
         age = before.totals[Total.STEPS] - before.totals[Total.ANCHORED_AT]
         if (self._changed or age >= self.journal.size) and (checkpoint := self._checkpoint()):
-            self._set_anchor(before, out, dumps((None, checkpoint)))
+            self._set_anchor(before, out, dumps((None, None, checkpoint)))
             out.totals[Total.ANCHORED_AT] -= 1
         self._changed = False
 
     def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
-        anchor, checkpoint = pickle.loads(history["anchors"][0])
-        if checkpoint is None:
-            obs, _ = self.envs[0].reset_from(anchor, int(history["book"]["episode_seed"][0]))
-        else:
+        # Version 1 of reports has the first two, and its checkpoint is a pickle of the env.
+        stored = pickle.loads(history["anchors"][0])
+        anchor, pickled, state, partial = stored + (None,) * (4 - len(stored))
+        handle, seed = self.envs[0], int(history["book"]["episode_seed"][0])
+        if pickled:
             self.envs.discard(0)
-            handle = self.envs.handles[0] = VectorHandle(pickle.loads(checkpoint))
+            handle = self.envs.handles[0] = VectorHandle(pickle.loads(pickled))
             apply_calls(handle, [x for x in self.envs.calls.get(0, []) if x.kind != "call"])
-            if anchor:  # of a partial reset
-                obs, _ = handle.reset(*Anchor.unpack(anchor)[:2])
+        elif state:
+            if partial or not anchor:
+                handle.reset(seed, None)
+            handle.load(state)
+        if anchor and (state or pickled):
+            obs, _ = handle.reset(*Anchor.unpack(anchor)[:2])
+        elif anchor:
+            obs, _ = handle.reset_from(anchor, seed)
         for step in range(history["steps"][0]):
             self.beat()
             leaves = [ring[step].copy() for ring in history["actions"]]
@@ -295,7 +297,7 @@ class VectorShard(BatchedShard):
         handle = self._handle
         each = handle.passes_on(call) or call.name == "render"
         result = handle.invoke(call)
-        self._changed = self._changed or call.recorded
+        self._changed = self._changed or handle.acts(call)
         return list(result) if each and result is not None else [result] * self.size
 
 

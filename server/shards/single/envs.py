@@ -1,28 +1,30 @@
 """The envs of a shard of single envs: building, restoring and calling them."""
 
-import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.instances.restore import ABANDONED, Restorer, apply_calls, why_not_restored
+from envloom.server.instances.side_effects import KeptLogs, Mute
 from envloom.server.shards.base import (
-    LOSS,
     Answers,
     Shard,
     ShardContext,
+    crashed_envs,
     died_in_call,
     failed_reply,
     reply_with,
 )
+from envloom.server.shards.restore import ABANDONED, why_not_restored
+from envloom.server.shards.single.restore import Restorer
+from envloom.server.slots.journal import NotJournalled
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import IDLE_MARK, Call, Stage
+from envloom.shared.memory.control import IDLE_MARK, Call, Stage, idle_after
 from envloom.shared.memory.fields import Phase
-from envloom.shared.protocol.messages import RecoveryPlan
+from envloom.shared.protocol.messages import Recovery, RecoveryPlan
 
 
 class SingleEnvs(Shard):
@@ -34,59 +36,77 @@ class SingleEnvs(Shard):
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
+        self.anchors = (
+            Anchors(self.journal, self.marker, self.size) if self.writes_anchors else None
+        )
         self.steps: list[Callable[[Any], Any]] = []  # each env's bound `step`
         self.fresh: list[int] = []  # envs whose totals start again with the next step
         self.resting: list[int] = []  # envs that the next step passes over
+
+    def use_marker(self, marker: memoryview) -> None:
+        self.marker = marker
+        if self.anchors:
+            self.anchors.marker = marker
 
     def take_stock(self, rows: Rows) -> None:
         self.steps = [handle.env.step if handle else _unbuilt for handle in self.envs.handles]
         self.fresh = [i for i, phase in enumerate(rows.phase) if phase == Phase.FRESH]
         self.resting = [i for i, phase in enumerate(rows.phase) if phase > Phase.FRESH]
 
-    def lose_episodes(self, rows: Rows) -> None:
-        self.pending = {i: LOSS for i in range(self.size) if rows.phase[i] <= Phase.ENDED}
-        self.take_stock(rows)
-
-    def recover(self, rows: Rows, plan: RecoveryPlan) -> dict[int, str]:
-        self.pending = dict(plan.pending)
-        lost: dict[int, str] = {}
-        current: list[deque[RecordedCall]] = []
-        for i in range(self.size):
-            calls = plan.calls.get(i, [])
-            earlier = self.envs.calls[i] = [x for x in calls if x.episode < rows.episode_index[i]]
-            current.append(deque(calls[len(earlier) :]))
-            if problem := self._rebuild(rows, i, plan):
-                lost[i] = problem
-
-        deadline = time.monotonic() + self.options.restore_timeout
-        restorer = Restorer(self.layout.spec, self.journal, self.context.beat, deadline)
-        goes_on = {i for i in range(self.size) if rows.phase[i] <= Phase.ENDED} - set(self.pending)
-        for i, handle in enumerate(self.envs.handles):
-            self.marker[0] = Stage.RESTORE.mark(i)
-            if handle and i in goes_on:
+    def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
+        with KeptLogs() as logs:
+            for i in range(self.size):
+                index = -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
+                self.envs.calls[i] = [
+                    x for x in plan.calls.get(i, []) if x.episode < index or index < 0
+                ]
+                self.marker[0] = Stage.BUILD.mark(i)
                 try:
-                    restorer.restore(handle, rows, i, current[i])
-                except BaseException as error:
-                    lost[i] = why_not_restored(error)
-            persistent = [call for call in current[i] if call.persistent]
-            self.envs.calls[i] += persistent
-            if handle:
-                apply_calls(handle, persistent)
+                    if i in plan.abandoned:
+                        recovery.lost[i] = ABANDONED
+                    elif rows.phase[i] != Phase.RETIRED or self.options.on_fault != "retire":
+                        self.envs[i]
+                except BaseException as error:  # its next reset tries again, and reports that
+                    recovery.lost[i] = f"its constructor raised {type(error).__name__}"
+            self.marker[0] = IDLE_MARK
+            restorer = Restorer(self)
+            logs.flush()
+            mute = Mute([1, 2, *(file.fileno() for file in logs.appending if not file.closed)])
+            for i, handle in enumerate(self.envs.handles):
+                self.marker[0] = Stage.RESTORE.mark(i)
+                restorer.next_env()
+                if handle and rows.phase[i] != Phase.UNSTARTED:
+                    try:
+                        self._restore(restorer, handle, rows, i, plan)
+                    except BaseException as error:
+                        recovery.lost[i] = why_not_restored(error)
+                        restorer.salvage(handle, rows, i, plan.calls.get(i, []))
+            logs.flush()
+            mute.end()
         self.marker[0] = IDLE_MARK
-        lost = {i: why for i, why in lost.items() if i in goes_on}
-        self.pending.update(dict.fromkeys(lost, LOSS))
-        self.take_stock(rows)
-        return lost
+        recovery.remarks += sorted(restorer.remarks)
 
-    def _rebuild(self, rows: Rows, i: int, plan: RecoveryPlan) -> str | None:
-        if i in plan.abandoned or rows.phase[i] == Phase.RETIRED:
-            return ABANDONED
-        self.marker[0] = Stage.BUILD.mark(i)
+    def _restore(
+        self, restorer: Restorer, handle: EnvHandle, rows: Rows, i: int, plan: RecoveryPlan
+    ) -> None:
+        """A replay is checked. A recycled worker's last state is not, and so comes second."""
+        calls = plan.calls.get(i, [])
+        if i in crashed_envs(plan):
+            if handle.is_bare and not handle.takes_snapshots:  # a new one is all that it needs
+                restorer.salvage(handle, rows, i, calls)
+                return
+            self.envs.crashed.add(i)
+        last = plan.farewell.states[i] if plan.farewell else None
         try:
-            self.envs[i]
-        except BaseException as error:  # its next reset tries again, and reports what happens
-            return f"its constructor raised {type(error).__name__}"
-        return None
+            if i in plan.overflowed:
+                raise NotJournalled("its episode had more calls than the journal keeps")
+            if last and plan.farewell and plan.farewell.drew_globally:
+                raise NotJournalled
+            restorer.restore(handle, rows, i, calls, leaks=bool(plan.farewell))
+        except NotJournalled:
+            if not last:
+                raise
+            restorer.load(handle, rows, i, last, calls)
 
     def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
         replies, recorded = [], []
@@ -97,18 +117,23 @@ class SingleEnvs(Shard):
                 continue
             self.marker[0] = Stage.CALL.mark(i)
             try:
-                result = self.envs[i].invoke(call)
+                handle = self.envs[i]
+                acts = handle.acts(call)
+                if acts and self.anchors:
+                    self.anchors.changed(i)
+                result = handle.invoke(call)
             except BaseException as error:
                 replies.append(failed_reply(error))
                 continue
             replies.append(reply_with(call, result))
-            if call.recorded:
+            if acts:
                 episode = -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
-                persists = call.persists(returned_none=result is None)
+                persists = call.persists(returned_none=result is None or handle.call_left_a_trace)
                 recorded.append(
                     (i, RecordedCall(episode, rows.steps_into_episode(i), *call, persists))
                 )
-        self.marker[0] = IDLE_MARK
+                self.envs.note_call(*recorded[-1])
+        self.marker[0] = idle_after(Stage.CALL.mark(self.size))
         self.take_stock(rows)  # a call may have replaced a `step`
         return replies, recorded
 

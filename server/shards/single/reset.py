@@ -5,9 +5,8 @@ from typing import Any
 from envloom.server.shards.base import saved_row
 from envloom.server.shards.single.envs import SingleEnvs
 from envloom.server.slots.rows import Rows
-from envloom.server.slots.transitions import Event
 from envloom.shared.faults.status import Status
-from envloom.shared.memory.control import IDLE_MARK, Stage, Start
+from envloom.shared.memory.control import Stage, Start, idle_after
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.info_codec import Infos
 from envloom.shared.memory.mailbox import dumps
@@ -15,15 +14,15 @@ from envloom.shared.protocol.messages import PendingFault
 
 ONWARD = Start()
 _RESET_MARK = Stage.RESET.mark()
+_AFTER_RESET = idle_after(_RESET_MARK)
 _UNSEEDED = int(Phase.BROKEN), int(Phase.RETIRED)  # their random streams are not gone on from
 
 
 class Resets:
     def __init__(self, shard: SingleEnvs) -> None:
-        self._shard, self._marker, self._episodes = shard, shard.marker, shard.episodes
+        self._shard, self._episodes = shard, shard.episodes
         self._reseeds = shard.options.seeding == "episode"
         self._checks_nan = not shard.options.allow_nan and bool(shard.episodes.slots[0].float_obs)
-        self._anchors = shard.journal.anchors if shard.journal.size else None
         self.infos: Infos = {}  # of this command's resets, until `send_infos`
 
     def resume(self, before: Rows, out: Rows, i: int, start: Start, stepped: bool) -> None:
@@ -40,9 +39,9 @@ class Resets:
 
         With ``stepped``, the row also holds the step that ended the episode before.
         """
-        shard, episodes, anchors = self._shard, self._episodes, self._anchors
+        shard, episodes, anchors = self._shard, self._episodes, self._shard.anchors
         seed, _, options, resume = start
-        side = out.anchor_side[i] = 1 - before.anchor_side[i]
+        out.anchor_side[i] = 1 - before.anchor_side[i]
         while True:
             episodes.number(out, i)
             if resume:
@@ -52,17 +51,17 @@ class Resets:
             if seed is not None:
                 episodes.set_seed(out, i, seed)
             handle, returned = shard.envs.handles[i], False
-            self._marker[0] = _RESET_MARK | i
+            shard.marker[0] = _RESET_MARK | i
             try:
-                if handle is None or handle.takes_snapshots:
-                    if anchors is not None:  # so that a fault here is not told by an old anchor
-                        anchors[2 * i + side] = b""
-                    handle = shard.envs[i]
+                if handle is None or i in shard.envs.crashed:
+                    if anchors:  # so that a fault here is not told by an old anchor
+                        shard.journal.anchors[2 * i + out.anchor_side[i]] = b""
+                    handle = shard.envs.for_reset(i)
                     shard.steps[i] = handle.env.step
-                if anchors is not None:
-                    anchors[2 * i + side] = resume[0] if resume else handle.anchor(seed, options)
                 if out.phase[i] in _UNSEEDED:
                     handle.forget_events()
+                if anchors:
+                    anchors.write(before, out, i, handle, start, seed)
                 result = (
                     handle.reset_from(resume[0], resume[2])
                     if resume
@@ -76,9 +75,9 @@ class Resets:
                     before, out, i, shard.record_fault(i, code, Stage.RESET, error)
                 ):
                     return
-                seed = resume = None
+                seed, resume, start = None, None, Start(options=options)
             else:
-                self._marker[0] = IDLE_MARK
+                shard.marker[0] = _AFTER_RESET | i
                 episodes.begin(out, i)
                 shard.fresh.append(i)
                 return
@@ -99,8 +98,9 @@ class Resets:
 
     def _failed(self, before: Rows, out: Rows, i: int, fault: PendingFault) -> bool:
         """Whether to try again."""
+        event = self._shard.reset_failure(before, out, i)
         again = self._episodes.apply(
-            before, out, i, out.phase[i], Event.RESET_FAILED, fault.code, retire=fault.retire
+            before, out, i, out.phase[i], event, fault.code, retire=fault.retire
         )
         if not again:
             self._shard.resting.append(i)

@@ -7,6 +7,7 @@ At ten microseconds an env step, each call, lookup and NumPy operation shows. So
 long function that does the usual case itself, and calls out only for the others.
 """
 
+import contextlib
 import pickle
 from collections.abc import Sequence
 from math import hypot
@@ -16,17 +17,26 @@ import numpy as np
 from numpy import add, ndarray, vdot
 
 from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.shards.base import FORBIDDEN, MAX_REWARD, ShardContext, event_of, step_status
+from envloom.server.shards.base import (
+    FORBIDDEN,
+    MAX_REWARD,
+    ShardContext,
+    event_of,
+    saved_row,
+    step_status,
+)
 from envloom.server.shards.single.envs import SingleEnvs
 from envloom.server.shards.single.reset import ONWARD, Resets
 from envloom.server.slots.rows import FEW, Rows
 from envloom.server.slots.transitions import PLAYING, Event
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import IDLE_MARK, Stage, Start
+from envloom.shared.memory.control import Stage, Start, idle_after
 from envloom.shared.memory.info_codec import Infos, decode_infos
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.spaces.leaves import assemble
+
+_AFTER_STEPS = idle_after(Stage.STEP.mark(0xFF_FFFF))
 
 
 class SingleShard(SingleEnvs):
@@ -100,7 +110,7 @@ class SingleShard(SingleEnvs):
                     infos[i] = dict(info)
             except BaseException as error:
                 self._fail(out, i, Status.BAD_OUTPUT, _explained(error, result))
-        marker[0] = IDLE_MARK
+        marker[0] = _AFTER_STEPS
 
         # One sum per field finds that something is wrong. `_inspect` then finds in which row.
         few = len(rewards) <= FEW
@@ -120,16 +130,20 @@ class SingleShard(SingleEnvs):
                 out.episode_length[i] = 1
             self.fresh = []
         if self.resting or self.pending:
-            ended = [i for i in ended if i not in self.pending]
-            self._show_the_others(before, out)
-        for i in ended:
-            if self.episodes.finish(out, i):
-                self._resets.begin(before, out, i, ONWARD, True)
-            else:
-                self.resting.append(i)
+            self._show_events(before, out, ended)
+        else:
+            for i in ended:
+                self._finish(before, out, i)
         if self._resets.infos:
             self._resets.send_infos(out)
         out.round_rewards()
+
+    def _finish(self, before: Rows, out: Rows, i: int) -> None:
+        out.check_ending(i)
+        if self.episodes.finish(out, i):
+            self._resets.begin(before, out, i, ONWARD, True)
+        else:
+            self.resting.append(i)
 
     def _nested_actions(self) -> list[Any]:
         leaves = [
@@ -141,6 +155,13 @@ class SingleShard(SingleEnvs):
 
     def _choose(self, before: Rows, out: Rows, actions: Any) -> list[int]:
         """The envs that step."""
+        for i, fault in self.pending.items():
+            handle = self.envs.handles[i]
+            if fault.row and handle and not handle.is_bare and saved_row(fault)["valid"]:
+                # Its row is saved, but the wrappers have yet to see the step before that reset.
+                self.marker[0] = Stage.RESTORE.mark(i)
+                with contextlib.suppress(BaseException):
+                    handle.env.step(actions[i])
         passed_over = {*self.resting, *self.pending}
         stepping = [i for i in self._indices if i not in passed_over]
         if self._checks_actions:
@@ -168,7 +189,7 @@ class SingleShard(SingleEnvs):
                     extras.after_step(before, out, i, self.envs[i], infos.get(i, {}))
             except BaseException as error:
                 self._fail(out, i, Status.BAD_OUTPUT, error)
-        self.marker[0] = IDLE_MARK
+        self.marker[0] = _AFTER_STEPS
         for i in self.pending:
             infos.pop(i, None)
         if infos and self.options.infos:
@@ -186,13 +207,16 @@ class SingleShard(SingleEnvs):
         out.reward[i] = 0.0
         self.envs[i].forget_events()
 
-    def _show_the_others(self, before: Rows, out: Rows) -> None:
-        """Write the rows of the envs that faulted or did not step, and reset those that are due."""
-        others, self.resting = sorted({*self.resting, *self.pending}), []
+    def _show_events(self, before: Rows, out: Rows, ended: list[int]) -> None:
+        """End a step in which some envs faulted or rested, and reset those that are due."""
+        others, self.resting = {*self.resting, *self.pending}, []
         if saved := {i: x.step_infos for i, x in self.pending.items() if x.row is not None}:
             infos = {i: x for i, data in saved.items() if (x := decode_infos(data).get(i))}
             self.put_infos(out.step_infos, decode_infos(out.step_infos[0]) | infos, of_reset=False)
-        for i in others:
+        for i in sorted({*others, *ended}):
+            if i not in others:
+                self._finish(before, out, i)
+                continue
             stepped = before.phase[i] in PLAYING
             if i in saved:
                 self._resets.resume(before, out, i, ONWARD, stepped)

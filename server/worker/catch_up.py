@@ -1,0 +1,182 @@
+"""A standby's way from its fork to the dead worker's last commit.
+
+It carries out the same commands by the same code, into memory of its own, and then compares all
+that they showed with the journal and the committed rows.
+"""
+
+import dataclasses
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from envloom.server.instances.side_effects import Mute, OpenFiles, rewind
+from envloom.server.shards.base import Shard
+from envloom.server.shards.restore import (
+    ABANDONED,
+    Deadline,
+    NotRestored,
+    differences,
+    differing,
+    diverged,
+    shown_fields,
+)
+from envloom.server.slots.rows import Rows
+from envloom.shared.faults.status import Status
+from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.control import CALL, IDLE_MARK, OPERATION_BITS, STEP, Stage
+from envloom.shared.memory.fields import Lifetime, Total, Values
+from envloom.shared.protocol.messages import Fault, PendingFault, RecoveryPlan
+
+
+class ForkPoint(NamedTuple):
+    """What a standby must know of the moment of its fork, besides what its memory holds."""
+
+    slot: int
+    fields: dict[str, Values]
+    totals: list[float]
+    files: OpenFiles
+    log: int  # a descriptor: the worker appends a `Command` or an `Answer` as a pickle
+
+
+class Command(NamedTuple):
+    """Any but a step, which the journal has."""
+
+    word: int
+    steps_before: int
+    request: bytes
+
+
+class Answer(NamedTuple):
+    """The coordinator's, to a fault."""
+
+    env: int
+    retire: bool
+
+
+class _Restoring:
+    """Stands in for the marker, so that a death on the way is blamed on restoring."""
+
+    def __init__(self, marker: memoryview) -> None:
+        self._marker, self._last = marker, IDLE_MARK
+
+    def __getitem__(self, _: int) -> int:
+        return self._last
+
+    def __setitem__(self, _: int, mark: int) -> None:
+        self._last = mark
+        if mark < IDLE_MARK:
+            self._marker[0] = _RESTORE_MARK | mark & 0xFFFF_FFFF
+
+
+_RESTORE_MARK = Stage.RESTORE.mark()
+
+
+class Unmuting:
+    """Stands in for the marker in a command that a dead worker had begun. What the envs write up
+    to the point that it had reached, they have written already.
+    """
+
+    def __init__(self, marker: memoryview, reached: int, streams: list[int]) -> None:
+        self._marker, self._reached, self.mute = marker, reached, Mute(streams)
+
+    def __getitem__(self, _: int) -> int:
+        return self._marker[0]
+
+    def __setitem__(self, _: int, mark: int) -> None:
+        self._marker[0] = mark
+        if self._reached < mark < Stage.BUILD.mark():
+            self.mute.end()
+
+
+def catch_up(
+    shard: Shard, point: ForkPoint, done: int, plan: RecoveryPlan
+) -> tuple[dict[int, PendingFault], dict[int, str]]:
+    """Bring the envs of ``shard`` to command ``done``. Returns the faults that were pending by
+    then, and why each lost env is.
+    """
+    commands, answers = [], defaultdict[int, deque[bool]](deque)
+    for entry in _entries(point.log):
+        if isinstance(entry, Answer):
+            answers[entry.env].append(entry.retire)
+        elif entry.word <= done:
+            commands.append(entry)
+
+    def record_fault(fault: Fault) -> bool:
+        """It was reported the first time. If it is new, the comparison finds it."""
+        return bool(answers[fault.index]) and answers[fault.index].popleft()
+
+    marker = cast(memoryview, _Restoring(shard.marker))
+    context = dataclasses.replace(
+        shard.context, marker=marker, record_fault=record_fault, catches_up=True
+    )
+    again = type(shard)(context, shard.envs, Buffers.scratch(shard.layout))
+    again.extras.follow(shard.extras)
+    again.pending = shard.pending | dict.fromkeys(
+        plan.abandoned, PendingFault(Status.COLLATERAL, Stage.RESTORE, True)
+    )
+    for out in again.episodes.slots:
+        again.episodes.load(out, slice(None), point.fields)
+        out.totals[:] = np.array(point.totals).data
+        again.episodes.keep(out)
+    again.take_stock(again.episodes.committed[point.slot])
+
+    truth = shard.episodes.committed[done & 1]
+    steps = range(int(point.totals[Total.STEPS]), int(truth.totals[Total.STEPS]))
+    rewind(point.files)
+    mute = Mute(point.files.streams)
+    try:
+        rows = _carry_out(again, shard, point.slot, steps, deque(commands), plan.abandoned)
+        lost = _compare(again, shard, rows, truth, steps)
+    except NotRestored as error:
+        lost = dict.fromkeys(range(shard.size), str(error))
+    finally:
+        mute.end()
+        shard.marker[0] = IDLE_MARK
+    pending = {i: fault for i, fault in again.pending.items() if i not in plan.abandoned}
+    return pending, lost | dict.fromkeys(plan.abandoned, ABANDONED)
+
+
+def _entries(log: int) -> Iterator[Command | Answer]:
+    with open(f"/proc/self/fd/{log}", "rb") as file:
+        try:
+            while True:
+                yield pickle.load(file)
+        except (EOFError, pickle.UnpicklingError):  # the last one may be cut off
+            return
+
+
+def _carry_out(
+    again: Shard, real: Shard, slot: int, steps: range, commands: deque[Command], left_out: set[int]
+) -> Rows:
+    deadline = Deadline(real.options.restore_timeout, real.context.beat)
+    for step in range(steps.start, steps.stop + 1):
+        while commands and commands[0].steps_before == step:
+            deadline.check()
+            word, _, request = commands.popleft()
+            parts = {key: x for key, x in pickle.loads(request).items() if key not in left_out}
+            slot = word & 1
+            if word & OPERATION_BITS != CALL:
+                again.carry_out(word, parts)
+            elif parts:
+                again.call(again.episodes.committed[slot], parts, word)
+        if step < steps.stop:
+            deadline.check()
+            real.journal.copy_actions(step, again.actions)
+            slot = 1 - slot
+            again.carry_out(STEP | slot, {})
+    return again.episodes.committed[slot]
+
+
+def _compare(again: Shard, real: Shard, rows: Rows, truth: Rows, steps: range) -> dict[int, str]:
+    names = shown_fields(real.layout, Lifetime.DECISION, Lifetime.STEP, Lifetime.EPISODE)
+    lost = differences(rows, truth, names, range(real.size))
+    entries = np.arange(steps.start, steps.stop) % real.journal.entries
+    for (name, new), (_, old) in (
+        zip(again.journal.shown, real.journal.shown, strict=True) if steps else ()
+    ):
+        envs = differing(new[entries].swapaxes(0, 1), old[entries].swapaxes(0, 1))
+        lost |= dict.fromkeys(np.flatnonzero(envs).tolist(), diverged(name))
+    return lost
