@@ -37,7 +37,7 @@ from envloom.shared.memory.control import Control, Stage
 from envloom.shared.memory.doorbell import Doorbells, ring
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
 from envloom.shared.protocol import messages
-from envloom.shared.protocol.channel import Channel, pickle_file, unpickle_file
+from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.text import printable
 
@@ -227,14 +227,11 @@ class Supervisor:
             self._attach(shard)
 
     def _attach(self, shard: ShardState) -> None:
-        plans = []
-        if shard.generation:
-            plan = self.recorder.recovery_plan(shard.index)
+        plan = self.recorder.recovery_plan(shard.index) if shard.generation else None
+        if plan:
             plan.farewell = shard.farewell
-            plans.append(pickle_file(plan))
-        self._tell(shard, messages.Attach(self.shards[0].spec, fds=self.buffer_files + plans))
-        for descriptor in plans:
-            os.close(descriptor)
+        spec, files = self.shards[0].spec, self.buffer_files
+        self._tell(shard, messages.Attach(spec, pickle.dumps(plan, 5), fds=files))
 
     def _tell(self, shard: ShardState, message: messages.Message) -> None:
         if shard.process and shard.process.link:
@@ -272,7 +269,7 @@ class Supervisor:
             case messages.NoStandby(reason):
                 shard.no_standby = reason
             case messages.Recycling():
-                process.leaving, shard.farewell = True, unpickle_file(message.fds[0])
+                process.leaving, shard.farewell = True, pickle.loads(message.farewell)
                 self.counts["recycles"] += 1
                 self.log.warn(shard.index, "a worker passed memory_limit and is being recycled")
             case messages.Error():

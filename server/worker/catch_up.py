@@ -24,10 +24,9 @@ from envloom.server.shards.restore import (
     shown_fields,
 )
 from envloom.server.slots.rows import Rows
-from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import CALL, IDLE_MARK, OPERATION_BITS, STEP, Stage
-from envloom.shared.memory.fields import Lifetime, Total, Values
+from envloom.shared.memory.fields import Lifetime, Phase, Total, Values
 from envloom.shared.protocol.messages import Fault, PendingFault, RecoveryPlan
 
 
@@ -114,11 +113,11 @@ def catch_up(
     )
     again = type(shard)(context, shard.envs, Buffers.scratch(shard.layout))
     again.extras.follow(shard.extras)
-    again.pending = shard.pending | dict.fromkeys(
-        plan.abandoned, PendingFault(Status.COLLATERAL, Stage.RESTORE, True)
-    )
+    again.pending = {i: fault for i, fault in shard.pending.items() if i not in plan.abandoned}
+    abandoned = np.isin(range(shard.size), list(plan.abandoned))
+    phases = np.where(abandoned, Phase.RETIRED, point.fields["phase"])  # so they are passed over
     for out in again.episodes.slots:
-        again.episodes.load(out, slice(None), point.fields)
+        again.episodes.load(out, slice(None), point.fields | {"phase": phases})
         out.totals[:] = np.array(point.totals).data
         again.episodes.keep(out)
     again.take_stock(again.episodes.committed[point.slot])
@@ -135,8 +134,7 @@ def catch_up(
     finally:
         mute.end()
         shard.marker[0] = IDLE_MARK
-    pending = {i: fault for i, fault in again.pending.items() if i not in plan.abandoned}
-    return pending, lost | dict.fromkeys(plan.abandoned, ABANDONED)
+    return again.pending, lost | dict.fromkeys(plan.abandoned, ABANDONED)
 
 
 def _entries(log: int) -> Iterator[Command | Answer]:

@@ -35,7 +35,7 @@ from envloom.shared.memory.control import (
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.options import ResolvedOptions
-from envloom.shared.protocol.channel import Channel, unpickle_file
+from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import (
     Assign,
@@ -114,7 +114,7 @@ class _Life:
         if not isinstance(attach := self._link.receive(), Attach):
             return None
         launch, recovery = self._context.launch, Recovery()
-        plan = None if self._is_first else unpickle_file(attach.fds.pop())
+        plan = pickle.loads(attach.plan)
         layout = MemoryLayout(pickle.loads(attach.spec), launch.options, launch.first_env_id)
         self._buffers = Buffers(layout, *attach.fds)
         for descriptor in attach.fds:
@@ -130,7 +130,7 @@ class _Life:
     def take_over(self) -> Worker | None:
         if not isinstance(attach := self._link.receive(), Attach):
             return None
-        plan: RecoveryPlan = unpickle_file(attach.fds.pop())
+        plan: RecoveryPlan = pickle.loads(attach.plan)
         for descriptor in attach.fds:
             os.close(descriptor)
         assert self._standby.point is not None

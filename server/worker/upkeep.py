@@ -1,6 +1,7 @@
 """What a worker does between two commands: it renews its standby, and minds its memory."""
 
 import os
+import pickle
 from time import perf_counter_ns
 from typing import cast
 
@@ -12,7 +13,7 @@ from envloom.shared import system
 from envloom.shared.memory.control import ATTENTION, LOST_STANDBY, Control, Stage
 from envloom.shared.memory.fields import Total
 from envloom.shared.options import ResolvedOptions
-from envloom.shared.protocol.channel import Channel, pickle_file
+from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.messages import Farewell, NoStandby, Recycling
 
 _MEMORY_CHECK_NS = 2_000_000
@@ -134,8 +135,8 @@ class Upkeep:
             shard.marker[0] = Stage.CAPTURE.mark(i)
             states.append(handle.capture(whole=True) if handle else None)
         generators = global_generators.saved()
-        file = pickle_file(Farewell(states, generators, generators != self._generators))
-        self._link.send(Recycling(fds=[file]))
+        farewell = Farewell(states, generators, generators != self._generators)
+        self._link.send(Recycling(pickle.dumps(farewell, 5)))
 
 
 def _switched_off(options: ResolvedOptions) -> str | None:

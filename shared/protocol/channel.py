@@ -3,7 +3,6 @@
 import array
 import contextlib
 import os
-import pickle
 import select
 import socket
 import time
@@ -15,13 +14,12 @@ from typing import Any
 import msgpack
 import msgspec
 
-from envloom.shared import system
 from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.memory.buffers import PROTOCOL_VERSION
 from envloom.shared.protocol.messages import Message
 
 MAX_REQUEST = 1 << 16  # what a server takes from a client
-MAX_MESSAGE_BYTES = 1 << 30  # what any process takes from the server's own
+MAX_MESSAGE_BYTES = (1 << 32) - 1  # what any process takes from the server's own
 _DESCRIPTORS_PER_SEND = 200  # the kernel's limit is 253
 
 _KINDS = {kind.__struct_config__.tag: kind for kind in Message.__subclasses__()}
@@ -168,17 +166,3 @@ def _close_all(descriptors: list[int]) -> None:
     while descriptors:
         with contextlib.suppress(OSError):
             os.close(descriptors.pop())
-
-
-def pickle_file(value: object) -> int:
-    """For what may be too large for a message: a descriptor, which ``unpickle_file`` closes."""
-    descriptor = system.scratch_file("envloom-message")
-    with open(descriptor, "wb", closefd=False) as file:
-        pickle.dump(value, file, 5)
-    return descriptor
-
-
-def unpickle_file(descriptor: int) -> Any:
-    with open(descriptor, "rb") as file:
-        file.seek(0)
-        return pickle.load(file)

@@ -158,7 +158,8 @@ class Built(Message):
 
 
 class Attach(Message):
-    spec: bytes  # `fds`: the buffers, and for a worker that replaces one, its pickled plan
+    spec: bytes  # `fds`: the buffers
+    plan: bytes  # for a worker that replaces one: a pickle, which holds a shared argument once
 
 
 class Ready(Message):
@@ -187,7 +188,7 @@ class NoStandby(Message):
 
 
 class Recycling(Message):
-    """``fds``: its pickled farewell."""
+    farewell: bytes  # pickled
 
 
 class Leave(Message): ...

@@ -45,11 +45,15 @@ class VectorHandle(EnvHandle):
             return self.core.call(call.name, *payload[0], **payload[1])
         return self.core.set_attr(call.name, [payload] * self.core.num_envs)
 
+    @property
+    def is_ale(self) -> bool:
+        return hasattr(self.core, "ale")
+
     def seed_argument(self, seeds: list[int | None], rows: np.ndarray) -> Seed:
         """The seeds of some envs, in the form that this vector env takes."""
         if all(seed is None for seed in seeds):
             return None
-        if hasattr(self.core, "ale"):  # int32, for just the envs that are reset; -1 is no seed
+        if self.is_ale:  # int32, for just the envs that are reset; -1 is no seed
             return np.array([-1 if (x := seeds[i]) is None else x % 2**31 for i in rows], np.int32)
         first = seeds[0]
         if first is not None and seeds == list(range(first, first + len(seeds))):
@@ -201,7 +205,8 @@ class VectorShard(BatchedShard):
         handle, rows, partial = self._handle, np.array(sorted(starts)), len(starts) < self.size
         seeds = [starts[i].seed if i in starts else None for i in range(self.size)]
         if out.phase[rows[0]] in (Phase.BROKEN, Phase.RETIRED) and all(x is None for x in seeds):
-            base = self.own_seed(out, int(rows[0])) % (2**31 - self.size)  # ale-py's are int32
+            base = self.own_seed(out, int(rows[0]))
+            base = base % (2**31 - self.size) if handle.is_ale else base
             seeds = [base + i if i in starts else None for i in range(self.size)]
         if partial and min(out.phase) >= Phase.BROKEN:  # it may be new, and take no mask yet
             handle.reset(self.own_seed(out, 0), None)
