@@ -19,6 +19,8 @@ from envloom.shared.spaces.leaves import assemble
 
 InfoBlobs = list[tuple[int, bytes]]  # each shard's first env within the frame, and its infos
 INFO_KINDS = ("step_infos", "reset_infos")
+_InfosByKind = dict[str, InfoBlobs]
+_Fields = dict[str, Values]
 
 
 class _Kept:
@@ -49,7 +51,7 @@ class Frame(abc.ABC):
         self.discovered = discovered
         self.size = size
         self.num_rows = size * (len(layout.spec.agents) or 1)
-        self._rows: dict[str, Values] = {}
+        self._rows: _Fields = {}
         # These two belong to the frame's current batch, and `release` ends them.
         self.decoded: dict[str, Any] = {}
         self.fences: list[Callable[[], None]] = []  # each waits for a copy to a GPU
@@ -145,7 +147,7 @@ class Frame(abc.ABC):
         fields = self.layout.slot_fields
         prefix = "agent." if self.layout.spec.agents else ""
         ended = np.nonzero(self.per_env(f"{prefix}terminated") | self.per_env(f"{prefix}truncated"))
-        arrays: dict[str, Values] = {}
+        arrays: _Fields = {}
         for name in fields:
             values = self.per_env(name)
             if not isinstance(values, np.ndarray):
@@ -173,7 +175,7 @@ class SlotFrame(Frame):
         self._infos: dict[str, Mailboxes] = {
             kind: buffers.part(f"{slot & 1}/{kind}", workers) for kind in INFO_KINDS
         }
-        self._views: dict[str, Values] = {}
+        self._views: _Fields = {}
 
     def per_env(self, name: str) -> Values:
         values = self._views.get(name)
@@ -190,7 +192,7 @@ class SlotFrame(Frame):
 class GatheredFrame(Frame):
     """Workers that are not neighbours in one slot. A field is copied when it is first read."""
 
-    def __init__(self, both_slots: dict[str, Values], parts: Sequence[SlotFrame]) -> None:
+    def __init__(self, both_slots: _Fields, parts: Sequence[SlotFrame]) -> None:
         self._both_slots, self._parts = both_slots, parts
         self._index = np.concatenate([part.index for part in parts])
         super().__init__(parts[0].layout, parts[0].discovered, len(self._index))
@@ -228,11 +230,7 @@ class JoinedFrame(Frame):
 
 class OwnedFrame(Frame):
     def __init__(
-        self,
-        layout: MemoryLayout,
-        discovered: np.ndarray,
-        arrays: dict[str, Values],
-        infos: dict[str, InfoBlobs],
+        self, layout: MemoryLayout, discovered: np.ndarray, arrays: _Fields, infos: _InfosByKind
     ) -> None:
         super().__init__(layout, discovered, len(arrays["env_id"]))
         self.arrays, self.infos = arrays, infos

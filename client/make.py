@@ -1,9 +1,9 @@
 """The two ways to get a pool: a private server, or a named one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Unpack
 
 from envloom.client.core.connection import Connection
 from envloom.client.core.local import LocalTransport
@@ -12,9 +12,6 @@ from envloom.shared.checks import Integer, boolean, integer, optional, wrong
 from envloom.shared.options import MAX_ENVS, MakeOptions, Options
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.recipe import Recipe
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def make(env: Any, num_envs: Integer | None = None, **options: Unpack[MakeOptions]) -> Pool:

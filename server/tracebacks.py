@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import traceback
-from collections.abc import Iterable
 
 import gymnasium
 
@@ -31,10 +30,10 @@ _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 
 
 def cause_of_exception(error: BaseException) -> Cause:
-    frames = traceback.extract_tb(error.__traceback__)
-    identity = [type(error).__qualname__, *_frame_names(_own_frames(frames), with_source=True)]
+    own = list(filter(is_own, traceback.extract_tb(error.__traceback__)))
+    identity = [type(error).__qualname__, *_frame_names(own, with_source=True)]
     message = _headline(error)
-    if not _own_frames(frames):  # the pool's own checks, which only their words tell apart
+    if not own:  # the pool's own checks, which only their words tell apart
         identity.append(re.split(r"[\d(]| but received", message)[0])
     try:
         exception = dumps(error) if len(message) < MAX_MESSAGE else None
@@ -65,7 +64,7 @@ def cause_of_death(message: str, dump: str, number: int | None, *, hung: bool) -
         traceback.FrameSummary(file, int(line) if line.isdigit() else 0, name)
         for file, line, name in reversed(_DUMPED_FRAME.findall(chosen[0]))
     ]
-    own = _own_frames(frames)
+    own = list(filter(is_own, frames))
     if hung:
         # A spin is caught on any of its lines and callees, so only the way in identifies it.
         entries = [k for k, frame in enumerate(own) if frame.name in ("step", "reset")]
@@ -89,10 +88,6 @@ def is_own(frame: traceback.FrameSummary) -> bool:
     return bundled or not (booting or frame.filename.startswith(_PLUMBING))
 
 
-def _own_frames(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return [frame for frame in frames if is_own(frame)]
-
-
 def _after_plumbing(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     return frames[next((k for k, frame in enumerate(frames) if is_own(frame)), len(frames)) :]
 
@@ -110,6 +105,5 @@ def _frame_names(frames: list[traceback.FrameSummary], *, with_source: bool) -> 
 
 
 def _format_stack(frames: list[traceback.FrameSummary]) -> str:
-    if not frames:
-        return ""
-    return "Traceback (most recent call last):\n" + "".join(traceback.format_list(frames))
+    heading = "Traceback (most recent call last):\n" if frames else ""
+    return heading + "".join(traceback.format_list(frames))

@@ -76,9 +76,8 @@ class EventLog:
             viewer = _seat(viewer)
         size = sum(map(_payload_size, payloads))
         if size > MAX_EVENT_BYTES:
-            raise ValueError(
-                f"expected at most {MAX_EVENT_BYTES:,} bytes of payloads but received {size:,}"
-            )
+            expected = f"at most {MAX_EVENT_BYTES:,} bytes of payloads"
+            raise ValueError(f"expected {expected} but received {size:,}")
         self._events.append(Event(name, type_id, tuple(map(_copy, payloads)), viewer))
         self._added += 1
 
@@ -132,10 +131,8 @@ def _canonical(event: Event) -> Iterator[bytes]:
 def _intern(name: str) -> tuple[str, int]:
     encoded = name.encode()
     if len(encoded) > MAX_NAME_BYTES:
-        raise ValueError(
-            f"expected an event name of at most {MAX_NAME_BYTES} bytes "
-            f"but received {len(encoded):,}"
-        )
+        expected = f"an event name of at most {MAX_NAME_BYTES} bytes"
+        raise ValueError(f"expected {expected} but received {len(encoded):,}")
     return encoded.decode(), hash_bytes(encoded) & 0xFFFF_FFFF
 
 
@@ -154,10 +151,8 @@ def _payload_size(payload: object) -> int:
         return len(payload)
     if isinstance(payload, np.ndarray) and payload.dtype.char in _NUMERIC_CODES:
         return payload.nbytes
-    raise TypeError(
-        "expected a payload that is a str, bytes or a numeric array (uint8, float64, ...) "
-        f"but received {_kind(payload)}"
-    )
+    expected = "a payload that is a str, bytes or a numeric array (uint8, float64, ...)"
+    raise TypeError(f"expected {expected} but received {_kind(payload)}")
 
 
 def _copy(payload: Payload) -> Payload:

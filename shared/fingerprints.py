@@ -17,13 +17,12 @@ def panic_fingerprint(
     env_id: int, episode_index: int, episode_seed: int, decision_id: int, code: int
 ) -> int:
     """Name one occurrence of a fault: ``hash_bytes`` of the five as u32, u32, u64, u32, u8."""
+    fields = (env_id, episode_index, episode_seed, decision_id, code)
     try:
-        return hash_bytes(_PANIC.pack(env_id, episode_index, episode_seed, decision_id, code))
+        return hash_bytes(_PANIC.pack(*fields))
     except struct.error:
-        received = (env_id, episode_index, episode_seed, decision_id, code)
-        raise ValueError(
-            f"expected integers that fit u32, u32, u64, u32 and u8 but received {received}"
-        ) from None
+        expected = "integers that fit u32, u32, u64, u32 and u8"
+        raise ValueError(f"expected {expected} but received {fields}") from None
 
 
 def episode_seed(seed: int, env_id: int, episode_index: int) -> int:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import operator
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
@@ -65,10 +64,7 @@ class Recipe:
         def cut(pickles: list[bytes]) -> list[bytes]:
             return pickles[envs.start : envs.stop] if len(pickles) > 1 else pickles
 
-        return dataclasses.replace(self, makers=cut(self.makers), kwargs=cut(self.kwargs))
-
-    def plain(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return replace(self, makers=cut(self.makers), kwargs=cut(self.kwargs))
 
 
 def _from_main(reference: Any) -> Any:

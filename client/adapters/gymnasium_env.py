@@ -12,19 +12,15 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import gymnasium
 import numpy as np
+from gymnasium import error as misuse
 from gymnasium.envs.registration import EnvSpec, VectorizeMode
-from gymnasium.error import (
-    AlreadyPendingCallError,
-    ClosedEnvironmentError,
-    NoAsyncCallError,
-    ResetNeeded,
-)
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
+from typing_extensions import Unpack
 
 from envloom.client.adapters import common
 from envloom.client.adapters.gymnasium_infos import VectorInfos, vector_infos
@@ -38,9 +34,6 @@ from envloom.shared.errors import SpecMismatch
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.options import AdapterOptions, MakeOptions, Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _ObservationMode = str | tuple[gymnasium.Space, gymnasium.Space]
 _Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, VectorInfos]
@@ -245,28 +238,26 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def _require_open(self) -> None:
         if self.closed:
-            raise ClosedEnvironmentError("this vector env is closed")
+            raise misuse.ClosedEnvironmentError("this vector env is closed")
 
     def _require_idle(self, method: str) -> None:
         self._require_open()
         if pending := self._pending:
             if not pending.given_up:
-                raise AlreadyPendingCallError(
-                    f"{method} came while a {pending.kind} was pending: call {pending.kind}_wait",
-                    pending.kind,
-                )
+                text = f"{method} came while a {pending.kind} was pending: call {pending.kind}_wait"
+                raise misuse.AlreadyPendingCallError(text, pending.kind)
             self._wait(pending.kind, None)
 
     def _require_steppable(self, method: str) -> None:
         self._require_idle(method)
         if not self._core.scheduler.was_reset:
-            raise ResetNeeded("call reset() before the first step")
+            raise misuse.ResetNeeded("call reset() before the first step")
 
     def _wait(self, kind: str, timeout: float | None) -> Any:
         self._require_open()
         pending = self._pending
         if pending is None or pending.kind != kind:
-            raise NoAsyncCallError(f"no {kind} is pending: call {kind}_async first", kind)
+            raise misuse.NoAsyncCallError(f"no {kind} is pending: call {kind}_async first", kind)
         pending.given_up = True  # unless this wait gets to its end
         if pending.future is None:
             try:

@@ -30,9 +30,8 @@ def vector_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInf
     for row, obs in zip(rows, single_observations(batch, rows, final=True), strict=True):
         final_obs[row] = obs
     final_info = _merge([(*blob, ended) for blob in of_steps], frame.size, add_info)
-    infos.update(
-        final_obs=final_obs, _final_obs=ended, final_info=final_info, _final_info=ended.copy()
-    )
+    infos.update(final_obs=final_obs, _final_obs=ended)
+    infos.update(final_info=final_info, _final_info=ended.copy())
     return infos
 
 

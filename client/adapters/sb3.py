@@ -1,14 +1,13 @@
 """A pool as a Stable-Baselines3 vector env, and the drop-in for ``SubprocVecEnv``."""
 
-from __future__ import annotations
-
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
+from typing_extensions import Unpack
 
 from envloom.client.adapters import common
 from envloom.client.batch import Batch, frame_of
@@ -18,9 +17,6 @@ from envloom.shared.checks import wrong
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.options import MakeOptions
 from envloom.shared.spaces.actions import from_rows
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 try:
     from stable_baselines3.common.vec_env import VecEnv as _Base

@@ -1,7 +1,5 @@
 """A batch's fields as torch tensors."""
 
-from __future__ import annotations
-
 import warnings
 import weakref
 from typing import Any

@@ -1,11 +1,11 @@
 """``make_cluster``: dividing the envs among the nodes, and opening the pool."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Unpack
 
 from envloom.client.cluster import ray_session
 from envloom.client.cluster.node_handle import NodeHandle
@@ -17,9 +17,6 @@ from envloom.shared.errors import StartError
 from envloom.shared.memory.layout import shard_ranges
 from envloom.shared.options import MAX_WORKERS, MakeOptions, Options
 from envloom.shared.protocol.launch import ResolvedLaunch
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 logger = logging.getLogger("envloom")
 

@@ -1,7 +1,6 @@
 """The Ray actor on each node: the learner's stand-in towards one private server."""
 
 import contextlib
-import dataclasses
 import os
 import pickle
 import secrets
@@ -10,7 +9,7 @@ import socket
 import sys
 import tempfile
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envloom.client.cluster.packing import FieldDeltas
@@ -40,8 +39,8 @@ class NodeActor:
     def __init__(self, launch: Launch, groups: list[range], spec_hash: int | None) -> None:
         # Reports rest here only until the next message. The first one makes the folder.
         self._folder = Path(tempfile.gettempdir()) / f"envloom-node-{secrets.token_hex(8)}"
-        options = dataclasses.replace(launch.options, report_dir=self._folder)
-        self._launch = dataclasses.replace(launch, options=options)
+        options = replace(launch.options, report_dir=self._folder)
+        self._launch = replace(launch, options=options)
         self._plan, self._spec_hash = groups, spec_hash
         self._lock = threading.Lock()  # for the connection
         self._group_locks = [threading.Lock() for _ in groups]

@@ -33,9 +33,7 @@ class NodeHandle:
         first, options = launch.first_env_id, launch.options
         self.envs = range(first, first + options.num_envs)
         shards = shard_ranges(options.num_envs, options.num_workers)
-        self.shards = [
-            range(first + shards[x[0]].start, first + shards[x[-1]].stop) for x in groups
-        ]
+        self.shards = [self.envs[shards[x[0]].start : shards[x[-1]].stop] for x in groups]
         self.whereabouts: NodeStats = {"node_id": node_id}
         self.actor: ActorHandle = None
         self.generation = -1

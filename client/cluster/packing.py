@@ -6,7 +6,6 @@ the envs whose episodes ended, and their entries.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,9 +38,7 @@ class Packer:
         return {name: piece for name, piece in pieces.items() if piece != sent.get(name, ())}
 
 
-def _piece(
-    values: np.ndarray | Sequence[bytes], envs: list[int] | None = None
-) -> bytes | list[bytes]:
+def _piece(values: Values, envs: list[int] | None = None) -> bytes | list[bytes]:
     if isinstance(values, np.ndarray):
         return (values if envs is None else values[envs]).tobytes()
     return list(values) if envs is None else [values[env] for env in envs]

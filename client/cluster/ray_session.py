@@ -37,10 +37,7 @@ def hold(address: str | None, least_cpus: int) -> object:
     with _lock:
         if not ray.is_initialized():
             _holders.clear()
-            if address is None:
-                _start_local(ray, max(system.usable_cores(), least_cpus))
-            else:
-                _join(ray, address)
+            _connect(ray, address, max(system.usable_cores(), least_cpus))
             _address = address
             _holders.add(token)
             return token
@@ -85,12 +82,11 @@ def _start_no_api_server(node: object, **_: object) -> None:
     vars(node)["_webui_url"] = ""
 
 
-def _start_local(ray: ModuleType, cpus: int) -> None:
-    with kept_on_this_machine():
-        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
-
-
-def _join(ray: ModuleType, address: str) -> None:
+def _connect(ray: ModuleType, address: str | None, cpus: int) -> None:
+    if address is None:
+        with kept_on_this_machine():
+            ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
+        return
     try:
         if address != "auto":  # Ray itself would go on trying for minutes
             socket.create_connection(_host_and_port(address), _DIAL_SECONDS).close()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envloom.client.cluster.packing import FieldDeltas, PackedFrame, Packer
+from envloom.client.core.addressing import Addresses
 from envloom.client.core.connection import Connection
 from envloom.client.core.local import LocalTransport
 from envloom.client.core.transport import write_actions
@@ -26,9 +27,7 @@ class WorkerGroup:
     def __init__(self, connection: Connection, workers: range) -> None:
         self._transport = transport = LocalTransport(connection, workers)
         self._workers = slice(workers.start, workers.stop)
-        self._places = [
-            (w, i) for w, shard in enumerate(transport.shards) for i in range(len(shard))
-        ]
+        self._envs = Addresses(transport.env_ids, transport.shards, synchronous=True, agents=False)
         self._packer = Packer(transport.layout)
 
     def carry_out(self, operation: int, request: Entries | Actions) -> FieldDeltas | list[Reply]:
@@ -43,12 +42,7 @@ class WorkerGroup:
             transport.step_everyone(1 - transport.slot(0))
             return self.changes()
         # Every worker takes part in a reset, so that the group's rows stay in one slot.
-        requests: dict[int, dict[int, Start | Call]] = {
-            w: {} for w in transport.everyone if operation == RESET
-        }
-        for env, entry in request.items():
-            worker, index = self._places[env]
-            requests.setdefault(worker, {})[index] = entry
+        requests = self._envs.by_worker(request, everyone=operation == RESET)
         transport.ask(operation, requests)
         transport.wait_idle(list(requests))
         if operation == RESET:
@@ -67,9 +61,8 @@ class WorkerGroup:
         transport = self._transport
         for calls in resumption.calls:
             self.carry_out(CALL, calls)
-        last = PackedFrame(
-            transport.layout, transport.buffers["discovered"], len(self._places), resumption.rows
-        )
+        discovered, size = transport.buffers["discovered"], len(transport.env_ids)
+        last = PackedFrame(transport.layout, discovered, size, resumption.rows)
         fields = {name: last.per_env(name) for name in transport.layout.slot_fields}
         requests = {
             worker: {name: x[envs.start : envs.stop] for name, x in fields.items()}

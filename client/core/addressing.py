@@ -74,9 +74,8 @@ class Addresses:
         workers = sorted({self.worker_of[env] for env in envs})
         needed = len(self._own) if self._synchronous else sum(len(self._shards[w]) for w in workers)
         if len(envs) != needed or not envs:
-            what = (
-                "all envs (pass batch_size to step fewer)" if self._synchronous else "whole shards"
-            )
+            all_envs = "all envs (pass batch_size to step fewer)"
+            what = all_envs if self._synchronous else "whole shards"
             raise ValueError(f"env_ids: expected {what} but received {len(envs)} of {needed} envs")
         run = range(envs[0], envs[0] + len(envs))
         index = slice(run.start, run.stop) if envs == list(run) else np.array(envs)
@@ -84,9 +83,8 @@ class Addresses:
 
     def by_worker(self, items: Mapping[int, Start | Call], *, everyone: bool) -> Requests:
         """Each worker's request: its envs' items, by index within its shard."""
-        requests: dict[int, dict[int, Start | Call]] = {
-            w: {} for w in range(len(self._shards)) if everyone
-        }
+        workers = range(len(self._shards)) if everyone else ()
+        requests: dict[int, dict[int, Start | Call]] = {worker: {} for worker in workers}
         for env in sorted(items):
             worker = self.worker_of[env]
             requests.setdefault(worker, {})[env - self._shards[worker].start] = items[env]
@@ -101,11 +99,8 @@ def starts(seed: Seed, env_ids: list[int], seeding: str, first_seed: int | None)
         if len(seed) != len(env_ids):
             raise ValueError(f"seed: expected {len(env_ids)} seeds but received {len(seed)}")
         given = [None if each is None else _check_seed("seed", each) for each in seed]
-        fallbacks = starts(None, env_ids, seeding, first_seed)
-        return [
-            x if each is None else Start(each, each)
-            for each, x in zip(given, fallbacks, strict=True)
-        ]
+        pairs = zip(given, starts(None, env_ids, seeding, first_seed), strict=True)
+        return [fallback if each is None else Start(each, each) for each, fallback in pairs]
     base = first_seed if seed is None else _check_seed("seed", seed)
     if base is None:
         return [Start()] * len(env_ids)

@@ -24,7 +24,7 @@ _EXIT_SECONDS = 15.0  # longer than the server gives its own workers
 Answer = TypeVar("Answer", bound=messages.Message)
 
 
-class Connection:
+class Connection(contextlib.AbstractContextManager["Connection"]):
     """``welcome`` is the server's answer to the greeting; its descriptors close with this."""
 
     def __init__(
@@ -53,12 +53,11 @@ class Connection:
         name: str,
         role: Literal["learner", "watcher"],
         timeout: float | None = None,
-        **terms: int | None,
+        num_envs: int | None = None,
+        spec_hash: int | None = None,
     ) -> Connection:
         _fill_standard_descriptors()
-        hello = messages.Hello(
-            PROTOCOL_VERSION, role, terms.get("num_envs"), terms.get("spec_hash")
-        )
+        hello = messages.Hello(PROTOCOL_VERSION, role, num_envs, spec_hash)
         return cls(endpoints.dial(name), hello, timeout)
 
     @classmethod
@@ -138,32 +137,22 @@ class Connection:
         greeted = hasattr(self, "welcome")
         try:
             if original and greeted and range(*self.welcome.workers):
+                farewell = messages.Stop() if self._server else messages.Release()
                 with contextlib.suppress(errors.EnvloomError, OSError):
-                    self._request(
-                        messages.Stop() if self._server else messages.Release(),
-                        messages.Done,
-                        _EXIT_SECONDS,
-                    )
+                    self._request(farewell, messages.Done, _EXIT_SECONDS)
             if original and self._server:
                 if not greeted:
                     self._channel.close()
-                self._await_exit(self._server)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._server.wait(_EXIT_SECONDS)
+                self._server.kill()  # does nothing to one that has exited
+                self._server.wait()
         finally:
             self._channel.close()
             for descriptor in self.welcome.fds if greeted else ():
                 os.close(descriptor)
             if self._server and not original:
                 self._server.returncode = 0  # not this process's child: do not warn that it runs
-
-    def _await_exit(self, server: subprocess.Popen[bytes]) -> None:
-        try:
-            server.wait(_EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            server.kill()
-            server.wait()
-
-    def __enter__(self) -> Connection:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

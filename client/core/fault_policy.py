@@ -59,10 +59,8 @@ class FaultPolicy:
         if count == 1:
             logger.warning("envloom contained a fault: %s", explain(panic), extra={"panic": panic})
         elif is_round(count):
-            logger.warning(
-                "envloom: signature %s has now fired %s times: %s",
-                *(signature, f"{count:,}", one_line(panic.message)),
-            )
+            text = "envloom: signature %s has now fired %s times: %s"
+            logger.warning(text, signature, f"{count:,}", one_line(panic.message))
 
 
 def remote_error(pickled: bytes | None, traceback: str) -> BaseException | None:

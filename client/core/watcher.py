@@ -9,6 +9,8 @@ from __future__ import annotations
 import random
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
@@ -22,6 +24,7 @@ _WINDOW_SECONDS = 5.0
 _MEAN_GAP = 0.005  # between two samples
 _SLOWEST = 5
 _LEAST_SAMPLES = 3  # fewer say nothing about an env
+_Mean = Literal["mean_return", "mean_length"]
 
 
 class SlowEnv(TypedDict):
@@ -57,7 +60,7 @@ class _Tally:
         self.inside.update(other.inside)
 
 
-class Watcher:
+class Watcher(AbstractContextManager["Watcher"]):
     """A connection that leases nothing. A silent server raises TimeoutError after ``timeout``."""
 
     def __init__(self, name: str, timeout: float) -> None:
@@ -85,6 +88,7 @@ class Watcher:
         for _, part in self._window:
             tally.add(part)
         env_share = max(tally.awaited.values(), default=0) / tally.samples
+        side = "envs" if env_share > 0.6 else "learner" if env_share < 0.4 else "both"
         return {
             **now,
             "window_seconds": _seconds(then, now),
@@ -92,8 +96,8 @@ class Watcher:
             "recent_return": _recent_mean(then, now, "mean_return"),
             "recent_length": _recent_mean(then, now, "mean_length"),
             "env_share": env_share,
-            "bottleneck": _bottleneck(env_share) if now["learners"] else None,
-            "slowest_envs": self._slowest(tally, then, now),
+            "bottleneck": side if now["learners"] else None,
+            "slowest_envs": list(self._slowest(tally, then, now)),
             "workers": [
                 {**worker, "load": tally.busy[index] / tally.samples}
                 for index, worker in enumerate(now["workers"])
@@ -124,8 +128,7 @@ class Watcher:
             if stage in (Stage.STEP, Stage.RESET) and index != control.WHOLE_SHARD:
                 tally.inside[worker, index] += 1
 
-    def _slowest(self, tally: _Tally, then: Stats, now: Stats) -> list[SlowEnv]:
-        slowest: list[SlowEnv] = []
+    def _slowest(self, tally: _Tally, then: Stats, now: Stats) -> Iterator[SlowEnv]:
         for (worker, index), samples in tally.inside.most_common(_SLOWEST):
             if samples < _LEAST_SAMPLES:
                 break
@@ -133,13 +136,7 @@ class Watcher:
             rows = now["workers"][worker]["env_steps"] - then["workers"][worker]["env_steps"]
             each = share * _seconds(then, now) * len(shard) / rows if rows else None
             env_id = self._first_env_id + shard[index]
-            slowest.append(
-                {"env_id": env_id, "worker": worker, "share": share, "seconds_per_step": each}
-            )
-        return slowest
-
-    def __enter__(self) -> Watcher:
-        return self
+            yield {"env_id": env_id, "worker": worker, "share": share, "seconds_per_step": each}
 
     def __exit__(self, *_: object) -> None:
         self._connection.close()
@@ -149,14 +146,8 @@ def _seconds(then: Stats, now: Stats) -> float:
     return now["uptime_seconds"] - then["uptime_seconds"]
 
 
-def _recent_mean(
-    then: Stats, now: Stats, key: Literal["mean_return", "mean_length"]
-) -> float | None:
+def _recent_mean(then: Stats, now: Stats, key: _Mean) -> float | None:
     episodes = now["episodes"] - then["episodes"]
     if episodes <= 0:
         return None
     return ((now[key] or 0.0) * now["episodes"] - (then[key] or 0.0) * then["episodes"]) / episodes
-
-
-def _bottleneck(env_share: float) -> str:
-    return "envs" if env_share > 0.6 else "learner" if env_share < 0.4 else "both"

@@ -158,10 +158,8 @@ def count_rows(data: Any) -> int:
     counts = set()
     for leaf in tree_leaves(data):
         if not (isinstance(leaf, ndarray) or _is_tensor(leaf)):
-            raise TypeError(
-                "expected arrays or tensors, or dicts and tuples of them, "
-                f"but received {type(leaf).__name__}"
-            )
+            expected = "arrays or tensors, or dicts and tuples of them,"
+            raise TypeError(f"expected {expected} but received {type(leaf).__name__}")
         if not leaf.ndim:
             raise ValueError("expected an array of rows but received a scalar")
         counts.add(len(leaf))
@@ -172,20 +170,15 @@ def count_rows(data: Any) -> int:
 
 def matching_leaves(stored: Any, data: Any, path: tuple[Any, ...] = ()) -> list[tuple[Any, Any]]:
     """Pair the arrays of two trees, which must agree in all but their number of rows."""
-    keys: Any = None
-    if type(stored) is dict:
-        if isinstance(data, Mapping) and stored.keys() == data.keys():
-            keys = stored
-    elif type(stored) is tuple:
-        if isinstance(data, tuple) and len(stored) == len(data):
-            keys = range(len(stored))
-    elif _same_rows(stored, data):
+    if type(stored) is dict and isinstance(data, Mapping) and stored.keys() == data.keys():
+        keys: Any = stored
+    elif type(stored) is tuple and isinstance(data, tuple) and len(stored) == len(data):
+        keys = range(len(stored))
+    elif type(stored) not in (dict, tuple) and _same_rows(stored, data):
         return [(stored, data)]
-    if keys is None:
-        where = "".join(f"[{key!r}]" for key in path)
-        raise ValueError(
-            f"expected {_describe(stored)} but received {_describe(data)}{where and ' at '}{where}"
-        )
+    else:
+        where = " at " + "".join(f"[{key!r}]" for key in path) if path else ""
+        raise ValueError(f"expected {_describe(stored)} but received {_describe(data)}{where}")
     return [pair for key in keys for pair in matching_leaves(stored[key], data[key], (*path, key))]
 
 

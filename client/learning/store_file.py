@@ -45,10 +45,8 @@ def write(path: Path, capacity: int, rows: int, oldest: int, tree: dict[str, Any
     """Save the first ``rows`` of each array, starting at ``oldest`` and wrapping around."""
     header = msgspec.json.encode(_Header(capacity, rows, _node_of(tree)))
     if len(header) > MAX_HEADER_BYTES:
-        raise ValueError(
-            f"expected a header of at most {MAX_HEADER_BYTES:,} bytes "
-            f"but these spaces need {len(header):,}"
-        )
+        expected = f"a header of at most {MAX_HEADER_BYTES:,} bytes"
+        raise ValueError(f"expected {expected} but these spaces need {len(header):,}")
     parts = (part for leaf in tree_leaves(tree) for part in (leaf[oldest:rows], leaf[:oldest]))
     body = (_as_array(part).reshape(-1).view(np.uint8).data for part in parts)
     prefix = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header))

@@ -25,6 +25,7 @@ from envloom.shared.text import one_line
 
 _DEMO = {"env": "envloom/Demo-v0", "num_envs": 64, "seed": 0}
 _SECONDS = 3.0
+_Show = Callable[[float, str], None]
 
 
 @click.command("run")
@@ -61,11 +62,7 @@ def command(**flags: Any) -> None:
 
 
 def _play(
-    pool: Pool,
-    seed: int | None,
-    steps: int | None,
-    seconds: float | None,
-    show: Callable[[float, str], None],
+    pool: Pool, seed: int | None, steps: int | None, seconds: float | None, show: _Show
 ) -> float:
     policy = RandomPolicy(pool.single_action_space, seed)
     resets_by_hand = core_of(pool).layout.options.autoreset == "disabled"

@@ -11,10 +11,10 @@ import importlib.util
 import logging
 import os
 import socket
-import socketserver
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from socketserver import BaseRequestHandler, BaseServer, ThreadingTCPServer
 from typing import TYPE_CHECKING, Any, Literal
 
 from setproctitle import setproctitle
@@ -83,15 +83,13 @@ def _export(name: str, listener: socket.socket) -> None:
     _Scrapers(listener, handler).serve_forever(poll_interval=3600)
 
 
-class _Scrapers(socketserver.ThreadingTCPServer):
+class _Scrapers(ThreadingTCPServer):
     """A thread per scraper, up to a limit. More wait in the kernel's queue."""
 
     daemon_threads = True
 
-    def __init__(
-        self, listener: socket.socket, handler: type[socketserver.BaseRequestHandler]
-    ) -> None:
-        socketserver.BaseServer.__init__(self, listener.getsockname(), handler)
+    def __init__(self, listener: socket.socket, handler: type[BaseRequestHandler]) -> None:
+        BaseServer.__init__(self, listener.getsockname(), handler)
         self.socket = listener
         self._room = threading.Semaphore(MAX_SCRAPERS)
 

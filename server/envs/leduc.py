@@ -130,8 +130,5 @@ class LeducPoker(gymnasium.Env[np.ndarray, int]):
         return obs
 
     def _info(self, reward_components: tuple[float, float]) -> dict[str, Any]:
-        return {
-            "actor": self._actor,
-            "decision_kind": -1 if self._actor < 0 else len(self._rounds) - 1,
-            "reward_components": reward_components,
-        }
+        kind = -1 if self._actor < 0 else len(self._rounds) - 1
+        return {"actor": self._actor, "decision_kind": kind, "reward_components": reward_components}

@@ -1,7 +1,5 @@
 """From a recipe to envs. Loading a recipe imports the env's modules and builds nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.util
@@ -112,9 +110,8 @@ class Builder:
             return self._wrap(self.maker(envs.start)(len(envs), **kwargs))
         if self.registered.vector_entry_point is None:
             raise Refused(f"batched=True: {self.name} has no vector entry point")
-        return self._wrap(
-            gymnasium.make_vec(self.registered, len(envs), "vector_entry_point", **kwargs)
-        )
+        batched = gymnasium.make_vec(self.registered, len(envs), "vector_entry_point", **kwargs)
+        return self._wrap(batched)
 
     def maker(self, env: int) -> Callable[..., Any]:
         return self._makers[env if len(self._makers) > 1 else 0]
@@ -141,12 +138,9 @@ def _registered(name: str) -> EnvSpec | None:
 
 
 def _import_family(name: str) -> None:
-    for prefix, module in _FAMILIES.items():
-        if name.startswith(prefix):
-            importlib.import_module(module)
-            return
-    if importlib.util.find_spec("ale_py"):  # its older ids, such as PongNoFrameskip-v4
-        importlib.import_module("ale_py")
+    family = next((module for prefix, module in _FAMILIES.items() if name.startswith(prefix)), None)
+    if family or importlib.util.find_spec("ale_py"):  # its older ids, such as PongNoFrameskip-v4
+        importlib.import_module(family or "ale_py")
 
 
 def _import(module: str) -> ModuleType:

@@ -45,10 +45,6 @@ class _Adapter(gymnasium.Env):
                 )
         return first
 
-    def _holder(self, name: str) -> Any:
-        """The layer that really has the attribute: wrappers pass reads on, but not writes."""
-        return next((x for x in self._layers if name in vars(x)), self._layers[-1])
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "game":
             raise AttributeError(name)
@@ -58,7 +54,8 @@ class _Adapter(gymnasium.Env):
         raise AttributeError(f"{type(self._layers[-1]).__name__} has no attribute {name!r}")
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        setattr(self._holder(name), name, value)
+        """On the layer that really has the attribute: wrappers pass reads on, but not writes."""
+        setattr(next((x for x in self._layers if name in vars(x)), self._layers[-1]), name, value)
         return True
 
     @property
@@ -110,10 +107,8 @@ class TurnBased(_Adapter):
 
     def _view(self) -> tuple[Any, dict[str, Any]]:
         agent = self.game.agent_selection
-        return self.game.observe(agent), {
-            **self.game.infos.get(agent, {}),
-            "actor": self._index[agent],
-        }
+        obs = self.game.observe(agent)
+        return obs, {**self.game.infos.get(agent, {}), "actor": self._index[agent]}
 
 
 @dataclass(frozen=True)
@@ -141,9 +136,7 @@ class Simultaneous(_Adapter):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         live = {self._agents[k] for k in np.flatnonzero(self.outcome.live)}
         routed = route_actions(self.action_space, self._agents, action, live)
-        obs, infos = self._absorb(
-            *self.game.step({x: routed[x] for x in self._agents if x in live})
-        )
+        obs, infos = self._absorb(*self.game.step(routed))
         over = not self.outcome.live.any()
         truncated = over and bool(self.outcome.truncated.any())
         return obs, float(self.outcome.rewards.sum()), over and not truncated, truncated, infos
@@ -158,7 +151,5 @@ class Simultaneous(_Adapter):
         live = column(dict.fromkeys(self.game.agents, True), bool) & ~(terminated | truncated)
         self.outcome = Outcome(column(rewards, float), terminated, truncated, live)
         index = self._index
-        return (
-            {index[agent]: value for agent, value in obs.items() if agent in index},
-            {index[agent]: info for agent, info in infos.items() if info and agent in index},
-        )
+        obs = {index[agent]: value for agent, value in obs.items() if agent in index}
+        return obs, {index[agent]: info for agent, info in infos.items() if info and agent in index}

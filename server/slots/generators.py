@@ -15,37 +15,26 @@ from envloom.shared.faults.episode import Anchor
 RAW = b"R"  # before the bytes, in an anchor that is only those; a pickle starts with 0x80
 
 # A pointer to the last two fields, the buffered half of a draw, padding, the state, the increment.
-_LAYOUTS = {
-    struct.calcsize(layout): struct.Struct(layout) for layout in ("<8xiI16s16s", "<8xiI8x16s16s")
-}
+_LAYOUTS = {each.size: each for each in map(struct.Struct, ("<8xiI16s16s", "<8xiI8x16s16s"))}
 
 
 def raw_state(generator: object) -> memoryview | None:
     """A live view of the state, valid while ``generator`` lives; None if it cannot be had."""
-    if (
-        type(generator) is not np.random.Generator
-        or type(generator.bit_generator) is not np.random.PCG64
-    ):
+    bits = generator.bit_generator if type(generator) is np.random.Generator else None
+    if type(bits) is not np.random.PCG64:
         return None
-    address = generator.bit_generator.ctypes.state_address
+    address = bits.ctypes.state_address
     size = (ctypes.c_void_p.from_address(address).value or 0) - address + 32
     if size not in _LAYOUTS:
         return None
     view = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
-    return view if public_state(bytes(view)) == generator.bit_generator.state else None
+    return view if public_state(bytes(view)) == bits.state else None
 
 
 def public_state(raw: bytes) -> dict[str, object]:
     buffered, half, state, increment = _LAYOUTS[len(raw)].unpack(raw)
-    return {
-        "bit_generator": "PCG64",
-        "state": {
-            "state": int.from_bytes(state, "little"),
-            "inc": int.from_bytes(increment, "little"),
-        },
-        "has_uint32": buffered,
-        "uinteger": half,
-    }
+    words = {"state": int.from_bytes(state, "little"), "inc": int.from_bytes(increment, "little")}
+    return {"bit_generator": "PCG64", "state": words, "has_uint32": buffered, "uinteger": half}
 
 
 def full_anchor(anchor: bytes) -> bytes:

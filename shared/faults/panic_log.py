@@ -1,11 +1,10 @@
 """A pool's panics and their reports, in bounded room."""
 
-import dataclasses
 import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
@@ -17,6 +16,7 @@ from envloom.shared.text import one_line
 MAX_RECENT = 10_000
 MAX_RECENT_CHARACTERS = 32 << 20
 REPORTS_PER_SIGNATURE = 10
+_Tell = Callable[[int | None, Alert], None]
 
 
 def reports_folder() -> Path:
@@ -41,12 +41,7 @@ class SignatureStats:
 
 
 class PanicLog:
-    def __init__(
-        self,
-        options: Options,
-        alert: Callable[[int | None, Alert], None],
-        writes_reports: bool = True,
-    ) -> None:
+    def __init__(self, options: Options, alert: _Tell, writes_reports: bool = True) -> None:
         """``alert`` tells the learner of a worker, or of every worker for None."""
         self.alert = alert
         self._writes_reports = writes_reports
@@ -67,12 +62,11 @@ class PanicLog:
         self.by_status[panic.code.name] += 1
         self.by_worker[worker] += 1
         known = self.signatures.get(panic.signature)
-        room = (
-            known.count < REPORTS_PER_SIGNATURE if known else len(self.signatures) < MAX_SIGNATURES
-        )
+        room_for_new = len(self.signatures) < MAX_SIGNATURES
+        room = known.count < REPORTS_PER_SIGNATURE if known else room_for_new
         path = self._write(worker, panic, report()) if room and self._writes_reports else None
         same = known.latest if known and known.latest.traceback == panic.traceback else panic
-        panic = dataclasses.replace(panic, report_path=path, traceback=same.traceback)  # one copy
+        panic = replace(panic, report_path=path, traceback=same.traceback)  # one copy
         if known is None and room:
             known = self.signatures[panic.signature] = SignatureStats(panic, panic)
             self._firsts.append((self.total, worker, panic))

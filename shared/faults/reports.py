@@ -5,14 +5,13 @@ Reading one never unpickles. It checks every field, so that a damaged file is re
 
 import base64
 import contextlib
-import dataclasses
 import errno
 import json
 import os
 import platform
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,11 +36,8 @@ _COMPLAINT = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)  # msgspec's
 
 def current_versions() -> dict[str, str]:
     """Of what most often keeps a report from replaying elsewhere."""
-    return {
-        "python": platform.python_version(),
-        "numpy": np.__version__,
-        "gymnasium": gymnasium.__version__,
-    }
+    libraries = {module.__name__: module.__version__ for module in (np, gymnasium)}
+    return {"python": platform.python_version(), **libraries}
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,7 @@ def write_report(report: Report, path: Path) -> None:
         "cannot_replay": report.cannot_replay,
         "versions": report.versions,
         "options": report.options,
-        "recipe": report.recipe.plain(),
+        "recipe": vars(report.recipe),
         "episode": report.episode
         and {"notes" if key == "calls" else key: x for key, x in vars(report.episode).items()},
     }
@@ -110,9 +106,8 @@ def read_report(path: str | os.PathLike[str]) -> Report:
     version = document.get("version")
     if type(version) is not int or version != VERSION:
         newer = " A newer envloom may read it." if type(version) is int and version > 1 else ""
-        raise Refused(
-            f"{path}: expected report version {VERSION} but received {version!r:.20}.{newer}"
-        )
+        expected = f"report version {VERSION}"
+        raise Refused(f"{path}: expected {expected} but received {version!r:.20}.{newer}")
     try:
         return _report(document, path)
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
@@ -154,7 +149,7 @@ def _report(document: dict[str, Any], path: Path) -> Report:
         raise _wrong("recipe.kwargs", "at least one entry", [])
     if (stored.episode is None) == (stored.cannot_replay is None):
         raise _wrong("cannot_replay", "null" if stored.episode else "str", stored.cannot_replay)
-    panic = dataclasses.replace(panic_from_plain(panic_to_plain(panic)), report_path=path)
+    panic = replace(panic_from_plain(panic_to_plain(panic)), report_path=path)
     episode = _episode(stored.episode) if stored.episode else None
     return Report(
         panic, stored.options, stored.recipe, episode, stored.cannot_replay, stored.versions

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import mmap
 import os
-import sys
 import weakref
 from multiprocessing import resource_tracker, shared_memory
 from typing import Any
@@ -53,20 +52,15 @@ def create_sparse_segment(size: int) -> int:
 
 
 def _unlinked_segment(size: int) -> int:
-    if sys.version_info >= (3, 13):
-        return _detach(shared_memory.SharedMemory(create=True, size=size, track=False))
     # The resource tracker is one more process, and has nothing to clean up after an unlink.
     tracker: Any = resource_tracker
     saved = tracker.register, tracker.unregister
     tracker.register = tracker.unregister = lambda *_: None
     try:
-        return _detach(shared_memory.SharedMemory(create=True, size=size))
+        memory = shared_memory.SharedMemory(create=True, size=size)
+        memory.unlink()
     finally:
         tracker.register, tracker.unregister = saved
-
-
-def _detach(memory: shared_memory.SharedMemory) -> int:
-    memory.unlink()
     descriptor = os.dup(vars(memory)["_fd"])
     memory.close()
     return descriptor

@@ -16,13 +16,8 @@ from envloom.shared.protocol import channel
 from envloom.shared.recipe import Recipe
 from envloom.shared.spaces.spec import Spec
 
-_THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-)
+_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
+_THREAD_VARIABLES = (*(f"{name}_NUM_THREADS" for name in _LIBRARIES), "VECLIB_MAXIMUM_THREADS")
 # The learner's path goes in first, so that the server runs the same envloom as the learner.
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "

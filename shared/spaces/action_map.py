@@ -135,9 +135,8 @@ class ActionMap(Mapping[Any, Any]):
 def _space_of_sizes(continuous_size: int, discrete_branches: Sequence[int]) -> spaces.Space:
     size, branches = operator.index(continuous_size), list(map(operator.index, discrete_branches))
     if not 0 <= size <= MAX_CONTINUOUS_SIZE:
-        raise ValueError(
-            f"expected a continuous_size from 0 to {MAX_CONTINUOUS_SIZE:,} but received {size}"
-        )
+        expected = f"a continuous_size from 0 to {MAX_CONTINUOUS_SIZE:,}"
+        raise ValueError(f"expected {expected} but received {size}")
     if not all(0 < branch < 2**63 for branch in branches):
         raise ValueError(f"expected branch sizes from 1 to 2**63 - 1 but received {branches}")
     parts: dict[str, spaces.Space] = {}

@@ -103,10 +103,8 @@ def from_vectors(leaves: list[Leaf], rows: int, continuous: Any, discrete: Any) 
         expected = (rows, sum(sizes))
         array = np.empty((rows, 0)) if given is None else np.asarray(given)
         if array.shape != expected and (rows or array.size):
-            raise ValueError(
-                f"expected {name} actions of shape {expected} "
-                f"but received {None if given is None else array.shape}"
-            )
+            shape = None if given is None else array.shape
+            raise ValueError(f"expected {name} actions of shape {expected} but received {shape}")
         pieces[is_box] = iter(np.split(array.reshape(expected), np.cumsum(sizes), axis=1))
     return [next(pieces[leaf.continuous]).reshape(rows, *leaf.shape) for leaf in leaves]
 

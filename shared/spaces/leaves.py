@@ -53,10 +53,8 @@ class Leaf:
 
 def leaves_of(space: spaces.Space) -> list[Leaf]:
     found = list(_walk(space, ()))
-    if len(found) > MAX_LEAVES:
-        raise ValueError(
-            f"expected a space of at most {MAX_LEAVES} parts but received {len(found)}"
-        )
+    if (count := len(found)) > MAX_LEAVES:
+        raise ValueError(f"expected a space of at most {MAX_LEAVES} parts but received {count}")
     return found
 
 
@@ -127,11 +125,9 @@ def describe(space: spaces.Space, *, bounds: bool = True) -> list[object]:
     if isinstance(space, _ARRAYS):
         kind = next(base.__name__ for base in _ARRAYS if isinstance(space, base))
         names = ("low", "high", "n", "nvec", "start") if bounds else ()
-        limits = b"".join(
-            np.asarray(getattr(space, n)).tobytes() for n in names if hasattr(space, n)
-        )
+        limits = [np.asarray(getattr(space, n)).tobytes() for n in names if hasattr(space, n)]
         shape = [int(n) for n in space.shape or ()]
-        return [kind, np.dtype(space.dtype).str, shape, hash_bytes(limits)]
+        return [kind, np.dtype(space.dtype).str, shape, hash_bytes(b"".join(limits))]
     if isinstance(space, spaces.Text):
         return ["Text", space.min_length, space.max_length, sorted(space.character_set)]
     if isinstance(space, spaces.Sequence):

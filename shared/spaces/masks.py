@@ -80,9 +80,8 @@ class MaskShape:
         choices = [action] if isinstance(action, int | np.integer) else np.ravel(action).tolist()
         if len(choices) != len(self.sizes):
             return False
-        for choice, start, size, offset in zip(
-            choices, self.starts, self.sizes, self.offsets, strict=True
-        ):
+        branches = zip(choices, self.starts, self.sizes, self.offsets, strict=True)
+        for choice, start, size, offset in branches:
             index = int(choice) - start
             if not (0 <= index < size and mask_row[offset + index]):
                 return False
@@ -110,9 +109,8 @@ def pack_ids(dense: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     rows, width = _dense_shape(dense)
     if width > MAX_ID_ACTIONS:
-        raise ValueError(
-            f"expected at most {MAX_ID_ACTIONS:,} actions for masks as ids but received {width:,}"
-        )
+        expected = f"at most {MAX_ID_ACTIONS:,} actions for masks as ids"
+        raise ValueError(f"expected {expected} but received {width:,}")
     legal = np.flatnonzero(dense)
     offsets = np.searchsorted(legal, np.arange(rows + 1) * width)
     return (legal % max(width, 1)).astype(np.uint16), offsets.astype(np.uint32)

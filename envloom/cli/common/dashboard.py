@@ -150,12 +150,8 @@ def _workers(workers: list[WorkerStats]) -> Table:
 def _slowest(envs: list[SlowEnv]) -> Table:
     table = plain_table(">slowest env", ">worker", "its worker's time", ">per step")
     for env in envs:
-        table.add_row(
-            Text(str(env["env_id"])),
-            Text(str(env["worker"])),
-            _bar(env["share"], "yellow"),
-            Text(duration(env["seconds_per_step"])),
-        )
+        ids = Text(str(env["env_id"])), Text(str(env["worker"]))
+        table.add_row(*ids, _bar(env["share"], "yellow"), Text(duration(env["seconds_per_step"])))
     return table
 
 
@@ -164,13 +160,9 @@ def _panics(groups: list[SignatureSummary]) -> Table:
     table.add_column("message", no_wrap=True, ratio=1)  # the one that gives way
     table.expand = True
     for group in groups:
-        table.add_row(
-            Text(f"{group['count']:,}"),
-            Text(group["signature"]),
-            Text(group["status"], "red"),
-            Text(f"{duration(max(time.time() - group['last_time'], 0))} ago"),
-            Text(one_line(group["message"])),
-        )
+        bug = Text(group["signature"]), Text(group["status"], "red")
+        seen = Text(f"{duration(max(time.time() - group['last_time'], 0))} ago")
+        table.add_row(Text(f"{group['count']:,}"), *bug, seen, Text(one_line(group["message"])))
     return table
 
 

@@ -58,9 +58,8 @@ def pool_options(*, without: Collection[str] = ()) -> Callable[[Command], Comman
                 continue
             flag, text = f"--{name.replace('_', '-')}", field.metadata["help"]
             if name == "wrappers":
-                option = click.option(
-                    "--wrapper", name, multiple=True, metavar="MODULE:NAME", help=text
-                )
+                metavar = "MODULE:NAME"
+                option = click.option("--wrapper", name, multiple=True, metavar=metavar, help=text)
             elif field.type == "bool":
                 option = click.option(f"{flag}/--no-{flag[2:]}", default=field.default, help=text)
             else:
@@ -85,11 +84,8 @@ def pool_arguments(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     context = click.get_current_context()
     flags = dict(flags)
     config = flags.pop("config")
-    typed = {
-        name: value
-        for name, value in flags.items()
-        if context.get_parameter_source(name) == ParameterSource.COMMANDLINE
-    }
+    source = context.get_parameter_source
+    typed = {name: flags[name] for name in flags if source(name) == ParameterSource.COMMANDLINE}
     own = {param.name: param for param in context.command.params if param.name in flags}
     filed = read_config(config) if config else {}
     for name in filed.keys() & own.keys() - OPTION_FIELDS.keys():

@@ -17,12 +17,9 @@ def live_progress(name: str, *, background: bool = True) -> Iterator[Callable[[f
     console = Console(stderr=True)
     columns = [TextColumn("{task.description}", markup=False), BarColumn()]
     columns.append(TextColumn("{task.fields[status]}"))
+    piped = not console.is_terminal
     with Progress(
-        *columns,
-        console=console,
-        auto_refresh=background,
-        transient=True,
-        disable=not console.is_terminal,
+        *columns, console=console, auto_refresh=background, transient=True, disable=piped
     ) as progress:
         task = progress.add_task(one_line(name, 40), total=1, status="")
         printed = time.monotonic()
@@ -30,7 +27,7 @@ def live_progress(name: str, *, background: bool = True) -> Iterator[Callable[[f
         def show(share: float, status: str) -> None:
             nonlocal printed
             progress.update(task, completed=share, status=status, refresh=not background)
-            if background and not console.is_terminal and time.monotonic() - printed >= 1:
+            if background and piped and time.monotonic() - printed >= 1:
                 printed = time.monotonic()
                 click.echo(f"{share:4.0%}  {status}", err=True)
 

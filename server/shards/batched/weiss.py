@@ -4,8 +4,6 @@ The engine's own seeds depend on an env's index in its pool, so every episode is
 Games then do not depend on the sharding, and each can be replayed alone.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -100,9 +98,8 @@ class WeissShard(BatchedShard):
 
     def _refuse_forbidden(self, before: Rows, actions: np.ndarray) -> None:
         masks = before.fields["masks"]
-        legal = (actions < masks.shape[1]) & masks[
-            self.all, np.minimum(actions, masks.shape[1] - 1)
-        ]
+        last = masks.shape[1] - 1
+        legal = (actions <= last) & masks[self.all, np.minimum(actions, last)]
         for i in np.flatnonzero(~legal & (before.phases <= Phase.FRESH)).tolist():
             if i not in self.pending:
                 error = ValueError(FORBIDDEN)
@@ -122,9 +119,8 @@ class WeissShard(BatchedShard):
                 faults[i] = Event.FLAGGED, self.record_fault(i, code, Stage.STEP, error)
                 fields["seat_rewards"][i, 1 - fields["last_actor"][i]] = 0
         for i, (event, fault) in faults.items():
-            if episodes.apply(
-                before, out, i, before.phase[i], event, fault.code, retire=fault.retire
-            ):
+            phase = before.phase[i]
+            if episodes.apply(before, out, i, phase, event, fault.code, retire=fault.retire):
                 due.append(i)
         ended = ((fields["terminated"] | fields["truncated"]) & fields["valid"]).nonzero()[0]
         return due + ended.tolist() if len(ended) and episodes.finish(out, ended) else due
@@ -212,8 +208,6 @@ def _engine_actions(actions: np.ndarray) -> np.ndarray:
 
 
 def _cards(deck: str | list[int]) -> list[int]:
-    if isinstance(deck, str):
-        return weiss_sim.cards.resolve_deck(
-            f"preset:{deck}", rules_profile="approx", card_pool="all"
-        )
-    return list(deck)
+    if not isinstance(deck, str):
+        return list(deck)
+    return weiss_sim.cards.resolve_deck(f"preset:{deck}", rules_profile="approx", card_pool="all")
