@@ -105,8 +105,10 @@ def parent_of(pid: int) -> int | None:
     return int(fields[1]) if fields else None
 
 
-def thread_count() -> int:
-    return len(os.listdir("/proc/self/task"))
+def thread_names() -> dict[int, str]:
+    """This process's threads, by their native ids."""
+    tasks = os.listdir("/proc/self/task")
+    return {int(task): _read(f"/proc/self/task/{task}/comm").strip() for task in tasks}
 
 
 def open_descriptors() -> set[int]:

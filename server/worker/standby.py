@@ -33,6 +33,18 @@ class Promoted(Exception):
     """Raised in a standby, out of the call that forked it, when its worker has died."""
 
 
+def _needed_threads() -> list[str]:
+    """A progress bar and ``pygame.init()`` each leave one behind, and do without it in a fork."""
+    of_python = {thread.native_id: thread for thread in threading.enumerate()}
+    return [
+        of_python[task].name if task in of_python else "a native one"
+        for task, name in system.thread_names().items()
+        if task != os.getpid()
+        and name != "SDLTimer"
+        and type(of_python.get(task)).__name__ != "TMonitor"
+    ]
+
+
 class Standby:
     def __init__(
         self, words: Control, index: int, link: Channel, wake: int, inherited: set[int]
@@ -65,7 +77,7 @@ class Standby:
 
     def renew(self, rows: Rows) -> str | None:
         """Fork a new standby at ``rows``, or say why not. In that one, raise ``Promoted``."""
-        files = open_files(self._ours, self._inherited)
+        files = self.open_files()
         if obstacle := self._obstacle(files):
             return obstacle
         fields = {
@@ -100,8 +112,8 @@ class Standby:
         if earlier:
             os.close(earlier.log)
 
-    def streams(self) -> list[int]:
-        return self.point.files.streams if self.point else [1, 2]
+    def open_files(self) -> OpenFiles:
+        return open_files(self._ours, self._inherited)
 
     def drop(self) -> None:
         self._register(0)
@@ -109,11 +121,8 @@ class Standby:
         self._forget(point)
 
     def _obstacle(self, files: OpenFiles) -> str | None:
-        # A progress bar leaves this thread behind, and does without it in a fork.
-        threads = [x.name for x in threading.enumerate()[1:] if type(x).__name__ != "TMonitor"]
-        harmless = threading.active_count() - len(threads)
-        if system.thread_count() > harmless:
-            return f"its envs hold a thread ({threads[0] if threads else 'a native one'})"
+        if threads := _needed_threads():
+            return f"its envs hold a thread ({threads[0]})"
         orphans = [x for x in system.children_of(os.getppid()) if system.owner_of(x) == os.getpid()]
         daemons = [x for x in orphans if x != os.getpid() and x not in self._recent]
         if system.own_children() or daemons:

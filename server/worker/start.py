@@ -86,6 +86,7 @@ class _Life:
         assert isinstance(assignment, Assign)
         control_file, go_bell, done_bell, stack_file, wake = assignment.fds
         self.bells, self._is_first = (go_bell, done_bell), not assignment.generation
+        self._is_promoted = False
         self._link, self._control = link, Control.map(control_file, options.num_workers)
         os.close(control_file)
         marker, beat = (self._control.progress[index, x : x + 1].data for x in (MARKER, BEAT))
@@ -134,6 +135,7 @@ class _Life:
         for descriptor in attach.fds:
             os.close(descriptor)
         assert self._standby.point is not None
+        self._is_promoted = True
         self._upkeep.promoted()
         done = self._control.done(self._context.worker)
         pending, lost = catch_up(self._shard, self._standby.point, done, plan)
@@ -161,7 +163,7 @@ class _Life:
         if plan and plan.pending:  # so that no standby has to build a core again
             upkeep.hurry()
         if plan and plan.reached >= 0:
-            upkeep.unmute_after(self._shard, plan.reached)
+            upkeep.unmute_after(self._shard, plan.reached, rewound=self._is_promoted)
         self._link.send(Ready(recovery, upkeep.fix_memory_limit()))
         return Worker(self._shard, self._buffers, self._control, self._link, upkeep)
 

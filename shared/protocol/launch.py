@@ -17,7 +17,10 @@ from envloom.shared.recipe import Recipe
 from envloom.shared.spaces.spec import Spec
 
 _LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
-_THREAD_VARIABLES = (*(f"{name}_NUM_THREADS" for name in _LIBRARIES), "VECLIB_MAXIMUM_THREADS")
+_THREAD_VARIABLES = (
+    *(f"{name}_NUM_THREADS" for name in _LIBRARIES),
+    *("OPENCV_FOR_THREADS_NUM", "VECLIB_MAXIMUM_THREADS"),
+)
 # The learner's path goes in first, so that the server runs the same envloom as the learner.
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
