@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 import pickle
 import sys
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import gymnasium
@@ -31,6 +33,8 @@ logger = logging.getLogger("envloom.worker")
 _STATELESS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)  # as far as outlives an episode
 _DATA = (int, float, str, bytes, list, tuple, dict, set, np.ndarray, np.generic)
 _GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
+_OUTLINED = 64  # values of each container
+_Outline = tuple[list[object], object]  # compared by identity, and by value
 
 
 class EnvHandle:
@@ -232,8 +236,8 @@ class EnvHandle:
         result = self._invoke(call)
         changed = {
             name
-            for name, (value, length) in _outline(self.core).items()
-            if name not in before or before[name][0] is not value or before[name][1] != length
+            for name, outline in _outline(self.core).items()
+            if name not in before or _has_changed(before[name], outline)
         }
         self._set_by_calls |= changed
         self.call_left_a_trace = bool(changed)
@@ -277,10 +281,19 @@ def _is_data(value: object) -> bool:
     return value is None or isinstance(value, _DATA)
 
 
-def _outline(core: object) -> dict[str, tuple[object, int]]:
-    """Enough of each attribute to see that it was replaced, or has grown or shrunk."""
-    attributes = getattr(core, "__dict__", {}).items()
-    return {name: (x, len(x) if type(x) in (list, dict, set) else 0) for name, x in attributes}
+def _outline(core: object) -> dict[str, _Outline]:
+    """Enough of each attribute to see that it was replaced, or changed in place."""
+    found: dict[str, _Outline] = {}
+    for name, x in getattr(core, "__dict__", {}).items():
+        if type(x) in (list, dict, set):
+            found[name] = [x, *islice(x.values() if type(x) is dict else x, _OUTLINED)], len(x)
+        else:
+            found[name] = [x], type(x) is np.ndarray and x.size <= _OUTLINED and x.tobytes()
+    return found
+
+
+def _has_changed(old: _Outline, new: _Outline) -> bool:
+    return old[1] != new[1] or any(map(operator.is_not, old[0], new[0]))
 
 
 def _warn_uncaptured(error: Exception) -> None:
