@@ -114,7 +114,7 @@ class KeptLogs(contextlib.ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.appending: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
+        self._appending: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
         self._opened: list[tuple[str, str, weakref.ref[IO[Any]]]] = []
         self.callback(self._put_back)
         self.enter_context(_opening_through(self._open))
@@ -134,11 +134,22 @@ class KeptLogs(contextlib.ExitStack):
         if keeps:
             self._opened.append((path, aside, weakref.ref(opened)))
         elif "a" in mode:
-            self.appending.add(opened)
+            self._appending.add(opened)
         return opened
 
-    def flush(self) -> None:
-        for file in (*self.appending, sys.stdout, sys.stderr):
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """Drops what is printed or appended too."""
+        self._flush()
+        mute = Mute([1, 2, *(file.fileno() for file in self._appending if not file.closed)])
+        try:
+            yield
+        finally:
+            self._flush()
+            mute.end()
+
+    def _flush(self) -> None:
+        for file in (*self._appending, sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 file.flush()
 

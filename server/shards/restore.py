@@ -13,6 +13,10 @@ from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
 
 ABANDONED = "a worker died or hung over rebuilding it"
+_PLAIN_NAMES = {
+    "checksum": "masks, columns, state_bytes(), or an episode's last obs, rewards or flags",
+    **dict.fromkeys(("phase", "terminated", "truncated"), "flags"),
+}
 
 
 class NotRestored(Exception):
@@ -21,9 +25,7 @@ class NotRestored(Exception):
 
 def diverged(field: str) -> str:
     name = field.removeprefix("agent.").removesuffix("64")
-    what = {"checksum": "masks, columns, state_bytes() or last steps", "phase": "flags"}.get(
-        name, name
-    )
+    what = "obs" if name.startswith("obs.") else _PLAIN_NAMES.get(name, name)
     return f"it did not repeat itself when replayed (in {what}); `envloom check` says why"
 
 

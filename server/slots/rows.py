@@ -15,7 +15,7 @@ from envloom.shared.spaces.spec import Spec
 
 Index = int | np.ndarray
 FEW = 128  # up to so many numbers, Python's own sum is quicker than a call into NumPy
-_ENDING = struct.Struct("d?")
+_ENDING = struct.Struct("d??")
 _EXTRAS = int(Discovered.EXTRAS)
 
 
@@ -81,9 +81,8 @@ class Rows:
 
     def check_ending(self, i: int) -> None:
         """Add an episode's last step to the checksum, since a reset takes it out of the row."""
-        checksum = crc32(
-            _ENDING.pack(self.episode_return[i] + 0.0, self.terminated[i]), self.checksum[i]
-        )
+        ending = _ENDING.pack(self.episode_return[i] + 0.0, self.terminated[i], self.truncated[i])
+        checksum = crc32(ending, self.checksum[i])
         for leaf in self.obs:
             if type(leaf) is np.ndarray:
                 checksum = crc32(leaf[i : i + 1].data, checksum)

@@ -1,12 +1,13 @@
 """The envs of a shard of single envs: building, restoring and calling them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.instances.side_effects import KeptLogs, Mute
+from envloom.server.instances.side_effects import KeptLogs
 from envloom.server.shards.base import (
     Answers,
     Shard,
@@ -17,7 +18,7 @@ from envloom.server.shards.base import (
     reply_with,
 )
 from envloom.server.shards.restore import ABANDONED, why_not_restored
-from envloom.server.shards.single.restore import Restorer
+from envloom.server.shards.single.restore import Restorer, Workbench
 from envloom.server.slots.journal import NotJournalled
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.episode import RecordedCall
@@ -56,44 +57,43 @@ class SingleEnvs(Shard):
     def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
         with KeptLogs() as logs:
             for i in range(self.size):
-                index = -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
-                self.envs.calls[i] = [
-                    x for x in plan.calls.get(i, []) if x.episode < index or index < 0
-                ]
                 self.marker[0] = Stage.BUILD.mark(i)
-                try:
-                    if i in plan.abandoned:
-                        recovery.lost[i] = ABANDONED
-                    elif rows.phase[i] != Phase.RETIRED or self.options.on_fault != "retire":
-                        self.envs[i]
-                except BaseException as error:  # its next reset tries again, and reports that
-                    recovery.lost[i] = f"its constructor raised {type(error).__name__}"
+                if why := self._build_again(rows, i, plan):
+                    recovery.lost[i] = why
             self.marker[0] = IDLE_MARK
-            restorer = Restorer(self)
-            logs.flush()
-            mute = Mute([1, 2, *(file.fileno() for file in logs.appending if not file.closed)])
-            for i, handle in enumerate(self.envs.handles):
-                self.marker[0] = Stage.RESTORE.mark(i)
-                restorer.next_env()
-                if handle and rows.phase[i] != Phase.UNSTARTED:
+            bench = Workbench(self, rows)
+            with logs.muted():
+                for i, handle in enumerate(self.envs.handles):
+                    if not handle or rows.phase[i] == Phase.UNSTARTED:
+                        continue
+                    self.marker[0] = Stage.RESTORE.mark(i)
+                    restorer = Restorer(bench, i, handle, plan.calls.get(i, []))
                     try:
-                        self._restore(restorer, handle, rows, i, plan)
+                        self._restore(restorer, i, plan)
                     except BaseException as error:
                         recovery.lost[i] = why_not_restored(error)
-                        restorer.salvage(handle, rows, i, plan.calls.get(i, []))
-            logs.flush()
-            mute.end()
+                        restorer.salvage()
         self.marker[0] = IDLE_MARK
-        recovery.remarks += sorted(restorer.remarks)
+        recovery.remarks += sorted(bench.remarks)
 
-    def _restore(
-        self, restorer: Restorer, handle: EnvHandle, rows: Rows, i: int, plan: RecoveryPlan
-    ) -> None:
+    def _build_again(self, rows: Rows, i: int, plan: RecoveryPlan) -> str | None:
+        """With the calls from before its episode. Returns why not, if it fails."""
+        episode = math.inf if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
+        self.envs.calls[i] = [call for call in plan.calls.get(i, []) if call.episode < episode]
+        if i in plan.abandoned:
+            return ABANDONED
+        try:
+            if rows.phase[i] != Phase.RETIRED or self.options.on_fault != "retire":
+                self.envs[i]
+        except BaseException as error:  # its next reset tries again, and reports that
+            return f"its constructor raised {type(error).__name__}"
+        return None
+
+    def _restore(self, restorer: Restorer, i: int, plan: RecoveryPlan) -> None:
         """A replay is checked. A recycled worker's last state is not, and so comes second."""
-        calls = plan.calls.get(i, [])
         if i in crashed_envs(plan):
-            if handle.is_bare and not handle.takes_snapshots:  # a new one is all that it needs
-                restorer.salvage(handle, rows, i, calls)
+            if restorer.is_as_good_as_new():
+                restorer.salvage()
                 return
             self.envs.crashed.add(i)
         last = plan.farewell.states[i] if plan.farewell else None
@@ -102,11 +102,11 @@ class SingleEnvs(Shard):
                 raise NotJournalled("its episode had more calls than the journal keeps")
             if last and plan.farewell and plan.farewell.drew_globally:
                 raise NotJournalled
-            restorer.restore(handle, rows, i, calls, leaks=bool(plan.farewell))
+            restorer.replay(leaks=bool(plan.farewell))
         except NotJournalled:
             if not last:
                 raise
-            restorer.load(handle, rows, i, last, calls)
+            restorer.load(last)
 
     def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
         replies, recorded = [], []

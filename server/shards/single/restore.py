@@ -1,138 +1,163 @@
 """Without a standby: bringing a new env to a dead one's point, from its captured state."""
 
 import contextlib
+from collections import Counter
+from typing import Any
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import apply_calls
 from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import Deadline, NotRestored, differences, diverged, shown_fields
+from envloom.server.slots.journal import Origin, Played
 from envloom.server.slots.rows import Rows
 from envloom.shared.env_state import EnvState
-from envloom.shared.faults.episode import Anchor, RecordedCall, Reset
+from envloom.shared.faults.call_log import MAX_REPEATS
+from envloom.shared.faults.episode import Anchor, Episode, RecordedCall, Reset
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Lifetime, Phase
 from envloom.shared.memory.mailbox import Mailboxes
 
 
-class Restorer:
-    def __init__(self, shard: Shard) -> None:
-        self._journal, self._layout, self._writer = shard.journal, shard.layout, shard.writer
-        self._deadline = Deadline(shard.options.restore_timeout, shard.context.beat)
+class Workbench:
+    """What the restoring of one shard's envs shares."""
+
+    def __init__(self, shard: Shard, rows: Rows) -> None:
+        self.shard, self.rows = shard, rows
+        self.deadline = Deadline(shard.options.restore_timeout, shard.context.beat)
         scratch = Buffers.scratch(shard.layout)
-        self._rows = Rows(scratch, 0, shard.context.worker)
-        self._extras = type(shard.extras)(scratch, filter(None, shard.envs.handles))
-        self._compared = [*shown_fields(shard.layout, Lifetime.DECISION), "checksum"]
-        self._compared.remove("decision_id")  # the checksum has it, if the env gives it
-        self._applied: int | None = None  # how many of the episode's calls; None before the load
+        self.out = Rows(scratch, 0, shard.context.worker)
+        self.extras = type(shard.extras)(scratch, filter(None, shard.envs.handles))
+        self.compared = [*shown_fields(shard.layout, Lifetime.DECISION), "checksum"]
+        self.compared.remove("decision_id")  # the checksum has it, if the env gives it
         self.remarks: set[str] = set()
 
-    def restore(
-        self, handle: EnvHandle, rows: Rows, i: int, calls: list[RecordedCall], *, leaks: bool
+
+class Restorer:
+    """Of env ``i``, which has been built with the settings of its earlier episodes."""
+
+    def __init__(
+        self, bench: Workbench, i: int, handle: EnvHandle, calls: list[RecordedCall]
     ) -> None:
+        self._bench, self._i, self._handle = bench, i, handle
+        self._shard, self._rows, self._out = bench.shard, bench.rows, bench.out
+        self._all_calls = calls
+        self._calls = [x for x in calls if x.episode >= self._rows.episode_index[i]]
+        self._applied: int | None = None  # how many of those; None before the state is loaded
+        self._total, self._ended = 0.0, False  # of the episode that is being played
+        self._digesters = self._shard.journal.digesters(
+            [x if isinstance(x, Mailboxes) else x[i : i + 1] for x in self._out.obs]
+        )
+
+    def is_as_good_as_new(self) -> bool:
+        """Whether, after a crash, a new env with the recorded settings has all that is kept."""
+        repeats = Counter(call.name for call in self._all_calls if call.persistent)
+        has_all_calls = max(repeats.values(), default=0) < MAX_REPEATS
+        return self._handle.is_bare and not self._handle.takes_snapshots and has_all_calls
+
+    def replay(self, *, leaks: bool) -> None:
         """Load the state, and play the episodes since, checking all that they showed.
 
         With ``leaks``, an attribute that was too large to capture is what had to go.
         """
-        journal, out, extras = self._journal, self._rows, self._extras
-        origin, episodes = journal.episodes(rows, i, calls)
-        self._judge(handle, origin.state, leaks=leaks)
-        out.checksum[i] = origin.checksum
-        digesters = journal.digesters(
-            [x if isinstance(x, Mailboxes) else x[i : i + 1] for x in out.obs]
-        )
+        rows, i = self._rows, self._i
+        origin, episodes = self._shard.journal.episodes(rows, i, self._calls)
+        self._judge(origin.state, leaks=leaks)
+        self._out.checksum[i], self._applied = origin.checksum, 0
         faulted = rows.phase[i] in (Phase.BROKEN, Phase.RETIRED)
-        ended, self._applied = False, 0
-        for number, (episode, rewards) in enumerate(episodes):
-            is_last, total = number == len(episodes) - 1, 0.0
-            for item in episode.script(self._layout.spec.action_space, rows.episode_index[i]):
-                self._deadline.check()
-                if isinstance(item, RecordedCall):
-                    if item.episode >= rows.episode_index[i]:  # it was built with the others
-                        apply_calls(handle, [item])
-                        self._applied += 1
-                    continue
-                events = []
-                if isinstance(item, Reset):
-                    if number and not ended:
-                        raise NotRestored(diverged("phase"))
-                    events = (
-                        handle.latest_events * self._layout.same_step if number else origin.events
-                    )
-                    seed, options, *_ = Anchor.unpack(item.anchor)
-                    obs, info = (
-                        handle.reset(seed, options)
-                        if number
-                        else handle.reset_from(item.anchor, rows.episode_seed[i])
-                    )
-                    ended = False
-                else:
-                    digests = zip(digesters, episode.digests, strict=True)
-                    if ended or any(dot(by)[0] != then[item.number] for (dot, by), then in digests):
-                        raise NotRestored(diverged("phase" if ended else "obs"))
-                    if faulted and is_last and item.number == episode.steps - 1:
-                        return
-                    obs, out.reward[i], terminated, truncated, info = handle.env.step(item.action)
-                    total, ended = total + out.reward[i], bool(terminated or truncated)
-                    if rewards[item.number] not in (None, out.reward[i]):
-                        raise NotRestored(diverged("rewards"))
-                self._writer.store(out.obs, i, obs)
-                if isinstance(item, Reset):
-                    extras.after_reset(out, i, handle, info or {}, stepped=False)
-                else:
-                    extras.after_step(out, out, i, handle, info or {})
-                handle.latest_events = events + handle.latest_events
-                if ended:
-                    out.episode_return[i], out.terminated[i] = total, bool(terminated)
-                    out.check_ending(i)
-        if rows.steps_into_episode(i) and total != rows.episode_return[i]:
+        for number, played in enumerate(episodes, 1):
+            stops = faulted and number == len(episodes)
+            if not self._play(played, origin if number == 1 else None, stops_at_fault=stops):
+                return
+        if rows.steps_into_episode(i) and self._total != rows.episode_return[i]:
             raise NotRestored(diverged("rewards"))
-        if ended != (rows.phase[i] == Phase.ENDED):
+        if self._ended != (rows.phase[i] == Phase.ENDED):
             raise NotRestored(diverged("phase"))
-        for why in differences(out, rows, self._compared, range(i, i + 1)).values():
+        for why in differences(self._out, rows, self._bench.compared, range(i, i + 1)).values():
             raise NotRestored(why)
 
-    def load(
-        self, handle: EnvHandle, rows: Rows, i: int, state: bytes, calls: list[RecordedCall]
-    ) -> None:
-        """A state of this very moment, which needs no replay and allows no check."""
-        self._judge(handle, state, leaks=True)
-        handle.reset(rows.episode_seed[i], None)
-        apply_calls(
-            handle, [x for x in calls if x.persistent and x.episode >= rows.episode_index[i]]
-        )
-        handle.load(state)
+    def _play(self, played: Played, origin: Origin | None, *, stops_at_fault: bool) -> bool:
+        """False if it stopped short of a step that had faulted."""
+        episode, rewards = played
+        space, index = self._shard.layout.spec.action_space, self._rows.episode_index[self._i]
+        for item in episode.script(space, index):
+            self._bench.deadline.check()
+            if isinstance(item, RecordedCall):
+                apply_calls(self._handle, [item])
+                self._applied = (self._applied or 0) + 1
+            elif isinstance(item, Reset):
+                self._reset(item.anchor, origin)
+            else:
+                self._check_before_step(episode, item.number)
+                if stops_at_fault and item.number == episode.steps - 1:
+                    return False
+                self._step(item.action, rewards[item.number])
+        return True
 
-    def salvage(self, handle: EnvHandle, rows: Rows, i: int, calls: list[RecordedCall]) -> None:
+    def _reset(self, anchor: bytes, origin: Origin | None) -> None:
+        handle, out, i = self._handle, self._out, self._i
+        if origin:
+            events = origin.events
+            obs, info = handle.reset_from(anchor, self._rows.episode_seed[i])
+        elif self._ended:
+            events = handle.latest_events * self._shard.layout.same_step
+            obs, info = handle.reset(*Anchor.unpack(anchor)[:2])
+        else:
+            raise NotRestored(diverged("phase"))
+        self._total, self._ended = 0.0, False
+        self._shard.writer.store(out.obs, i, obs)
+        self._bench.extras.after_reset(out, i, handle, info or {}, stepped=False)
+        handle.latest_events = events + handle.latest_events
+
+    def _check_before_step(self, episode: Episode, number: int) -> None:
+        if self._ended:
+            raise NotRestored(diverged("phase"))
+        for (dot, weights), digests in zip(self._digesters, episode.digests, strict=True):
+            if dot(weights)[0] != digests[number]:
+                raise NotRestored(diverged("obs"))
+
+    def _step(self, action: Any, reward: float | None) -> None:
+        out, i = self._out, self._i
+        obs, out.reward[i], terminated, truncated, info = self._handle.env.step(action)
+        if reward not in (None, out.reward[i]):
+            raise NotRestored(diverged("rewards"))
+        self._total, self._ended = self._total + out.reward[i], bool(terminated or truncated)
+        self._shard.writer.store(out.obs, i, obs)
+        self._bench.extras.after_step(out, out, i, self._handle, info or {})
+        if self._ended:
+            out.terminated[i], out.truncated[i] = bool(terminated), bool(truncated)
+            out.episode_return[i] = self._total
+            out.check_ending(i)
+
+    def load(self, state: bytes) -> None:
+        """A state of this very moment, which needs no replay and allows no check."""
+        self._judge(state, leaks=True)
+        self._handle.reset(self._rows.episode_seed[self._i], None)
+        apply_calls(self._handle, [call for call in self._calls if call.persistent])
+        self._handle.load(state)
+
+    def salvage(self) -> None:
         """For an env that begins anew: its wrappers' last captured state, and its settings."""
         if self._applied is None:
             with contextlib.suppress(Exception):
-                if (origin := self._journal.origin(rows, i)) and origin.state:
-                    handle.load(origin.state, core=False)
-        within = [call for call in calls if call.episode >= rows.episode_index[i]]
-        apply_calls(handle, [call for call in within[self._applied :] if call.persistent])
+                if (origin := self._shard.journal.origin(self._rows, self._i)) and origin.state:
+                    self._handle.load(origin.state, core=False)
+        apply_calls(self._handle, [x for x in self._calls[self._applied :] if x.persistent])
 
-    def next_env(self) -> None:
-        self._applied = None
-
-    def _judge(self, handle: EnvHandle, packed: bytes | None, *, leaks: bool) -> None:
+    def _judge(self, packed: bytes | None, *, leaks: bool) -> None:
         """A reset makes a core's parts anew, and a replay shows it. Not so a wrapper's."""
         if packed is None:
-            if not handle.is_bare:
+            if not self._handle.is_bare:
                 raise NotRestored("its wrappers' state could not be captured")
             return
-        state = EnvState.unpack(packed)
-        for layer in state.layers:
-            for omission in layer.left_out:
+        layers = EnvState.unpack(packed).layers
+        for layer in layers:
+            for omission in (x for x in layer.left_out if x.is_loss):
                 what = f"{layer.name}.{omission.attribute} {omission.reason}"
-                is_large = omission.reason.startswith("is larger")
-                is_resource = omission.reason.startswith("cannot be pickled: a ")
-                if not omission.is_loss:
-                    continue
-                if (
-                    (is_large and leaks)
-                    or (layer is state.layers[-1] and not is_large)
-                    or is_resource
-                ):
-                    self.remarks.add(f"an env was restored without {what}")
+                if omission.reason.startswith("is larger"):
+                    is_spared = leaks
                 else:
+                    is_resource = omission.reason.startswith("cannot be pickled: a ")
+                    is_spared = is_resource or layer is layers[-1]
+                if not is_spared:
                     raise NotRestored(f"its state was not captured whole: {what}")
+                self._bench.remarks.add(f"an env was restored in part: {what}")
