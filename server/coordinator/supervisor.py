@@ -14,6 +14,7 @@ one finishes the command in flight, so the learner sees only a slower step.
 
 import contextlib
 import functools
+import math
 import os
 import pickle
 import signal
@@ -21,20 +22,21 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from envloom.server import processes
 from envloom.server.coordinator import blame
 from envloom.server.coordinator.fault_recorder import FaultRecorder
+from envloom.server.coordinator.shard_state import Process, ShardState, ending
+from envloom.server.coordinator.template_process import TemplateProcess
 from envloom.server.coordinator.watchdog import Watchdog
-from envloom.server.tracebacks import DUMP_SIGNAL, cause_of_death
+from envloom.server.tracebacks import DUMP_SIGNAL
 from envloom.shared import errors, system
-from envloom.shared.faults.panic import SIGNALS, Cause
+from envloom.shared.faults.panic import Cause
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Control, Stage
-from envloom.shared.memory.doorbell import Doorbells, ring
+from envloom.shared.memory.doorbell import ring
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
 from envloom.shared.protocol import messages
 from envloom.shared.protocol.channel import Channel
@@ -42,61 +44,13 @@ from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.text import printable
 
 _DUMP_SECONDS = 0.25  # for a hung worker to write its stack before SIGKILL
-_MAX_DUMP = 1 << 18
 
 TemplateMain = Callable[[ResolvedLaunch, Control, socket.socket], None]
 
 
-class Wake:
-    """The socket on which a shard's standby sleeps. It ends when the coordinator does."""
-
-    def __init__(self) -> None:
-        self._ours, self.theirs = socket.socketpair()
-
-    def send(self, link: socket.socket) -> None:
-        socket.send_fds(self._ours, [b"!"], [link.fileno()])
-
-    def clear(self) -> None:
-        """A standby may have died before it took its link."""
-        with contextlib.suppress(BlockingIOError):
-            self.theirs.recv(1, socket.MSG_DONTWAIT)
-
-
-@dataclass
-class Process:
-    link: Channel | None
-    pid: int | None = None
-    ready: bool = False
-    leaving: bool = False
-    innocent: bool = False  # its template has died, and takes it along
-    adopted: bool = False  # it is the coordinator's own child
-    hung_at: int | None = None  # the marker for which it is being killed
-    hang: str = ""
-    stopped: bool = False
-    kill_at: float | None = None
-
-
-@dataclass
-class ShardState:
-    """One shard's place in the pool, which outlives the processes that fill it."""
-
-    index: int
-    envs: range
-    bells: Doorbells = field(default_factory=Doorbells.create)
-    stack_file: int = field(default_factory=lambda: system.scratch_file("envloom-stack"))
-    process: Process | None = None
-    generation: int = 0
-    deaths_unready: int = 0
-    spec: bytes = b""
-    wake: Wake = field(default_factory=Wake)
-    no_standby: str | None = None  # why it has none
-    farewell: messages.Farewell | None = None
-    lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already
-
-
 class Supervisor:
     def __init__(self, launch: ResolvedLaunch, log: PanicLog, run_template: TemplateMain) -> None:
-        self.launch, self.log, self._run_template = launch, log, run_template
+        self.launch, self.log = launch, log
         options = launch.options
         shards = shard_ranges(options.num_envs, options.num_workers)
         self.control_file = Control.regions(len(shards)).create()
@@ -109,12 +63,10 @@ class Supervisor:
         self.started = False
         self._dismissed = False
         self._bystanders = system.own_children()  # such as the metrics exporter
-        self._template: Channel | None = None
-        self._template_pid = 0
-        self._template_began = 0.0
+        self._template = TemplateProcess(functools.partial(run_template, launch, self.control))
 
     def start(self) -> None:
-        self._start_template()
+        self._template.start()
         for shard in self.shards:
             self._spawn(shard)
 
@@ -128,39 +80,23 @@ class Supervisor:
         for shard in self.shards:
             if shard.process and shard.process.link:
                 found[shard.process.link] = functools.partial(self._read_link, shard)
-        if self._template:
-            found[self._template] = self._read_template
+        if self._template.link:
+            found[self._template.link] = self._read_template
         return found
 
-    def _start_template(self) -> None:
-        ours, theirs = socket.socketpair()
-        self._template_pid = processes.fork(
-            lambda: self._run_template(self.launch, self.control, theirs)
-        )
-        theirs.close()
-        ours.setblocking(False)
-        self._template = Channel(ours)
-        self._template_began = time.monotonic()
-
-    def _new_link(self, shard: ShardState) -> socket.socket:
-        """Returns the new process's end."""
-        ours, theirs = socket.socketpair()
-        ours.setblocking(False)
-        shard.process = Process(Channel(ours))
+    def _new_process(self, shard: ShardState, pid: int | None) -> socket.socket:
         self.control.progress[shard.index, control.MARKER] = control.IDLE_MARK
         self.watchdog.forget(shard.index)
-        os.ftruncate(shard.stack_file, 0)
-        os.lseek(shard.stack_file, 0, os.SEEK_SET)
-        return theirs
+        return shard.new_process(pid)
 
     def _spawn(self, shard: ShardState) -> None:
-        assert self._template is not None
-        with self._new_link(shard) as theirs:
-            self._template.send(messages.Spawn(shard.index, fds=[theirs.fileno()]))
+        assert self._template.link is not None
+        with self._new_process(shard, None) as theirs:
+            self._template.link.send(messages.Spawn(shard.index, fds=[theirs.fileno()]))
 
     def _standby_of(self, shard: ShardState) -> int | None:
         pid = int(self.control.progress[shard.index, control.STANDBY])
-        return pid if pid and system.parent_of(pid) in (self._template_pid, os.getpid()) else None
+        return pid if pid and system.parent_of(pid) in (self._template.pid, os.getpid()) else None
 
     def _replace(self, shard: ShardState, *, by_standby: bool) -> None:
         shard.generation += 1
@@ -173,16 +109,14 @@ class Supervisor:
             self.control.progress[shard.index, control.STANDBY] = 0
             self._spawn(shard)
             return
-        with self._new_link(shard) as theirs:
+        with self._new_process(shard, standby) as theirs:
             shard.wake.send(theirs)
-        assert shard.process is not None
-        shard.process.pid = standby
         self._attach(shard)
 
     def _read_template(self) -> None:
         try:
-            while self._template and self._template.fill():
-                while message := self._template.take():
+            while (link := self._template.link) and link.fill():
+                while message := link.take():
                     self._hear_template(message)
         except EOFError:
             self._replace_template()
@@ -199,7 +133,7 @@ class Supervisor:
     def reap(self) -> None:
         """The children of a template that has died are the coordinator's."""
         self._read_template()
-        spared = {*self._bystanders, self._template_pid}
+        spared = {*self._bystanders, self._template.pid}
         for pid, code in processes.reap(self.control, spared):
             self._died(pid, code)
 
@@ -220,9 +154,9 @@ class Supervisor:
         shard.process.pid = pid
         bells = shard.bells.go_wait, shard.bells.done_ring
         files = [self.control_file, *bells, shard.stack_file, shard.wake.theirs.fileno()]
-        self._tell(shard, messages.Assign(shard.generation, fds=files))
+        shard.tell(messages.Assign(shard.generation, fds=files))
         if self._dismissed:
-            self._tell(shard, messages.Leave())
+            shard.tell(messages.Leave())
         elif shard.generation:
             self._attach(shard)
 
@@ -231,11 +165,7 @@ class Supervisor:
         if plan:
             plan.farewell = shard.farewell
         spec, files = self.shards[0].spec, self.buffer_files
-        self._tell(shard, messages.Attach(spec, pickle.dumps(plan, 5), fds=files))
-
-    def _tell(self, shard: ShardState, message: messages.Message) -> None:
-        if shard.process and shard.process.link:
-            shard.process.link.send(message)
+        shard.tell(messages.Attach(spec, pickle.dumps(plan, 5), fds=files))
 
     def _read_link(self, shard: ShardState) -> None:
         process = shard.process
@@ -256,7 +186,7 @@ class Supervisor:
         match message:
             case messages.Fault(index, code, stage, cause):
                 retire = self.recorder.record(shard.index, blame.Blame(code, stage, index), cause)
-                self._tell(shard, messages.Recorded(retire))
+                shard.tell(messages.Recorded(retire))
             case messages.Called(command, calls):
                 by_env = [(shard.envs[i], call) for i, call in pickle.loads(calls)]
                 self.recorder.calls.propose(shard.index, command, by_env)
@@ -301,9 +231,7 @@ class Supervisor:
         self.started = self.started or all(x.process and x.process.ready for x in self.shards)
 
     def _count(self, shard: ShardState, recovery: messages.Recovery) -> None:
-        rows = self.recorder.committed(shard.index)
-        lost = {(i, rows.episode_index[i]) for i in recovery.lost}
-        newly, shard.lost = {i for i, _ in lost - shard.lost}, lost
+        newly = shard.newly_lost(recovery, self.recorder.committed(shard.index).episode_index)
         self.counts.update(
             restored=recovery.restored,
             state_lost=len(newly),
@@ -329,16 +257,9 @@ class Supervisor:
         if self._dismissed:
             return
         marker = int(self.control.progress[shard.index, control.MARKER])
-        cause = self._cause_of_death(shard, process, code)
+        cause = shard.cause_of_death(process, code)
         if not self.started:
-            stage, i = control.read_mark(marker)
-            env = self.launch.first_env_id + shard.envs[0 if i == control.WHOLE_SHARD else i]
-            where = (
-                f"building env {env}" if stage == Stage.BUILD else f"starting worker {shard.index}"
-            )
-            raise errors.StartError(
-                printable(f"{where} failed: {cause.traceback or cause.message}")
-            )
+            raise self._start_error(shard, marker, cause)
         self.recorder.worker_ended(shard.index, marker)
         innocent = process.innocent and code == -signal.SIGKILL
         if not (process.leaving or innocent):
@@ -355,30 +276,23 @@ class Supervisor:
         distrusted = process.leaving or self.recorder.distrusts_standby(shard.index)
         self._replace(shard, by_standby=not distrusted)
 
-    def _cause_of_death(self, shard: ShardState, process: Process, code: int) -> Cause:
-        dump = os.pread(shard.stack_file, _MAX_DUMP, 0).decode(errors="replace")
-        if process.hung_at is not None:
-            stopped = signal.SIGSTOP if process.stopped else None
-            return cause_of_death(process.hang, dump, stopped, hung=True)
-        return cause_of_death(_ending(code), dump, -code if code < 0 else None, hung=False)
+    def _start_error(self, shard: ShardState, marker: int, cause: Cause) -> errors.StartError:
+        stage, i = control.read_mark(marker)
+        env = self.launch.first_env_id + shard.envs[0 if i == control.WHOLE_SHARD else i]
+        where = f"building env {env}" if stage == Stage.BUILD else f"starting worker {shard.index}"
+        return errors.StartError(printable(f"{where} failed: {cause.traceback or cause.message}"))
 
     def _replace_template(self) -> None:
         """Its workers die with it. The coordinator adopts them and their standbys."""
-        assert self._template is not None
-        self._template.close()
-        self._template, code = None, -signal.SIGKILL
-        if self._template_pid in system.own_children():  # else `reap` has had it
-            processes.kill_group(self._template_pid)
-            code = os.waitstatus_to_exitcode(os.waitpid(self._template_pid, 0)[1])
-        self._template_pid = 0
+        code = self._template.end()
         if not (self.started or self._dismissed):
             name = self.launch.recipe.name
-            raise errors.StartError(f"loading {name!r} failed: {_ending(code)}")
+            raise errors.StartError(f"loading {name!r} failed: {ending(code)}")
         if not self._dismissed:
             self.log.warn(
-                None, f"the workers were restarted, since their template died: {_ending(code)}"
+                None, f"the workers were restarted, since their template died: {ending(code)}"
             )
-            self._start_template()
+            self._template.start()
         children = system.own_children()
         for shard in self.shards:
             if shard.process and not shard.process.adopted:
@@ -390,17 +304,13 @@ class Supervisor:
         """Look for hangs, ``seconds`` after the last look."""
         now = time.monotonic()
         limit = self.launch.options.start_timeout
-        awaited = [x for x in self.shards if x.process and not x.process.pid]
-        if not awaited:
-            self._template_began = now
-        elif limit is not None and now - self._template_began > limit:
+        awaited = any(x.process and not x.process.pid for x in self.shards)
+        if self._template.seconds_waited(owes_a_worker=awaited) > (limit or math.inf):
             text = f"importing the env took longer than start_timeout={limit:g}"
             if not self.started:
                 raise errors.StartError(text)
             raise errors.ServerGone(f"no new worker came: {text}")
-        # Nobody else could tell of a worker's death, or fork the next one.
-        if self._template_pid and system.is_stopped(self._template_pid):
-            os.kill(self._template_pid, signal.SIGCONT)
+        self._template.continue_if_stopped()
         for shard in self.shards:
             process = shard.process
             if process is None or process.pid is None:
@@ -431,21 +341,11 @@ class Supervisor:
         for shard in self.shards:
             self._call_attention(shard)
             if self.buffers is None and shard.process and shard.process.pid:
-                self._tell(shard, messages.Leave())
+                shard.tell(messages.Leave())
 
     def kill(self) -> None:
         for shard in self.shards:
             if shard.process and shard.process.pid:
                 processes.kill_group(shard.process.pid)
-        if self._template_pid:
-            processes.kill_group(self._template_pid)
-            os.waitpid(self._template_pid, 0)
+        self._template.end()
         processes.end_children()
-
-
-def _ending(code: int) -> str:
-    if code >= 0:
-        return f"the process exited with code {code}"
-    name = SIGNALS[-code].name if -code in SIGNALS else f"signal {-code}"
-    outside = " (from outside, or by the out-of-memory killer)" if -code == signal.SIGKILL else ""
-    return f"the process was killed by {name}{outside}"

@@ -60,27 +60,38 @@ class Upkeep:
 
     def attend(self, shard: Shard, word: int, busy_ns: int) -> bool:
         """False if the worker is to be recycled."""
-        is_new = word != self._renewed_word
-        if self._unmuting and is_new:
+        if self._unmuting and word != self._renewed_word:
             self._unmuting.mute.end()
             shard.use_marker(shard.context.marker)
             self._unmuting = None
-        if self._past_memory_limit():
+        if self._unmuting:  # until the command in flight is done
+            self.commands_left = 0
+        elif self._past_memory_limit():
             self._bid_farewell(shard)
             return False
-        worked, period = busy_ns - self._renewed_at, self.standby.period_ns
-        lost = (
-            self.standby.pid
-            and self._control.notices[self._index, LOST_STANDBY] == self.standby.pid
+        elif self._has_lost_standby() or self._must_renew(shard, word, busy_ns):
+            self.renew(shard, word, busy_ns)
+        else:
+            self._renew_with_others(shard, word, busy_ns)
+        return True
+
+    def _has_lost_standby(self) -> bool:
+        return 0 != self.standby.pid == self._control.notices[self._index, LOST_STANDBY]
+
+    def _must_renew(self, shard: Shard, word: int, busy_ns: int) -> bool:
+        overdue = busy_ns - self._renewed_at > 2 * self.standby.period_ns
+        return word != self._renewed_word and (
+            self._urgent or overdue or self._room(shard, word) <= 0
         )
-        # A step waits for its slowest worker, so all fork after the same one: the one after
-        # that in which any of them asked.
+
+    def _renew_with_others(self, shard: Shard, word: int, busy_ns: int) -> None:
+        """A step waits for its slowest worker, so all fork after the same one: the one after
+        that in which any of them asked.
+        """
+        worked, period = busy_ns - self._renewed_at, self.standby.period_ns
         asked = int(self._control.renewal[0])
         joins = asked > self._renewed_word and worked > period // 4
-        must = worked > 2 * period or self._room(shard, word) <= 0
-        if self._unmuting:
-            self.commands_left = 0
-        elif lost or (is_new and (self._urgent or must or (joins and word > asked))):
+        if joins and word > asked:
             self.renew(shard, word, busy_ns)
         elif joins or self._urgent:
             self.commands_left = 0
@@ -89,7 +100,6 @@ class Upkeep:
             self._control.notices[:, ATTENTION] = perf_counter_ns()
         else:
             self._plan(shard, word)
-        return True
 
     def renew(self, shard: Shard, word: int, busy_ns: int) -> None:
         self._renewed_at, self._renewed_word, self._urgent = busy_ns, word, False

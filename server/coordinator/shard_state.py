@@ -1,0 +1,97 @@
+"""What the coordinator knows of one shard, and of the process that serves it now."""
+
+import contextlib
+import os
+import signal
+import socket
+from dataclasses import dataclass, field
+
+from envloom.server.tracebacks import cause_of_death
+from envloom.shared import system
+from envloom.shared.faults.panic import SIGNALS, Cause
+from envloom.shared.memory.doorbell import Doorbells
+from envloom.shared.protocol import messages
+from envloom.shared.protocol.channel import Channel
+
+_MAX_DUMP = 1 << 18
+
+
+class Wake:
+    """The socket on which a shard's standby sleeps. It ends when the coordinator does."""
+
+    def __init__(self) -> None:
+        self._ours, self.theirs = socket.socketpair()
+
+    def send(self, link: socket.socket) -> None:
+        socket.send_fds(self._ours, [b"!"], [link.fileno()])
+
+    def clear(self) -> None:
+        """A standby may have died before it took its link."""
+        with contextlib.suppress(BlockingIOError):
+            self.theirs.recv(1, socket.MSG_DONTWAIT)
+
+
+@dataclass
+class Process:
+    link: Channel | None
+    pid: int | None = None
+    ready: bool = False
+    leaving: bool = False
+    innocent: bool = False  # its template has died, and takes it along
+    adopted: bool = False  # it is the coordinator's own child
+    hung_at: int | None = None  # the marker for which it is being killed
+    hang: str = ""
+    stopped: bool = False
+    kill_at: float | None = None
+
+
+@dataclass
+class ShardState:
+    """One shard's place in the pool, which outlives the processes that fill it."""
+
+    index: int
+    envs: range
+    bells: Doorbells = field(default_factory=Doorbells.create)
+    stack_file: int = field(default_factory=lambda: system.scratch_file("envloom-stack"))
+    process: Process | None = None
+    generation: int = 0
+    deaths_unready: int = 0
+    spec: bytes = b""
+    wake: Wake = field(default_factory=Wake)
+    no_standby: str | None = None  # why it has none
+    farewell: messages.Farewell | None = None
+    _lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already
+
+    def new_process(self, pid: int | None) -> socket.socket:
+        """Returns its end of its link."""
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        self.process = Process(Channel(ours), pid)
+        os.ftruncate(self.stack_file, 0)
+        os.lseek(self.stack_file, 0, os.SEEK_SET)
+        return theirs
+
+    def tell(self, message: messages.Message) -> None:
+        if self.process and self.process.link:
+            self.process.link.send(message)
+
+    def newly_lost(self, recovery: messages.Recovery, episodes: memoryview) -> set[int]:
+        """An episode that two deaths in a row have lost counts once."""
+        lost = {(i, episodes[i]) for i in recovery.lost}
+        newly, self._lost = {i for i, _ in lost - self._lost}, lost
+        return newly
+
+    def cause_of_death(self, process: Process, code: int) -> Cause:
+        dump = os.pread(self.stack_file, _MAX_DUMP, 0).decode(errors="replace")
+        if process.hung_at is not None:
+            stopped = signal.SIGSTOP if process.stopped else None
+            return cause_of_death(process.hang, dump, stopped, hung=True)
+        return cause_of_death(ending(code), dump, -code if code < 0 else None, hung=False)
+
+
+def ending(code: int) -> str:
+    if code >= 0:
+        return f"the process exited with code {code}"
+    name = SIGNALS[-code].name if -code in SIGNALS else f"signal {-code}"
+    outside = " (from outside, or by the out-of-memory killer)" if -code == signal.SIGKILL else ""
+    return f"the process was killed by {name}{outside}"
