@@ -112,6 +112,12 @@ class Standby:
         if earlier:
             os.close(earlier.log)
 
+    def close_own(self, descriptors: list[int]) -> None:
+        """They may have arrived before this was made. An env's files may get their numbers."""
+        for descriptor in descriptors:
+            os.close(descriptor)
+            self._ours.discard(descriptor)
+
     def open_files(self) -> OpenFiles:
         return open_files(self._ours, self._inherited)
 

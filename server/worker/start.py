@@ -118,8 +118,7 @@ class _Life:
         plan = pickle.loads(attach.plan)
         layout = MemoryLayout(pickle.loads(attach.spec), launch.options, launch.first_env_id)
         self._buffers = Buffers(layout, *attach.fds)
-        for descriptor in attach.fds:
-            os.close(descriptor)
+        self._standby.close_own(attach.fds)
         self._shard = self._kind(self._context, self._envs, self._buffers)
         if plan:
             self._envs.uncapturable = plan.uncapturable
@@ -132,8 +131,7 @@ class _Life:
         if not isinstance(attach := self._link.receive(), Attach):
             return None
         plan: RecoveryPlan = pickle.loads(attach.plan)
-        for descriptor in attach.fds:
-            os.close(descriptor)
+        self._standby.close_own(attach.fds)
         assert self._standby.point is not None
         self._is_promoted = True
         self._upkeep.promoted()
