@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import io
 import os
+import socket
 import stat
 import sys
 import weakref
@@ -14,6 +15,7 @@ from typing import IO, Any, NamedTuple
 from envloom.shared import system
 
 Opener = Callable[..., IO[Any]]
+_NETLINK_KOBJECT_UEVENT = 15
 
 
 class OpenFiles(NamedTuple):
@@ -44,11 +46,22 @@ def open_files(ours: set[int], inherited: set[int]) -> OpenFiles:
                 obstacle = f"a file that is read and written ({system.descriptor_name(descriptor)})"
         elif os.isatty(descriptor) or any(_is_same(descriptor, x) for x in inherited):
             found.streams.append(descriptor)
+        elif stat.S_ISSOCK(status.st_mode) and _watches_for_devices(descriptor):
+            continue
         elif not stat.S_ISDIR(status.st_mode):
             name = system.descriptor_name(descriptor)
             if name not in (os.devnull, "/dev/urandom", "/dev/random", "/dev/zero"):
                 obstacle = f"a {'device' if name.startswith('/dev/') else 'connection'} ({name})"
     return found._replace(obstacle=obstacle)
+
+
+def _watches_for_devices(descriptor: int) -> bool:
+    """``pygame.init()`` opens such sockets, to hear of a keyboard or joystick being plugged in."""
+    blocks, watcher = os.get_blocking(descriptor), socket.socket(fileno=descriptor)
+    try:
+        return (watcher.family, watcher.proto) == (socket.AF_NETLINK, _NETLINK_KOBJECT_UEVENT)
+    finally:
+        os.set_blocking(watcher.detach(), blocks)  # a default timeout would have changed it
 
 
 def rewind(files: OpenFiles) -> None:
