@@ -4,6 +4,7 @@ Capturing an env's state costs as much as dozens of small steps, so it is not do
 The episodes since the last capture are in the journal anyway, and lead from there to this one.
 """
 
+import math
 from time import perf_counter
 
 from envloom.server.instances.env_handle import EnvHandle
@@ -18,7 +19,8 @@ _STEPS, _ENDED = int(Total.STEPS), int(Phase.ENDED)
 
 
 class Anchors:
-    def __init__(self, journal: Journal, marker: memoryview, envs: int) -> None:
+    def __init__(self, journal: Journal, marker: memoryview, envs: int, *, leaks: bool) -> None:
+        self._leaks, self._first_step = leaks, math.inf
         self._journal, self.marker, self._envs = journal, marker, envs
         self._due_time = [0.0] * envs
         self._due_step = [0] * envs
@@ -47,6 +49,12 @@ class Anchors:
             self._capture(before, out, i, handle, seed, start.options)
         cells[cell] = self._sides[i] + handle.anchor(seed, start.options)
 
+    def _reach(self, step: int) -> int:
+        """For how many steps a capture serves. A replay of them would leak what they leaked."""
+        self._first_step = min(self._first_step, step)
+        age = int(step - self._first_step)
+        return min(self._journal.spare, age // 4) if self._leaks else self._journal.spare
+
     def _capture(
         self,
         before: Rows,
@@ -65,7 +73,7 @@ class Anchors:
             self._rested[i] = began + cost * _TIME_PER_DEAR_CAPTURE * (cost > _DEAR_SECONDS)
             self._due_time[i] = began + cost * _TIME_PER_CAPTURE * self._envs
         step = int(out.totals[_STEPS])
-        self._due_step[i] = step + journal.spare if state and not handle.takes_snapshots else 0
+        self._due_step[i] = step + self._reach(step) if state and not handle.takes_snapshots else 0
         side = int(journal.anchors[2 * i + before.anchor_side[i]][:1] == b"\0")
         self._sides[i] = bytes([side])
         events = handle.latest_events if out.is_step and before.phase[i] <= Phase.FRESH else []

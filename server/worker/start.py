@@ -125,6 +125,7 @@ class _Life:
             self._shard.rebuild(self._committed(), plan, recovery)
             if plan.farewell:
                 global_generators.put_back(plan.farewell.generators)
+        self._upkeep.begin(self._committed())
         return self._go_on(plan, recovery, {})
 
     def take_over(self) -> Worker | None:

@@ -1,5 +1,6 @@
 """What a worker does between two commands: it renews its standby, and minds its memory."""
 
+import math
 import os
 import pickle
 from time import perf_counter_ns
@@ -7,6 +8,7 @@ from typing import cast
 
 from envloom.server.instances import global_generators
 from envloom.server.shards.base import Shard
+from envloom.server.slots.rows import Rows
 from envloom.server.worker.catch_up import Answer, Command, Unmuting
 from envloom.server.worker.standby import Standby
 from envloom.shared import system
@@ -36,7 +38,12 @@ class Upkeep:
         self._renewed_at = self._renewed_word = self._renewed_clock = self._memory_checked = 0
         self._urgent = False
         self._memory_limit = int(options.memory_limit or 0)
-        self._generators = global_generators.saved()
+        self._first_step, self._first_generators = 0.0, b""
+
+    def begin(self, rows: Rows) -> None:
+        """The envs have been built and restored. A standby inherits this, with their leaks."""
+        self._first_step = rows.totals[Total.STEPS]
+        self._first_generators = global_generators.saved()
 
     def fix_memory_limit(self) -> int:
         """Restoring may leak as much as playing did. A margin prevents endless recycling."""
@@ -67,7 +74,7 @@ class Upkeep:
         if self._unmuting:  # until the command in flight is done
             self.commands_left = 0
         elif self._past_memory_limit():
-            self._bid_farewell(shard)
+            self._bid_farewell(shard, word)
             return False
         elif self._has_lost_standby() or self._must_renew(shard, word, busy_ns):
             self.renew(shard, word, busy_ns)
@@ -143,14 +150,18 @@ class Upkeep:
         self._memory_checked = perf_counter_ns()
         return system.private_memory(os.getpid()) > self._memory_limit
 
-    def _bid_farewell(self, shard: Shard) -> None:
+    def _bid_farewell(self, shard: Shard, word: int) -> None:
         """A fork would carry the leak, so the next worker starts from captured state."""
         states = []
         for i, handle in enumerate(shard.envs.handles):
             shard.marker[0] = Stage.CAPTURE.mark(i)
             states.append(handle.capture(whole=True) if handle else None)
         generators = global_generators.saved()
-        farewell = Farewell(states, generators, generators != self._generators)
+        # A replay leaks again what its steps leaked, and cannot share out the global generators.
+        now = shard.episodes.committed[word & 1].totals[Total.STEPS]
+        earliest = (self._first_step + now) / 2
+        drew = generators != self._first_generators
+        farewell = Farewell(states, generators, math.inf if drew else earliest)
         self._link.send(Recycling(pickle.dumps(farewell, 5)))
 
 

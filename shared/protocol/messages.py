@@ -123,7 +123,7 @@ class Farewell(Struct):
 
     states: list[bytes | None]  # of each env that could be captured whole
     generators: bytes
-    drew_globally: bool
+    earliest_replay: float  # the step; from before it, a state of `states` is the better way
 
 
 class RecoveryPlan(Struct):

@@ -37,9 +37,9 @@ class SingleEnvs(Shard):
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
-        self.anchors = (
-            Anchors(self.journal, self.marker, self.size) if self.writes_anchors else None
-        )
+        leaks = bool(self.options.memory_limit)
+        anchors = Anchors(self.journal, self.marker, self.size, leaks=leaks)
+        self.anchors = anchors if self.writes_anchors else None
         self.steps: list[Callable[[Any], Any]] = []  # each env's bound `step`
         self.fresh: list[int] = []  # envs whose totals start again with the next step
         self.resting: list[int] = []  # envs that the next step passes over
@@ -100,9 +100,8 @@ class SingleEnvs(Shard):
         try:
             if i in plan.overflowed:
                 raise NotJournalled("its episode had more calls than the journal keeps")
-            if last and plan.farewell and plan.farewell.drew_globally:
-                raise NotJournalled
-            restorer.replay(leaks=bool(plan.farewell))
+            earliest = plan.farewell.earliest_replay if plan.farewell and last else 0
+            restorer.replay(earliest, leaks=bool(plan.farewell))
         except NotJournalled:
             if not last:
                 raise

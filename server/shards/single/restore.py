@@ -8,7 +8,7 @@ from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import apply_calls
 from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import Deadline, NotRestored, differences, diverged, shown_fields
-from envloom.server.slots.journal import Origin, Played
+from envloom.server.slots.journal import NotJournalled, Origin, Played
 from envloom.server.slots.rows import Rows
 from envloom.shared.env_state import EnvState
 from envloom.shared.faults.call_log import MAX_REPEATS
@@ -54,13 +54,15 @@ class Restorer:
         has_all_calls = max(repeats.values(), default=0) < MAX_REPEATS
         return self._handle.is_bare and not self._handle.takes_snapshots and has_all_calls
 
-    def replay(self, *, leaks: bool) -> None:
+    def replay(self, earliest_step: float, *, leaks: bool) -> None:
         """Load the state, and play the episodes since, checking all that they showed.
 
         With ``leaks``, an attribute that was too large to capture is what had to go.
         """
         rows, i = self._rows, self._i
         origin, episodes = self._shard.journal.episodes(rows, i, self._calls)
+        if origin.step < earliest_step:
+            raise NotJournalled
         self._judge(origin.state, leaks=leaks)
         self._out.checksum[i], self._applied = origin.checksum, 0
         faulted = rows.phase[i] in (Phase.BROKEN, Phase.RETIRED)
