@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+
 import msgspec
 
 from envloom.shared.errors import StateError
@@ -9,10 +11,17 @@ from envloom.shared.errors import StateError
 VERSION = 1
 
 
+class OmissionKind(enum.Enum):
+    RESOURCE = "resource"  # or a number or a name that stands for one
+    TOO_LARGE = "too large"
+    UNPICKLABLE = "unpicklable"
+
+
 class Omission(msgspec.Struct, frozen=True):
     """An attribute that is not in the state. The env that loads it keeps its own."""
 
     attribute: str
+    kind: OmissionKind
     reason: str
     is_loss: bool  # false of a lock, say, or of a data set that is still as it was built
 
@@ -34,6 +43,8 @@ class EnvState(msgspec.Struct, frozen=True):
     has_core: bool
     data: bytes
     version: int = VERSION
+    # A replay sets this: what was still as built is not loaded, since that could undo a fix.
+    changes_only: bool = False
 
     def __repr__(self) -> str:
         return f"<EnvState of {' > '.join(self.names):.200}, {len(self.data)} bytes>"

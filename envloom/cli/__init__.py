@@ -8,7 +8,10 @@ from envloom import __version__
 from envloom.shared.errors import EnvloomError
 from envloom.shared.text import printable
 
-_NAMES = ("run", "serve", "status", "top", "stop", "panics", "replay", "check", "stress", "bench")
+_NAMES = (
+    "run", "serve", "status", "top", "stop", "panics", "replay", "clean", "check", "stress",
+    "bench",
+)  # fmt: skip
 
 
 class _Failure(click.ClickException):

@@ -8,6 +8,7 @@ import click
 
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.diagnosis.check.check import Checkup, check
+from envloom.diagnosis.check.recovery import Recovery
 from envloom.shared.text import one_line, printable
 
 _ANSWERS = {True: "yes", False: "NO", None: "not checked"}
@@ -32,7 +33,8 @@ def command(**flags: Any) -> None:
     """Tell whether ENV is true to its spaces, deterministic and replayable, and what to change.
 
     Exits 0 when it is all of these and 1 when it is not. It plays random legal actions in two
-    envs: on one worker, and then on a worker each, unless --num-workers says otherwise.
+    envs: on one worker, and then on a worker each, unless --num-workers says otherwise. It also
+    kills a worker, to tell which way the env recovers.
     """
     arguments = pool_arguments(flags, seed=0)
     if not isinstance(arguments.get("env_kwargs"), list):
@@ -55,5 +57,20 @@ def _describe(name: str, checkup: Checkup) -> str:
         lines += [f"    {line}" for line in finding.detail.splitlines()]
         if finding.advice:
             lines.append(f"    What to change: {finding.advice}")
+    lines += _recovery(checkup.recovery)
     lines += [f"  Gymnasium warns: {one_line(text, 500)}" for text in checkup.warnings]
     return "\n".join(lines)
+
+
+def _recovery(recovery: Recovery | None) -> list[str]:
+    if recovery is None:
+        return ["  recovers from: not checked", "    a fault came before a worker could be killed"]
+    lines = [recovery.why, recovery.detail]
+    if recovery.left_out is None:
+        lines.append("no state of it was captured")
+    elif not recovery.left_out:
+        lines.append("a captured state leaves out no attribute that may be state")
+    for name, reason in (recovery.left_out or {}).items():
+        lines.append(f"a captured state leaves out {name}, which {reason}")
+    way = "a standby" if recovery.way == "standby" else recovery.way
+    return [f"  recovers from: {way}", *(f"    {one_line(line, 500)}" for line in lines)]

@@ -11,6 +11,7 @@ import click
 from envloom.cli.common.streams import stdout_to_stderr
 from envloom.diagnosis.replay.debugger import debug
 from envloom.diagnosis.replay.emit_test import HEADER, emit_test
+from envloom.diagnosis.replay.loading import Loading
 from envloom.diagnosis.replay.player import episode_of
 from envloom.diagnosis.replay.replay import Replay, replay
 from envloom.diagnosis.replay.shrink import shrink
@@ -81,13 +82,14 @@ def command(
         if result.recurred and shrinks:
             report, summary["shrunk"] = _shrink(result, shrink_seconds, timeout, output, say)
         if test_path:  # for a bug that is fixed by now, too
-            source, warning = emit_test(report, timeout=timeout)
+            source, warning = emit_test(report, timeout=timeout, loading=result.loading)
             _save(test_path, lambda path: path.write_text(source, encoding="utf-8"), say)
             if warning:
                 say(warning)
             summary["test_file"] = str(test_path)
     if debugs and result.playback.panic:
-        debug(report if result.recurred else _up_to_the_fault(result), result.playback.panic, say)
+        played = report if result.recurred else _up_to_the_fault(result)
+        debug(played, result.playback.panic, say, result.loading)
     if as_json:
         click.echo(json.dumps(summary, indent=1))
     click.get_current_context().exit(0 if result.recurred else 1)
@@ -136,7 +138,19 @@ def _conclusion(result: Replay) -> list[str]:
     elif not result.recurred:
         lines.append(_no_difference(result))
     lines += [f"The env refused a recorded call or setting, {each}" for each in playback.refused]
+    if result.loading is Loading.ALL:
+        lines.append(
+            "That took the attributes that the run's constructor made: with those of a new env, "
+            "an observation differed and the fault did not recur. Either the constructor draws "
+            "at random, or it has changed, and then this replay has undone the change."
+        )
+    if result.misfit:
+        lines.append(f"The report's state was not loaded: {one_line(result.misfit)}.")
     if not result.recurred:
+        if result.lost is None:
+            lines.append("The report holds no captured state of the env or its wrappers.")
+        for name, reason in (result.lost or {}).items():
+            lines.append(one_line(f"The report lacks {name}, which {reason}."))
         lines += [f"The report was made with {each}." for each in result.other_versions]
     return lines
 
@@ -163,6 +177,7 @@ def _summary(result: Replay) -> dict[str, object]:
         "observed": playback.panic and panic_to_plain(playback.panic),
         "steps": playback.steps,
         "first_difference": playback.difference and dataclasses.asdict(playback.difference),
+        "state_loaded": result.loading.value,
         "shrunk": None,
         "test_file": None,
     }
@@ -175,7 +190,9 @@ def _shrink(
     output: str | None,
     say: Callable[[str], None],
 ) -> tuple[Report, dict[str, object]]:
-    shrunk = shrink(result.report, result.playback, seconds=seconds, timeout=timeout)
+    shrunk = shrink(
+        result.report, result.playback, seconds=seconds, timeout=timeout, loading=result.loading
+    )
     before, after = episode_of(result.report).steps, episode_of(shrunk.report).steps
     found = f"Shrunk from {before:,} to {after:,}" if after < before else f"Still {before:,}"
     cut_short = "" if shrunk.finished else ", when --shrink-seconds ran out"

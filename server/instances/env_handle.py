@@ -16,9 +16,9 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom.server.slots.generators import RAW, raw_state
-from envloom.server.state import Capturer, load_state, renew_core
+from envloom.server.state import Capturer, layers_of, load_state, renew_core
 from envloom.server.state.renewal import Remains
-from envloom.shared.env_state import EnvState
+from envloom.shared.env_state import EnvState, OmissionKind
 from envloom.shared.errors import Refused, StateError
 from envloom.shared.events import Event, EventLog, events_fingerprint
 from envloom.shared.faults.episode import Anchor, Seed
@@ -134,7 +134,10 @@ class EnvHandle:
         return state.pack() if state and (state.has_core or not whole) else None
 
     def load(self, state: bytes, *, core: bool = True) -> None:
-        load_state(self.env, EnvState.unpack(state), core=core)
+        try:
+            load_state(self.env, EnvState.unpack(state), core=core)
+        except (ImportError, AttributeError, pickle.UnpicklingError) as error:
+            raise StateError(f"the state cannot be loaded: {error!r}") from error
 
     def with_core_of(self, fresh: EnvHandle) -> EnvHandle:
         """This env's wrappers around the other's core, which gets what calls did to the old one."""
@@ -172,28 +175,47 @@ class EnvHandle:
             return self.env.reset(seed=seed)
         return self.env.reset(seed=seed, options=pickle.loads(options))
 
-    def reset_from(self, packed: bytes, episode_seed: int) -> Any:
+    def reset_from(self, packed: bytes, episode_seed: int, beat: memoryview | None = None) -> Any:
         """Make the reset that an anchor was taken before, on a new env."""
         anchor = Anchor.unpack(packed)
-        first = anchor.lead_in[0] if anchor.lead_in else anchor
-        if first.seed is None:
-            # The original had a seeded reset behind it, which may have started a simulator.
-            self.reset(episode_seed, first.options)
+        self.lead_up_to(anchor, episode_seed, beat)
+        return self.reset(anchor.seed, anchor.options)
+
+    def lead_up_to(self, anchor: Anchor, episode_seed: int, beat: memoryview | None = None) -> None:
+        """All before that reset. ``beat`` is raised at each call, for a watchdog to see."""
+        beat = np.zeros(1, np.int64).data if beat is None else beat
+        if self.needs_a_first_reset(anchor):
+            self.reset(episode_seed, anchor.first_reset.options)
             self.drain_events()
+            beat[0] += 1
         if anchor.state is not None:
             self.load(anchor.state)
+            beat[0] += 1
         for episode in anchor.lead_in:
             self.reset(episode.seed, episode.options)
             for action in episode.each_action(self.env.action_space):
+                beat[0] += 1
                 if any(self.env.step(action)[2:4]):
                     break
             self.drain_events()
+            beat[0] += 1
         if anchor.seed is None:
             self._set_generator(anchor.generator)
         if anchor.snapshot is not None:
             restore: Any = self._restore if self.takes_snapshots else self.core.restore_state
             restore(anchor.snapshot)
-        return self.reset(anchor.seed, anchor.options)
+
+    def needs_a_first_reset(self, anchor: Anchor) -> bool:
+        """Whether the original had one behind it, which may have started a simulator."""
+        if anchor.first_reset.seed is None:
+            return True
+        saved = EnvState.unpack(anchor.state).layers if anchor.state else ()
+        return any(
+            omission.kind is OmissionKind.RESOURCE
+            and vars(layer).get(omission.attribute.partition(".")[0]) is None
+            for state, layer in zip(saved, layers_of(self.env), strict=False)
+            for omission in state.left_out
+        )
 
     def _set_generator(self, saved: Any) -> None:
         if isinstance(saved, dict):

@@ -33,7 +33,8 @@ def load_state(env: Any, state: EnvState, *, core: bool = True) -> None:
     constructor's values and functions to go back to.
     """
     survey = Survey.of(env)
+    built, defaults = (survey.built, survey.defaults) if survey else (None, None)
     try:
-        loader.load(env, state.names, state.data, core, survey.built if survey else None)
+        loader.load(env, state.names, state.data, core, built, defaults, state.changes_only)
     except loader.Misfit as error:
         raise StateError(str(error)) from error

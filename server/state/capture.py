@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
+from envloom.server.state.handles import addresses_in, is_surely_address
 from envloom.server.state.kinds import ATOMS, Kind, is_display, is_plain, kind_of, may_be_state
 from envloom.server.state.loader import (
     Path,
@@ -20,11 +21,12 @@ from envloom.server.state.loader import (
     inner_layers,
     members,
 )
-from envloom.server.state.pickling import DeepPickler, Own, TooLarge, Whole
+from envloom.server.state.pickling import DeepPickler, HoldsAddress, Own, TooLarge, Whole
 from envloom.server.state.survey import NO_STATE, PHYSICS_PARTS, Survey, may_be_handle
-from envloom.shared.env_state import EnvState, LayerState, Omission
+from envloom.shared.env_state import EnvState, LayerState, Omission, OmissionKind
 
 _BYPASSED = NO_STATE | {"step", "reset"}  # the pool plants these two on Gymnasium's checkers
+_ADDRESS = "holds an address in this process's memory"
 
 
 class Capturer:
@@ -52,8 +54,8 @@ class _Capture:
         self.survey, self.limit, self.layers = survey, limit, survey.layers
         self.own: Own = dict(survey.own)
         self.cores = [k for k, layer in enumerate(self.layers) if not inner_layers(layer)]
-        self.left_out: dict[Path, tuple[str, bool]] = {}
-        self.oversize: set[Path] = set()
+        self.left_out: dict[Path, Omission] = {}
+        self.unchanged: list[Path] = []
         self.holders: list[tuple[Path, Any, dict[Any, Any], list[Any]]] = []
         self.as_built: list[tuple[Path, Any]] = []
         self.snapshots: dict[int, Any] = {}
@@ -69,14 +71,20 @@ class _Capture:
             if path[0] not in self.snapshots:
                 self._add_holder(path, holder)
 
+    def _leave(self, path: Path, kind: OmissionKind, reason: str, is_loss: bool = True) -> None:
+        self.left_out[path] = Omission(".".join(map(str, path[1:])), kind, reason, is_loss)
+
     def _take_snapshot(self, index: int, layer: Any) -> None:
         if has_own_snapshot(layer):
             try:
                 self.snapshots[index] = layer.snapshot()
             except Exception as error:
-                self.left_out[index, "snapshot()"] = f"raised {error!r:.200}", True
+                self._leave(
+                    (index, "snapshot()"), OmissionKind.UNPICKLABLE, f"raised {error!r:.200}"
+                )
         elif not is_plain(type(layer)):
-            self.left_out[index, "__slots__"] = "the class keeps fields in slots or in C", True
+            reason = "the class keeps fields in slots or in C"
+            self._leave((index, "__slots__"), OmissionKind.UNPICKLABLE, reason)
 
     def _add_holder(self, path: Path, holder: Any) -> None:
         hidden: Any = _BYPASSED if type(holder) in (OrderEnforcing, PassiveEnvChecker) else NO_STATE
@@ -93,14 +101,17 @@ class _Capture:
             here = (*path, name)
             if name in hidden:
                 continue
-            if here in built and may_be_handle(value) and _same(built[here], value):
-                self.left_out[here] = (
-                    "is as it was built, and may name the old env's resource",
-                    False,
-                )
+            is_built = here in built and may_be_handle(value) and _same(built[here], value)
+            if any(is_surely_address(name, x) for x in addresses_in(value)):
+                self._leave(here, OmissionKind.RESOURCE, _ADDRESS)
+            elif is_built:
+                reason = "is as it was built, and may name the old env's resource"
+                self._leave(here, OmissionKind.RESOURCE, reason, is_loss=False)
                 self.as_built.append((here, holder))
             elif type(value) in ATOMS or self._is_wanted(here, value):
                 values[name] = value
+                if self.survey.is_default(here, value):
+                    self.unchanged.append(here)
                 continue
             kept.append(name)
         self.holders.append((path, holder, values, kept))
@@ -117,7 +128,8 @@ class _Capture:
             and type(value).__name__ == "Surface"
             and self._draws_observations(path[0])
         ):
-            self.left_out[path] = "is a surface that observations may be drawn on", True
+            reason = "is a surface that observations may be drawn on"
+            self._leave(path, OmissionKind.UNPICKLABLE, reason)
         return not (is_display(value) or (kind is Kind.SPACE and first == path))
 
     def _draws_observations(self, index: int) -> bool:
@@ -128,7 +140,8 @@ class _Capture:
         )
 
     def _leave_resource(self, path: Path, value: Any) -> None:
-        self.left_out[path] = f"cannot be pickled: a {type(value).__name__}", may_be_state(value)
+        reason = f"cannot be pickled: a {type(value).__name__}"
+        self._leave(path, OmissionKind.RESOURCE, reason, may_be_state(value))
 
     def _wholes(self, of_natives: bool) -> list[Whole]:
         found: list[Whole] = []
@@ -174,13 +187,16 @@ class _Capture:
             self.own[id(value)] = path, value
             self._add_holder(path, value)
             return True
-        if not is_large:
-            self.left_out[path] = f"cannot be pickled: {error!s:.200}", True
+        if isinstance(error, HoldsAddress):
+            self._leave(path, OmissionKind.RESOURCE, _ADDRESS)
             return False
-        self.oversize.add(path)
+        if not is_large:
+            self._leave(path, OmissionKind.UNPICKLABLE, f"cannot be pickled: {error!s:.200}")
+            return False
         unchanged = self.survey.is_unchanged(path, value)
         since = "and is as it was built" if unchanged else "and has changed since the build"
-        self.left_out[path] = f"is larger than {self.limit} bytes, {since}", not unchanged
+        reason = f"is larger than {self.limit} bytes, {since}"
+        self._leave(path, OmissionKind.TOO_LARGE, reason, not unchanged)
         if unchanged:
             self.own[id(value)] = path, value  # for the others who hold it
         return False
@@ -204,10 +220,14 @@ class _Capture:
         natives.sort(key=lambda entry: entry[1] != "model")  # data is worked out from the model
         for path, kind, _, saved in natives:
             if kind == "ale" and saved[1] is None:
-                self.left_out[path] = "this build of ALE hides its screen and last action", True
+                reason = "this build of ALE hides its screen and last action"
+                self._leave(path, OmissionKind.UNPICKLABLE, reason)
+            if self.survey.natives[path].is_as_built(saved):
+                self.unchanged.append(path)
         payload = {
             "holders": self.holders,
             "as_built": self.as_built,
+            "unchanged": self.unchanged,
             "spaces": [
                 (path, space, generator)
                 for path, space in self.survey.spaces.items()
@@ -232,9 +252,10 @@ class _Capture:
     def _describe(self, data: bytes) -> EnvState:
         omissions: list[list[Omission]] = [[] for _ in self.layers]
         has_core = True
-        for path, (reason, is_loss) in self.left_out.items():
-            omissions[path[0]].append(Omission(".".join(map(str, path[1:])), reason, is_loss))
-            if is_loss and path[0] in self.cores and path not in self.oversize:
+        for path, omission in self.left_out.items():
+            omissions[path[0]].append(omission)
+            is_large = omission.kind is OmissionKind.TOO_LARGE
+            if omission.is_loss and path[0] in self.cores and not is_large:
                 has_core = False
         layers = zip(self.layers, omissions, strict=True)
         return EnvState(

@@ -8,9 +8,11 @@ import collections
 import contextlib
 import copy
 import ctypes
+import enum
 import functools
 import io
 import itertools
+import pathlib
 import pickle
 import random
 import re
@@ -18,7 +20,7 @@ import struct
 import sys
 import types
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,11 @@ import numpy as np
 Path = tuple[Any, ...]
 SEQUENCES = (list, tuple, collections.deque)
 _GAMES = {"AECEnv", "ParallelEnv"}
+_DATA = (
+    *(type, types.FunctionType, types.BuiltinFunctionType, enum.Enum, pathlib.PurePath, range),
+    *(np.ndarray, np.generic, np.dtype, complex, dict, *SEQUENCES, types.SimpleNamespace),
+)
+_MAX_PLAIN_BYTES = 1 << 16
 _ale_offsets: list[int] = []
 
 
@@ -93,6 +100,52 @@ def follow(layers: list[Any], path: Path) -> Any:
             raise KeyError(key)
         found = held[key]
     return found
+
+
+class _PlainPickler(pickle.Pickler):
+    """Refuses all but data, and objects that are no more than their attributes."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, _DATA):
+            hooks = {"__reduce__", "__reduce_ex__", "__getstate__"}
+            is_odd = any(hooks & vars(kind).keys() for kind in type(value).__mro__[:-1])
+            if is_odd or _lineage(value) & {"Env", "VectorEnv", "Space", *_GAMES}:
+                raise pickle.PicklingError
+        return NotImplemented
+
+
+def plain_pickle(value: Any) -> bytes | None:
+    """Equal for equal data. None for what is large, or is not plain data."""
+    file = io.BytesIO()
+
+    def write(chunk: Any) -> None:
+        if file.tell() + memoryview(chunk).nbytes > _MAX_PLAIN_BYTES:
+            raise pickle.PicklingError
+        file.write(chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk)
+
+    pickler = _PlainPickler(types.SimpleNamespace(write=write), 5)
+    pickler.fast = True  # no memo, which would tell equal strings apart
+    try:
+        pickler.dump(value)
+    except Exception:
+        return None
+    return file.getvalue()
+
+
+def note_defaults(env: Any, holders: Iterable[Path]) -> dict[Path, bytes | None]:
+    """What the constructors of a new env have put into these holders."""
+    layers = layers_of(env)
+    found: dict[Path, bytes | None] = {}
+    for path in holders:
+        with contextlib.suppress(KeyError, IndexError):
+            held = members(follow(layers, path))
+            found |= {(*path, name): plain_pickle(value) for name, value in held.items()}
+    return found
+
+
+def _put_default(holder: Any, name: Any, default: bytes | None) -> None:
+    if default and (name not in members(holder) or plain_pickle(members(holder)[name]) != default):
+        assign(holder, name, pickle.loads(default))
 
 
 def has_own_snapshot(layer: Any) -> bool:
@@ -232,10 +285,15 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self.layers, self.built = layers, built
         self.generators: dict[int, tuple[Any, Any]] = {}
-        self.classes: dict[int, type] = {}
+        self.classes: dict[str, type] = {}
 
     def persistent_load(self, pid: Any) -> Any:
         return getattr(self, f"load_{pid[0]}")(*pid[1:])
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "Outcome" and module.startswith("envloom") and module not in sys.modules:
+            return types.SimpleNamespace  # of the pool's PettingZoo adapter, which a test lacks
+        return super().find_class(module, name)
 
     def describe(self, path: Path) -> str:
         return ".".join([type(self.layers[path[0]]).__name__, *map(str, path[1:])])
@@ -266,13 +324,13 @@ class _Unpickler(pickle.Unpickler):
             )
         return self.generators[index][0]
 
-    def load_class(self, name: str, base: type, address: int, pickled: bytes) -> type:
+    def load_class(self, name: str, base: type, address: str, pickled: bytes) -> type:
         """A script's class. Unpickling one that is here already would rewrite it or double it."""
         if address not in self.classes:
             kin: list[type] = type.__subclasses__(base)
             found = [x for x in kin if x.__qualname__ == name]
             near = self._classes_in_use() if len(found) > 1 else set()
-            found.sort(key=lambda x: (id(x) in near, id(x) == address))
+            found.sort(key=lambda x: (id(x) in near, hex(id(x)) == address))
             self.classes[address] = found[-1] if found else pickle.loads(pickled)
         return self.classes[address]
 
@@ -287,10 +345,20 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(
-    env: Any, names: list[str], data: bytes, core: bool = True, built: dict[Path, Any] | None = None
+    env: Any,
+    names: list[str],
+    data: bytes,
+    core: bool = True,
+    built: dict[Path, Any] | None = None,
+    defaults: dict[Path, bytes | None] | None = None,
+    changes_only: bool = False,
 ) -> None:
-    """``built`` has what the env's constructors made, for an env that has been used since."""
-    layers, built = layers_of(env), built or {}
+    """``built`` and ``defaults`` have what the constructors made, for an env that has been used.
+
+    With ``changes_only``, what was still as built becomes what this env's constructors made of it,
+    and what only they make stays.
+    """
+    layers, built, defaults = layers_of(env), built or {}, defaults or {}
     here = [type(layer).__name__ for layer in layers]
     for index, (saved, own) in enumerate(itertools.zip_longest(names, here, fillvalue="nothing")):
         if saved != own:
@@ -298,10 +366,11 @@ def load(
     unpickler = _Unpickler(data, layers, built)
     state = unpickler.load()
     skipped = set() if core else {k for k, x in enumerate(layers) if not inner_layers(x)}
+    unchanged = set(state["unchanged"] if changes_only else ())
     plans = []
     for path, kind, native, saved in state["natives"]:
         try:
-            if path[0] not in skipped:
+            if path[0] not in skipped and path not in unchanged:
                 plans.append(_PLANS[kind](native, *saved))
         except (ValueError, AttributeError) as error:
             raise Misfit(f"the state does not fit {unpickler.describe(path)}: {error}") from None
@@ -313,12 +382,21 @@ def load(
         if path[0] not in skipped:
             if not isinstance(holder, types.FunctionType):
                 for name in members(holder).keys() - values.keys() - set(kept):
-                    del members(holder)[name]
+                    if changes_only and (*path, name) in defaults:
+                        _put_default(holder, name, defaults[(*path, name)])
+                    else:
+                        del members(holder)[name]
             for name, value in values.items():
-                assign(holder, name, value)
+                default = defaults.get((*path, name))
+                if (*path, name) in unchanged and plain_pickle(value) != default:
+                    _put_default(holder, name, default)
+                else:  # an equal one too, since other loaded values may share it
+                    assign(holder, name, value)
     for path, holder in state["as_built"]:
         if path[0] not in skipped and path in built:
             assign(holder, path[-1], copy.copy(built[path]))
+        elif path[0] not in skipped:
+            _put_default(holder, path[-1], defaults.get(path))
     for path, space, generator in state["spaces"]:
         if path[0] not in skipped:
             vars(space)["_np_random"] = generator

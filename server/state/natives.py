@@ -52,6 +52,10 @@ class Native:
             for name, array in self.arrays.items()
             if array.nbytes > _ASSET_BYTES and self.kind == "model" and name != "hfield_data"
         }
+        self._built = self.save() if self.kind == "model" else None
+
+    def is_as_built(self, saved: tuple[Any, ...]) -> bool:
+        return self._built is not None and saved == self._built
 
     def save(self) -> tuple[Any, ...]:
         """The arguments of the loader's plan for this kind."""

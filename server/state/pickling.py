@@ -15,6 +15,7 @@ import numpy as np
 from blake3 import blake3
 from gymnasium.utils import EzPickle
 
+from envloom.server.state.handles import HIGH, is_address
 from envloom.server.state.kinds import ATOMS, Kind, kind_of
 from envloom.server.state.loader import Path
 
@@ -25,6 +26,10 @@ _SIMPLE = ATOMS | {tuple}
 
 
 class TooLarge(Exception):
+    pass
+
+
+class HoldsAddress(Exception):
     pass
 
 
@@ -44,7 +49,7 @@ def _script_class_id(cls: type) -> tuple[Any, ...] | None:
     pickled = b""  # if it holds a lock, say, it loads only where the script has defined it
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(cls)
-    return "class", cls.__qualname__, cls.__bases__[0], id(cls), pickled
+    return "class", cls.__qualname__, cls.__bases__[0], hex(id(cls)), pickled
 
 
 def root_of(array: np.ndarray) -> np.ndarray:
@@ -74,6 +79,8 @@ class DeepPickler(cloudpickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         cls = type(value)
         if cls in _SIMPLE and id(value) not in self._own:
+            if cls is int and value >= HIGH and is_address(value):
+                raise HoldsAddress
             return None
         if (entry := self._own.get(id(value))) is not None:
             self.met[id(value)] = entry

@@ -8,10 +8,20 @@ import pathlib
 import weakref
 from typing import Any
 
+from envloom.server.state.handles import holds_sockets, is_address, may_name_a_peer
 from envloom.server.state.kinds import ATOMS, NATIVES, Kind, kind_of
-from envloom.server.state.loader import SEQUENCES, Path, inner_layers, layers_of, members
+from envloom.server.state.loader import (
+    SEQUENCES,
+    Path,
+    inner_layers,
+    layers_of,
+    members,
+    note_defaults,
+    plain_pickle,
+)
 from envloom.server.state.natives import Native
 from envloom.server.state.pickling import digest
+from envloom.shared import system
 
 TWIN = "_envloom_twin"  # in a renewed core: the newly built object whose attributes it shares
 NO_STATE = frozenset({
@@ -52,6 +62,15 @@ class Survey:
         self.aliases: dict[Path, Path] = {}  # wrappers' attributes that are parts of inner layers
         self._contents: dict[Path, tuple[int | None, bytes | None]] = {}
         self._note(range(len(self.layers)))
+        # These outlive a renewal, since a new core has been given the learner's settings already.
+        self.defaults = note_defaults(env, self.holders)
+        self._atoms = {
+            (*path, name): value
+            for path, holder in self.holders.items()
+            for name, value in members(holder).items()
+            if type(value) in ATOMS
+        }
+        self._changed: set[Path] = set()
         _surveys[id(env)] = self
 
     @staticmethod
@@ -81,6 +100,15 @@ class Survey:
                     self.own[id(new)] = path, new
         self._note(cores)
 
+    def is_default(self, path: Path, value: Any) -> bool:
+        """Whether it is small, plain and as built. What has changed once is not read again."""
+        if path in self._changed or (default := self.defaults.get(path)) is None:
+            return False
+        if self._atoms.get(path, self) is value or plain_pickle(value) == default:
+            return True
+        self._changed.add(path)
+        return False
+
     def is_unchanged(self, path: Path, value: Any) -> bool:
         """Since the build. A leak gives itself away by its length, and is not read."""
         length, before = self._contents.get(path, (None, None))
@@ -100,6 +128,16 @@ class Survey:
         for path, value in self._heavy.items():
             self._contents[path] = _length(value), digest(value, self.own)
         self._seen, self._heavy = {}, {}
+        if (children := system.own_children()) or holds_sockets():
+            self._note_peers(indices, children)
+
+    def _note_peers(self, indices: Any, children: list[int]) -> None:
+        """The env may reach a simulator through nothing but its pid, port or path."""
+        for path, holder in self.holders.items():
+            for name, value in members(holder).items() if path[0] in indices else ():
+                is_flat = name not in NO_STATE and may_be_handle(value)
+                if is_flat and may_name_a_peer(value, children):
+                    self.built[(*path, name)] = copy.copy(value)
 
     def _look_inside(self, holder: Any, path: Path, kind: Kind, hidden: Any = ()) -> int:
         """Returns what kinds of things it holds, at any depth."""
@@ -113,6 +151,7 @@ class Survey:
         for name, value in items:
             if type(value) in ATOMS:
                 holds = _HEAVY if type(value) in (str, bytes) and len(value) > _HEAVY_BYTES else 0
+                holds |= _RESOURCE * is_address(value)
             elif type(name) in ATOMS and name not in hidden:
                 holds = self._visit(value, (*path, name))
             else:

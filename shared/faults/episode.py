@@ -57,6 +57,11 @@ class Anchor(NamedTuple):
     state: bytes | None = None  # a packed ``EnvState``, from before the lead-in
     lead_in: tuple[EarlierEpisode, ...] = ()
 
+    @property
+    def first_reset(self) -> Anchor | EarlierEpisode:
+        """The one that follows the state."""
+        return self.lead_in[0] if self.lead_in else self
+
     def pack(self) -> bytes:
         """A pickle of a plain tuple: reports store it, so it names nothing of envloom."""
         return pickle.dumps((*self[:5], tuple(map(tuple, self.lead_in))), 5)

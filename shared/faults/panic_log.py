@@ -1,9 +1,13 @@
 """A pool's panics and their reports, in bounded room."""
 
+import contextlib
+import fcntl
+import itertools
 import os
 import time
+import weakref
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
@@ -16,12 +20,21 @@ from envloom.shared.text import one_line
 MAX_RECENT = 10_000
 MAX_RECENT_CHARACTERS = 32 << 20
 REPORTS_PER_SIGNATURE = 10
+LARGE_BYTES, LARGE_ENTRIES = 1 << 30, 10_000  # of the default folder; no more entries are read
 _Tell = Callable[[int | None, Alert], None]
 
 
 def reports_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state).absolute() / "envloom" / "reports"
+
+
+def _sizes(folder: Path | str, depth: int) -> Iterator[int]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            yield entry.stat(follow_symlinks=False).st_size
+            if depth > 1 and entry.is_dir(follow_symlinks=False):
+                yield from _sizes(entry.path, depth - 1)
 
 
 class SignatureSummary(TypedDict):
@@ -47,6 +60,7 @@ class PanicLog:
         self._writes_reports = writes_reports
         run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.folder = Path(options.report_dir or reports_folder() / run)
+        self._claims_folder = not options.report_dir
         self.total = 0
         self.signatures: dict[str, SignatureStats] = {}
         self.by_status: Counter[str] = Counter()
@@ -83,10 +97,25 @@ class PanicLog:
         try:
             if report:
                 write_report(report, path)
+                if self._claims_folder:
+                    self._claim_folder(worker)
                 return path
         except OSError as error:
             self.warn(worker, f"cannot write panic reports to {self.folder}: {error.strerror}")
         return None
+
+    def _claim_folder(self, worker: int) -> None:
+        """Lock it against ``envloom clean``, and say if that has work to do."""
+        self._claims_folder = False
+        with contextlib.suppress(OSError):  # some file systems have no locks
+            descriptor = os.open(self.folder, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        root = self.folder.parent
+        sizes = list(itertools.islice(_sizes(root, 2), LARGE_ENTRIES + 1))
+        if sum(sizes) > LARGE_BYTES or len(sizes) > LARGE_ENTRIES:
+            amount = f"{LARGE_ENTRIES:,} files" if sizes[LARGE_ENTRIES:] else "1 GiB"
+            self.warn(worker, f"{root} holds over {amount}: `envloom clean` removes old reports")
 
     def since(self, serial: int, workers: range) -> list[Panic]:
         """The first panic of each signature and the latest ones, oldest first."""

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import threading
 import time
 
 import gymnasium
@@ -172,6 +173,8 @@ class Flawed(gymnasium.Env):
     def __init__(self, flaw=None):
         self.flaw, self.episodes, self.events = flaw, 0, EventLog()
         print("an env that prints")
+        if flaw == "curriculum":
+            self.levels = (level for level in range(1, 999))  # which cannot be pickled
 
     def state_bytes(self):
         return repr(self.hidden).encode()
@@ -179,6 +182,9 @@ class Flawed(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=None if self.flaw == "unseeded" else seed)
         self.steps, self.hidden, self.episodes = 0, 0, self.episodes + 1
+        self.level = next(self.levels) if self.flaw == "curriculum" else self.episodes
+        if self.flaw == "thread" and self.episodes == 1:
+            threading.Thread(target=threading.Event().wait, name="feeder", daemon=True).start()
         return {"position": self.np_random.random(2, np.float32)}, {}
 
     def step(self, action):
@@ -194,8 +200,8 @@ class Flawed(gymnasium.Env):
             self.events.add("tick", str(time.time_ns()))
         elif flaw == "shared":
             reward = float(Flawed.steps_of_all)
-        elif flaw == "curriculum":
-            reward = float(self.episodes)
+        elif flaw in ("curriculum", "thread"):
+            reward = float(self.level)
         elif flaw == "bounds":
             position[0] = 7
         elif flaw == "nan":
@@ -212,3 +218,4 @@ class Saved(Flawed):
 
     def restore(self, data):
         self.episodes = int(data)
+        self.levels = (level for level in range(self.episodes + 1, 999))

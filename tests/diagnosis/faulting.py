@@ -17,8 +17,12 @@ def first_report(pool, act, limit=3000):
         if batch.engine_status.any():
             return read_report(pool.panics()[0].report_path)
         batch = pool.step(act(batch, step))
-        ended = np.flatnonzero(batch.terminated)
-        if core_of(pool).layout.options.autoreset == "disabled" and len(ended):
+        ended = np.flatnonzero((batch.terminated | batch.truncated) & (batch.engine_status == 0))
+        if (
+            core_of(pool).layout.options.autoreset == "disabled"
+            and len(ended)
+            and not pool.panics()
+        ):
             batch = pool.reset(env_ids=ended)
     raise AssertionError("no fault came")
 

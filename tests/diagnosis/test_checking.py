@@ -33,6 +33,7 @@ def answers(checkup):
 def test_sound_envs_pass(env, options):
     checkup = checkup_of(env, 60, **options)
     assert checkup.ok and not checkup.warnings, checkup
+    assert (checkup.recovery.way, checkup.recovery.exact) == ("standby", True)
 
 
 @pytest.mark.parametrize(
@@ -52,15 +53,25 @@ def test_it_names_the_first_env_step_and_field_that_differ(flaw, step, field, ad
     found = finding.divergence
     assert (found.env_id, found.step, found.field) == (0, step, field)
     assert advice in finding.advice
+    if flaw in ("global", "shared"):  # a standby has those too
+        assert checkup.recovery.exact
 
 
-def test_state_that_outlives_an_episode_needs_a_snapshot():
+def test_state_that_cannot_be_captured_needs_a_snapshot():
     checkup = flawed("curriculum")
     assert answers(checkup) == [True, True, True, False]
     finding = checkup.findings["replayable"]
     assert (finding.divergence.step, finding.divergence.field) == (3, "rewards")
     assert "snapshot()" in finding.advice
     assert flawed("curriculum", envs.Saved).ok
+    assert checkup.recovery.exact and list(checkup.recovery.left_out) == ["Flawed.levels"]
+
+
+def test_an_env_that_starts_a_thread_recovers_from_captured_state():
+    checkup = flawed("thread")
+    recovery = checkup.recovery
+    assert checkup.ok and (recovery.way, recovery.exact) == ("captured state", True)
+    assert "thread (feeder)" in recovery.why and recovery.left_out == {}
 
 
 @pytest.mark.parametrize(
@@ -90,5 +101,6 @@ def test_the_command_exits_1_for_no_and_2_for_an_error():
     run = run_cli("check", "CartPole-v1", "--steps", 8, "--journal-size", 0)
     assert run.returncode == 1
     assert "replayable: NO" in run.stdout and "journal is off" in run.stdout
+    assert "recovers from: captured state" in run.stdout and "COLLATERAL" in run.stdout
     run = run_cli("check", "CartPol-v1")
     assert run.returncode == 2 and "Did you mean 'CartPole-v1'" in run.stderr

@@ -3,6 +3,7 @@
     first run    seeded reset, random steps, onward reset, random steps
     second run   the same seeds and actions, in other processes with other neighbours
     third run    new envs, which begin at the onward reset from its anchors, as a replay does
+    fourth run   the first again, with its worker killed on the way
 
 The onward reset takes no seed, so it begins a later episode even of an env that never ends one.
 """
@@ -10,7 +11,7 @@ The onward reset takes no seed, so it begins a later episode even of an env that
 import dataclasses
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +22,10 @@ from envloom.client.learning.sampling import RandomPolicy
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.diagnosis.check import probes
-from envloom.diagnosis.check.traces import Divergence, Moment, first_divergence, moment_of
+from envloom.diagnosis.check.recovery import Killing, Recovery
+from envloom.diagnosis.check.traces import Divergence, Stretch, first_divergence, moment_of
+from envloom.diagnosis.replay.loading import state_in
+from envloom.diagnosis.replay.player import local_recipe
 from envloom.server.instances.builder import WEISS
 from envloom.server.slots.journal import Journal, NotJournalled
 from envloom.server.slots.rows import Rows
@@ -44,11 +48,14 @@ _OTHER_SOURCES = (
     "that envs share in a class or a module."
 )
 _OUTLIVES = (
-    "Something outlives an episode and is not in np_random: a counter, a curriculum, another "
-    "generator or a wrapper's statistics. Set it anew in reset(), or give the env "
-    "snapshot() -> bytes and restore(bytes)."
+    "Something outlives an episode where a captured state does not reach: in a module or a class, "
+    "in C, in another process, or in an attribute that is left out. Keep it in a plain attribute, "
+    "set it anew in reset(), or give that layer snapshot() -> bytes and restore(bytes)."
 )
-_LOST = "Until then its faults may not replay, and it is COLLATERAL when its worker dies."
+_LOST = (
+    "Until then its faults may not replay, and without a standby it is COLLATERAL when its worker "
+    "dies."
+)
 
 
 @dataclass(frozen=True)
@@ -65,22 +72,15 @@ class Finding:
 class Checkup:
     findings: dict[str, Finding]  # runs, spaces, deterministic, replayable
     warnings: list[str]  # Gymnasium's, which fail nothing
+    recovery: Recovery | None  # which fails nothing either; None if a fault came first
 
     @property
     def ok(self) -> bool:
         return all(finding.ok for finding in self.findings.values())
 
 
-@dataclass
-class _Stretch:
-    """A reset and the steps after it."""
-
-    moments: list[Moment] = field(default_factory=list)
-    actions: list[Any] = field(default_factory=list)
-
-
 def check(launch: Launch, steps: int) -> Checkup:
-    """Run the three runs, with ``steps`` steps after each reset. With no seed it uses 0."""
+    """Run the four runs, with ``steps`` steps after each reset. With no seed it uses 0."""
     launch = _with(launch, fingerprint_every=1, on_fault="restart", fault_budget=0, copy=False)
     with open_private(_with(launch, num_workers=launch.options.num_workers or 1)) as pool:
         first = _FirstRun(pool, launch, steps)
@@ -91,7 +91,7 @@ def check(launch: Launch, steps: int) -> Checkup:
         "deterministic": deterministic,
         "replayable": _check_replay(launch, first, deterministic),
     }
-    return Checkup(findings, first.warnings)
+    return Checkup(findings, first.warnings, _check_recovery(launch, first, deterministic))
 
 
 def _with(launch: Launch, **options: Any) -> Launch:
@@ -113,7 +113,7 @@ class _FirstRun:
         self._stray: str | None = None
         self._stuck: str | None = None
         self._seen = 0
-        self.later: _Stretch | None = None
+        self.later: Stretch | None = None
         self.starts: dict[int, Start] = {}
         self.unjournalled: str | None = None
 
@@ -154,8 +154,8 @@ class _FirstRun:
         rows = (leaf.pick(self.early.actions[0], "actions") for leaf in spec.action_leaves)
         return [assemble(spec.action_space, [row[0] for row in rows])]
 
-    def _play(self, batch: Batch) -> _Stretch:
-        stretch = _Stretch()
+    def _play(self, batch: Batch) -> Stretch:
+        stretch = Stretch()
         # A death's effect on the other envs depends on the sharding, so it ends the comparison.
         while not self._worker_died():
             stretch.moments.append(moment_of(frame_of(batch)))
@@ -249,7 +249,7 @@ def _open_again(launch: Launch, run: int) -> Pool:
     return pool
 
 
-def _follow(pool: Pool, batch: Batch, stretch: _Stretch, first_step: int = 0) -> Divergence | None:
+def _follow(pool: Pool, batch: Batch, stretch: Stretch, first_step: int = 0) -> Divergence | None:
     for step, moment in enumerate(stretch.moments):
         if step:
             batch = pool.step(stretch.actions[step - 1])
@@ -290,3 +290,18 @@ def _check_replay(launch: Launch, first: _FirstRun, deterministic: Finding) -> F
         return Finding(True, "new envs repeated a later episode from the journal")
     detail = f"new envs that begin a later episode from the journal first differ at {found}"
     return Finding(False, detail, f"{_OUTLIVES} {_LOST}", found)
+
+
+def _check_recovery(launch: Launch, first: _FirstRun, deterministic: Finding) -> Recovery | None:
+    """With the first run's seed and workers, so that even the global generators agree."""
+    if first.later is None:
+        return None
+    state = None
+    if not first.unjournalled and (resume := first.starts[0].resume):
+        with local_recipe(launch.recipe):
+            state = state_in(resume[0], launch.recipe)
+    launch = _with(launch, num_workers=launch.options.num_workers or 1)
+    with open_private(dataclasses.replace(launch, write_reports=False)) as pool:
+        core_of(pool).scheduler.faults.collect()
+        killing = Killing(pool, first.seed, bool(deterministic.ok))
+        return killing.run([first.early, first.later], state.lost if state else None)

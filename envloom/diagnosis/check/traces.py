@@ -1,7 +1,7 @@
 """What a run's envs showed at each step, in little room, and where two runs first differ."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,14 @@ _DECISION = ("masks", "actor", "needs_action", "decision_kind", "decision_id")
 _FINGERPRINTS = ("mask_fingerprint", "events_fingerprint", "state_fingerprint")
 
 Moment = list[dict[str, Any]]  # each env's fields after one reset or step
+
+
+@dataclass
+class Stretch:
+    """A reset and the steps after it."""
+
+    moments: list[Moment] = field(default_factory=list)
+    actions: list[Any] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -61,8 +69,8 @@ def first_divergence(one: Moment, other: Moment, step: int) -> Divergence | None
     for env, (fields, others) in enumerate(zip(one, other, strict=True)):
         for label, value in fields.items():
             if not _same(value, others[label]):
-                field = label.removeprefix("agent.").replace("rewards64", "rewards")
-                return Divergence(env, step, field, _contrast(value, others[label]))
+                name = label.removeprefix("agent.").replace("rewards64", "rewards")
+                return Divergence(env, step, name, _contrast(value, others[label]))
     return None
 
 

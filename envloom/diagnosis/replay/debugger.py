@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+from envloom.diagnosis.replay.loading import Loading, anchor_for
 from envloom.diagnosis.replay.player import episode_of, is_of_a_shard, local_recipe
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
@@ -39,25 +40,23 @@ def built_here(report: Report, flag: str) -> Iterator[tuple[Builder, EnvHandle]]
             if builder.is_weiss or is_of_a_shard(report):
                 raise Refused(f"{flag}: expected a fault of one Python env but received a shard's")
             with contextlib.closing(EnvHandle.of(builder.build(0))) as handle:
+                handle.prepare_captures(1)  # notes what was built, for a state to be loaded over
                 yield builder, handle
         finally:
             os.chdir(home)
 
 
-def debug(report: Report, seen: Panic, say: Callable[[str], None]) -> None:
+def debug(report: Report, seen: Panic, say: Callable[[str], None], loading: Loading) -> None:
     """Run pdb on the call that fails. ``seen`` is the panic as it recurred on this machine."""
     with built_here(report, "--pdb") as (_, handle):
         try:
-            last_call = _play_up_to_the_fault(report, handle)
+            last_call = _play_up_to_the_fault(report, handle, loading)
             if seen.code in _RAISED:
                 last_call()
                 say("In this process the env did not raise, so there is no frame to stop in.")
                 return
             say(_what_to_expect(seen))
-            # An unseeded reset is prepared by a seeded one, which is not the one that fails.
-            anchor = episode_of(report).anchor
-            prepared = seen.stage == "reset" and Anchor.unpack(anchor).seed is None
-            debugger = _RunToFault(seen, calls_to_skip=int(prepared))
+            debugger = _RunToFault(seen)
             debugger.runcall(last_call)
             if not debugger.arrived:
                 say("In this process the env did not reach that place.")
@@ -66,7 +65,9 @@ def debug(report: Report, seen: Panic, say: Callable[[str], None]) -> None:
             pdb.post_mortem(error.__traceback__)
 
 
-def _play_up_to_the_fault(report: Report, handle: EnvHandle) -> Callable[[], object]:
+def _play_up_to_the_fault(
+    report: Report, handle: EnvHandle, loading: Loading
+) -> Callable[[], object]:
     """Return the call that is to fail, not yet made."""
     episode, panic = episode_of(report), report.panic
     for item in episode.script(handle.env.action_space, panic.episode_index):
@@ -74,7 +75,9 @@ def _play_up_to_the_fault(report: Report, handle: EnvHandle) -> Callable[[], obj
             apply_calls(handle, [item])
             continue
         if isinstance(item, Reset):
-            call = functools.partial(handle.reset_from, item.anchor, panic.episode_seed)
+            anchor = Anchor.unpack(anchor_for(loading, item.anchor, report.recipe))
+            handle.lead_up_to(anchor, panic.episode_seed)
+            call = functools.partial(handle.reset, anchor.seed, anchor.options)
         else:
             call = functools.partial(handle.env.step, item.action)
         if episode.steps == (0 if isinstance(item, Reset) else item.number + 1):
@@ -108,10 +111,9 @@ def _last_line(panic: Panic) -> tuple[str, int] | None:
 class _RunToFault(pdb.Pdb):
     """Steps in silence until it is at the place. A dead process leaves no frame to go back to."""
 
-    def __init__(self, panic: Panic, calls_to_skip: int) -> None:
+    def __init__(self, panic: Panic) -> None:
         super().__init__()
         self.arrived = False
-        self._calls_to_skip = calls_to_skip
         self._line = _last_line(panic)
         self._at_return = panic.code == Status.BAD_OUTPUT
         self._entry: FrameType | None = None
@@ -126,8 +128,6 @@ class _RunToFault(pdb.Pdb):
         place = traceback.FrameSummary(code.co_filename, 0, code.co_name, lookup_line=False)
         if self._entry is None and code.co_name == self._stage and is_own(place):
             self._entry = frame
-        if self._calls_to_skip:
-            return
         if self._line:
             self.arrived |= self._line == (code.co_filename, frame.f_lineno)
         else:
@@ -138,8 +138,7 @@ class _RunToFault(pdb.Pdb):
     def user_return(self, frame: FrameType, return_value: Any) -> None:
         if frame is self._entry:
             self._entry = None
-            self.arrived |= self._at_return and not self._calls_to_skip
-            self._calls_to_skip = max(self._calls_to_skip - 1, 0)
+            self.arrived |= self._at_return
         if self.arrived:
             super().user_return(frame, return_value)
 

@@ -1,20 +1,29 @@
 """Writing a report as a pytest file that needs the env and not envloom."""
 
+import functools
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import textwrap
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import gymnasium
 
 from envloom.diagnosis.replay.debugger import built_here
 from envloom.diagnosis.replay.literals import Literals
+from envloom.diagnosis.replay.loading import Loading, anchor_for
 from envloom.diagnosis.replay.player import episode_of, options_of
+from envloom.diagnosis.replay.state_source import MODULES, state_parts
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
+from envloom.server.state.survey import Survey
+from envloom.shared.env_state import EnvState
 from envloom.shared.errors import Refused
-from envloom.shared.faults.episode import Anchor, RecordedCall, Reset, Step
+from envloom.shared.faults.episode import Anchor, RecordedCall, Reset, Seed, Step
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.options import Options
@@ -26,6 +35,10 @@ _FROZEN = (
     "Part of the env was a lambda, or was defined in a script or a notebook. The test holds a "
     "pickled copy of that code, which a fix will not reach: import it in make_env() instead."
 )
+
+_PASSES = "The test passes as it stands: the bug is fixed, or does not show outside a pool."
+_CALL_MARK = "<the next call of the trial>"
+Run = subprocess.CompletedProcess[str]
 
 _LAYERS = """
 def holder(env, name):
@@ -119,36 +132,80 @@ if not env.agents:
 )
 
 
-def emit_test(report: Report, *, timeout: float | None = None) -> tuple[str, str | None]:
-    """The test's source, and a warning about it if there is one."""
-    if report.panic.code == Status.ACTION_ERROR:
+def emit_test(
+    report: Report, *, timeout: float | None = None, loading: Loading = Loading.CHANGED
+) -> tuple[str, str | None]:
+    """The test's source, and a warning about it if there is one.
+
+    It holds the report's state only if it does not fail in the same way without.
+    """
+    panic, episode, warnings = report.panic, episode_of(report), []
+    if panic.code == Status.ACTION_ERROR:
         raise Refused("--emit-test: the illegal action never reached the env, so it has no bug")
     with built_here(report, "--emit-test") as (builder, handle):
-        writer = _Writer(report, options_of(report, timeout), builder, handle)
+        write = functools.partial(_Writer, report, options_of(report, timeout), builder, handle)
+        whole = Anchor.unpack(anchor_for(loading, episode.anchor, report.recipe))
+        anchor = whole._replace(state=None, lead_in=())
+        if whole.state or panic.code == Status.BAD_OUTPUT:
+            run = _try(write(anchor, is_trial=True))
+            if whole.state and not _fails_alike(run, report):
+                anchor = whole
+                run = _try(write(anchor, is_trial=True))
+            # A mask, a column or an info may be at fault too, by rules that only the pool has.
+            if _passes(run) and panic.code == Status.BAD_OUTPUT:
+                raise Refused(
+                    "--emit-test: a test checks observations and rewards, and this output is "
+                    f"wrong in another way: {panic.message}"
+                )
+            warnings += [_PASSES] * _passes(run)
+        writer = write(anchor, is_trial=False)
         source = writer.source()
-        # A mask, a column or an info may be at fault too, by rules that only the pool has.
-        if report.panic.code == Status.BAD_OUTPUT and _passes(source):
-            raise Refused(
-                "--emit-test: a test checks observations and rewards, and this output is wrong "
-                f"in another way: {report.panic.message}"
-            )
-    return source, _FROZEN if writer.text.has_frozen_code else None
+    return source, " ".join(warnings + [_FROZEN] * writer.text.has_frozen_code) or None
 
 
-def _passes(source: str) -> bool:
+def _try(writer: "_Writer") -> Run:
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    with tempfile.NamedTemporaryFile("w", suffix=".py", encoding="utf-8") as file:
-        file.write(source)
-        file.flush()
-        run = subprocess.run([sys.executable, file.name], capture_output=True, env=variables)
-    return run.returncode == 0
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trial.py")
+        path.write_text(writer.source(), encoding="utf-8")
+        command = [sys.executable, str(path)]
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", env=variables
+        )
+
+
+def _passes(run: Run) -> bool:
+    return run.returncode == 0 and "played to the end" in run.stdout
+
+
+def _fails_alike(run: Run, report: Report) -> bool:
+    """In the same call, and with the same exception, signal or hang."""
+    panic = report.panic
+    if _passes(run) or run.stderr.count(_CALL_MARK) != episode_of(report).steps + 1:
+        return False
+    last = run.stderr.rpartition(_CALL_MARK)[2]
+    if panic.code == Status.TIMEOUT:
+        return "Timeout (" in last
+    if panic.code in DEATHS:
+        exited = run.returncode >= 0 and "Traceback (" not in last and "Timeout (" not in last
+        return run.returncode == -panic.signal if panic.signal else exited
+    return (", in check_" if panic.code == Status.BAD_OUTPUT else panic.message[:200]) in last
 
 
 class _Writer:
     def __init__(
-        self, report: Report, options: Options, builder: Builder, handle: EnvHandle
+        self,
+        report: Report,
+        options: Options,
+        builder: Builder,
+        handle: EnvHandle,
+        anchor: Anchor,
+        *,
+        is_trial: bool,
     ) -> None:
+        """A trial marks the reset and each step on stderr, and cannot hang in them."""
         self._report, self._options = report, options
+        self._anchor, self._is_trial = anchor, is_trial
         self._builder, self._handle = builder, handle
         self._code, index = report.panic.code, report.panic.episode_index
         self._script = list(episode_of(report).script(handle.env.action_space, index))
@@ -172,7 +229,8 @@ class _Writer:
         if fatal:
             self.text.modules |= {"os", "subprocess", "sys"}
         name = f"fault_{panic.fingerprint:016x}"
-        parts += [(_IN_A_CHILD if fatal else _IN_PLACE).format(name=name), _MAIN]
+        parts += [(_IN_A_CHILD if fatal else _IN_PLACE).format(name=name)]
+        parts += [*self._state(), _MAIN]
         remarks = [str(panic), *([_FROZEN] if self.text.has_frozen_code else [])]
         comment = "".join(f"# {line}\n" for text in remarks for line in textwrap.wrap(text, 98))
         body = "\n\n\n".join(part.strip("\n") for part in parts)
@@ -191,10 +249,29 @@ class _Writer:
             blocks.insert(1, f"{comment}\nsys.path += {folders!r}")
         return "\n\n".join(filter(None, blocks))
 
-    def _actions(self) -> str:
-        actions = [item.action for item in self._script if isinstance(item, Step)]
+    def _as_the_env_takes(self, actions: Iterable[Any]) -> list[Any]:
         if self._agents:
-            actions = [{x: entry_of(row, k) for k, x in enumerate(self._agents)} for row in actions]
+            return [{x: entry_of(row, k) for k, x in enumerate(self._agents)} for row in actions]
+        return list(actions)
+
+    def _state(self) -> list[str]:
+        if self._anchor.state is None:
+            return []
+        env, state = self._handle.env, EnvState.unpack(self._anchor.state)
+        survey = Survey.of(env)
+        lead_in = [
+            (
+                _reset_arguments(x.seed, x.options),
+                self._as_the_env_takes(x.each_action(env.action_space)),
+            )
+            for x in self._anchor.lead_in
+        ]
+        self.text.modules |= MODULES
+        recorded = state.names, state.data, list(survey.holders) if survey else [], lead_in
+        return state_parts(recorded, state.names[0] if self._is_game else None)
+
+    def _actions(self) -> str:
+        actions = self._as_the_env_takes(x.action for x in self._script if isinstance(x, Step))
         return "\n".join(["ACTIONS = [", *(f"    {self.text(x)}," for x in actions), "]"])
 
     def _making(self) -> list[str]:
@@ -206,22 +283,28 @@ class _Writer:
             text.modules.add("gymnasium")
             module, _, _ = builder.name.rpartition(":")
             text.modules |= {module} & sys.modules.keys()  # it may register inner envs too
-            kwargs = {**kwargs, "disable_env_checker": True}  # as in a pool
+            if self._anchor.state is None:  # a state has a layer for the checker
+                kwargs = {**kwargs, "disable_env_checker": True}  # as in a pool
             made = f"gymnasium.make({text.arguments([builder.registered], kwargs)})"
         wrapped = [f"env = {text(wrapper)}(env)" for wrapper in builder.wrappers]
         return [f"env = {made}", *wrapped, "return env"]
 
     def _playing(self) -> list[str]:
         lines, calls = ["env = make_env()"], []
-        loop = self._deadline(self._options.step_timeout)
+        if self._anchor.state is not None:
+            lines += [
+                "names, state, holders, earlier_episodes = recorded()",
+                "stack = layered(env)",
+                "defaults = note_defaults(stack, holders)",
+            ]
+        loop = self._before_a_call(self._options.step_timeout)
         header = "for action in ACTIONS:"
         for item in self._script:
             if isinstance(item, RecordedCall):
                 calls.append(self._call(item))
                 continue
             if isinstance(item, Reset):
-                lines += [*calls, *self._deadline(self._options.reset_timeout)]
-                lines += self._resetting(Anchor.unpack(item.anchor))
+                lines += [*calls, *self._resetting(self._anchor)]
             elif calls:
                 header = "for step, action in enumerate(ACTIONS):"
                 loop += [f"if step == {item.number}:", *(f"    {call}" for call in calls)]
@@ -232,8 +315,14 @@ class _Writer:
         checks = self._code == Status.BAD_OUTPUT
         return [line for line in lines if checks or not line.lstrip().startswith("check_")]
 
+    def _before_a_call(self, seconds: float | None) -> list[str]:
+        if not self._is_trial:
+            return self._deadline(seconds)
+        self.text.modules.add("os")
+        return [f"os.write(2, b{_CALL_MARK!r})", *self._deadline(seconds)]
+
     def _deadline(self, seconds: float | None) -> list[str]:
-        if self._code != Status.TIMEOUT or seconds is None:
+        if not (self._code == Status.TIMEOUT or self._is_trial) or seconds is None:
             return []
         self.text.modules.add("faulthandler")
         return [f"faulthandler.dump_traceback_later({seconds:g}, exit=True)"]
@@ -242,26 +331,45 @@ class _Writer:
         """The source of ``EnvHandle.reset_from``."""
         seed, options, generator, snapshot, *_ = anchor
         text, lines = self.text, []
-        given = {} if options is None else {"options": pickle.loads(options)}
+        if self._handle.needs_a_first_reset(anchor):
+            first = self._report.panic.episode_seed, anchor.first_reset.options
+            lines += self._deadline(self._options.reset_timeout)
+            lines.append(f"env.reset({text.arguments((), _reset_arguments(*first))})")
+        if anchor.state is not None:
+            lines += self._leading_in(EnvState.unpack(anchor.state), bool(anchor.lead_in))
         if seed is None:
-            first = text.arguments((), {"seed": self._report.panic.episode_seed, **given})
-            lines.append(f"env.reset({first})")
             lines += self._generator(generator)
         if snapshot is not None and self._handle.takes_snapshots:
             lines.append(f"{self._attribute('restore')}({text(snapshot)})")
         elif snapshot is not None:
             lines.append(f"env.unwrapped.restore_state({text(snapshot)})")
-        arguments = text.arguments((), {"seed": seed, **given})
+        lines += self._before_a_call(self._options.reset_timeout)
+        arguments = text.arguments((), _reset_arguments(seed, options))
         return lines + self._dialect.reset.format(arguments).splitlines()
 
+    def _leading_in(self, state: EnvState, has_episodes: bool) -> list[str]:
+        lines = [f"load(stack, names, state, defaults=defaults, changes_only={state.changes_only})"]
+        if has_episodes:
+            reset = self._dialect.reset.format("**arguments").splitlines()
+            step = self._deadline(self._options.step_timeout) + self._dialect.step.splitlines()
+            body = [*self._deadline(self._options.reset_timeout), *reset, "for action in actions:"]
+            body += [f"    {line}" for line in step]
+            lines.append("for arguments, actions in earlier_episodes:")
+            lines += [f"    {line}" for line in body if not line.lstrip().startswith("check_")]
+        return lines
+
     def _generator(self, saved: Any) -> list[str]:
+        found = getattr(type(self._handle.core), "np_random", None)
+        # An env that overrides the property, as shimmy's do, keeps another generator behind it.
+        own = "np_random" if found is gymnasium.Env.np_random else "_np_random"
+        generator = f"env.unwrapped.{own}"
         if not isinstance(saved, dict):
-            return [] if saved is None else [f"env.unwrapped.np_random = {self.text(saved)}"]
-        lines = [f"env.unwrapped.np_random.bit_generator.state = {self.text(saved)}"]
+            return [] if saved is None else [f"{generator} = {self.text(saved)}"]
+        lines = [f"{generator}.bit_generator.state = {self.text(saved)}"]
         if saved["bit_generator"] != "PCG64":
             self.text.modules.add("numpy")
             new = f"numpy.random.Generator(numpy.random.{saved['bit_generator']}())"
-            lines.insert(0, f"env.unwrapped.np_random = {new}")
+            lines.insert(0, f"{generator} = {new}")
         return lines
 
     def _attribute(self, name: str) -> str:
@@ -278,6 +386,10 @@ class _Writer:
         self._needs_holder |= call.kind == "set"
         target = f"holder(env, {call.name!r})" if call.kind == "set" else "env"
         return f"setattr({target}, {call.name!r}, {self.text(value)})"
+
+
+def _reset_arguments(seed: Seed, options: bytes | None) -> dict[str, Any]:
+    return {"seed": seed} if options is None else {"seed": seed, "options": pickle.loads(options)}
 
 
 def _function(name: str, lines: list[str]) -> str:

@@ -17,6 +17,7 @@ from envloom.client.batch import frame_of
 from envloom.client.frames import Frame
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
+from envloom.diagnosis.replay.loading import Loading, anchor_for, state_in
 from envloom.server.coordinator.fault_recorder import json_value
 from envloom.shared.errors import Refused, ServerGone, SpecMismatch, StartError
 from envloom.shared.faults.episode import Episode, RecordedCall, Reset, digest_of
@@ -99,17 +100,24 @@ def options_of(report: Report, timeout: float | None) -> Options:
 class EpisodePlayer:
     """Plays episodes from the start that a report records."""
 
-    def __init__(self, report: Report, pool: Pool) -> None:
+    def __init__(self, report: Report, pool: Pool, loading: Loading) -> None:
         self._report, self._pool, self._core = report, pool, core_of(pool)
         self._panics = self._core.scheduler.faults.collect()
         self._spec = spec = self._core.layout.spec
         self._rows = pool.num_envs * (len(spec.agents) or 1)
         self._arrays = [(k, leaf) for k, leaf in enumerate(spec.obs_leaves) if not leaf.opaque]
-        self._refuse_other_spaces(episode_of(report))
+        self._refuse_other_spaces(episode := episode_of(report))
+        try:
+            self.state = state_in(episode.anchor, report.recipe)
+            self._anchor = anchor_for(loading, episode.anchor, report.recipe)
+        except Exception as error:  # unpickling raises any type
+            raise Refused(f"cannot read the report's anchor: {one_line(repr(error))}") from None
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, report: Report, timeout: float | None = None) -> Iterator[EpisodePlayer]:
+    def open(
+        cls, report: Report, timeout: float | None, loading: Loading
+    ) -> Iterator[EpisodePlayer]:
         """Build the report's env, which runs its code."""
         episode_of(report)
         options = options_of(report, timeout)
@@ -123,7 +131,7 @@ class EpisodePlayer:
                     "It needs the env's modules: run this in their folder, or set PYTHONPATH."
                 ) from None
             with pool:
-                yield cls(report, pool)
+                yield cls(report, pool, loading)
 
     def play(self, episode: Episode) -> Playback:
         """Play up to the first fault, or to the end of the episode or of its actions."""
@@ -134,7 +142,7 @@ class EpisodePlayer:
             if isinstance(item, RecordedCall):
                 self._apply(item, playback)
             elif isinstance(item, Reset):
-                start = Start(resume=(item.anchor, panic.episode_index, panic.episode_seed))
+                start = Start(resume=(self._anchor, panic.episode_index, panic.episode_seed))
                 starts = dict.fromkeys(range(pool.num_envs), start)
                 frame = frame_of(self._core.start_episodes(starts))
             else:
@@ -164,7 +172,7 @@ class EpisodePlayer:
 
     def _apply(self, recorded: RecordedCall, playback: Playback) -> None:
         try:
-            self._core.call({0: recorded.call})
+            self._core.call(dict.fromkeys(range(self._pool.num_envs), recorded.call))
         except ServerGone:
             raise
         except Exception as error:  # the env's own, of any type

@@ -1,11 +1,14 @@
 """Making a reported fault happen again."""
 
+import dataclasses
 import operator
 import os
 import signal
 from dataclasses import dataclass
 
+from envloom.diagnosis.replay.loading import Loading
 from envloom.diagnosis.replay.player import EpisodePlayer, Playback, episode_of
+from envloom.shared.errors import StateError
 from envloom.shared.faults.reports import Report, current_versions, read_report
 from envloom.shared.faults.status import Status
 
@@ -16,6 +19,9 @@ class Replay:
 
     report: Report
     playback: Playback
+    loading: Loading = Loading.CHANGED
+    lost: dict[str, str] | None = None  # what the report's state lacks; None if it has none
+    misfit: str | None = None  # why the state was not loaded
 
     @property
     def recurred(self) -> bool:
@@ -51,5 +57,20 @@ def replay(report: Report | str | os.PathLike[str], *, timeout: float | None = N
     """
     if not isinstance(report, Report):
         report = read_report(report)
-    with EpisodePlayer.open(report, timeout) as player:
-        return Replay(report, player.play(episode_of(report)))
+    first = _play(report, timeout, Loading.CHANGED)
+    panic = first.playback.panic
+    if first.recurred or first.lost is None:
+        return first
+    if panic and panic.stage == "reset" and panic.message.startswith(f"{StateError.__name__}: "):
+        bare = _play(report, timeout, Loading.NOTHING)
+        return dataclasses.replace(bare, misfit=panic.message.partition(": ")[2])
+    if first.playback.difference:
+        second = _play(report, timeout, Loading.ALL)
+        return second if second.recurred else first
+    return first
+
+
+def _play(report: Report, timeout: float | None, loading: Loading) -> Replay:
+    with EpisodePlayer.open(report, timeout, loading) as player:
+        lost = player.state.lost if player.state else None
+        return Replay(report, player.play(episode_of(report)), loading, lost)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from envloom.diagnosis.replay.loading import Loading
 from envloom.diagnosis.replay.player import EpisodePlayer, Playback, episode_of, is_of_a_shard
 from envloom.shared.errors import Refused
 from envloom.shared.faults.episode import Episode
@@ -24,7 +25,12 @@ class Shrunk:
 
 
 def shrink(
-    report: Report, first: Playback, *, seconds: float, timeout: float | None = None
+    report: Report,
+    first: Playback,
+    *,
+    seconds: float,
+    timeout: float | None = None,
+    loading: Loading = Loading.CHANGED,
 ) -> Shrunk:
     """Leave out actions while the signature stays that of ``first``, the report's own replay."""
     if is_of_a_shard(report):
@@ -40,7 +46,7 @@ def shrink(
         return playback if playback.panic and playback.panic.signature == signature else None
 
     def on_a_new_env(kept: list[int]) -> Playback | None:
-        with EpisodePlayer.open(report, timeout) as player:
+        with EpisodePlayer.open(report, timeout, loading) as player:
             return strikes(player, kept)
 
     def search(test: Callable[[list[int]], Playback | None]) -> tuple[list[int], bool]:
@@ -48,7 +54,7 @@ def shrink(
         return reduce(everything, lambda x: found.steps if (found := test(x)) else None, deadline)
 
     # One env for all runs is far quicker, but what it remembers of them can mislead.
-    with EpisodePlayer.open(report, timeout) as player:
+    with EpisodePlayer.open(report, timeout, loading) as player:
         kept, finished = search(lambda kept: strikes(player, kept))
         actions = player.plain_actions(episode)
     playback = on_a_new_env(kept) if len(kept) < episode.steps else None

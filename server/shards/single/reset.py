@@ -63,7 +63,7 @@ class Resets:
                 if anchors:
                     anchors.write(before, out, i, handle, start, seed)
                 result = (
-                    handle.reset_from(resume[0], resume[2])
+                    handle.reset_from(resume[0], resume[2], shard.context.beat)
                     if resume
                     else handle.reset(seed, options)
                 )

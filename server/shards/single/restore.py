@@ -10,7 +10,7 @@ from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import Deadline, NotRestored, differences, diverged, shown_fields
 from envloom.server.slots.journal import NotJournalled, Origin, Played
 from envloom.server.slots.rows import Rows
-from envloom.shared.env_state import EnvState
+from envloom.shared.env_state import EnvState, OmissionKind
 from envloom.shared.faults.call_log import MAX_REPEATS
 from envloom.shared.faults.episode import Anchor, Episode, RecordedCall, Reset
 from envloom.shared.memory.buffers import Buffers
@@ -155,10 +155,10 @@ class Restorer:
         for layer in layers:
             for omission in (x for x in layer.left_out if x.is_loss):
                 what = f"{layer.name}.{omission.attribute} {omission.reason}"
-                if omission.reason.startswith("is larger"):
+                if omission.kind is OmissionKind.TOO_LARGE:
                     is_spared = leaks
                 else:
-                    is_resource = omission.reason.startswith("cannot be pickled: a ")
+                    is_resource = omission.kind is OmissionKind.RESOURCE
                     is_spared = is_resource or layer is layers[-1]
                 if not is_spared:
                     raise NotRestored(f"its state was not captured whole: {what}")

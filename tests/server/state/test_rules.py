@@ -298,7 +298,7 @@ def test_a_video_goes_on_with_its_frames_and_its_episode_count(tmp_path):
         return gym.wrappers.RecordVideo(env, str(tmp_path / "videos"), lambda episode: True)
 
     env, target, state = carried(make, 2, limit=1 << 23)
-    assert state.left_out == {} and target.episode_id == 0
+    assert state.complete and target.episode_id == 0
     assert np.array_equal(target.recorded_frames, env.recorded_frames) and target.recording
     env.recorded_frames = target.recorded_frames = []
 
