@@ -5,7 +5,7 @@ The episodes since the last capture are in the journal anyway, and lead from the
 """
 
 import math
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.slots.journal import Journal, Origin
@@ -67,10 +67,11 @@ class Anchors:
         journal, began, state = self._journal, perf_counter(), None
         if began >= self._rested[i] or handle.takes_snapshots:
             mark, self.marker[0] = self.marker[0], Stage.CAPTURE.mark(i)
+            worked = thread_time()  # on a busy machine, the clock makes any capture look dear
             state = handle.capture(generators=self._envs == 1)
             self.marker[0] = mark
-            cost = perf_counter() - began
-            self._rested[i] = began + cost * _TIME_PER_DEAR_CAPTURE * (cost > _DEAR_SECONDS)
+            cost, is_dear = perf_counter() - began, thread_time() - worked > _DEAR_SECONDS
+            self._rested[i] = began + cost * _TIME_PER_DEAR_CAPTURE * is_dear
             self._due_time[i] = began + cost * _TIME_PER_CAPTURE * self._envs
         step = int(out.totals[_STEPS])
         self._due_step[i] = step + self._reach(step) if state and not handle.takes_snapshots else 0
