@@ -17,6 +17,22 @@ from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Lifetime, Phase
 from envloom.shared.memory.mailbox import Mailboxes
 
+# What a wrapper's constructor starts again. Its generator, or its place in a file, is state.
+_STARTED_ANEW = {
+    f"cannot be pickled: a {kind}"
+    for kind in (
+        "Thread",
+        "Timer",
+        "Event",
+        "ThreadPoolExecutor",
+        "Popen",
+        "Process",
+        "socket",
+        "Connection",
+        "TemporaryDirectory",
+    )
+}
+
 
 class Workbench:
     """What the restoring of one shard's envs shares."""
@@ -158,8 +174,7 @@ class Restorer:
                 if omission.kind is OmissionKind.TOO_LARGE:
                     is_spared = leaks
                 else:
-                    is_resource = omission.kind is OmissionKind.RESOURCE
-                    is_spared = is_resource or layer is layers[-1]
+                    is_spared = layer is layers[-1] or omission.reason in _STARTED_ANEW
                 if not is_spared:
                     raise NotRestored(f"its state was not captured whole: {what}")
                 self._bench.remarks.add(f"an env was restored in part: {what}")
