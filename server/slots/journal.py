@@ -130,6 +130,13 @@ class Journal:
             else:
                 target[...] = ring[entry]
 
+    def outcomes(self, rows: Rows, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """The journalled envs' rewards and phases before each of the last steps, and now."""
+        now, width = int(rows.totals[Total.STEPS]), self._phases.shape[1]
+        entries = np.arange(now - steps, now) % self.entries
+        rewards = np.vstack([self._rewards[entries], rows.rewards64[:width]])
+        return rewards, np.vstack([self._phases[entries], rows.phases[:width]])
+
     def put_origin(self, cell: int, origin: Origin) -> None:
         self._origins[cell] = pickle.dumps(origin, 5)
 

@@ -59,6 +59,7 @@ class BatchedShard(Shard):
         super().__init__(context, envs, buffers)
         self.all = np.arange(self.size)
         self._deadline = Deadline(math.inf, context.beat)
+        self._outcomes: tuple[np.ndarray, np.ndarray] | None = None  # while it is being rebuilt
 
     @abc.abstractmethod
     def advance(self, before: Rows, out: Rows) -> None:
@@ -189,7 +190,9 @@ class BatchedShard(Shard):
             failed = WHOLE_SHARD in plan.pending or min(rows.phase) >= Phase.BROKEN
             if not (rows.phase[0] == Phase.UNSTARTED or (failed and bare)):
                 self.beat()
-                restored = self.restore(self.journal.history(rows), None)
+                history = self.journal.history(rows)
+                self._outcomes = self.journal.outcomes(rows, max(history["steps"]))
+                restored = self.restore(history, None)
                 for new, old in zip(restored, rows.obs, strict=True):
                     if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
                         raise NotRestored(diverged("obs"))
@@ -199,7 +202,18 @@ class BatchedShard(Shard):
             self.envs.discard(0)
             recovery.lost[0] = why_not_restored(error)
         self._deadline = Deadline(math.inf, self.context.beat)
-        self.marker[0] = IDLE_MARK
+        self._outcomes, self.marker[0] = None, IDLE_MARK
+
+    def check_step(self, step: int, rewards: Any, ended: np.ndarray) -> None:
+        """Hold a step of ``restore`` to what the journal has of it."""
+        if self._outcomes is None:
+            return
+        then, (before, after) = self._outcomes[0][step + 1], self._outcomes[1][step : step + 2]
+        rows = np.flatnonzero((before <= Phase.FRESH) & (after < Phase.BROKEN))
+        if (np.asarray(rewards, np.float64)[rows] != then[rows]).any():
+            raise NotRestored(diverged("rewards"))
+        if (ended[rows] != np.isin(after[rows], (Phase.FRESH, Phase.ENDED))).any():
+            raise NotRestored(diverged("phase"))
 
     def beat(self) -> None:
         self._deadline.check()

@@ -291,7 +291,9 @@ class VectorShard(BatchedShard):
         for step in range(history["steps"][0]):
             self.beat()
             leaves = [ring[step].copy() for ring in history["actions"]]
-            obs = self.envs[0].env.step(assemble(self.layout.spec.action_space, leaves))[0]
+            actions = assemble(self.layout.spec.action_space, leaves)
+            obs, rewards, terminated, truncated, _ = self.envs[0].env.step(actions)
+            self.check_step(step, rewards, np.logical_or(terminated, truncated))
         leaves = out.obs if out else [np.empty_like(x) for x in self.episodes.slots[0].obs]
         self._store_obs(leaves, obs)
         return leaves
