@@ -6,7 +6,7 @@ import time
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
-from pettingzoo.utils import BaseParallelWrapper
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
 from tests.diagnosis import envs
 
@@ -103,6 +103,22 @@ class WearingGame(BaseParallelWrapper):
 
 def crowd():
     return WearingGame(envs.Crowd())
+
+
+class WearingTurns(BaseWrapper):
+    wear = 0
+
+    def step(self, action):
+        self.wear += 1
+        if self.wear == 20:
+            envs.strike("raise")
+        super().step(action)
+
+
+def turns():
+    from pettingzoo.classic.rps import rps  # slow, for the other envs
+
+    return WearingTurns(rps.env(max_cycles=3))
 
 
 class Slow(Wearing):

@@ -72,6 +72,7 @@ def test_statistics_and_a_curriculum_come_back_in_every_mode(tmp_path, stage, se
         (stateful.dm_control, "dm_control"),
         (stateful.saving, "gymnasium"),
         (stateful.crowd, "pettingzoo"),
+        (stateful.turns, "pygame"),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
@@ -84,8 +85,7 @@ def test_a_stack_replays_and_so_does_its_test(tmp_path, env, needs):
     assert "def recorded" in path.read_text()
     run = run_python_file(path, "-X", "importtime", fixed=False)
     assert report.panic.message in run.stderr
-    # Our own envs import its `EventLog`.
-    assert "envloom.server" not in run.stderr
+    assert "envloom.server" not in run.stderr  # the test envs themselves import `EventLog`
 
 
 def test_shrinking_debugging_and_a_test_start_from_the_state(tmp_path):
