@@ -61,6 +61,21 @@ def test_logs_are_whole_after_kills_and_crashes(standby, tmp_path, capfd):
     assert_whole(tmp_path, counts, capfd.readouterr().out, logs)
 
 
+@BOTH_PATHS
+def test_the_logs_of_a_vector_env_are_whole_after_kills(standby, tmp_path, capfd):
+    def build(num_envs):
+        envs = [functools.partial(writing, tmp_path / str(i)) for i in range(num_envs)]
+        return gym.vector.SyncVectorEnv(envs, autoreset_mode="SameStep")
+
+    with make(build, batched=True, standby=standby) as pool:
+        pool.reset()
+        for step in range(20):
+            if step in (6, 17):
+                kill_worker(pool)
+            assert not pool.step([PLAY, PLAY]).engine_status.any()
+    assert_whole(tmp_path, [20, 20], capfd.readouterr().out, LOGS if standby else LOGS[2:])
+
+
 def test_logs_are_whole_through_recycling(tmp_path, capfd):
     envs = [functools.partial(writing, tmp_path / str(i), "global") for i in range(2)]
     with make(envs, memory_limit="70MB") as pool:

@@ -14,6 +14,15 @@ STEPS = 200  # which leak 200 MB
 LIMIT = 80_000_000
 
 
+def assert_recycled_exactly(pool, reference):
+    memory = []
+    rows = play(pool, STEPS, lambda _: memory.append(worker_stats(pool)["memory_bytes"]))
+    assert_same_rows(rows, play(reference, STEPS))
+    assert pool.stats()["recycles"] >= 2
+    assert losses(pool) == (0, 0)
+    assert max(memory) < 1.15 * LIMIT
+
+
 def normalized(length=9):
     return gym.wrappers.NormalizeReward(stacks.Counting(length))
 
@@ -37,12 +46,7 @@ def test_recycling_is_exact_and_frees_the_leak(env, where, options):
         make(env, wrappers=[leak], memory_limit=LIMIT, **options) as pool,
         make(env, **options) as reference,
     ):
-        memory = []
-        rows = play(pool, STEPS, lambda _: memory.append(worker_stats(pool)["memory_bytes"]))
-        assert_same_rows(rows, play(reference, STEPS))
-        assert pool.stats()["recycles"] >= 2
-        assert losses(pool) == (0, 0)
-        assert max(memory) < 1.15 * LIMIT
+        assert_recycled_exactly(pool, reference)
 
 
 def test_a_vector_env_is_recycled_exactly():
@@ -52,9 +56,7 @@ def test_a_vector_env_is_recycled_exactly():
         ) as pool,
         make(stacks.vector, batched=True) as reference,
     ):
-        assert_same_rows(play(pool, STEPS), play(reference, STEPS))
-        assert pool.stats()["recycles"] >= 2
-        assert worker_stats(pool)["memory_bytes"] < 1.15 * LIMIT
+        assert_recycled_exactly(pool, reference)
 
 
 def test_a_box2d_episode_that_has_outgrown_the_journal_is_lost_and_says_so(caplog):

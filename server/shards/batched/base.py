@@ -40,7 +40,7 @@ from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Call, Stage, Start
 from envloom.shared.memory.fields import Phase, Total
-from envloom.shared.protocol.messages import PendingFault, Recovery, RecoveryPlan
+from envloom.shared.protocol.messages import Farewell, PendingFault, Recovery, RecoveryPlan
 
 _FRESH, _ONE = np.uint8(Phase.FRESH), np.uint32(1)
 
@@ -179,30 +179,38 @@ class BatchedShard(Shard):
         calls = plan.calls.get(0, [])
         since = [call for call in calls if call.episode == rows.totals[Total.COMMANDS]]
         self.envs.calls[0] = [call for call in calls if call.persistent and call not in since]
-        playing = np.flatnonzero(rows.phases <= Phase.FRESH)
         self._deadline = Deadline(self.options.restore_timeout, self.context.beat)
         self.marker[0] = Stage.RESTORE.mark(WHOLE_SHARD)
         try:
             if plan.abandoned:
                 raise NotRestored(ABANDONED)
-            with KeptLogs():
+            with KeptLogs() as logs:
                 bare = self.envs[0].is_bare
-            failed = WHOLE_SHARD in plan.pending or min(rows.phase) >= Phase.BROKEN
-            if not (rows.phase[0] == Phase.UNSTARTED or (failed and bare)):
-                self.beat()
-                history = self.journal.history(rows)
-                self._outcomes = self.journal.outcomes(rows, max(history["steps"]))
-                restored = self.restore(history, None)
-                for new, old in zip(restored, rows.obs, strict=True):
-                    if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
-                        raise NotRestored(diverged("obs"))
-                self.envs.crashed |= {0} if crashed_envs(plan) else set()
-            apply_calls(self.envs[0], since)
+                failed = WHOLE_SHARD in plan.pending or min(rows.phase) >= Phase.BROKEN
+                with logs.muted():
+                    if not (rows.phase[0] == Phase.UNSTARTED or (failed and bare)):
+                        self._bring_to(rows, None if failed or since else plan.farewell)
+                        self.envs.crashed |= {0} if crashed_envs(plan) else set()
+                    apply_calls(self.envs[0], since)
         except BaseException as error:
             self.envs.discard(0)
             recovery.lost[0] = why_not_restored(error)
         self._deadline = Deadline(math.inf, self.context.beat)
         self._outcomes, self.marker[0] = None, IDLE_MARK
+
+    def _bring_to(self, rows: Rows, farewell: Farewell | None) -> None:
+        """By a replay, which is checked, unless that would leak again what was recycled."""
+        last = farewell.states[0] if farewell and self.layout.spec.autoreset else None
+        if last and farewell and rows.totals[Total.ANCHORED_AT] < farewell.earliest_replay:
+            self.envs[0].reset(int(rows.episode_seed[0]), None)
+            self.envs[0].load(last)
+            return
+        self.beat()
+        history, playing = self.journal.history(rows), np.flatnonzero(rows.phases <= Phase.FRESH)
+        self._outcomes = self.journal.outcomes(rows, max(history["steps"]))
+        for new, old in zip(self.restore(history, None), rows.obs, strict=True):
+            if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
+                raise NotRestored(diverged("obs"))
 
     def check_step(self, step: int, rewards: Any, ended: np.ndarray) -> None:
         """Hold a step of ``restore`` to what the journal has of it."""
