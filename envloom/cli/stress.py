@@ -16,8 +16,9 @@ from envloom.cli.common.progress import live_progress
 from envloom.shared.options import Options
 from envloom.shared.text import printable
 from envloom.stress.run import MAX_ENVS, Outcome, Plan, run_stress
+from envloom.stress.setups import KINDS, kinds_for
 
-_STAGES = ("step", "reset", "build", "restore", "idle")
+_STAGES = ("step", "reset", "call", "capture", "build", "restore", "idle")
 
 
 @click.command("stress", context_settings={"show_default": True})
@@ -25,8 +26,10 @@ _STAGES = ("step", "reset", "build", "restore", "idle")
 @click.option("--seed", type=int, help="Of the envs, actions and signals. Default: a new one.")
 @click.option("--num-envs", type=click.IntRange(1, MAX_ENVS), default=16, help="How many envs.")
 @click.option("--num-workers", type=int, default=3, help="Worker processes.")
-@click.option("--autoreset", default="same_step", help="same_step, next_step or disabled.")
-@click.option("--seeding", default="stream", help="stream or episode.")
+@click.option("--kind", type=click.Choice(list(KINDS)), help="Of shard. Default: each in turn.")
+@click.option("--standby/--no-standby", default=None, help="Default: each in turn.")
+@click.option("--autoreset", help="same_step, next_step or disabled. Default: each in turn.")
+@click.option("--seeding", help="stream or episode. Default: either.")
 @click.option("--batch-size", type=int, help="Step ready-first, with batches of this many envs.")
 @click.option(
     "--timeout",
@@ -38,35 +41,38 @@ _STAGES = ("step", "reset", "build", "restore", "idle")
     "--signal-interval",
     type=click.FloatRange(0, 3600),
     default=Plan.signal_interval,
-    help="Mean seconds between signals to workers; 0 sends none.",
+    help="Mean seconds between signals; 0 sends none.",
 )
-@click.option("--replay/--no-replay", default=True, help="Replay the reports afterwards.")
+@click.option("--replay/--no-replay", default=True, help="Then replay a sample of reports.")
 @click.option("--report-dir", type=click.Path(file_okay=False), help="Keep the reports here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the outcome as JSON.")
 def command(
-    faults: int, timeout: float, signal_interval: float, replay: bool, as_json: bool, **pool: Any
+    faults: int, timeout: float, signal_interval: float, replay: bool, as_json: bool, kind: str | None, **pool: Any
 ) -> None:
-    """Run a pool under seeded faults, and check every row against a fault-free reference.
+    """Run pools under seeded faults, and check every row against a fault-free reference.
 
-    Its envs raise, crash, hang and return bad values, while its workers are killed and stopped.
+    Envs raise, crash, hang and return bad values, while workers, standbys and the template are
+    killed and stopped.
     Exits 1 if a row is wrong, a fault is lost or doubled, the pool hangs or leaks, or a report
     does not replay.
     """
     if pool["seed"] is None:
         pool["seed"] = secrets.randbits(32)
+    pool = {name: value for name, value in pool.items() if value is not None}
     try:
         Options.of(pool)
+        kinds_for(kind, pool)
     except (TypeError, ValueError) as error:
         raise click.UsageError(printable(str(error))) from None
-    scratch = None if pool["report_dir"] else tempfile.mkdtemp(prefix="envloom-stress-")
-    pool["report_dir"] = pool["report_dir"] or scratch
+    scratch = None if pool.get("report_dir") else tempfile.mkdtemp(prefix="envloom-stress-")
+    pool["report_dir"] = scratch or pool["report_dir"]
     logger = logging.getLogger("envloom")  # the faults are meant, so its warnings are noise
     outcome, level = None, logger.level
     logger.setLevel(logging.ERROR)
     try:
         with live_progress("stress") as show:
             outcome = run_stress(
-                Plan(faults, pool, timeout, signal_interval or None, replay),
+                Plan(faults, pool, timeout, signal_interval or None, replay, kind=kind),
                 lambda what, done, of: show(min(done / of, 1), f"{done:,} of {of:,} {what}"),
             )
     finally:
@@ -92,7 +98,8 @@ def _print_outcome(outcome: Outcome) -> None:
     Console().print(table)
     click.echo(
         f"\nseed {outcome.seed}: {outcome.faults:,} faults, {outcome.worker_deaths:,} of them "
-        f"worker deaths, and {outcome.rows:,} rows checked in {outcome.play_seconds:.0f} s"
+        f"worker deaths, and {outcome.rows:,} rows checked in {outcome.play_seconds:.0f} s, "
+        f"over {len(outcome.setups)} pools"
     )
     if outcome.replayed:
         click.echo(

@@ -1,5 +1,6 @@
-"""``envloom stress``: a pool under seeded faults, with each row checked against a reference.
+"""``envloom stress``: pools under seeded faults, with each row checked against a reference.
 
-``run`` runs the pool, ``signaller`` signals its workers, ``oracle`` judges rows and panics, and
-``leaks`` looks for what is left behind.
+``setups`` chooses the pools, ``run`` runs them with a ``player``, and ``signaller`` signals their
+processes. ``oracle`` judges rows against the twins and panics against the ``ledger``, and ``leaks``
+looks for what is left behind.
 """

@@ -2,24 +2,23 @@
 
 import contextlib
 import gc
+import glob
 import os
+import time
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+
+from envloom.shared import system
+
+_SETTLING_SECONDS = 2.0  # for an old standby to end, or a new template to close what it inherited
 
 
-class Lineage(NamedTuple):
-    parent: int
-    session: int
-
-
-def lineage(pid: int) -> Lineage:
-    """Zeros for a process that has gone."""
+def session_of(pid: int) -> int | None:
+    """None for a process that has gone."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return Lineage(int(fields[1]), int(fields[3]))
-    except (OSError, IndexError):
-        return Lineage(0, 0)
+        return os.getsid(pid)
+    except OSError:
+        return None
 
 
 class Leaks:
@@ -29,29 +28,41 @@ class Leaks:
         gc.collect()
         self._descriptors, self._mapped = _descriptors(os.getpid()), _segments()
         self._session = 0
-        self._servers: dict[int, int] = {}
+        self._first: dict[str, int] = {}
+        self._most = 0  # processes
         self._segments: set[str] = set()
 
     def opened(self, server_pid: int) -> None:
         """Record a new pool's processes and segments. A private server leads its own session."""
         self._session = server_pid
-        templates = [pid for pid in _processes() if lineage(pid).parent == server_pid]
-        self._servers = {pid: _descriptors(pid).total() for pid in (server_pid, *templates)}
+        self._first, self._most = self._held(), len(_members(server_pid))
         self._segments = _segments() - self._mapped
 
     def in_server(self) -> list[str]:
-        """What the coordinator and the template, when idle, hold that they did not at first."""
-        now = {pid: _descriptors(pid).total() for pid in self._servers}
-        return [
-            f"server process {pid} went from {first} descriptors to {now[pid]}"
-            for pid, first in self._servers.items()
-            if now[pid] > first
+        """What an idle server has that it had not at first, such as a standby too many."""
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while (found := self._surplus()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return found
+
+    def _held(self) -> dict[str, int]:
+        servers = {"coordinator": self._session, "template": template_of(self._session)}
+        return {name: _descriptors(pid).total() for name, pid in servers.items()}
+
+    def _surplus(self) -> list[str]:
+        found = [
+            f"the {name} went from {self._first[name]} descriptors to {now}"
+            for name, now in self._held().items()
+            if now > self._first[name]
         ]
+        if (count := len(_members(self._session))) > self._most:
+            found.append(f"the server went from {self._most} processes to {count}")
+        return found
 
     def after_close(self) -> list[str]:
         """What is left once the pool is closed and its batches are dropped."""
         gc.collect()
-        processes = [pid for pid in _processes() if lineage(pid).session == self._session]
+        processes = _members(self._session)
         descriptors = _descriptors(os.getpid()) - self._descriptors
         segments = {x for x in self._segments if os.path.exists(x)} | _segments() - self._mapped
         return [
@@ -61,15 +72,25 @@ class Leaks:
         ]
 
 
-def _processes() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+def template_of(server_pid: int) -> int:
+    """0 while there is none. The coordinator has other children once it has adopted workers."""
+    for pid in system.children_of(server_pid):
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"envloom template"):
+                return pid
+    return 0
+
+
+def _members(session: int) -> list[int]:
+    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [pid for pid in pids if session_of(pid) == session]
 
 
 def _descriptors(pid: int) -> Counter[str]:
     targets: Counter[str] = Counter()
-    for name in os.listdir(f"/proc/{pid}/fd"):
+    for path in glob.glob(f"/proc/{pid}/fd/*"):
         with contextlib.suppress(OSError):  # the listing's own
-            targets[os.readlink(f"/proc/{pid}/fd/{name}")] += 1
+            targets[os.readlink(path)] += 1
     return targets
 
 

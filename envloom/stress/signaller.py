@@ -1,4 +1,4 @@
-"""A thread that kills and stops one pool's workers at random moments, and no other process."""
+"""A thread that kills and stops one pool's workers, standbys and template, and no other process."""
 
 from __future__ import annotations
 
@@ -11,25 +11,33 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from envloom.client.pool import Pool
 from envloom.shared import system
+from envloom.shared.memory.control import PID, STANDBY, Control
 from envloom.shared.protocol.channel import readable
-from envloom.stress.leaks import lineage
+from envloom.stress.leaks import session_of, template_of
 
-_STOPS = 0.1  # of the signals; each costs a timeout
-_SECOND_BLOWS = 0.4  # of the kills, which are followed by one at the replacement as it recovers
+_TARGETS = ["worker"] * 6 + ["standby"] * 3 + ["template"]
+_STOPS = {"worker": 0.03, "standby": 0.3, "template": 0.3}  # a stopped worker costs a timeout
+_RENEWALS = 0.3  # of the signals, which wait for a new standby
+_SECOND_BLOWS = 0.4  # of the kills, which are followed by another signal as the pool recovers
 # After five kills in one restore the pool may give an episode up. Two between a worker's batches
-# stay short of that, so that every COLLATERAL row is a failure.
+# stay short of that, so that no signal excuses a COLLATERAL row.
 _SIGNALS_PER_BATCH = 2
 
 
 class Signaller:
     """It also ends the server if no batch comes for ``patience`` seconds, and sets ``hung``."""
 
-    def __init__(self, pool: Pool, seed: int, interval: float | None, patience: float) -> None:
-        self.signalled: set[int] = set()
+    def __init__(
+        self, server_pid: int, words: Control, seed: int, interval: float | None, patience: float
+    ) -> None:
+        self.sent: Counter[tuple[str, str]] = Counter()  # by what was done, and at which moment
+        self.workers: set[int] = set()  # that got a signal
+        self.standbys: set[int] = set()  # the same; one may have just become a worker
+        self.templates_killed = 0
         self.hung = False
-        self._pool, self._interval, self._patience = pool, interval, patience
+        self._server_pid, self._words = server_pid, words
+        self._interval, self._patience = interval, patience
         self._random = random.Random(seed)
         self._blows: Counter[int] = Counter()
         self._dying: list[int] = []  # pidfds
@@ -39,7 +47,7 @@ class Signaller:
         self._thread = threading.Thread(target=self._run, name="signaller", daemon=True)
 
     def __enter__(self) -> Signaller:
-        self._server = os.pidfd_open(self._pool.server_pid)  # our child, and not yet reaped
+        self._server = os.pidfd_open(self._server_pid)  # our child, and not yet reaped
         self._thread.start()
         return self
 
@@ -47,9 +55,10 @@ class Signaller:
         self._leaving.set()
         self._thread.join()
         for descriptor in self._dying:
-            _send(descriptor, signal.SIGKILL)  # leave none stopped
+            _send(descriptor, signal.SIGKILL)  # leave no worker stopped
         for descriptor in (self._server, *self._dying):
             os.close(descriptor)
+        del self._words  # which would keep the segment mapped
 
     def answered(self, workers: Iterable[int]) -> None:
         """These workers have returned a batch."""
@@ -58,53 +67,81 @@ class Signaller:
             self._blows[worker] = 0
 
     def cease(self) -> bool:
-        """Send no more signals. True once every worker that got one has ended."""
+        """Send no more signals. True once every process that must end of one has ended."""
         with self._lock:
             self._interval = None
             self._forget_the_dead()
             return not self._dying
 
+    def strike(self, target: str, worker: int, pid: int, number: int, moment: str) -> bool:
+        """Signal ``pid``, if it is proved to be this pool's."""
+        with self._lock:
+            self._forget_the_dead()
+            spent = target != "template" and self._blows[worker] >= _SIGNALS_PER_BATCH
+            spared = spent or pid in (0, self._server_pid) or pid in self.workers
+            descriptor = None if spared or not self._interval else system.watch_process(pid)
+            if descriptor is None:
+                return False
+            # Only the server's descendants can be in its session. The descriptor names one process
+            # for good: if the pid has since gone to another, the signal reaches nobody.
+            sent = session_of(pid) == self._server_pid and _send(descriptor, number)
+            killed = number == signal.SIGKILL
+            if sent and (killed or target == "worker"):
+                self._dying.append(descriptor)
+            else:
+                os.close(descriptor)
+            if sent:
+                self.sent[f"{'kill' if killed else 'stop'} {target}", moment] += 1
+                if target == "template":
+                    self.templates_killed += killed
+                else:
+                    (self.workers if target == "worker" else self.standbys).add(pid)
+                    self._blows[worker] += 1
+            return sent
+
     def _run(self) -> None:
+        chance = self._random
         while not self._leaving.wait(self._pause()):
             if time.monotonic() - self._fed > self._patience:
                 self.hung = True
                 _send(self._server, signal.SIGKILL)
                 return
-            worker = self._random.randrange(len(self._pool.worker_pids))
-            if self._random.random() < _STOPS:
-                self._strike(worker, signal.SIGSTOP)
-            elif self._strike(worker, signal.SIGKILL) and self._random.random() < _SECOND_BLOWS:
-                self._await_replacement(worker)
-                self._strike(worker, self._random.choice([signal.SIGKILL] * 9 + [signal.SIGSTOP]))
+            worker = chance.randrange(len(self._words.commands))
+            renews = chance.random() < _RENEWALS and self._await_renewal(worker)
+            heir = self._pid("standby", worker)
+            hit = self._strike_one(worker, "renewal" if renews else "any", 0)
+            if hit and chance.random() < _SECOND_BLOWS:
+                time.sleep(chance.uniform(0, 0.1) ** 2)
+                self._strike_one(worker, "takeover", heir)
+
+    def _strike_one(self, worker: int, moment: str, heir: int) -> bool:
+        """True if a worker dies of it. ``heir`` is the standby that is to take its place."""
+        target = self._random.choice(_TARGETS)
+        number = signal.SIGSTOP if self._random.random() < _STOPS[target] else signal.SIGKILL
+        pid = self._pid(target, worker)
+        if target == "worker" and pid in self.workers:
+            target, pid = "standby", heir
+        sent = self.strike(target, worker, pid, number, moment)
+        return sent and number == signal.SIGKILL and target != "standby"
+
+    def _pid(self, target: str, worker: int) -> int:
+        if target == "template":
+            return template_of(self._server_pid)
+        words = self._words
+        return int(words.notices[worker, PID] if target == "worker" else words.progress[worker, STANDBY])
 
     def _pause(self) -> float:
         interval = self._interval
         return min(self._random.expovariate(1 / interval), 1.0) if interval else 0.1
 
-    def _await_replacement(self, worker: int) -> None:
-        deadline = time.monotonic() + 0.5
-        while self._pool.worker_pids[worker] in self.signalled and time.monotonic() < deadline:
-            time.sleep(0.0005)
-        time.sleep(self._random.uniform(0, 0.015))
-
-    def _strike(self, worker: int, number: int) -> bool:
-        with self._lock:
-            self._forget_the_dead()
-            pid = self._pool.worker_pids[worker]
-            spared = pid in self.signalled or self._blows[worker] >= _SIGNALS_PER_BATCH
-            descriptor = None if spared or not self._interval else system.watch_process(pid)
-            if descriptor is None:
-                return False
-            # The descriptor names one process for good. If the pid has since gone to another,
-            # whichever of them this describes, the signal reaches nobody.
-            ours = lineage(lineage(pid).parent).parent == self._pool.server_pid
-            if not (ours and _send(descriptor, number)):
-                os.close(descriptor)
-                return False
-            self.signalled.add(pid)
-            self._blows[worker] += 1
-            self._dying.append(descriptor)
-            return True
+    def _await_renewal(self, worker: int) -> bool:
+        """Until the worker has named a new standby, and has the old one yet to end."""
+        old, deadline = self._pid("standby", worker), time.monotonic() + 0.05
+        while old and self._interval and time.monotonic() < deadline:
+            if self._pid("standby", worker) != old:
+                return True
+            time.sleep(0.0002)
+        return False
 
     def _forget_the_dead(self) -> None:
         for descriptor in readable(self._dying, 0):

@@ -1,4 +1,4 @@
-"""The env of ``envloom stress``: deterministic, and it fails in every way that an env can."""
+"""The envs of ``envloom stress``: deterministic, and they fail in every way that an env can."""
 
 import contextlib
 import ctypes
@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
 
-from envloom.shared.faults.status import Status
+from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.fingerprints import hash_bytes
 
 _OBS_SIZE = 96  # several cache lines, so that a torn row would show
@@ -67,12 +69,12 @@ def _spin_in_c(obs: np.ndarray) -> None:
 
 
 def _nan(obs: np.ndarray) -> np.ndarray:
-    obs[-1] = np.nan
+    obs.flat[-1] = np.nan
     return obs
 
 
 def _wrong_shape(obs: np.ndarray) -> np.ndarray:
-    return obs[:1]
+    return obs[..., :1]
 
 
 class Fault(NamedTuple):
@@ -85,15 +87,15 @@ class Fault(NamedTuple):
 
 
 FAULTS = {
-    "exception": Fault(_exception, Status.PANIC, Status.RESET_ERROR, 14),
-    "system_exit": Fault(_system_exit, Status.PANIC, Status.RESET_ERROR, 13),
-    "unpicklable": Fault(_unpicklable, Status.PANIC, Status.RESET_ERROR, 13),
-    "assertion": Fault(_assertion, Status.INVARIANT_VIOLATION, Status.RESET_ERROR, 14),
-    "nan": Fault(_nan, Status.BAD_OUTPUT, Status.BAD_OUTPUT, 14),
-    "wrong_shape": Fault(_wrong_shape, Status.BAD_OUTPUT, Status.BAD_OUTPUT, 14),
-    "segfault": Fault(_segfault, Status.CRASH, Status.RESET_PANIC, 5),
-    "abort": Fault(_abort, Status.CRASH, Status.RESET_PANIC, 5),
-    "exit": Fault(_exit, Status.CRASH, Status.RESET_PANIC, 5),
+    "exception": Fault(_exception, Status.PANIC, Status.RESET_ERROR, 315),
+    "system_exit": Fault(_system_exit, Status.PANIC, Status.RESET_ERROR, 315),
+    "unpicklable": Fault(_unpicklable, Status.PANIC, Status.RESET_ERROR, 315),
+    "assertion": Fault(_assertion, Status.INVARIANT_VIOLATION, Status.RESET_ERROR, 315),
+    "nan": Fault(_nan, Status.BAD_OUTPUT, Status.BAD_OUTPUT, 315),
+    "wrong_shape": Fault(_wrong_shape, Status.BAD_OUTPUT, Status.BAD_OUTPUT, 315),
+    "segfault": Fault(_segfault, Status.CRASH, Status.RESET_PANIC, 36),
+    "abort": Fault(_abort, Status.CRASH, Status.RESET_PANIC, 36),
+    "exit": Fault(_exit, Status.CRASH, Status.RESET_PANIC, 36),
     "sleep": Fault(_sleep, Status.TIMEOUT, Status.TIMEOUT, 1),
     "spin": Fault(_spin, Status.TIMEOUT, Status.TIMEOUT, 1),
     "spin_in_c": Fault(_spin_in_c, Status.TIMEOUT, Status.TIMEOUT, 1),
@@ -101,8 +103,20 @@ FAULTS = {
 _LOTS = [name for name, fault in FAULTS.items() for _ in range(fault.weight)]
 
 
-class FaultyEnv(gymnasium.Env):
-    """Its state is a hash of its random stream and its actions, and decides everything else.
+OBSERVATIONS = gymnasium.spaces.Box(0, 1, (_OBS_SIZE,), np.float32)
+ACTIONS = gymnasium.spaces.Discrete(5)
+
+
+def _spread(state: Any) -> np.ndarray:
+    return (_SPREAD * np.uint64(state) >> np.uint64(40)).astype(np.float32) / np.float32(1 << 24)
+
+
+def _payoff(state: Any) -> tuple[Any, Any, Any]:
+    return state % 17 / 4 - 2, state % 23 == 0, state % 59 == 0
+
+
+class Chain:
+    """A core whose state is a hash of its random stream and its actions, and decides all else.
 
     So one wrong action, seed or restore changes every later value, and a fault recurs only in a
     faithful replay.
@@ -111,11 +125,10 @@ class FaultyEnv(gymnasium.Env):
         step_faults: The chance that a step fails.
         reset_faults: The chance that a reset fails.
         armed: If false, it only names in ``due`` the fault that the last call would have had.
-        roll: An existing file to which each process that builds the env adds its pid.
+        roll: An existing file to which a process adds its pid before the env ends or hangs it.
     """
 
-    observation_space = gymnasium.spaces.Box(0, 1, (_OBS_SIZE,), np.float32)
-    action_space = gymnasium.spaces.Discrete(5)
+    np_random: np.random.Generator
 
     def __init__(
         self,
@@ -124,28 +137,154 @@ class FaultyEnv(gymnasium.Env):
         armed: bool = True,
         roll: str | None = None,
     ) -> None:
-        self._step_faults, self._reset_faults, self._armed = step_faults, reset_faults, armed
+        self._step_faults, self._reset_faults = step_faults, reset_faults
+        self._armed, self._roll = armed, roll
         self._state = 0
+        self.level = 0  # a setting, which goes into every state
+        self.age = 0  # the resets that worked, which tell a fresh core from an old one
         self.due: str | None = None
-        if roll is not None:
+
+    def raise_level(self, by: int) -> int:
+        self.level += by
+        return self.level
+
+    def end_process(self) -> None:
+        self._strike("exit", np.empty(0))
+
+    def _begin(self, seed: int | None) -> Any:
+        if seed is not None:
+            self.np_random = np.random.default_rng(seed)
+        self._state = 0
+        obs = self._move(0, self._reset_faults)
+        self.age += self.due is None
+        return obs
+
+    def _advance(self, action: int) -> tuple[Any, Any, Any, Any]:
+        return self._move(action, self._step_faults), *_payoff(self._state)
+
+    def _move(self, action: int, chance: float) -> Any:
+        noise = self.np_random.bit_generator.random_raw()
+        self._state = hash_bytes(b"%d %d %d %d" % (self._state, action, noise, self.level))
+        self.due = _LOTS[self._state % len(_LOTS)] if self._state < chance * 2**64 else None
+        obs = self._observe()
+        return self._strike(self.due, obs) if self.due and self._armed else obs
+
+    def _observe(self) -> np.ndarray:
+        return _spread(self._state)
+
+    def _info(self) -> dict[str, int]:
+        return {"state": self._state, "age": self.age}
+
+    def _strike(self, name: str, obs: np.ndarray) -> np.ndarray | None:
+        if self._roll is not None and FAULTS[name].in_step in DEATHS:
             with contextlib.suppress(OSError):  # a replay comes after the file has gone
-                descriptor = os.open(roll, os.O_WRONLY | os.O_APPEND)
+                descriptor = os.open(self._roll, os.O_WRONLY | os.O_APPEND)
                 os.write(descriptor, b"%d\n" % os.getpid())
                 os.close(descriptor)
+        return FAULTS[name].strike(obs)
+
+
+class Tally:
+    """A wrapper's statistic of all that it has seen, which steers actions and shows in ``obs``.
+
+    It changes only after the inner call has returned a sound observation, so that it is the same
+    whether or not a call that faulted is made again.
+    """
+
+    tally = 0
+    bonus = 0  # a setting
+
+    def stir(self, amount: int) -> int:
+        self.tally = (self.tally * 31 + amount + self.bonus) % 1_000_003
+        return self.tally
+
+    def _steer(self, action: Any) -> Any:
+        return (action + self.tally) % 5
+
+    def _note(self, obs: np.ndarray) -> None:
+        if obs.shape[-1] == _OBS_SIZE and (last := obs.item(-1)) == last:
+            self.stir(int(last * (1 << 24)))
+
+    def _show(self, obs: np.ndarray) -> np.ndarray:
+        obs = obs.copy()
+        obs[..., 0] = self.tally / (1 << 20)
+        return obs
+
+
+class FaultyEnv(Chain, gymnasium.Env):
+    observation_space, action_space = OBSERVATIONS, ACTIONS
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        super().reset(seed=seed)
-        self._state = hash_bytes(self.np_random.bytes(8))
-        return self._observe(self._reset_faults), {"state": self._state}
+        return self._begin(seed), self._info()
 
     def step(self, action: Any) -> Any:
-        noise = int(self.np_random.integers(1 << 30))
-        self._state = state = hash_bytes(b"%d %d %d" % (self._state, action, noise))
-        obs = self._observe(self._step_faults)
-        return obs, state % 17 / 4 - 2, state % 23 == 0, state % 59 == 0, {"state": state}
+        return *self._advance(action), self._info()
 
-    def _observe(self, chance: float) -> Any:
-        spread = _SPREAD * np.uint64(self._state) >> np.uint64(40)
-        obs = spread.astype(np.float32) / np.float32(1 << 24)
-        self.due = _LOTS[self._state % len(_LOTS)] if self._state < chance * 2**64 else None
-        return FAULTS[self.due].strike(obs) if self.due and self._armed else obs
+
+class Tallied(Tally, gymnasium.Wrapper):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        obs, info = self.env.reset(seed=seed)
+        self._note(obs)
+        return self._show(obs), info
+
+    def step(self, action: Any) -> Any:
+        obs, *rest = self.env.step(self._steer(action))
+        self._note(obs)
+        return self._show(obs), *rest
+
+
+class FaultyVector(Chain, VectorEnv):
+    """One chain for all its rows, which fails as a whole. Only NaN is the last row's alone."""
+
+    single_observation_space, single_action_space = OBSERVATIONS, ACTIONS
+
+    def __init__(self, num_envs: int, autoreset: str, **chain: Any) -> None:
+        super().__init__(**chain)
+        self.num_envs, self._autoreset = num_envs, autoreset
+        self.metadata = {"autoreset_mode": AutoresetMode[autoreset.upper()]}
+        self.observation_space = batch_space(OBSERVATIONS, num_envs)
+        self.action_space = batch_space(ACTIONS, num_envs)
+        self._rows = np.zeros(num_envs, np.uint64)
+        self._moving, self._ended = np.ones(num_envs, bool), np.zeros(num_envs, bool)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        self._moving = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        self._ended = self._ended & ~self._moving
+        return self._begin(seed), {"age": np.full(self.num_envs, self.age)}
+
+    def step(self, actions: Any) -> Any:
+        self._moving = np.ones(self.num_envs, bool)
+        obs = self._advance(hash_bytes(bytes(actions.tolist())))[0]
+        rewards, terminated, truncated = (x * ~self._ended for x in _payoff(self._rows))
+        info: dict[str, Any] = {"age": np.full(self.num_envs, self.age)}
+        if self._autoreset == "same_step":
+            info |= {"final_obs": _spread(~self._rows[:, None]), "final_info": dict(info)}
+        else:
+            self._ended = terminated | truncated
+        return obs, rewards, terminated, truncated, info
+
+    def _observe(self) -> np.ndarray:
+        rows = [hash_bytes(b"%d %d" % (self._state, i)) for i in range(self.num_envs)]
+        self._rows = np.where(self._moving, np.array(rows, np.uint64), self._rows)
+        return _spread(self._rows[:, None])
+
+
+class TalliedVector(Tally, VectorWrapper):
+    """It takes no note of a reset, which must leave the rows outside its mask as they are."""
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._show(obs), info
+
+    def step(self, actions: Any) -> Any:
+        obs, *rest = self.env.step(self._steer(actions))
+        self._note(obs)
+        return self._show(obs), *rest
+
+
+def single(**chain: Any) -> Tallied:
+    return Tallied(FaultyEnv(**chain))
+
+
+def vector(num_envs: int, **keywords: Any) -> TalliedVector:
+    return TalliedVector(FaultyVector(num_envs, **keywords))

@@ -1,0 +1,110 @@
+"""A learner with random actions, calls and settings, which shows the oracle all that it does."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from envloom.client.batch import Batch
+from envloom.client.core.local import LocalTransport
+from envloom.client.pool import Pool, core_of
+from envloom.shared.errors import EnvloomError, ServerGone
+from envloom.shared.options import Options
+from envloom.stress.oracle import Oracle, rows_of
+from envloom.stress.signaller import Signaller
+from envloom.stress.twins import Request, Row
+
+_CALLS = 0.15  # of the steps, which come after a call or a setting
+_REQUESTS = [
+    *[
+        Request("set_attr", "level", (0,)),  # the core's
+        Request("call", "raise_level", (0,)),
+        Request("set_attr", "bonus", (0,)),  # the wrapper's
+        Request("call", "stir", (0,)),
+        Request("get_attr", "tally"),
+    ]
+    * 6,
+    Request("call", "end_process"),
+]
+
+
+class Player:
+    def __init__(
+        self, pool: Pool, options: Options, oracle: Oracle, signaller: Signaller, *, calls: bool
+    ) -> None:
+        self._pool, self._options, self._oracle, self._signaller = pool, options, oracle, signaller
+        core = core_of(pool)
+        self._worker_of = core.addresses.worker_of
+        self._connection = cast(LocalTransport, core.transport).connection
+        self._random = np.random.default_rng(options.seed)
+        self._calls = _CALLS * calls
+        self._heard = 0
+        self._stepping = 0
+
+    def play(self, faults: int, progress: Callable[[int], None]) -> None:
+        everyone = list(self._pool.env_ids)
+        self._oracle.after_reset(self._read(self._pool.reset()), everyone)
+        ready = self._revive(everyone)
+        while (count := self._oracle.ledger.faults.total()) < faults or not self._signaller.cease():
+            progress(count)
+            if self._random.random() < self._calls:
+                self._call(ready)
+            ready = self._step(ready)
+        # A last step of every worker, after which each death has been dealt with.
+        self._drain()
+        self._step(everyone)
+        self._drain()
+
+    def _call(self, ready: list[int]) -> None:
+        random = self._random
+        request = _REQUESTS[random.integers(len(_REQUESTS))]
+        request = request._replace(args=tuple(int(random.integers(1000)) for _ in request.args))
+        env = ready[random.integers(len(ready))]
+        if request.name != "end_process" and random.random() < 0.5:
+            envs = ready
+        elif self._options.batched:
+            envs = [x for x in ready if self._worker_of[x] == self._worker_of[env]]
+        else:
+            envs = [env]
+        received: Any
+        try:
+            received = getattr(self._pool, request.how)(request.name, *request.args, env_ids=envs)
+        except ServerGone:
+            raise
+        except EnvloomError as error:
+            received = error
+        self._hear()
+        self._oracle.after_call(request, envs, received)
+
+    def _step(self, envs: list[int]) -> list[int]:
+        actions = np.array(self._oracle.choose(envs, self._random))
+        self._stepping += len(actions)
+        if self._options.batch_size is None:
+            return self._take(self._pool.step(actions))
+        self._pool.send(actions, np.repeat(envs, len(actions) // len(envs)))
+        return self._take(self._pool.recv())
+
+    def _drain(self) -> None:
+        while self._stepping > 0:
+            self._take(self._pool.recv())
+
+    def _take(self, batch: Batch) -> list[int]:
+        rows = self._read(batch)
+        self._stepping -= len(rows)
+        self._oracle.after_step(rows)
+        return self._revive(list(dict.fromkeys(row["env_id"] for row in rows)))
+
+    def _revive(self, envs: list[int]) -> list[int]:
+        while self._options.autoreset == "disabled" and (ended := self._oracle.ended(envs)):
+            self._oracle.after_reset(self._read(self._pool.reset(env_ids=ended)), ended)
+        return envs
+
+    def _read(self, batch: Batch) -> list[Row]:
+        rows = rows_of(batch)
+        self._signaller.answered({self._worker_of[row["env_id"]] for row in rows})
+        self._hear()
+        return rows
+
+    def _hear(self) -> None:
+        panics, self._heard = self._connection.panics(self._heard)
+        self._oracle.ledger.hear(panics)
