@@ -155,11 +155,9 @@ class Shard(abc.ABC):
         """Without a budget to end it, a reset that always fails would never return."""
         budget = self.options.fault_budget
         limit = MAX_RESETS if budget is None or budget > _MOST_RESETS else budget + 2
-        return (
-            Event.GAVE_UP
-            if out.episode_index[i] - before.episode_index[i] >= limit
-            else Event.RESET_FAILED
-        )
+        is_first = before.phase[i] == Phase.UNSTARTED  # so one attempt had the index 0
+        failed = out.episode_index[i] - before.episode_index[i] + is_first
+        return Event.GAVE_UP if failed >= limit else Event.RESET_FAILED
 
     def open_step(self, before: Rows, out: Rows) -> None:
         entry = int(before.totals[_STEPS]) % self.journal.entries
