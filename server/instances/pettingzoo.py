@@ -55,7 +55,11 @@ class _Adapter(gymnasium.Env):
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """On the layer that really has the attribute: wrappers pass reads on, but not writes."""
-        setattr(next((x for x in self._layers if name in vars(x)), self._layers[-1]), name, value)
+        core = self._layers[-1]
+        holders = [x for x in self._layers if name in vars(x)]
+        if not (holders or hasattr(core, name)):  # it may be a default on a wrapper's class
+            holders = [x for x in self._layers if hasattr(type(x), name)]
+        setattr(holders[0] if holders else core, name, value)
         return True
 
     @property
