@@ -54,6 +54,8 @@ class EnvHandle:
         self._restore = self._method("restore")
         self.takes_snapshots = bool(self._method("snapshot") and self._restore)
         self.is_bare = all(type(layer) in _STATELESS for layer in self.layers[:-1])
+        if self.holds_game(self.core) and self.core.has_foreign_wrappers:
+            self.is_bare = False
         self.remains: Remains | None = None  # of a crashed core, from its closing to its renewal
         self.call_left_a_trace = False  # on the core
         self._set_by_calls: set[str] = set()  # the core's attributes

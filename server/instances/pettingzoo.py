@@ -35,6 +35,11 @@ class _Adapter(gymnasium.Env):
                 break
             self._layers.append(inner)
 
+    @property
+    def has_foreign_wrappers(self) -> bool:
+        """PettingZoo's own keep nothing that outlives an episode."""
+        return not all(type(x).__module__.startswith("pettingzoo.") for x in self._layers[:-1])
+
     def _shared_space(self, space_of: Any, kind: str) -> gymnasium.Space:
         first = space_of(self._agents[0])
         for agent in self._agents[1:]:
