@@ -119,6 +119,8 @@ class EnvHandle:
 
     def prepare_captures(self, limit: int) -> None:
         """Call it on a new env. An attribute of more than ``limit`` bytes will be left out."""
+        if not hasattr(self.env, "__dict__"):  # a native engine, which its shard restores
+            return
         try:
             self._capturer, self._limit = Capturer(self.env) if limit else None, limit
         except Exception as error:
