@@ -294,11 +294,10 @@ class VectorTwin(TalliedTwin):
 
     def _begin(self, due: list[Book], received: list[Row]) -> None:
         """A reset that fails ends the other envs' episodes too, and all are then reset."""
-        first, size = due[0], len(self.books)
         for _ in range(MAX_RESETS):
             for book in due:
                 book.number()
-            seed = due[0].own_seed % (2**31 - size) if first.broken else due[0].next_seed
+            seed = due[0].next_seed
             for i, book in enumerate(due if seed is not None else ()):
                 book.seed = seed + i  # type: ignore[operator]
             mask = np.array([book in due for book in self.books])
