@@ -47,6 +47,7 @@ class EnvHandle:
         self.layers = [env]
         while self.layers[-1] is not self.core and hasattr(self.layers[-1], "env"):
             self.layers.append(self.layers[-1].env)
+        self._innermost = self.core.bare_game if self.holds_game(self.core) else self.core
         self._bypass_checks()
         self.action_masks = self._method("action_masks")
         self.state_bytes = self._method("state_bytes")
@@ -145,7 +146,7 @@ class EnvHandle:
 
     def with_core_of(self, fresh: EnvHandle) -> EnvHandle:
         """This env's wrappers around the other's core, which gets what calls did to the old one."""
-        old = getattr(self.core, "__dict__", {})
+        old = getattr(self._innermost, "__dict__", {})
         settings = {name: old[name] for name in self._set_by_calls if _is_data(old.get(name, self))}
         try:
             renew_core(self.env, fresh.env, self.remains)
@@ -158,7 +159,7 @@ class EnvHandle:
             if type(layer) in (OrderEnforcing, PassiveEnvChecker):
                 vars(layer).pop("step", None), vars(layer).pop("reset", None)
         renewed = type(self)(self.env)
-        getattr(renewed.core, "__dict__", {}).update(settings)
+        getattr(vars(renewed)["_innermost"], "__dict__", {}).update(settings)
         vars(renewed).update({x: vars(self)[x] for x in ("_capturer", "_limit", "_set_by_calls")})
         return renewed
 
@@ -258,11 +259,11 @@ class EnvHandle:
         if not self.acts(call) or call.name == "render":
             self.call_left_a_trace = False
             return self._invoke(call)
-        before = _outline(self.core)
+        before = _outline(self._innermost)
         result = self._invoke(call)
         changed = {
             name
-            for name, outline in _outline(self.core).items()
+            for name, outline in _outline(self._innermost).items()
             if name not in before or _has_changed(before[name], outline)
         }
         self._set_by_calls |= changed

@@ -36,6 +36,10 @@ class _Adapter(gymnasium.Env):
             self._layers.append(inner)
 
     @property
+    def bare_game(self) -> Any:
+        return self._layers[-1]
+
+    @property
     def has_foreign_wrappers(self) -> bool:
         """PettingZoo's own keep nothing that outlives an episode."""
         return not all(type(x).__module__.startswith("pettingzoo.") for x in self._layers[:-1])
