@@ -17,6 +17,7 @@ from envloom.shared.faults.episode import Episode
 from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
+from envloom.shared.faults.status import DEATHS
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Control, Stage, reached, read_mark
 from envloom.shared.memory.fields import Phase, Total
@@ -44,6 +45,7 @@ class FaultRecorder:
         self._streaks = Streaks()
         self._unblamed = 0
         self._uncapturable: list[set[int]] = [set() for _ in workers]
+        self._crashes: list[dict[int, int]] = [{} for _ in workers]  # by env: after which commit
         self.calls = CallLog(self.layout.options.num_envs)
 
     def committed(self, worker: int) -> Rows:
@@ -81,7 +83,18 @@ class FaultRecorder:
             calls,
             overflowed,
             how_far if again else -1,
+            crashed=frozenset(self._crashed(worker)),
         )
+
+    def _crashed(self, worker: int) -> dict[int, int]:
+        """Forget those that have begun an episode since. A later fault must not hide a crash."""
+        phases, commits = self.committed(worker).phase, self._faults(worker).commits
+        self._crashes[worker] = {
+            i: then
+            for i, then in self._crashes[worker].items()
+            if then == commits or phases[0 if i == WHOLE_SHARD else i] >= Phase.BROKEN
+        }
+        return self._crashes[worker]
 
     def _episode_of_calls(self, rows: Rows, i: int) -> int:
         if self.layout.spec.autoreset or self.layout.spec.engine_hash:  # a batched shard
@@ -142,6 +155,9 @@ class FaultRecorder:
         saved = (_saved_row(rows, i), rows.step_infos[0]) if in_reset else (None, b"")
         pending = PendingFault(blamed.code, blamed.stage, retire, command, *saved)
         self._faults(worker).pending[blamed.env] = pending
+        crashes = self._crashed(worker)
+        if blamed.code in DEATHS:
+            crashes[blamed.env] = self._faults(worker).commits
 
         def report() -> Report:
             envs = shard if whole else shard[i : i + 1]

@@ -22,7 +22,7 @@ from envloom.server.slots.transitions import Event
 from envloom.server.tracebacks import cause_of_exception, format_exception
 from envloom.shared.errors import EnvloomError
 from envloom.shared.faults.episode import RecordedCall
-from envloom.shared.faults.status import DEATHS, Status
+from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
@@ -234,7 +234,7 @@ class Shard(abc.ABC):
 
 
 def crashed_envs(plan: RecoveryPlan) -> set[int]:
-    return {i for i, fault in plan.pending.items() if fault.code in DEATHS}
+    return set(plan.crashed)
 
 
 def event_of(fault: PendingFault) -> Event:

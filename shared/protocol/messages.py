@@ -136,6 +136,7 @@ class RecoveryPlan(Struct):
     overflowed: set[int]  # their episodes have had more calls than are kept
     reached: int  # how far earlier attempts at the command in flight got, as a marker
     farewell: Farewell | None = None
+    crashed: frozenset[int] = frozenset()  # these have begun no episode since their worker died
 
 
 class Recovery(Struct):
