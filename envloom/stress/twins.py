@@ -74,13 +74,13 @@ class Book:
     def cut(self, status: Status, *, paid: bool = True) -> None:
         """A fault in a step or before it. Unless ``paid``, it is not this env's, and no step."""
         self.row["engine_status"], self.broken = status, True
+        self.shown = {**self.shown, "infos": {}}
         if not self.ended:
             reward = self._options.fault_reward * paid
             self.row.update(
                 rewards=reward, truncated=True, episode_return=self._return + reward,
                 episode_length=self.steps + paid,
             )  # fmt: skip
-            self.shown = {**self.shown, "infos": {}}
             self._end()
 
     def number(self) -> None:
