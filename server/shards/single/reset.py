@@ -28,9 +28,10 @@ class Resets:
     def resume(self, before: Rows, out: Rows, i: int, start: Start, stepped: bool) -> None:
         """Go on from the reset in which an earlier attempt at this command faulted."""
         fault = self._shard.pending.pop(i)
-        self._episodes.load(out, i, saved_row(fault))
+        self._episodes.load(out, i, row := saved_row(fault))
         if out.valid[i]:
             self._episodes.finish(out, i)
+            self._episodes.load(out, i, row)  # that took the failed reset's outputs for the finals
         if self._failed(before, out, i, fault):
             self.begin(before, out, i, Start(options=start.options), stepped)
 
