@@ -84,8 +84,9 @@ class Restorer:
         faulted = rows.phase[i] in (Phase.BROKEN, Phase.RETIRED)
         for number, played in enumerate(episodes, 1):
             stops = faulted and number == len(episodes)
-            if not self._play(played, origin if number == 1 else None, stops_at_fault=stops):
-                return
+            self._play(played, origin if number == 1 else None, stops_at_fault=stops)
+        if faulted:
+            return
         if rows.steps_into_episode(i) and self._total != rows.episode_return[i]:
             raise NotRestored(diverged("rewards"))
         if self._ended != (rows.phase[i] == Phase.ENDED):
@@ -93,8 +94,8 @@ class Restorer:
         for why in differences(self._out, rows, self._bench.compared, range(i, i + 1)).values():
             raise NotRestored(why)
 
-    def _play(self, played: Played, origin: Origin | None, *, stops_at_fault: bool) -> bool:
-        """False if it stopped short of a step that had faulted."""
+    def _play(self, played: Played, origin: Origin | None, *, stops_at_fault: bool) -> None:
+        """With ``stops_at_fault``, it leaves out the step or reset that would fault again."""
         episode, rewards = played
         space, index = self._shard.layout.spec.action_space, self._rows.episode_index[self._i]
         for item in episode.script(space, index):
@@ -102,14 +103,15 @@ class Restorer:
             if isinstance(item, RecordedCall):
                 apply_calls(self._handle, [item])
                 self._applied = (self._applied or 0) + 1
+            elif stops_at_fault and not episode.steps:
+                if origin and origin.state:
+                    self._handle.load(origin.state)
             elif isinstance(item, Reset):
                 self._reset(item.anchor, origin)
             else:
                 self._check_before_step(episode, item.number)
-                if stops_at_fault and item.number == episode.steps - 1:
-                    return False
-                self._step(item.action, rewards[item.number])
-        return True
+                if not (stops_at_fault and item.number == episode.steps - 1):
+                    self._step(item.action, rewards[item.number])
 
     def _reset(self, anchor: bytes, origin: Origin | None) -> None:
         handle, out, i = self._handle, self._out, self._i
