@@ -107,6 +107,15 @@ class VectorShard(BatchedShard):
     def _handle(self) -> VectorHandle:
         return cast(VectorHandle, self.envs[0])
 
+    def step(self, before: Rows, out: Rows) -> None:
+        super().step(before, out)
+        self._anchor_if_broken(before, out)
+
+    def _anchor_if_broken(self, before: Rows, out: Rows) -> None:
+        """Replaying the journal would run into the fault again."""
+        if out.phase[0] == Phase.BROKEN and self.envs.handles[0] and (state := self._checkpoint()):
+            self._set_anchor(before, out, dumps((None, None, state)))
+
     def advance(self, before: Rows, out: Rows) -> None:
         if before.phase[0] in (Phase.BROKEN, Phase.RETIRED):  # these are only ever all or none
             due = self.episodes.apply_each(before, out, self.all, Event.WAITED)
@@ -200,6 +209,7 @@ class VectorShard(BatchedShard):
             due = self.episodes.apply_each(before, out, others, Event.RESET_ASKED)
             starts = starts | dict.fromkeys(due.tolist(), Start())
         super().restart(before, out, starts)
+        self._anchor_if_broken(before, out)
 
     def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         handle, rows, partial = self._handle, np.array(sorted(starts)), len(starts) < self.size
@@ -280,6 +290,9 @@ class VectorShard(BatchedShard):
             self.envs.discard(0)
             handle = self.envs.handles[0] = VectorHandle(pickle.loads(pickled))
             apply_calls(handle, [x for x in self.envs.calls.get(0, []) if x.kind != "call"])
+        elif state and not anchor and not history["steps"][0] and out is None:
+            handle.load(state)  # of a broken env, which shows nothing until it is reset
+            return self.episodes.slots[0].obs
         elif state:
             if partial or not anchor:
                 handle.reset(seed, None)
