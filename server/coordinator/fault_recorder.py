@@ -152,7 +152,7 @@ class FaultRecorder:
         streak = self._streaks.count(shard[i], panic.episode_index, clean_steps)
         exhausted = options.fault_budget is not None and streak > options.fault_budget
         retire = exhausted or options.on_fault == "retire"
-        saved = (_saved_row(rows, i), rows.step_infos[0]) if in_reset else (None, b"")
+        saved = (_saved_row(rows, i, whole), rows.step_infos[0]) if in_reset else (None, b"")
         pending = PendingFault(blamed.code, blamed.stage, retire, command, *saved)
         self._faults(worker).pending[blamed.env] = pending
         crashes = self._crashed(worker)
@@ -220,8 +220,9 @@ def _panic(identity: tuple[int, int, int, int], blamed: Blame, cause: Cause, act
     )
 
 
-def _saved_row(rows: Rows, i: int) -> bytes:
-    return pickle.dumps({name: values[i] for name, values in rows.fields.items()})
+def _saved_row(rows: Rows, i: int, whole: bool) -> bytes:
+    row = {name: values[i] for name, values in rows.fields.items()}
+    return pickle.dumps(row | {"statuses": np.array(rows.status)} if whole else row)
 
 
 def _action_value(leaf: np.ndarray | Mailboxes) -> Any:

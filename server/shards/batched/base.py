@@ -88,9 +88,11 @@ class BatchedShard(Shard):
             if fault and fault.row is None:
                 raise ShardFault(fault)
             if fault and before.phase[0] != Phase.BROKEN:
-                # It died in an autoreset. The saved row has the code of the fault before, if any.
-                code = Status(int(saved_row(fault)["engine_status"]) or fault.code)
-                raise ShardFault(PendingFault(code, Stage.STEP))
+                # It died in an autoreset. The saved row has the codes of the fault before, if any.
+                codes = saved_row(fault)["statuses"]
+                guilty = codes != Status.COLLATERAL
+                code = Status(codes[guilty.argmax()]) if codes.all() else fault.code
+                raise ShardFault(PendingFault(code, Stage.STEP), guilty)
             self.advance(before, out)
         except ShardFault as failure:
             self._lose_all(before, out, failure.fault, failure.culprits)
@@ -147,6 +149,9 @@ class BatchedShard(Shard):
                 fault.code,
                 retire=fault.retire,
             )
+            if fault.row:  # a row shows its first fault in a command
+                codes = saved_row(fault)["statuses"]
+                np.copyto(out.fields["engine_status"], codes, where=codes != Status.OK)
             starts = dict.fromkeys(again.tolist(), Start(options=starts[rows[0]].options))
         self.marker[0] = IDLE_MARK
 
