@@ -99,8 +99,9 @@ class Book:
 
     def hold(self) -> None:
         """Other envs are reset. This one's step is repeated, but is not to be learned from."""
+        status = self.row["engine_status"]
         self.open()
-        self.row = {"valid": False, "engine_status": Status.OK}
+        self.row = {"valid": False, "engine_status": status}
         self.shown = {name: x for name, x in self.shown.items() if name != "infos"}
 
     def close(self) -> Row:

@@ -140,7 +140,7 @@ class Chain:
         self._step_faults, self._reset_faults = step_faults, reset_faults
         self._armed, self._roll = armed, roll
         self._state = 0
-        self.level = 0  # a setting, which goes into every state
+        self.level = 0  # a setting, which goes into every step
         self.age = 0  # the resets that worked, which tell a fresh core from an old one
         self.due: str | None = None
 
@@ -154,17 +154,18 @@ class Chain:
     def _begin(self, seed: int | None) -> Any:
         if seed is not None:
             self.np_random = np.random.default_rng(seed)
-        self._state = 0
-        obs = self._move(0, self._reset_faults)
+        # Settings have no say in it: a rebuilt env repeats an old seed under today's settings.
+        self._state = self.np_random.bit_generator.random_raw()
+        obs = self._outcome(self._reset_faults)
         self.age += self.due is None
         return obs
 
     def _advance(self, action: int) -> tuple[Any, Any, Any, Any]:
-        return self._move(action, self._step_faults), *_payoff(self._state)
-
-    def _move(self, action: int, chance: float) -> Any:
         noise = self.np_random.bit_generator.random_raw()
         self._state = hash_bytes(b"%d %d %d %d" % (self._state, action, noise, self.level))
+        return self._outcome(self._step_faults), *_payoff(self._state)
+
+    def _outcome(self, chance: float) -> Any:
         self.due = _LOTS[self._state % len(_LOTS)] if self._state < chance * 2**64 else None
         obs = self._observe()
         return self._strike(self.due, obs) if self.due and self._armed else obs
