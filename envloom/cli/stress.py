@@ -47,7 +47,13 @@ _STAGES = ("step", "reset", "call", "capture", "build", "restore", "idle")
 @click.option("--report-dir", type=click.Path(file_okay=False), help="Keep the reports here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the outcome as JSON.")
 def command(
-    faults: int, timeout: float, signal_interval: float, replay: bool, as_json: bool, kind: str | None, **pool: Any
+    faults: int,
+    timeout: float,
+    signal_interval: float,
+    replay: bool,
+    as_json: bool,
+    kind: str | None,
+    **pool: Any,
 ) -> None:
     """Run pools under seeded faults, and check every row against a fault-free reference.
 

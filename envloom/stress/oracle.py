@@ -30,7 +30,9 @@ def rows_of(batch: Batch) -> list[Row]:
     fields |= {name: x.copy() for name in _ARRAYS if (x := getattr(batch, name)) is not None}
     for name in ("infos", "final_infos"):
         if (infos := getattr(batch, name)) is not None:
-            fields[name] = [{k: x for k, x in each.items() if k != "seat_rewards"} for each in infos]
+            fields[name] = [
+                {k: x for k, x in each.items() if k != "seat_rewards"} for each in infos
+            ]
     return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
 
 

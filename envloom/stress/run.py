@@ -90,7 +90,9 @@ def run_stress(plan: Plan, progress: Progress = lambda *_: None) -> Outcome:
     return outcome
 
 
-def _run_pool(plan: Plan, setup: Setup, leaks: Leaks, outcome: Outcome, progress: Progress) -> Ledger:
+def _run_pool(
+    plan: Plan, setup: Setup, leaks: Leaks, outcome: Outcome, progress: Progress
+) -> Ledger:
     with tempfile.NamedTemporaryFile(prefix="envloom-roll-") as roll:
         keywords = {**setup.pool, "step_timeout": plan.timeout, "reset_timeout": plan.timeout}
         keywords["report_dir"] = Path(keywords["report_dir"]) / f"pool-{len(outcome.setups)}"
@@ -110,7 +112,9 @@ def _run_pool(plan: Plan, setup: Setup, leaks: Leaks, outcome: Outcome, progress
                     # A template's death takes its workers along, and may hide one's own.
                     hidden = signaller.templates_killed * len(pool.worker_pids)
                     deaths = range(len(doomed) - hidden, len(doomed | signaller.standbys) + 1)
-                    oracle.finish(deaths=deaths, signals=len(signaller.workers | signaller.standbys))
+                    oracle.finish(
+                        deaths=deaths, signals=len(signaller.workers | signaller.standbys)
+                    )
                     outcome.problems += leaks.in_server()
                 except (Discrepancy, EnvloomError) as error:
                     hang = f"the pool hung: no batch came for {patience:g} s"

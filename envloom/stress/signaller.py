@@ -128,7 +128,9 @@ class Signaller:
         if target == "template":
             return template_of(self._server_pid)
         words = self._words
-        return int(words.notices[worker, PID] if target == "worker" else words.progress[worker, STANDBY])
+        return int(
+            words.notices[worker, PID] if target == "worker" else words.progress[worker, STANDBY]
+        )
 
     def _pause(self) -> float:
         interval = self._interval

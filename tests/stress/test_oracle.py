@@ -3,16 +3,19 @@
 import copy
 import dataclasses
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import envloom
 from envloom import Status
-from envloom.server.envs.faulty import FaultyEnv
+from envloom.server.envs.faulty import single
 from envloom.shared.faults.panic import NO_ENV
 from envloom.shared.options import Options
-from envloom.stress.oracle import Discrepancy, Oracle, rows_of
+from envloom.stress.ledger import Discrepancy
+from envloom.stress.oracle import Oracle, rows_of
+from envloom.stress.twins import Request, SingleTwin
 
 OPTIONS = {"num_envs": 4, "num_workers": 2, "seed": 3, "fault_budget": None, "step_timeout": 1.0,
            "reset_timeout": 1.0}  # fmt: skip
@@ -20,7 +23,7 @@ OPTIONS = {"num_envs": 4, "num_workers": 2, "seed": 3, "fault_budget": None, "st
 
 @dataclasses.dataclass(eq=False)
 class Turn:
-    actions: list | None  # None for the reset
+    draws: list | None  # from which the actions follow; None for the reset
     panics: list
     rows: list
 
@@ -28,26 +31,26 @@ class Turn:
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
     random = np.random.default_rng(0)
-    with envloom.make(FaultyEnv, report_dir=tmp_path_factory.mktemp("run"), **OPTIONS) as pool:
+    with envloom.make(single, report_dir=tmp_path_factory.mktemp("run"), **OPTIONS) as pool:
         rows = rows_of(pool.reset())
         turns = [Turn(None, pool.panics(), rows)]
         for _ in range(120):
-            actions = random.integers(5, size=4).tolist()
-            rows = rows_of(pool.step(actions))
-            turns.append(Turn(actions, pool.panics()[sum(len(x.panics) for x in turns) :], rows))
+            draws = random.random(4).tolist()
+            rows = rows_of(pool.step([int(x * 5) for x in draws]))
+            turns.append(Turn(draws, pool.panics()[sum(len(x.panics) for x in turns) :], rows))
         return turns, pool.stats()["restarts"]
 
 
 def check(turns, deaths):
-    oracle = Oracle(Options(**OPTIONS))
+    oracle = Oracle(Options(**OPTIONS), SingleTwin, [])
     for turn in turns:
-        oracle.hear(turn.panics)
-        if turn.actions is None:
+        oracle.ledger.hear(turn.panics)
+        if turn.draws is None:
             oracle.after_reset(turn.rows, range(4))
         else:
-            oracle.before_step(range(4), turn.actions)
+            oracle.choose(range(4), SimpleNamespace(random=iter(turn.draws).__next__))
             oracle.after_step(turn.rows)
-    oracle.finish(deaths=deaths, signals=0)
+    oracle.finish(deaths=range(deaths, deaths + 1), signals=0)
     return oracle
 
 
@@ -72,13 +75,13 @@ def test_a_true_recording_passes(recording):
     turns, deaths = recording
     oracle = check(turns, deaths)
     assert oracle.rows == 4 * len(turns)
-    assert oracle.faults.total() == sum(len(turn.panics) for turn in turns) > 10
+    assert oracle.ledger.faults.total() == sum(len(turn.panics) for turn in turns) > 10
     assert deaths > 0
 
 
 @pytest.mark.parametrize("wanted", [plain, ended, faulted])
 def test_any_wrong_field_is_noticed(recording, wanted):
-    fields = set(find(recording[0], wanted)[1]) - {"env_id"}
+    fields = set(find(recording[0], wanted)[1]) - {"env_id", "actor", "last_actor", "decision_kind"}
     for name in fields - ({"final_obs", "final_infos"} if wanted is plain else set()):
         turns = copy.deepcopy(recording[0])
         _, row = find(turns, wanted)
@@ -86,7 +89,7 @@ def test_any_wrong_field_is_noticed(recording, wanted):
         if isinstance(value, dict):
             row[name] = {"state": 0}
         else:
-            row[name] = ~value if value.dtype == bool else value + 1
+            row[name] = not value if isinstance(value, bool) else value + 1
         with pytest.raises(Discrepancy, match=f", {name}: expected"):
             check(turns, recording[1])
 
@@ -112,7 +115,7 @@ def doubled_row(turns):
 
 def wrong_action(turns):
     turn, row = find(turns, plain)
-    turn.actions[row["env_id"]] += 1
+    turn.draws[row["env_id"]] = (turn.draws[row["env_id"]] + 0.2) % 1
 
 
 def lost_episode(turns):
@@ -181,3 +184,12 @@ def test_a_death_that_was_not_reported_or_a_kill_that_was_not_sent_is_noticed(re
     invented_death(turns)
     with pytest.raises(Discrepancy, match="0 signals were sent"):
         check(turns, deaths + 1)
+
+
+def test_a_wrong_result_of_a_call_is_noticed(recording):
+    oracle = check(*recording)
+    oracle.after_call(Request("call", "raise_level", (2,)), [0, 1], [2, 2])
+    with pytest.raises(Discrepancy, match=r"expected \[5, 5\] but received \[5, 3\]"):
+        oracle.after_call(Request("call", "raise_level", (3,)), [0, 1], [5, 3])
+    with pytest.raises(Discrepancy, match="'exit' in call was not reported"):
+        oracle.after_call(Request("call", "end_process"), [2], [None])

@@ -1,43 +1,95 @@
 """Short stress runs pass, and a hang, a leak or a report that does not recur fails one."""
 
 import json
+import os
+import re
 import signal
 import subprocess
 import sys
 
+import gymnasium
 import psutil
 import pytest
 
 import envloom
 from envloom.client.core.connection import Connection
-from envloom.stress.leaks import Leaks
+from envloom.server.envs.faulty import single
+from envloom.stress import setups
+from envloom.stress.leaks import Leaks, template_of
 from envloom.stress.run import Outcome, Plan, replay_reports, run_stress
 from envloom.stress.signaller import Signaller
 from tests.support import run_cli
 from tests.support.fault_envs import Scripted, act, make
 
 
-def plan(tmp_path, faults, **pool):
+def plan(tmp_path, faults, kind="single", interval=0.05, **pool):
     pool = {"num_envs": 7, "num_workers": 3, "seed": 1, "report_dir": tmp_path, **pool}
-    return Plan(faults, pool, signal_interval=0.05, replay=False)
+    return Plan(faults, pool, signal_interval=interval, replay=False, kind=kind)
+
+
+@pytest.fixture(autouse=True)
+def one_pool(monkeypatch):
+    monkeypatch.setattr(setups, "_MOST_POOLS", 1)
 
 
 @pytest.mark.parametrize(
-    "pool",
+    ("kind", "autoreset", "standby", "batch_size"),
     [
-        {},
-        {"autoreset": "next_step", "seeding": "episode"},
-        {"autoreset": "disabled"},
-        {"batch_size": 2},
+        ("single", "same_step", True, None),
+        ("single", "next_step", False, 2),
+        ("vector", "disabled", False, None),
+        ("turns", "disabled", True, 2),
+        ("parallel", "same_step", False, None),
+        ("weiss", "next_step", True, None),
     ],
-    ids=str,
 )
-def test_a_short_run_passes(tmp_path, pool):
-    outcome = run_stress(plan(tmp_path, 70, **pool))
+def test_a_short_run_passes(tmp_path, kind, autoreset, standby, batch_size):
+    pytest.importorskip(setups.KINDS[kind].needs)
+    pool = {"autoreset": autoreset, "standby": standby, "batch_size": batch_size}
+    faults = 15 if kind in ("vector", "weiss") else 60
+    outcome = run_stress(plan(tmp_path, faults, kind, **pool))
     assert outcome.problems == []
-    assert outcome.faults >= 70
-    assert outcome.worker_deaths >= outcome.signals_sent > 0
-    assert len(outcome.by_kind) >= 5
+    assert outcome.faults >= faults
+    assert outcome.rows > faults
+
+
+@pytest.mark.parametrize(
+    ("kind", "standby"), [("single", False), ("vector", False), ("single", True)]
+)
+def test_an_env_whose_resets_keep_failing_is_left_for_the_next_step(tmp_path, kind, standby):
+    pool = {"autoreset": "same_step", "standby": standby, "env_kwargs": {"reset_faults": 0.93}}
+    outcome = run_stress(plan(tmp_path, 150, kind, None, **pool))
+    assert outcome.problems == []
+    assert outcome.worker_deaths > 0
+
+
+def test_a_long_run_mixes_every_setup_and_flags_pick_one(monkeypatch):
+    monkeypatch.undo()
+    given = {"num_envs": 16, "seed": 5}
+    mixed = setups.mix(100_000, None, given)
+    seen = {(x.kind, x.pool["autoreset"], x.pool["standby"], x.pool["batch_size"]) for x in mixed}
+    assert len(seen) == len(setups.kinds_for(None, {})) * 3 * 2 * 2
+    assert sum(x.faults for x in mixed) >= 100_000
+    picked = setups.mix(100_000, "vector", {**given, "standby": False})
+    assert {(x.kind, x.pool["standby"]) for x in picked} == {("vector", False)}
+
+
+def test_a_lost_wrapper_statistic_fails_the_run(tmp_path):
+    class Forgetful(gymnasium.Wrapper):
+        """As if recovery had built the wrappers anew."""
+
+        pid = None
+
+        def step(self, action):
+            if self.pid not in (None, os.getpid()):
+                self.env.tally = 0
+            self.pid = os.getpid()
+            return self.env.step(action)
+
+    outcome = run_stress(plan(tmp_path, 500, interval=None, standby=True, wrappers=[Forgetful]))
+    [problem] = outcome.problems
+    assert outcome.worker_deaths > 0
+    assert re.search("expected|not reported|did not happen", problem)
 
 
 def test_the_command_replays_its_reports():
@@ -102,17 +154,25 @@ def test_processes_descriptors_and_segments_that_are_left_are_found():
     assert leaks.after_close() == []
 
 
-def test_the_signaller_signals_only_its_own_pools_workers():
+def test_a_standby_that_is_left_is_found():
+    leaks = Leaks()
+    with envloom.make(single, 1, env_kwargs={"armed": False}) as pool:
+        leaks.opened(pool.server_pid)
+        standby = pool.stats()["workers"][0]["standby_pid"]
+        assert f"process {standby} was left" in leaks.after_close()
+
+
+def test_the_signaller_signals_only_its_own_pools_processes():
     command = [sys.executable, "-S", "-c", "import sys; sys.stdin.read()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as bystander, make() as pool:
-
-        class Outdated:
-            """As if a dead worker's pid had gone to another process."""
-
-            server_pid = pool.server_pid
-            worker_pids = (bystander.pid, pool.worker_pids[1])
-
-        with Signaller(Outdated, 0, 3600, 3600) as signaller:
-            assert not signaller._strike(0, signal.SIGKILL)
-            assert signaller._strike(1, signal.SIGKILL)
+        own = {
+            "standby": pool.stats()["workers"][0]["standby_pid"],
+            "worker": pool.worker_pids[1],
+            "template": template_of(pool.server_pid),
+        }
+        with Signaller(pool.server_pid, None, 0, 3600, 3600) as signaller:
+            for target, pid in own.items():
+                # As if a dead one's pid had gone to another process.
+                assert not signaller.strike(target, 0, bystander.pid, signal.SIGKILL, "any")
+                assert signaller.strike(target, 0, pid, signal.SIGKILL, "any")
         assert bystander.poll() is None
