@@ -12,7 +12,10 @@ from envloom.stress.twins import Twin
 
 _MOST_POOLS = 60  # five kinds, three modes, and with or without standbys and ready-first stepping
 _FAULT_REWARD = -8.0  # one that no env pays
-_STUBBORN = 0.15  # of the pools: so many of their resets fail that some envs are left for a step
+# The chances that a step and a reset fail, and the share of the faults. Under the first, episodes
+# are long. Under the last, so many resets fail that some envs are left for the next step.
+_RATES = [(0.03, 0.2, 0.2), (0.15, 0.4, 1), (0.15, 0.4, 1), (0.15, 0.85, 1.5)]
+_SHARE_WITHOUT_STANDBY = 0.3  # where each death takes longer
 
 
 class Kind(NamedTuple):
@@ -24,10 +27,10 @@ class Kind(NamedTuple):
 
 KINDS = {
     "single": Kind("envloom.server.envs.faulty:single", "twins:SingleTwin", 10),
-    "vector": Kind("envloom.server.envs.faulty:vector", "twins:VectorTwin", 2),
+    "vector": Kind("envloom.server.envs.faulty:vector", "twins:VectorTwin", 1),
     "turns": Kind("envloom.stress.games:turns", "twins:TurnsTwin", 4, "pettingzoo"),
     "parallel": Kind("envloom.stress.games:parallel", "twins:ParallelTwin", 2, "pettingzoo"),
-    "weiss": Kind("weiss", "weiss_twin:WeissTwin", 0.3, "weiss_sim"),
+    "weiss": Kind("weiss", "weiss_twin:WeissTwin", 0.15, "weiss_sim"),
 }
 
 
@@ -67,10 +70,9 @@ def mix(faults: int, kind: str | None, given: dict[str, Any]) -> list[Setup]:
     ways = list(itertools.product([None, max(given["num_envs"] // 3, 1)], [True, False]))
     chance.shuffle(modes)
     chance.shuffle(ways)
-    turns = [kinds[k % len(kinds)] for k in range(count)]
-    whole, setups = sum(KINDS[name].share for name in turns), []
-    for k, name in enumerate(turns):
-        batch_size, standby = ways[k % len(ways)]
+    pools = []
+    for k in range(count):
+        name, (batch_size, standby) = kinds[k % len(kinds)], ways[k % len(ways)]
         pool = {
             "autoreset": modes[k % len(modes)],
             "seeding": "stream" if name == "vector" else chance.choice(["stream", "episode"]),
@@ -81,13 +83,15 @@ def mix(faults: int, kind: str | None, given: dict[str, Any]) -> list[Setup]:
             "fault_reward": _FAULT_REWARD,
             "fault_budget": None,
         }
-        chain = {"step_faults": 0.05, "reset_faults": 0.85 if chance.random() < _STUBBORN else 0.2}
+        in_step, in_reset, share = chance.choice(_RATES)
+        chain = {"step_faults": in_step, "reset_faults": in_reset, **given.get("env_kwargs", {})}
         if name == "weiss":
             pool |= {"check_actions": True, "env_kwargs": {"max_decisions": 60}}
         elif name == "vector":
-            chain |= {"step_faults": 0.1, "autoreset": pool["autoreset"]}
-            pool |= {"batched": True, "env_kwargs": chain | given.get("env_kwargs", {})}
+            pool |= {"batched": True, "env_kwargs": {**chain, "autoreset": pool["autoreset"]}}
         else:
-            pool["env_kwargs"] = chain | given.get("env_kwargs", {})
-        setups.append(Setup(name, math.ceil(faults * KINDS[name].share / whole), pool))
-    return setups
+            pool["env_kwargs"] = chain
+        share *= KINDS[name].share * (1 if pool["standby"] else _SHARE_WITHOUT_STANDBY)
+        pools.append((name, share, pool))
+    whole = sum(share for _, share, _ in pools)
+    return [Setup(name, math.ceil(faults * share / whole), pool) for name, share, pool in pools]

@@ -11,7 +11,7 @@ from envloom.shared.options import Options
 from envloom.stress.ledger import Discrepancy, Ledger
 from envloom.stress.twins import Book, Row, Twin
 
-_ILLEGAL = 0.01  # of the actions
+_ILLEGAL = 0.03  # of the actions
 
 
 class _Game:
