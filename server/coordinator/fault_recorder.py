@@ -222,7 +222,9 @@ def _panic(identity: tuple[int, int, int, int], blamed: Blame, cause: Cause, act
 
 def _saved_row(rows: Rows, i: int, whole: bool) -> bytes:
     row = {name: values[i] for name, values in rows.fields.items()}
-    return pickle.dumps(row | {"statuses": np.array(rows.status)} if whole else row)
+    if whole:
+        row |= {"statuses": np.array(rows.status), "seeds": np.array(rows.episode_seed)}
+    return pickle.dumps(row)
 
 
 def _action_value(leaf: np.ndarray | Mailboxes) -> Any:

@@ -160,6 +160,7 @@ class BatchedShard(Shard):
             if fault.row is not None:  # the worker before died in this very reset
                 attempts = int(saved_row(fault)["episode_index"]) - out.episode_index[0]
                 out.fields["episode_index"] += np.uint32(max(attempts, 0))
+                self.episodes.load(out, slice(None), {"episode_seed": saved_row(fault)["seeds"]})
             if fault.row is not None or len(rows) < self.size:
                 raise ShardFault(fault)
             if before.phase[0] != Phase.UNSTARTED:  # its random streams are not to be gone on from
