@@ -17,7 +17,6 @@ from envloom.diagnosis.replay.replay import replay
 from envloom.shared import system
 from envloom.shared.errors import EnvloomError, Refused
 from envloom.shared.faults.panic import Panic
-from envloom.shared.options import Options
 from envloom.stress.leaks import Leaks
 from envloom.stress.ledger import Discrepancy, Ledger
 from envloom.stress.oracle import Oracle
@@ -103,7 +102,7 @@ def _run_pool(
             leaks.opened(pool.server_pid)
             oracle = Oracle(launch.options, setup.twin, core_of(pool).layout.shards)
             patience = plan.patience + 20 * plan.timeout
-            with _signaller(pool, launch.options, plan, patience) as signaller:
+            with _signaller(pool, setup, plan, patience) as signaller:
                 try:
                     Player(pool, launch.options, oracle, signaller, calls=is_ours).play(
                         setup.faults, lambda n: progress("faults", outcome.faults + n, plan.faults)
@@ -125,9 +124,10 @@ def _run_pool(
     return oracle.ledger
 
 
-def _signaller(pool: Pool, options: Options, plan: Plan, patience: float) -> Signaller:
+def _signaller(pool: Pool, setup: Setup, plan: Plan, patience: float) -> Signaller:
     words = cast(LocalTransport, core_of(pool).transport)._control  # noqa: SLF001
-    return Signaller(pool.server_pid, words, options.seed or 0, plan.signal_interval, patience)
+    interval = plan.signal_interval and plan.signal_interval * KINDS[setup.kind].calm
+    return Signaller(pool.server_pid, words, setup.pool["seed"], interval, patience)
 
 
 def _add(table: dict[str, dict[str, int]], counts: Counter[tuple[str, str]]) -> None:

@@ -23,6 +23,7 @@ class Kind(NamedTuple):
     twin: str
     share: float  # of the faults: less where each takes more rows
     needs: str = "gymnasium"
+    calm: float = 1  # times the interval between signals, where a recovery is slow
 
 
 KINDS = {
@@ -30,7 +31,7 @@ KINDS = {
     "vector": Kind("envloom.server.envs.faulty:vector", "twins:VectorTwin", 1),
     "turns": Kind("envloom.stress.games:turns", "twins:TurnsTwin", 4, "pettingzoo"),
     "parallel": Kind("envloom.stress.games:parallel", "twins:ParallelTwin", 2, "pettingzoo"),
-    "weiss": Kind("weiss", "weiss_twin:WeissTwin", 0.15, "weiss_sim"),
+    "weiss": Kind("weiss", "weiss_twin:WeissTwin", 0.15, "weiss_sim", 20),
 }
 
 

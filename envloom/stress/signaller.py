@@ -23,6 +23,7 @@ _SECOND_BLOWS = 0.4  # of the kills, which are followed by another signal as the
 # After five kills in one restore the pool may give an episode up. Two between a worker's batches
 # stay short of that, so that no signal excuses a COLLATERAL row.
 _SIGNALS_PER_BATCH = 2
+_TEMPLATE = -1  # in place of a worker's index
 
 
 class Signaller:
@@ -63,7 +64,7 @@ class Signaller:
     def answered(self, workers: Iterable[int]) -> None:
         """These workers have returned a batch."""
         self._fed = time.monotonic()
-        for worker in workers:
+        for worker in (*workers, _TEMPLATE):
             self._blows[worker] = 0
 
     def cease(self) -> bool:
@@ -77,7 +78,8 @@ class Signaller:
         """Signal ``pid``, if it is proved to be this pool's."""
         with self._lock:
             self._forget_the_dead()
-            spent = target != "template" and self._blows[worker] >= _SIGNALS_PER_BATCH
+            worker = _TEMPLATE if target == "template" else worker
+            spent = self._blows[worker] >= _SIGNALS_PER_BATCH
             spared = spent or pid in (0, self._server_pid) or pid in self.workers
             descriptor = None if spared or not self._interval else system.watch_process(pid)
             if descriptor is None:
@@ -96,7 +98,7 @@ class Signaller:
                     self.templates_killed += killed
                 else:
                     (self.workers if target == "worker" else self.standbys).add(pid)
-                    self._blows[worker] += 1
+                self._blows[worker] += 1
             return sent
 
     def _run(self) -> None:
@@ -134,7 +136,7 @@ class Signaller:
 
     def _pause(self) -> float:
         interval = self._interval
-        return min(self._random.expovariate(1 / interval), 1.0) if interval else 0.1
+        return min(self._random.expovariate(1 / interval), 5.0) if interval else 0.1
 
     def _await_renewal(self, worker: int) -> bool:
         """Until the worker has named a new standby, and has the old one yet to end."""

@@ -1,5 +1,6 @@
 """The twin of a weiss-sim shard: an engine of one game for each env, with illegal moves planted."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -14,14 +15,17 @@ from envloom.stress.twins import Book, Row, Twin
 _ILLEGAL = 0.03  # of the actions
 
 
+@functools.cache
+def _deck() -> list[int]:
+    name = "preset:starter_deck_ws02_v1"
+    return weiss_sim.cards.resolve_deck(name, rules_profile="approx", card_pool="all")
+
+
 class _Game:
     def __init__(self, book: Book, keywords: dict[str, Any]) -> None:
-        deck = weiss_sim.cards.resolve_deck(
-            "preset:starter_deck_ws02_v1", rules_profile="approx", card_pool="all"
-        )
         self.book, self._out = book, weiss_sim.BatchOutMinimal(1)
         self._engine = weiss_sim.EnvPool.new_rl_train(
-            1, deck_lists=[deck, deck], num_threads=1, **keywords
+            1, deck_lists=[_deck()] * 2, num_threads=1, **keywords
         )
 
     def begin(self) -> None:
