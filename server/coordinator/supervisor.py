@@ -114,12 +114,12 @@ class Supervisor:
         self._attach(shard)
 
     def _read_template(self) -> None:
-        try:
+        with contextlib.suppress(EOFError):
             while (link := self._template.link) and link.fill():
                 while message := link.take():
                     self._hear_template(message)
-        except EOFError:
-            self._replace_template()
+            return
+        self._replace_template()  # not in a handler, whose exception its forks would inherit
 
     def _hear_template(self, message: messages.Message) -> None:
         match message:
