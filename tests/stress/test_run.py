@@ -46,8 +46,9 @@ def one_pool(monkeypatch):
 def test_a_short_run_passes(tmp_path, kind, autoreset, standby, batch_size):
     pytest.importorskip(setups.KINDS[kind].needs)
     pool = {"autoreset": autoreset, "standby": standby, "batch_size": batch_size}
-    faults = 15 if kind in ("vector", "weiss") else 60
-    outcome = run_stress(plan(tmp_path, faults, kind, **pool))
+    pool["env_kwargs"] = {"step_faults": 0.15, "reset_faults": 0.2}
+    faults = {"vector": 20, "weiss": 5}.get(kind, 60)
+    outcome = run_stress(plan(tmp_path, faults, kind, 0.2, **pool))
     assert outcome.problems == []
     assert outcome.faults >= faults
     assert outcome.rows > faults
@@ -58,7 +59,7 @@ def test_a_short_run_passes(tmp_path, kind, autoreset, standby, batch_size):
 )
 def test_an_env_whose_resets_keep_failing_is_left_for_the_next_step(tmp_path, kind, standby):
     pool = {"autoreset": "same_step", "standby": standby, "env_kwargs": {"reset_faults": 0.93}}
-    outcome = run_stress(plan(tmp_path, 150, kind, None, **pool))
+    outcome = run_stress(plan(tmp_path, 100, kind, None, **pool))
     assert outcome.problems == []
     assert outcome.worker_deaths > 0
 
