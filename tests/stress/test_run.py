@@ -1,8 +1,6 @@
 """Short stress runs pass, and a hang, a leak or a report that does not recur fails one."""
 
 import json
-import os
-import re
 import signal
 import subprocess
 import sys
@@ -77,20 +75,17 @@ def test_a_long_run_mixes_every_setup_and_flags_pick_one(monkeypatch):
 
 def test_a_lost_wrapper_statistic_fails_the_run(tmp_path):
     class Forgetful(gymnasium.Wrapper):
-        """As if recovery had built the wrappers anew."""
+        """As if a crashed env's wrappers had been built anew with its core."""
 
-        pid = None
-
-        def step(self, action):
-            if self.pid not in (None, os.getpid()):
+        def reset(self, **keywords):
+            if self.unwrapped.age == 0:
                 self.env.tally = 0
-            self.pid = os.getpid()
-            return self.env.step(action)
+            return self.env.reset(**keywords)
 
     outcome = run_stress(plan(tmp_path, 500, interval=None, standby=True, wrappers=[Forgetful]))
     [problem] = outcome.problems
     assert outcome.worker_deaths > 0
-    assert re.search("expected|not reported|did not happen", problem)
+    assert "obs: expected" in problem
 
 
 def test_the_command_replays_its_reports():
