@@ -1,5 +1,6 @@
 """One stress run: play each pool until it has had its faults, then replay some of the reports."""
 
+import os
 import random
 import tempfile
 import time
@@ -92,11 +93,11 @@ def run_stress(plan: Plan, progress: Progress = lambda *_: None) -> Outcome:
 def _run_pool(
     plan: Plan, setup: Setup, leaks: Leaks, outcome: Outcome, progress: Progress
 ) -> Ledger:
-    with tempfile.NamedTemporaryFile(prefix="envloom-roll-") as roll:
+    with tempfile.TemporaryDirectory(prefix="envloom-roll-") as roll:
         keywords = {**setup.pool, "step_timeout": plan.timeout, "reset_timeout": plan.timeout}
         keywords["report_dir"] = Path(keywords["report_dir"]) / f"pool-{len(outcome.setups)}"
         if is_ours := setup.kind != "weiss":
-            keywords["env_kwargs"] = {**keywords["env_kwargs"], "roll": roll.name}
+            keywords["env_kwargs"] = {**keywords["env_kwargs"], "roll": roll}
         launch = describe_launch(KINDS[setup.kind].env, keywords.pop("num_envs"), keywords)
         with open_private(launch) as pool:
             leaks.opened(pool.server_pid)
@@ -107,7 +108,7 @@ def _run_pool(
                     Player(pool, launch.options, oracle, signaller, calls=is_ours).play(
                         setup.faults, lambda n: progress("faults", outcome.faults + n, plan.faults)
                     )
-                    doomed = signaller.workers | set(map(int, roll.read().split()))
+                    doomed = signaller.workers | set(map(int, os.listdir(roll)))
                     # A template's death takes its workers along, and may hide one's own.
                     hidden = signaller.templates_killed * len(pool.worker_pids)
                     deaths = range(len(doomed) - hidden, len(doomed | signaller.standbys) + 1)
@@ -138,7 +139,8 @@ def _add(table: dict[str, dict[str, int]], counts: Counter[tuple[str, str]]) -> 
 
 def _varied(groups: list[list[Panic]], chance: random.Random) -> list[Panic]:
     """One of each group, then another of each, and so on."""
-    for each in (groups, *groups):
+    chance.shuffle(groups)
+    for each in groups:
         chance.shuffle(each)
     longest = max(map(len, groups), default=0)
     return [group[k] for k in range(longest) for group in groups if k < len(group)]

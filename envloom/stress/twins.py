@@ -153,7 +153,7 @@ class TalliedTwin(Twin):
         self.env: Any = (
             faulty.vector(len(envs), **keywords) if self.batched else faulty.single(**keywords)
         )
-        self.core = self.env.unwrapped
+        self.core: Any = self.env.unwrapped
         self.pending = Status.OK  # a death in a call, which the next step shows
         self._crashed = False
 
@@ -244,7 +244,7 @@ class ParallelTwin(SingleTwin):
 
     def expected(self) -> list[Row]:
         row = {**self.books[0].close(), "needs_action": not self.books[0].ended}
-        backwards = {name: row[name][::-1] for name in ("obs", "final_obs") if name in row}
+        backwards: Row = {name: row[name][::-1] for name in ("obs", "final_obs") if name in row}
         return [{**row, "agent_id": 0}, {**row, **backwards, "agent_id": 1}]
 
 

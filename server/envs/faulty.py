@@ -125,7 +125,7 @@ class Chain:
         step_faults: The chance that a step fails.
         reset_faults: The chance that a reset fails.
         armed: If false, it only names in ``due`` the fault that the last call would have had.
-        roll: An existing file to which a process adds its pid before the env ends or hangs it.
+        roll: A folder in which a process enters its pid before the env ends or hangs it.
     """
 
     np_random: np.random.Generator
@@ -178,10 +178,8 @@ class Chain:
 
     def _strike(self, name: str, obs: np.ndarray) -> np.ndarray | None:
         if self._roll is not None and FAULTS[name].in_step in DEATHS:
-            with contextlib.suppress(OSError):  # a replay comes after the file has gone
-                descriptor = os.open(self._roll, os.O_WRONLY | os.O_APPEND)
-                os.write(descriptor, b"%d\n" % os.getpid())
-                os.close(descriptor)
+            with contextlib.suppress(OSError):  # a replay comes after the folder has gone
+                os.mkdir(f"{self._roll}/{os.getpid()}")  # a recovery may mute what is written
         return FAULTS[name].strike(obs)
 
 
