@@ -44,7 +44,7 @@ class Frame(abc.ABC):
 
     # What every learner reads on every step.
     rewards, terminated, truncated = _Kept("rewards"), _Kept("terminated"), _Kept("truncated")
-    first_obs = _Kept("obs.0")
+    first_obs, rewards64 = _Kept("obs.0"), _Kept("rewards64")
 
     def __init__(self, layout: MemoryLayout, discovered: np.ndarray, size: int) -> None:
         self.layout = layout
@@ -62,6 +62,10 @@ class Frame(abc.ABC):
 
     @abc.abstractmethod
     def info_blobs(self, kind: str) -> InfoBlobs: ...
+
+    def is_quiet(self) -> bool:
+        """True only if no env gave an info or faulted."""
+        return False
 
     def per_row(self, name: str) -> Values:
         """An entry per row, which is per agent where there are agents; None if not laid out."""
@@ -176,6 +180,7 @@ class SlotFrame(Frame):
             kind: buffers.part(f"{slot & 1}/{kind}", workers) for kind in INFO_KINDS
         }
         self._views: _Fields = {}
+        self._statuses, self._all_ok = self.per_env("engine_status").data, bytes(self.size)
 
     def per_env(self, name: str) -> Values:
         values = self._views.get(name)
@@ -186,7 +191,12 @@ class SlotFrame(Frame):
         return values
 
     def info_blobs(self, kind: str) -> InfoBlobs:
-        return [pair for pair in zip(self._starts, self._infos[kind], strict=True) if pair[1]]
+        cells = self._infos[kind]
+        return [(start, cells[k]) for k, start in enumerate(self._starts) if cells.sizes[k]]
+
+    def is_quiet(self) -> bool:
+        steps, resets = self._infos.values()
+        return not (any(steps.sizes) or any(resets.sizes)) and bytes(self._statuses) == self._all_ok
 
 
 class GatheredFrame(Frame):

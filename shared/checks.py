@@ -138,3 +138,11 @@ def column_dtypes(name: str, value: object) -> dict[str, str]:
             raise ValueError(wrong(f"{name}[{key!r}]", "a numeric or bool dtype", wanted))
         dtypes[key] = f"{dtype.shape or ''}{dtype.base.name}"
     return dtypes
+
+
+def cores(name: str, value: object) -> bool | list[int]:
+    if isinstance(value, (bool, np.bool_)):
+        return bool(value)
+    if not isinstance(value, (list, tuple, range, np.ndarray)) or not len(value):
+        raise TypeError(wrong(name, "true, false or a list of cores", value))
+    return [integer(0, 1 << 16)(name, core) for core in value]

@@ -57,6 +57,7 @@ class AdapterOptions(TypedDict, total=False):
     start_timeout: Number | None
     restore_timeout: Number
     standby: Flag
+    pin: Flag | Sequence[Integer]
     journal_size: Integer | None
     memory_limit: Number | str | None
     fault_budget: Integer | None
@@ -83,6 +84,9 @@ class Options:
     batched: bool = _option(False, boolean, "Make each shard one native vector env.")
     num_workers: int | None = _option(
         None, integer(1, MAX_WORKERS), "Worker processes. Default: the usable cores."
+    )
+    pin: bool | Sequence[int] = _option(
+        False, checks.cores, "Pin the workers: true, or a list of cores."
     )
     seed: int | None = _option(None, integer(0, MAX_SEED), "Env i first resets with seed + i.")
     seeding: Seeding = _option(

@@ -1,5 +1,6 @@
 """The calls that only Linux has, each with a POSIX fallback. The fallbacks are untested."""
 
+import _thread
 import contextlib
 import ctypes
 import errno
@@ -11,8 +12,10 @@ import socket
 import struct
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
+PORTABLE = os.environ.get("ENVLOOM_PORTABLE") == "1"  # to test what other machines run
 LINUX = sys.platform == "linux"
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -23,7 +26,36 @@ _RLIMIT_LOCKS = 10
 _PR_GET_TID_ADDRESS = 40
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def _locked_instruction() -> None:
+    _thread.allocate_lock().acquire()
+
+
+# Whether no write passes a write, and no read a read.
+ORDERS_MEMORY = os.uname().machine in ("x86_64", "i686") and not PORTABLE
+memory_fence: Callable[[], object] = (
+    _locked_instruction  # which is a full fence on x86
+    if ORDERS_MEMORY
+    else libc.OSMemoryBarrier
+    if sys.platform == "darwin"
+    else os.sched_yield  # Linux's scheduler has a full fence, on which membarrier(2) rests too
+)
+current_core: Callable[[], int] = _libc_with_gil.sched_getcpu if LINUX else int
+
+
+def yields_to(pid: int) -> bool:
+    """Whether ``sched_yield`` here lets that process run. It gives way only within a group."""
+    try:
+        same_session = os.getsid(pid) == os.getsid(0)
+    except OSError:
+        return False
+    grouped = _read("/proc/sys/kernel/sched_autogroup_enabled").startswith("1")
+    return (same_session or not grouped) and _read(f"/proc/{pid}/cgroup") == _read(
+        "/proc/self/cgroup"
+    )
 
 
 def allowed_cores() -> list[int]:
@@ -47,6 +79,15 @@ def run_on(cores: list[int]) -> None:
     if LINUX:
         with contextlib.suppress(OSError):  # the cpuset may have shrunk
             os.sched_setaffinity(0, cores)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands large blocks back, and an env then faults them in at every step."""
+    if hasattr(libc, "gnu_get_libc_version") and not any(
+        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
+    ):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # as far as glibc would raise it by itself
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def counter_pair() -> tuple[int, int]:
@@ -86,9 +127,9 @@ def die_with_parent(enabled: bool = True) -> None:
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0, 0, 0, 0)
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(enabled: bool = True) -> None:
     if LINUX:
-        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, int(enabled), 0, 0, 0)
 
 
 def own_children() -> list[int]:
@@ -171,6 +212,10 @@ def short_path(folder_descriptor: int, folder: Path, name: str) -> str:
 
 def is_stopped(pid: int) -> bool:
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1] == ["T"]
+
+
+def has_ended(pid: int) -> bool:
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1] in ([], ["Z"])
 
 
 def private_memory(pid: int) -> int:

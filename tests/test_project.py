@@ -22,9 +22,9 @@ OPTIONAL = ("torch", "stable_baselines3", "sb3_contrib", "ray")
 def checkout(tmp_path):
     copy = tmp_path / "checkout"
     for folder in ("envloom", "server", "client", "shared"):
-        ignored = shutil.ignore_patterns("__pycache__")
+        ignored = shutil.ignore_patterns("__pycache__", "*.so")
         shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=ignored)
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
+    for file in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, copy)
     return copy
 

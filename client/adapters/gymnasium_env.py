@@ -163,7 +163,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def step(self, actions: Any) -> _Step:
         """Step every env: observations, float64 rewards, terminations, truncations and infos."""
-        self._require_steppable("step")
+        if self._pending or self.closed or not self._core.scheduler.fast_path_ok:
+            self._require_steppable("step")
         return self._step_result(common.raising_env_errors(self.pool.step, actions))
 
     def step_async(self, actions: Any) -> None:
@@ -307,12 +308,15 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         return common.observations(batch, copy=self.copy and not self._core.scheduler.copies)
 
     def _step_result(self, batch: Batch) -> _Step:
-        infos = vector_infos(batch, self._add_info, stepped=True)
-        for row, fault in common.fault_infos(self.pool, batch).items():
-            self._add_info(infos, fault, row)
-        rows = frame_of(batch).per_row
-        flags = rows("terminated").copy(), rows("truncated").copy()
-        return self._observations(batch), rows("rewards64").copy(), *flags, infos
+        frame, infos = frame_of(batch), {}
+        terminated, truncated = frame.terminated.copy(), frame.truncated.copy()
+        if not frame.is_quiet() or (
+            frame.layout.same_step and (1 in terminated.tobytes() + truncated.tobytes())
+        ):
+            infos = vector_infos(batch, self._add_info, stepped=True)
+            for row, fault in common.fault_infos(self.pool, batch).items():
+                self._add_info(infos, fault, row)
+        return self._observations(batch), frame.rewards64.copy(), terminated, truncated, infos
 
 
 @overload  # for editors to complete; the other keywords of the second form go to the env

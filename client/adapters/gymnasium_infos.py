@@ -36,7 +36,7 @@ def vector_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInf
 
 
 def _merge(blobs: list[_Blob], size: int, add_info: AddInfo) -> VectorInfos:
-    infos = _merge_tables(blobs, size)
+    infos = _merge_tables(blobs, size, add_info)
     if infos is not None:
         return infos
     by_row = {
@@ -51,19 +51,18 @@ def _merge(blobs: list[_Blob], size: int, add_info: AddInfo) -> VectorInfos:
     return infos
 
 
-def _merge_tables(blobs: list[_Blob], size: int) -> VectorInfos | None:
-    """By key, with no loop over envs. None unless every key has numbers of one type."""
+def _merge_tables(blobs: list[_Blob], size: int, add_info: AddInfo) -> VectorInfos | None:
+    """By key, with no loop over envs. None unless each key of a table has numbers of one type."""
     infos: VectorInfos = {}
     types: dict[str, type] = {}
+    rests: dict[int, dict[Any, Any]] = {}
     for start, data, wanted in blobs:
-        table = decode_table(data)
-        if table is None:
-            return None
-        indices, columns = table
-        rows = np.add(indices, start)
+        indices, by_key, rest = decode_table(data)
+        rests |= {start + i: x for i, x in rest.items() if wanted is None or wanted[start + i]}
+        rows = indices.astype(np.intp) + start
         chosen = slice(None) if wanted is None else wanted[rows]
         rows = rows[chosen]
-        for key, kind, column in columns if len(rows) else ():
+        for key, kind, values in by_key if len(rows) else ():
             if key not in types:
                 if kind is np.bool_ or key == "final_obs" or key.startswith("_"):
                     return None  # Gymnasium has rules of its own for these
@@ -71,6 +70,10 @@ def _merge_tables(blobs: list[_Blob], size: int) -> VectorInfos | None:
                 infos[key], infos[f"_{key}"] = np.zeros(size, kind), np.zeros(size, bool)
             elif types[key] is not kind:
                 return None
-            infos[key][rows] = column[chosen]
+            infos[key][rows] = values[chosen]
             infos[f"_{key}"][rows] = True
+    for row in sorted(rests):
+        if not types.keys().isdisjoint(rests[row]):
+            return None
+        infos = add_info(infos, rests[row], row)
     return infos

@@ -202,19 +202,20 @@ class VecEnv(_Base):
         return [{**given.get(env, {}), **faults.get(env, {})} for env in envs]
 
     def _step_result(self, batch: Batch) -> _Step:
-        terminated = batch.terminated
-        dones = terminated | batch.truncated
+        frame = frame_of(batch)
+        terminated, quiet = frame.terminated, frame.is_quiet()
+        dones = terminated | frame.truncated
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(len(dones))]
-        for row, info in frame_of(batch).env_infos("step_infos").items():
+        for row, info in () if quiet else frame.env_infos("step_infos").items():
             info["TimeLimit.truncated"] = False
             infos[row] = info
         if ended := dones.nonzero()[0].tolist():
-            of_resets = frame_of(batch).env_infos("reset_infos")
+            of_resets = {} if quiet else frame.env_infos("reset_infos")
             finals = common.single_observations(batch, ended, final=True)
             for row, obs in zip(ended, finals, strict=True):
                 infos[row]["TimeLimit.truncated"] = not terminated[row]
                 infos[row]["terminal_observation"] = obs
                 self.reset_infos[row] = of_resets.get(row, {})
-        for row, fault in common.fault_infos(self.pool, batch).items():
+        for row, fault in () if quiet else common.fault_infos(self.pool, batch).items():
             infos[row].update(fault)
-        return self._take(batch), batch.rewards.copy(), dones, infos
+        return self._take(batch), frame.rewards.copy(), dones, infos

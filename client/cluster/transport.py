@@ -184,7 +184,7 @@ class RayTransport:
             while not self.is_done(worker):
                 self._collect(worker)
 
-    def finished(self, timeout: float | None) -> list[int]:
+    def finished(self, workers: Sequence[int], timeout: float | None) -> list[int]:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while busy := [worker for worker in self.everyone if not self.is_done(worker)]:
             self.nudge(busy)

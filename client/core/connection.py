@@ -6,11 +6,12 @@ import contextlib
 import dataclasses
 import os
 import pickle
+import signal
 import socket
 import subprocess
 from typing import Literal, TypeVar
 
-from envloom.shared import errors
+from envloom.shared import errors, system
 from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.options import ResolvedOptions
@@ -19,6 +20,8 @@ from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel
 from envloom.shared.protocol.launch import Launch, server_command, server_environment
 from envloom.shared.protocol.stats import Stats
 
+LOOK_SECONDS = 1.0
+_OWN_STOP_SECONDS, _STOP_SECONDS = 3.0, 30.0  # for a private server, and for a named one
 _EXIT_SECONDS = 15.0  # longer than the server gives its own workers
 
 Answer = TypeVar("Answer", bound=messages.Message)
@@ -38,7 +41,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         self._channel = Channel(peer)
         self._server = server
         self._pid = os.getpid()
-        self._requests = 0
+        self._requests = self._stopped_looks = 0
         self._gone: errors.EnvloomError | None = None
         self._closed = False
         try:
@@ -68,12 +71,11 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
             launch_file = dataclasses.replace(launch, owner=(os.getpid(), theirs.fileno())).write()
             try:
                 server = subprocess.Popen(
-                    server_command(launch_file),
+                    server_command(launch_file, private=True),
                     env=server_environment(),
                     stdin=subprocess.DEVNULL,
                     stdout=2 if launch.prints_to_stderr else None,
                     pass_fds=(launch_file, theirs.fileno()),
-                    start_new_session=True,  # Ctrl-C is for the learner alone
                 )
             except BaseException:
                 ours.close()
@@ -91,9 +93,14 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         self._channel.send(request)
         while True:  # past the answers to requests that were interrupted
             try:
-                answer = self._channel.receive(timeout)
+                answer = self._channel.receive(timeout or LOOK_SECONDS)
             except EOFError:
                 raise self.gone() from None
+            except TimeoutError:
+                if timeout:
+                    raise
+                self.mind_a_stop()
+                continue
             if isinstance(answer, messages.Error):
                 self._gone = answer.exception()
                 raise self._gone
@@ -118,6 +125,19 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         welcome = self.welcome
         options = ResolvedOptions(**welcome.options)
         return MemoryLayout(pickle.loads(welcome.spec), options, welcome.first_env_id)
+
+    def mind_a_stop(self) -> None:
+        """Call this every ``LOOK_SECONDS`` of a wait. Nobody else sees a stopped server."""
+        pid = self._server.pid if self._server else system.peer_of(self._channel.socket)[0]
+        self._stopped_looks = self._stopped_looks + 1 if pid and system.is_stopped(pid) else 0
+        seconds = self._stopped_looks * LOOK_SECONDS
+        if self._server and seconds >= _OWN_STOP_SECONDS:
+            self._server.send_signal(signal.SIGCONT)
+        elif seconds >= _STOP_SECONDS:
+            self._stopped_looks = 0
+            raise errors.ServerGone(
+                f"the server (pid {pid}) has been stopped for {seconds:g} s: send it SIGCONT"
+            )
 
     def gone(self) -> errors.ServerGone:
         """The error for a server that has ended, with its last words if it had any."""

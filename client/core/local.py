@@ -1,20 +1,23 @@
-"""The learner's side of the hot path: write a command, ring, and wait for the rings back.
+"""The learner's side of the hot path: write a command, and wait until it is done.
 
 Shared memory holds the truth about what is in flight, and a command reaches all its workers in
 one store. So after a KeyboardInterrupt at any point, ``wait_idle`` can pick up where things stand.
 Workers are numbered from 0 within the lease here, and envs likewise.
 """
 
+import math
 import pickle
-import select
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from os import read, write
 from sys import byteorder
+from typing import cast
 
 import numpy as np
 
-from envloom.client.core.connection import Connection
+from envloom.client.core.connection import LOOK_SECONDS, Connection
 from envloom.client.frames import Frame, GatheredFrame, JoinedFrame, SlotFrame
+from envloom.shared import system
 from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import KEPT, Buffers
@@ -22,17 +25,30 @@ from envloom.shared.memory.control import (
     CALL,
     NEXT_COMMAND,
     RESET,
-    RING,
     STEP,
     Control,
     Reply,
     Requests,
 )
-from envloom.shared.memory.doorbell import Spinner, has_spare_core
+from envloom.shared.memory.doorbell import RING, Poller, fence, order
 from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.protocol.channel import readable
 from envloom.shared.protocol.stats import Stats
 
 _MAX_CACHED_FRAMES = 4096
+_EVERY_16TH = 15 * NEXT_COMMAND
+
+
+class _AnyDone:
+    """Reads as a word that rises when one of some workers is done."""
+
+    def __init__(
+        self, done_of: Callable[[Sequence[int]], list[int]], workers: Sequence[int]
+    ) -> None:
+        self._done_of, self._workers = done_of, workers
+
+    def __getitem__(self, _: int) -> int:
+        return len(self._done_of(self._workers))
 
 
 class LocalTransport:
@@ -42,7 +58,7 @@ class LocalTransport:
         self.layout = layout = connection.layout()
         leased, descriptors = range(*connection.welcome.workers), connection.welcome.fds
         self._lease = lease = lease or leased
-        self._control = words = Control.map(descriptors[0], len(layout.shards))
+        self.control = words = Control.map(descriptors[0], len(layout.shards))
         self.buffers = buffers = Buffers(layout, *descriptors[1 : -2 * len(leased)])
         bells = descriptors[-2 * len(leased) :]
 
@@ -62,15 +78,11 @@ class LocalTransport:
         self._go = [bells[leased.index(worker)] for worker in lease]
         self._done_bells = [bells[len(leased) + leased.index(worker)] for worker in lease]
         self._done = [words.progress[worker, :1].data for worker in lease]
-        spare = has_spare_core(len(layout.shards))
-        self._waits = [
-            (Spinner(done).spin if spare else None, bell, done)
-            for bell, done in zip(self._done_bells, self._done, strict=True)
-        ]
-        self._by_bell = {bell: worker for worker, bell in enumerate(self._done_bells)}
-        self._poller = select.poll()
-        for bell in self._done_bells:
-            self._poller.register(bell, select.POLLIN)
+        self._asleep = words.asleep[lease.start : lease.stop].data
+        self._awaited = words.awaited[lease.start : lease.stop].data
+        self._places = words.places[lease.start : lease.stop]
+        self._apart = self._places[:, control.APART] = not system.yields_to(self.server_pid)
+        self._poll = Poller().poll
         self._both_slots = {name: buffers[f"slots/{name}"] for name in layout.slot_fields}
         self._frames: dict[tuple[int, int, int], SlotFrame] = {}
         self.whole: Sequence[Frame] = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
@@ -89,27 +101,40 @@ class LocalTransport:
         """The whole of a synchronous step: ``start`` and ``wait_idle`` in one."""
         self._sequence = sequence = self._sequence + NEXT_COMMAND
         word = sequence | STEP | slot
+        if order:
+            order()
         self._command_bytes[:] = word.to_bytes(8, byteorder) * self._count
-        for bell in self._go:
-            write(bell, RING)
-        for spin, bell, done in self._waits:
-            if spin:
-                spin(word)
-            while read(bell, 256):
-                if done[0] == word:
-                    break
-            else:
-                raise self.connection.gone()
+        fence()
+        if 1 in self._asleep or self._apart or not sequence & _EVERY_16TH:
+            self._ring(self.everyone)
+        for worker, done in enumerate(self._done):
+            if done[0] != word and (
+                (self._apart and self._in_the_way()) or not self._poll(done, word - 1)
+            ):
+                self._sleep([worker], math.inf)
+        if order:
+            order()
 
     def start(self, operation: int, workers: Sequence[int]) -> None:
         self._sequence += NEXT_COMMAND
         word, flip = self._sequence | operation, operation != CALL
         command = self._command
+        if order:
+            order()
         if len(workers) == 1:
             command[workers[0]] = word | (command[workers[0]] & 1) ^ flip
         else:
             self._commands.put(workers, [word | (command[w] & 1) ^ flip for w in workers])
-        for worker in workers:
+        fence()
+        self._ring(workers)
+
+    def _ring(self, workers: Sequence[int]) -> None:
+        """Those that sleep. One on this core comes last, since it may take the core at once."""
+        here = self._places[:, control.LEARNER_CORE] = system.current_core()
+        sleepers = [worker for worker in workers if self._asleep[worker]]
+        if len(sleepers) > 1:
+            sleepers.sort(key=(self._places[:, control.CORE] == here).tolist().__getitem__)
+        for worker in sleepers:
             write(self._go[worker], RING)
 
     def ask(self, operation: int, requests: Requests) -> None:
@@ -131,23 +156,39 @@ class LocalTransport:
     def wait_idle(self, workers: Sequence[int]) -> None:
         self.nudge(workers)
         for worker in workers:
-            _, bell, done = self._waits[worker]
-            while done[0] != self._command[worker]:
-                if not read(bell, 256):
-                    raise self.connection.gone()
-        self.finished(0)  # a system call between seeing the words and reading the rows
+            self.finished([worker], None)
 
-    def finished(self, timeout: float | None) -> list[int]:
-        """Take the rings that come within ``timeout``, and return the idle ones of the ringers."""
-        workers, command = [], self._command
-        for bell, _ in self._poller.poll(None if timeout is None else max(timeout, 0) * 1000):
-            worker = self._by_bell[bell]
-            rung = read(bell, 256)
-            if self._done[worker][0] == command[worker] and (rung or timeout == 0):
-                workers.append(worker)
-            elif not rung:
+    def finished(self, workers: Sequence[int], timeout: float | None) -> list[int]:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if not (done := self._done_of(workers)) and timeout != 0:
+            if not (self._apart and self._in_the_way()):
+                self._poll(cast(memoryview, _AnyDone(self._done_of, workers)), 0)
+            done = self._done_of(workers) or self._sleep(workers, deadline)
+        if order:
+            order()
+        return done
+
+    def _in_the_way(self) -> bool:
+        """Whether polling would hold up a worker on this core."""
+        return system.current_core() in self._places[:, control.CORE].tolist()
+
+    def _done_of(self, workers: Sequence[int]) -> list[int]:
+        return [w for w in workers if self._done[w][0] == self._command[w]]
+
+    def _sleep(self, workers: Sequence[int], deadline: float) -> list[int]:
+        bells = [self._done_bells[worker] for worker in workers]
+        for worker in workers:
+            self._awaited[worker] = 1
+        fence()
+        while not (done := self._done_of(workers)) and (left := deadline - time.monotonic()) > 0:
+            rung = readable(bells, min(left, LOOK_SECONDS))
+            if b"" in [read(bell, 256) for bell in rung] and not self._done_of(workers):
                 raise self.connection.gone()
-        return workers
+            if not rung:
+                self.connection.mind_a_stop()
+        for worker in workers:
+            self._awaited[worker] = 0
+        return done
 
     def frame(self, workers: Sequence[int], *, kept: bool = False) -> Frame:
         command, first, last = self._command, workers[0], workers[-1]
@@ -167,7 +208,7 @@ class LocalTransport:
         return frame
 
     def worker_pids(self) -> list[int]:
-        return self._control.notices[self._lease.start : self._lease.stop, control.PID].tolist()
+        return self.control.notices[self._lease.start : self._lease.stop, control.PID].tolist()
 
     def take_alerts(self) -> list[Alert]:
         return self.connection.alerts()

@@ -93,7 +93,8 @@ class StepScheduler:
         missing = self.batch_size - sum([self._sizes[w] for w, ready in owed.items() if ready])
         while missing > 0 and not expired and not all(owed.values()):
             remaining = None if deadline is None else min(deadline - time.monotonic(), 86_400)
-            for worker in transport.finished(remaining):
+            busy = [worker for worker, ready in owed.items() if not ready]
+            for worker in transport.finished(busy, remaining and max(remaining, 0)):
                 if owed.get(worker) is False:
                     owed[worker] = True
                     missing -= self._sizes[worker]

@@ -52,8 +52,8 @@ class Transport(Protocol):
 
     def wait_idle(self, workers: Sequence[int]) -> None: ...
 
-    def finished(self, timeout: float | None) -> list[int]:
-        """Wait up to ``timeout`` for workers to finish, and return some that have."""
+    def finished(self, workers: Sequence[int], timeout: float | None) -> list[int]:
+        """Wait up to ``timeout`` for one of these workers to finish. Returns some that have."""
 
     def frame(self, workers: Sequence[int], *, kept: bool = False) -> Frame:
         """The latest rows of some workers, given in rising order.

@@ -13,29 +13,22 @@ from envloom.shared import system
 _SETTLING_SECONDS = 2.0  # for an old standby to end, or a new template to close what it inherited
 
 
-def session_of(pid: int) -> int | None:
-    """None for a process that has gone."""
-    try:
-        return os.getsid(pid)
-    except OSError:
-        return None
-
-
 class Leaks:
     """Make one before the pool, so that it knows what this process held already."""
 
     def __init__(self) -> None:
         gc.collect()
         self._descriptors, self._mapped = _descriptors(os.getpid()), _segments()
-        self._session = 0
+        self._server, self._others = 0, descendants(os.getpid())
+        system.adopt_orphans()  # so that whatever outlives the server comes here
         self._first: dict[str, int] = {}
         self._most = 0  # processes
         self._segments: set[str] = set()
 
     def opened(self, server_pid: int) -> None:
-        """Record a new pool's processes and segments. A private server leads its own session."""
-        self._session = server_pid
-        self._first, self._most = self._held(), len(_members(server_pid))
+        """Record a new pool's processes and segments."""
+        self._server = server_pid
+        self._first, self._most = self._held(), len(descendants(server_pid))
         self._segments = _segments() - self._mapped
 
     def in_server(self) -> list[str]:
@@ -46,7 +39,7 @@ class Leaks:
         return found
 
     def _held(self) -> dict[str, int]:
-        servers = {"coordinator": self._session, "template": template_of(self._session)}
+        servers = {"coordinator": self._server, "template": template_of(self._server)}
         return {name: _descriptors(pid).total() for name, pid in servers.items()}
 
     def _surplus(self) -> list[str]:
@@ -55,14 +48,15 @@ class Leaks:
             for name, now in self._held().items()
             if now > self._first[name]
         ]
-        if (count := len(_members(self._session))) > self._most:
+        if (count := len(descendants(self._server))) > self._most:
             found.append(f"the server went from {self._most} processes to {count}")
         return found
 
     def after_close(self) -> list[str]:
         """What is left once the pool is closed and its batches are dropped."""
         gc.collect()
-        processes = _members(self._session)
+        processes = sorted(descendants(os.getpid()) - self._others)
+        system.adopt_orphans(enabled=False)
         descriptors = _descriptors(os.getpid()) - self._descriptors
         segments = {x for x in self._segments if os.path.exists(x)} | _segments() - self._mapped
         return [
@@ -81,9 +75,10 @@ def template_of(server_pid: int) -> int:
     return 0
 
 
-def _members(session: int) -> list[int]:
-    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    return [pid for pid in pids if session_of(pid) == session]
+def descendants(root: int) -> set[int]:
+    """The live processes under ``root``. A server adopts those whose parents have died."""
+    children = {pid for pid in system.children_of(root) if not system.has_ended(pid)}
+    return children.union(*map(descendants, children))
 
 
 def _descriptors(pid: int) -> Counter[str]:

@@ -126,7 +126,7 @@ def _run_pool(
 
 
 def _signaller(pool: Pool, setup: Setup, plan: Plan, patience: float) -> Signaller:
-    words = cast(LocalTransport, core_of(pool).transport)._control  # noqa: SLF001
+    words = cast(LocalTransport, core_of(pool).transport).control
     interval = plan.signal_interval and plan.signal_interval * KINDS[setup.kind].calm
     return Signaller(pool.server_pid, words, setup.pool["seed"], interval, patience)
 

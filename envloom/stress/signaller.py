@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from envloom.shared import system
 from envloom.shared.memory.control import PID, STANDBY, Control
 from envloom.shared.protocol.channel import readable
-from envloom.stress.leaks import session_of, template_of
+from envloom.stress.leaks import descendants, template_of
 
 _TARGETS = ["worker"] * 6 + ["standby"] * 3 + ["template"]
 _STOPS = {"worker": 0.03, "standby": 0.3, "template": 0.3}  # a stopped worker costs a timeout
@@ -84,9 +84,9 @@ class Signaller:
             descriptor = None if spared or not self._interval else system.watch_process(pid)
             if descriptor is None:
                 return False
-            # Only the server's descendants can be in its session. The descriptor names one process
+            # Only the server's descendants are signalled. The descriptor names one process
             # for good: if the pid has since gone to another, the signal reaches nobody.
-            sent = session_of(pid) == self._server_pid and _send(descriptor, number)
+            sent = pid in descendants(self._server_pid) and _send(descriptor, number)
             killed = number == signal.SIGKILL
             if sent and (killed or target == "worker"):
                 self._dying.append(descriptor)

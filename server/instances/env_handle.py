@@ -26,11 +26,13 @@ from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.spaces.spec import Spec
+from envloom.shared.speedups import Stepper
 from envloom.shared.text import one_line
 
 logger = logging.getLogger("envloom.worker")
 
 _STATELESS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)  # as far as outlives an episode
+_TIME_LIMIT_STEP = TimeLimit.step  # before any env's module could replace it
 _DATA = (int, float, str, bytes, list, tuple, dict, set, np.ndarray, np.generic)
 _GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
 _OUTLINED = 64  # values of each container
@@ -89,6 +91,16 @@ class EnvHandle:
                 layer.step = layer.env.step  # type: ignore[method-assign]
             if type(layer) is PassiveEnvChecker and "reset" not in vars(layer):
                 layer.reset = layer.env.reset  # type: ignore[method-assign]
+
+    def stepper(self) -> Stepper:
+        env = self.env
+        if (
+            type(env) is TimeLimit
+            and "step" not in vars(env)
+            and TimeLimit.step is _TIME_LIMIT_STEP
+        ):
+            return Stepper(env.step, env.env.step, vars(env))
+        return Stepper(env.step)
 
     def find(self, name: str, default: Any = None) -> Any:
         """The outermost attribute of that name."""

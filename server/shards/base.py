@@ -95,7 +95,7 @@ class Shard(abc.ABC):
         self.writes_anchors = bool(self.journal.size) and not context.catches_up
         self._pid = os.getpid()
         self._encoders = {False: InfoEncoder(), True: InfoEncoder()}
-        self._recording = [self.journal.recording(self.actions, x) for x in self.episodes.committed]
+        self._recorders = [self.journal.recorder(self.actions, x) for x in self.episodes.committed]
 
     @abc.abstractmethod
     def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
@@ -160,12 +160,7 @@ class Shard(abc.ABC):
         return Event.GAVE_UP if failed >= limit else Event.RESET_FAILED
 
     def open_step(self, before: Rows, out: Rows) -> None:
-        entry = int(before.totals[_STEPS]) % self.journal.entries
-        copies, dots = self._recording[before.slot]
-        for ring, values in copies:
-            ring[entry] = values
-        for dot, weights, ring in dots:
-            dot(weights, ring[entry])
+        self._recorders[before.slot](int(before.totals[_STEPS]) % self.journal.entries)
         self.episodes.open_step(before, out)
         if every := self.options.fingerprint_every:
             self.extras.due = out.totals[_STEPS] % every == 0
@@ -190,7 +185,6 @@ class Shard(abc.ABC):
                     index = 0 if phase == Phase.UNSTARTED else before.episode_index[i] + 1
                     out.fields["seed_origin"][i] = np.array([start.base, index], np.uint64)
         self.restart(before, out, due)
-        out.round_rewards()
 
     def _resume(self, before: Rows, out: Rows, fields: dict[str, np.ndarray]) -> None:
         self.episodes.open_reset(before, out)

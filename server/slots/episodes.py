@@ -14,6 +14,7 @@ from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Lifetime, Phase, Total
 from envloom.shared.memory.mailbox import HEADER, Mailboxes
+from envloom.shared.speedups import Arrays, Pairs, account, copy_all
 
 # Plain values: an enum member costs a lookup at each use.
 _EPISODES, _RETURN, _LENGTH = int(Total.EPISODES), int(Total.RETURN), int(Total.LENGTH)
@@ -31,11 +32,12 @@ class Episodes:
         self._finished = self._transition(Phase.RUNNING, Event.FINISHED)
         self._finished_phase = int(self._finished.phase)
         self._begun_phase = int(self._transition(Phase.ENDED, Event.BEGUN).phase)
+        self._waited_phase = int(self._transition(Phase.ENDED, Event.WAITED).phase)
         self._reseeded = True  # the two slots' seeds may differ
         self.slots = Rows(buffers, 0, worker), Rows(buffers, 1, worker)
         self.committed = Rows(buffers, 0, worker, kept=True), Rows(buffers, 1, worker, kept=True)
         self._step_copies = [self._copies_into(slot) for slot in (0, 1)]
-        self._kept_copies = [
+        self.kept_copies = [
             [
                 (bytes_of(kept.fields[name]), bytes_of(out.fields[name]))
                 for name, field in layout.slot_fields.items()
@@ -43,23 +45,42 @@ class Episodes:
             ]
             for out, kept in zip(self.slots, self.committed, strict=True)
         ]
+        self._counts = [self._counts_of(slot) for slot in (0, 1)]
 
-    def _copies_into(self, slot: int) -> list[tuple[memoryview, memoryview | bytes]]:
+    def _counts_of(self, slot: int) -> tuple[Arrays, Arrays, list[np.ndarray]]:
+        before, out = self.committed[1 - slot], self.slots[slot]
+        floats = [] if self._layout.options.allow_nan else out.float_obs
+        return (
+            (before.phases, before.returns, before.lengths, before.decision_ids),
+            (out.rewards64, out.returns, out.lengths, out.decision_ids, out.rewards32),
+            floats,
+        )
+
+    def account(self, out: Rows) -> bool:
+        """Count the step and its rewards. True if a reward or an observation may be no number."""
+        return account(*self._counts[out.slot])
+
+    def _copies_into(self, slot: int) -> Pairs:
         before, out, count = self.committed[1 - slot], self.slots[slot], len(self._phases[0])
         stepped = bytes([self._transition(Phase.RUNNING, Event.STEPPED).phase])
         return [
             (out.totals.cast("B"), before.totals.cast("B")),
             *((bytes_of(out.fields[x]), bytes_of(before.fields[x])) for x in _CARRIED),
-            *((x.cast("B"), bytes(count)) for x in (out.terminated, out.truncated, out.status)),
-            (out.valid.cast("B"), b"\1" * count),
-            (self._phases[slot].data, stepped * count),
-            *((box.header(0), bytes(HEADER)) for box in (out.step_infos, out.reset_infos)),
+            *(
+                (x.cast("B"), memoryview(bytes(count)))
+                for x in (out.terminated, out.truncated, out.status)
+            ),
+            (out.valid.cast("B"), memoryview(b"\1" * count)),
+            (self._phases[slot].data, memoryview(stepped * count)),
+            *(
+                (box.header(0), memoryview(bytes(HEADER)))
+                for box in (out.step_infos, out.reset_infos)
+            ),
         ]
 
     def open_step(self, before: Rows, out: Rows) -> None:
         """Make ``out`` say that every env stepped and goes on. The rest is told by events."""
-        for target, source in self._step_copies[out.slot]:
-            target[:] = source
+        copy_all(self._step_copies[out.slot])
         if self._reseeded:
             self._reseeded = False
             for name in _SEEDS:
@@ -79,8 +100,7 @@ class Episodes:
 
     def keep(self, out: Rows) -> None:
         """Copy what a learner may write to, for the next command to build on."""
-        for target, source in self._kept_copies[out.slot]:
-            target[:] = source
+        copy_all(self.kept_copies[out.slot])
 
     def load(self, out: Rows, rows: int | slice, saved: Mapping[str, np.ndarray]) -> None:
         """Put back some fields, as they once were."""
@@ -104,17 +124,24 @@ class Episodes:
             totals[_EPISODES] += len(rows)
             totals[_RETURN] += np.add.reduce(out.returns[rows])
             totals[_LENGTH] += np.add.reduce(out.lengths[rows])
-        out.keep_finals(rows)
+        if out.finals:
+            out.keep_finals(rows)
         self._phases[out.slot][rows] = self._finished_phase
         return self._finished.resets
+
+    def pass_over(self, out: Rows, i: int) -> None:
+        """``apply`` for the usual wait under ``next_step``, which a reset follows."""
+        out.clear_step(i)
+        self._phases[out.slot][i] = self._waited_phase
 
     def number(self, out: Rows, rows: Index) -> None:
         """A reset is about to be tried. The row says of which episode, should it fault."""
         if isinstance(rows, int):
             out.episode_index[rows] += out.phase[rows] != _UNSTARTED
+            out.decision_id[rows] = 0
         else:
             out.fields["episode_index"][rows] += out.phases[rows] != _UNSTARTED
-        out.decision_ids[rows] = 0
+            out.decision_ids[rows] = 0
 
     def set_seed(self, out: Rows, i: int, seed: int) -> None:
         out.episode_seed[i], self._reseeded = seed, True

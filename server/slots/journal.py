@@ -7,6 +7,7 @@ a command commits the journal with the rows.
 """
 
 import dataclasses
+import functools
 import pickle
 from collections.abc import Callable
 from typing import NamedTuple, TypedDict
@@ -14,7 +15,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from envloom.server.slots.generators import full_anchor
-from envloom.server.slots.rows import Rows
+from envloom.server.slots.rows import Rows, bytes_of
 from envloom.shared.events import Event
 from envloom.shared.faults.episode import (
     DIGEST_PERIOD,
@@ -28,6 +29,7 @@ from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Phase, Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.speedups import record
 
 Dot = Callable[..., np.ndarray]
 Played = tuple[Episode, list[float | None]]  # with each step's reward, where that is known
@@ -93,24 +95,32 @@ class Journal:
                 self._digests.append((k, ring, digest_weights(words, ring.dtype)))
                 self.shown.append(("obs", ring))
 
-    def recording(
-        self, actions: list[Values], rows: Rows
-    ) -> tuple[list[tuple[Values, Values]], list[tuple[Dot, np.ndarray, np.ndarray]]]:
-        """How to write an entry: ``ring[entry] = column`` for each of the first list, and
-        ``dot(weights, ring[entry])`` for each of the second.
-        """
-        rings = [_MailboxRing(x) if isinstance(x, Mailboxes) else x for x in self.actions]
-        copies = list(zip(rings, actions, strict=False))  # none if the journal is off
-        if self.size:
-            width = self._phases.shape[1]
-            copies += [(self._rewards, rows.rewards64[:width]), (self._phases, rows.phases[:width])]
-        obs, dots = rows.obs, []
-        for (k, ring, weights), (dot, _) in zip(self._digests, self.digesters(obs), strict=True):
-            if ring.ndim == 3:
-                copies.append((ring, _words(obs[k], ring, weights)))
+    def recorder(self, actions: list[Values], rows: Rows) -> Callable[[int], None]:
+        """What writes an entry, for a step that takes these actions and answers these rows."""
+        if not self.size:
+            return functools.partial(record, [])
+        width, slower = self._phases.shape[1], list[Callable[[int], object]]()
+        copies = [(self._rewards, rows.rewards64[:width]), (self._phases, rows.phases[:width])]
+        for ring, leaf in zip(self.actions, actions, strict=True):
+            if isinstance(ring, Mailboxes):
+                slower.append(functools.partial(_record_pickles, ring, leaf))
             else:
-                dots.append((dot, weights, ring))
-        return copies, dots
+                copies.append((ring, leaf))
+        for (k, ring, weights), (dot, _) in zip(
+            self._digests, self.digesters(rows.obs), strict=True
+        ):
+            if ring.ndim == 3:
+                copies.append((ring, _words(rows.obs[k], ring, weights)))
+            else:
+                slower.append(functools.partial(_record_digests, ring, dot, weights))
+        pairs = [(bytes_of(ring), bytes_of(source)) for ring, source in copies if source.size]
+
+        def record_all(entry: int) -> None:
+            record(pairs, entry)
+            for each in slower:
+                each(entry)
+
+        return record_all if slower else functools.partial(record, pairs)
 
     def digesters(self, obs: list[Values]) -> list[tuple[Dot, np.ndarray]]:
         """For each array leaf: ``dot(weights)`` gives the digests of its rows."""
@@ -255,13 +265,13 @@ class Journal:
         return Episode(anchor, len(entries), actions, digests, calls)
 
 
-class _MailboxRing:
-    def __init__(self, cells: Mailboxes) -> None:
-        self._cells = cells
+def _record_pickles(ring: Mailboxes, leaf: Mailboxes, entry: int) -> None:
+    for i, data in enumerate(leaf):
+        ring[entry * len(leaf) + i] = data
 
-    def __setitem__(self, entry: int, column: Mailboxes) -> None:
-        for i, data in enumerate(column):
-            self._cells[entry * len(column) + i] = data
+
+def _record_digests(ring: np.ndarray, dot: Dot, weights: np.ndarray, entry: int) -> None:
+    dot(weights, ring[entry])
 
 
 def _words(column: np.ndarray, ring: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -11,10 +11,9 @@ import numpy as np
 from envloom.shared.memory.buffers import KEPT, Buffers
 from envloom.shared.memory.fields import Discovered, Lifetime, Phase, Values
 from envloom.shared.memory.mailbox import Mailboxes
-from envloom.shared.spaces.spec import Spec
+from envloom.shared.speedups import copy_row
 
 Index = int | np.ndarray
-FEW = 128  # up to so many numbers, Python's own sum is quicker than a call into NumPy
 _ENDING = struct.Struct("d??")
 _EXTRAS = int(Discovered.EXTRAS)
 
@@ -31,7 +30,11 @@ class Rows:
         self.phases: np.ndarray = fields["phase"]
         self.phases.flags.writeable = False  # `Episodes` has the only way to change one
         self.obs = [fields[f"obs.{k}"] for k in range(len(self._layout.spec.obs_leaves))]
-        self.float_obs = [_summable(x) for x in self.obs if _is_float(x)]
+        self.float_obs = [
+            x.reshape(-1)
+            for x in self.obs
+            if type(x) is np.ndarray and x.dtype.kind == "f" and x.size
+        ]
         self.rewards32: np.ndarray = fields["rewards"]
         self.rewards64: np.ndarray = fields["rewards64"]
         self.returns: np.ndarray = fields["episode_return"]
@@ -63,42 +66,52 @@ class Rows:
         finals = self._names[Lifetime.FINAL]  # the observation's leaves come first
         self.finals = [(fields[name], fields[name.removeprefix("final_")]) for name in finals]
         self._final_obs = self.finals[: len(self.obs)]
+        arrays = [x for x in self.obs if type(x) is np.ndarray]
+        self._obs_bytes = [(bytes_of(x), x[0].nbytes) for x in arrays if x.size]
+        of_step = [fields[x] for x in self._names[Lifetime.STEP] + self._names[Lifetime.BATCH]]
+        self._step_arrays = [(x, None) for x in of_step if type(x) is np.ndarray]
+        self._step_is_arrays = len(self._step_arrays) == len(of_step)
+        self._finals_are_arrays = all(type(x) is np.ndarray for x, _ in self.finals)
 
     @cached_property
     def obs_rows(self) -> list[Values]:
-        """Each env's row of the observation, if that is one array."""
-        if len(self.obs) != 1 or isinstance(self.obs[0], Mailboxes):
+        """Each env's row of the observation, if that is one array; else None for each."""
+        whole, spec = self.obs[0] if len(self.obs) == 1 else None, self._layout.spec
+        if type(whole) is not np.ndarray or spec.obs_leaves[0].path or spec.agents:
             return [None] * len(self.phase)
-        rows = [self.obs[0][i, ...] for i in range(len(self.phase))]
-        return [row.data for row in rows] if is_flat(self._layout.spec) else rows
+        whole = whole.view(whole.dtype.str)  # NumPy's own dtype object, which an env's array has
+        return [whole[i, ...] for i in range(len(whole))]
 
-    def round_rewards(self) -> None:
-        try:
-            self.rewards32[...] = self.rewards64
-        except FloatingPointError:  # an underflow, in an env that has turned NumPy's errors on
-            with np.errstate(all="ignore"):
-                self.rewards32[...] = self.rewards64
+    @cached_property
+    def outputs(self) -> tuple[list[Values], np.ndarray, np.ndarray, np.ndarray]:
+        return self.obs_rows, self.rewards64, self.fields["terminated"], self.fields["truncated"]
 
     def check_ending(self, i: int) -> None:
         """Add an episode's last step to the checksum, since a reset takes it out of the row."""
         ending = _ENDING.pack(self.episode_return[i] + 0.0, self.terminated[i], self.truncated[i])
         checksum = crc32(ending, self.checksum[i])
-        for leaf in self.obs:
-            if type(leaf) is np.ndarray:
-                checksum = crc32(leaf[i : i + 1].data, checksum)
+        for leaf, width in self._obs_bytes:
+            checksum = crc32(leaf[i * width : i * width + width], checksum)
         self.checksum[i] = checksum
 
     def keep_finals(self, rows: Index) -> None:
-        for final, current in self.finals if self._discovered[_EXTRAS] else self._final_obs:
-            final[rows] = current[rows]
+        pairs = self.finals if self._discovered[_EXTRAS] else self._final_obs
+        if type(rows) is int and self._finals_are_arrays:
+            copy_row(pairs, rows)
+        else:
+            for final, current in pairs:
+                final[rows] = current[rows]
 
     def repeat_decision(self, before: Rows, rows: Index) -> None:
         for name in self._names[Lifetime.DECISION]:
             self.fields[name][rows] = before.fields[name][rows]
 
     def clear_step(self, rows: Index) -> None:
-        self.clear(Lifetime.STEP, rows)
-        self.clear(Lifetime.BATCH, rows)
+        if type(rows) is int and self._step_is_arrays:
+            copy_row(self._step_arrays, rows)
+        else:
+            self.clear(Lifetime.STEP, rows)
+            self.clear(Lifetime.BATCH, rows)
         if self._layout.spec.seats:
             self.fields["last_actor"][rows] = -1
 
@@ -120,22 +133,3 @@ class Rows:
 
 def bytes_of(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
-
-
-def is_flat(spec: Spec) -> bool:
-    """Whether an observation is one vector of a type that a memoryview can hold."""
-    if len(spec.obs_leaves) != 1 or spec.obs_leaves[0].path or spec.agents:
-        return False
-    leaf = spec.obs_leaves[0]
-    return len(leaf.shape) == 1 and leaf.dtype.char in "?bBhHiIlLqQfd" and leaf.dtype.isnative
-
-
-def _summable(values: np.ndarray) -> np.ndarray | memoryview:
-    """Floats in the form in which it is quickest to look for NaN."""
-    flat = values.reshape(-1)
-    few = flat.size <= FEW and flat.dtype.char in "fd" and flat.dtype.isnative
-    return flat.data if few else flat
-
-
-def _is_float(values: np.ndarray | Mailboxes) -> bool:
-    return isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.size > 0

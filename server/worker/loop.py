@@ -6,23 +6,28 @@ from time import perf_counter_ns
 
 from envloom.server.shards.base import Shard, failed_reply
 from envloom.server.worker.catch_up import Command
+from envloom.server.worker.placement import Placement
 from envloom.server.worker.upkeep import Upkeep
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
+    APART,
     BUSY_NS,
     CALL,
     DONE,
     IDLE_MARK,
+    LEARNER_CORE,
     MARKER,
-    RING,
     STEP,
+    TIMED_STEPS,
     Control,
 )
-from envloom.shared.memory.doorbell import Spinner, has_spare_core
+from envloom.shared.memory.doorbell import Poller, fence, order, ring
 from envloom.shared.memory.fields import Total
 from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.messages import Called
+from envloom.shared.speedups import copy_all
+from envloom.shared.system import current_core
 
 
 class Worker:
@@ -41,52 +46,60 @@ class Worker:
         progress, notices = self._control.progress[index].data, self._control.notices[index].data
         durations = self._control.step_ns[index].data
         slots, committed = shard.episodes.slots, shard.episodes.committed
-        step, keep, derivations = shard.step, shard.episodes.keep, shard.derivations
-        spin = Spinner(command).spin if has_spare_core(shard.options.num_workers) else None
-        read, write, timed = os.read, os.write, 0
-        attention, operation_bits, timed_steps = (
-            control.ATTENTION,
-            control.OPERATION_BITS,
-            control.TIMED_STEPS,
-        )
+        step, kept_copies, derivations = shard.step, shard.episodes.kept_copies, shard.derivations
+        asleep, awaited = self._control.asleep.data, self._control.awaited.data
+        place = self._control.places[index].data
+        placement = Placement(shard.options, self._control, index)
+        poll, attention, operation_bits = Poller().poll, control.ATTENTION, control.OPERATION_BITS
+        placement.look()
 
-        last, busy, seen = progress[DONE], progress[BUSY_NS], -1
+        last, busy, seen, timed, asleep[index] = progress[DONE], progress[BUSY_NS], -1, 0, 0
         while True:
             word = command[0]
-            if word == last:
-                if notices[attention] == seen:
-                    if spin:
-                        spin(last + 1)
-                    read(go_bell, 8)
-                    continue
-            else:
+            if word != last:
+                if order:
+                    order()
                 began, slot = perf_counter_ns(), word & 1
                 if word & operation_bits == STEP:
                     out = slots[slot]
                     step(committed[1 - slot], out)
                     for derive in derivations:
                         derive(out)
-                    keep(out)
-                    durations[timed] = took = perf_counter_ns() - began
-                    timed = (timed + 1) % timed_steps
+                    copy_all(kept_copies[slot])
+                    durations[timed % TIMED_STEPS] = took = perf_counter_ns() - began
+                    timed += 1
                 else:
                     self._carry_out(word)
                     took = perf_counter_ns() - began
                 progress[BUSY_NS] = busy = busy + took
+                if order:
+                    order()
                 progress[DONE] = last = word
                 progress[MARKER] = IDLE_MARK
-                try:  # noqa: SIM105
-                    write(done_bell, RING)
-                except BlockingIOError:  # full of rings that no learner took
-                    pass
+                fence()
+                if awaited[index]:
+                    ring(done_bell)
+                if not timed & 15:
+                    placement.look()
                 upkeep.commands_left -= 1
-                if busy < upkeep.due_ns and upkeep.commands_left > 0 and notices[attention] == seen:
-                    continue
-            seen = notices[attention]
-            if notices[control.LEAVE] and command[0] != last:
-                seen = -1
-            elif notices[control.LEAVE] or not upkeep.attend(shard, last, busy):
-                return
+                if busy >= upkeep.due_ns or upkeep.commands_left <= 0:
+                    seen = -1
+            if notices[attention] != seen:
+                seen = notices[attention]
+                if order:
+                    order()
+                if notices[control.LEAVE] and command[0] != last:
+                    seen = -1
+                elif notices[control.LEAVE] or not upkeep.attend(shard, last, busy):
+                    return
+            # On the core of a learner to which it cannot give way, polling would hold that up.
+            in_the_way = place[APART] and place[LEARNER_CORE] == current_core()
+            if command[0] == last and (in_the_way or not poll(command, last)):
+                asleep[index] = 1
+                fence()
+                if command[0] == last and notices[attention] == seen:
+                    os.read(go_bell, 4096)
+                asleep[index] = 0
 
     def _carry_out(self, word: int) -> None:
         """Any command but a step."""

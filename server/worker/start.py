@@ -186,6 +186,7 @@ def _prepare_process(context: ShardContext, stack_file: int, generation: int) ->
     launch, first, last = context.launch, context.env_id(0), context.env_id(len(context.envs) - 1)
     setproctitle(f"envloom worker {context.worker} [{launch.name}] envs {first}-{last}")
     system.own_descendants()
+    system.keep_freed_memory()
     faulthandler.enable(stack_file, all_threads=True)
     signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
     faulthandler.register(DUMP_SIGNAL, stack_file, all_threads=True, chain=True)

@@ -1,8 +1,7 @@
 """The control segment: the few words with which a learner, a worker and the coordinator meet.
 
 A command is one word, so that it is given, and later published as done, by a single store.
-Each worker has its own cache lines. A reader always takes the doorbell's ring before it reads
-the data that a word announces: that system call is the memory fence.
+Each worker has its own cache lines. ``doorbell`` has the rules for reading and writing a word.
 """
 
 from __future__ import annotations
@@ -17,7 +16,6 @@ import numpy as np
 from envloom.shared.memory.buffers import Regions
 from envloom.shared.memory.fields import Field
 
-RING = (1).to_bytes(8, "little")
 TIMED_STEPS = 256
 
 # A command is `sequence << 8 | operation << 1 | slot`. After it, `slot` holds the current rows.
@@ -38,6 +36,13 @@ LEAVE = 0
 PID = 1
 LOST_STANDBY = 2  # the pid of the last one that died
 ATTENTION = 3  # changes when there is something to look at
+
+# The words of `Control.places`.
+CORE = 0  # where the worker ran lately
+LEARNER_CORE = 1
+APART = (
+    2  # 1 if a yield of the learner's does not let the workers run, nor one of theirs the learner
+)
 
 
 class Stage(IntEnum):
@@ -127,15 +132,19 @@ class Control:
     commands: np.ndarray  # [worker], written by the learner
     progress: np.ndarray  # [worker, word]
     notices: np.ndarray  # [worker, word]
+    places: np.ndarray  # [worker, word]
+    asleep: np.ndarray  # [worker], a flag that the worker sets
+    awaited: np.ndarray  # [worker], a flag of a learner that sleeps until the worker is done
     step_ns: np.ndarray  # [worker, TIMED_STEPS], a ring of the latest commands' durations
     alerts: np.ndarray  # [1], raised by the coordinator when it has news for a learner
     renewal: np.ndarray  # [1], the command after which a worker last asked all to fork
 
     @staticmethod
     def regions(workers: int) -> Regions:
-        shapes = {"progress": 32, "notices": 16, "step_ns": TIMED_STEPS}
+        shapes = {"progress": 32, "notices": 16, "places": 16, "step_ns": TIMED_STEPS}
         fields = [Field(name, np.uint64, (workers, words)) for name, words in shapes.items()]
         singles = [Field(name, np.uint64, (1,)) for name in ("alerts", "renewal")]
+        fields += [Field(name, np.uint8, (workers,)) for name in ("asleep", "awaited")]
         return Regions([*fields, Field("commands", np.uint64, (workers,)), *singles])
 
     @classmethod

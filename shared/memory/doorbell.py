@@ -1,4 +1,23 @@
-"""Doorbells: how one process waits until another has changed a word in shared memory."""
+"""How one process waits until another has changed a word in shared memory.
+
+Waking a sleeping core costs more than a small step, so a waiter polls first, and yields its core
+between two looks. If the word does not come soon, it sleeps at a doorbell.
+
+    publisher                            waiter
+    write the data                       poll the word; if it does not come:
+    order()                                  set the flag "asleep"
+    write the word                           fence()
+    fence()                                  look at the word again, and read the bell
+    if the flag is set, ring             order(), once it has seen the word
+                                         read the data
+
+``order`` on both sides means that whoever sees the word sees the data. ``fence`` on both sides
+means that the publisher sees the flag or the waiter sees the word, so nobody sleeps through it.
+A ring only ends a sleep, and proves nothing: it may be left from an earlier command. The same
+pair of calls protects a slot that is used again, since each side has read it before it publishes
+its next word. x86 lets only a read pass a write, so there ``order`` is None. Elsewhere it is
+``fence``.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +27,13 @@ from os import sched_yield
 from time import perf_counter_ns
 
 from envloom.shared import system
-from envloom.shared.memory.control import RING
 
-SPIN_NS = 100_000
+RING = (1).to_bytes(8, "little")
+POLL_NS = 1_000_000  # longer than a small policy takes to answer
 _LONGEST_PAUSE = 255
+
+fence = system.memory_fence
+order = None if system.ORDERS_MEMORY else fence
 
 
 @dataclass(frozen=True)
@@ -41,32 +63,26 @@ def ring(bell: int) -> None:
         pass
 
 
-def has_spare_core(workers: int) -> bool:
-    """If not, a spinner would keep the process that it waits for from running."""
-    return workers < system.usable_cores()
+class Poller:
+    """A poll that runs out was burnt for nothing, so each doubles the pause before the next."""
 
-
-class Spinner:
-    """Waking a sleeping core costs tens of microseconds, so a short wait is best spun out.
-
-    A spin that runs out has burnt time for nothing, so each one doubles the pause before the next.
-    """
-
-    def __init__(self, word: memoryview) -> None:
-        self._word = word
+    def __init__(self) -> None:
         self._penalty = 0  # the length of the next pause, in waits
         self._pause = 0
 
-    def spin(self, target: int) -> None:
-        word = self._word
+    def poll(self, word: memoryview, past: int) -> bool:
+        """Whether the word rose above ``past`` in time."""
         if self._pause:
             self._pause -= 1
-        elif word[0] < target:
-            deadline = perf_counter_ns() + SPIN_NS
-            while word[0] < target and perf_counter_ns() < deadline:
-                sched_yield()
-            if perf_counter_ns() < deadline:
-                self._penalty //= 2
-            else:
+            return False
+        deadline = perf_counter_ns() + POLL_NS
+        while True:
+            sched_yield()
+            if word[0] > past:
+                if self._penalty:
+                    self._penalty >>= 1
+                return True
+            if perf_counter_ns() > deadline:
                 self._pause = self._penalty
                 self._penalty = min(2 * self._penalty + 1, _LONGEST_PAUSE)
+                return False

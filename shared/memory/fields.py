@@ -98,7 +98,7 @@ def slot_fields(
         yield derived("mask_bits", np.uint64, (-(-mask_width // 64),), per_agent=True)
     for prefix in ("", "agent.") if spec.agents else ("",):
         each = bool(prefix)
-        yield (step if each else derived)(f"{prefix}rewards", np.float32, per_agent=each)
+        yield step(f"{prefix}rewards", np.float32, per_agent=each)
         yield step(f"{prefix}rewards64", np.float64, per_agent=each, readonly=True)
         yield step(f"{prefix}terminated", bool, per_agent=each)
         yield step(f"{prefix}truncated", bool, per_agent=each)

@@ -63,18 +63,18 @@ class Mailboxes:
         self._memory = memory
         self._inline = inline
         self._stride = HEADER + inline
-        self._sizes = memory.cast("Q")[:: self._stride // 8]
+        self.sizes = memory.cast("Q")[:: self._stride // 8]
         self._spill = spill
         self._first_cell = first_cell
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self.sizes)
 
     def __iter__(self) -> Iterator[bytes]:
         return (self[cell] for cell in range(len(self)))
 
     def __getitem__(self, cell: int) -> bytes:
-        size = self._sizes[cell]
+        size = self.sizes[cell]
         if size > self._inline:
             return self._spill.read(self._first_cell + cell, size)
         start = cell * self._stride + HEADER
@@ -87,7 +87,7 @@ class Mailboxes:
         else:
             start = cell * self._stride + HEADER
             self._memory[start : start + size] = data
-        self._sizes[cell] = size
+        self.sizes[cell] = size
 
     def header(self, cell: int) -> memoryview:
         """The bytes of a cell's length. Zeroing them empties it."""

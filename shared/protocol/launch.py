@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import envloom
 from envloom.shared import system
-from envloom.shared.errors import SpecMismatch
+from envloom.shared.checks import wrong
+from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.options import Options, ResolvedOptions
 from envloom.shared.protocol import channel
 from envloom.shared.recipe import Recipe
@@ -25,6 +26,12 @@ _THREAD_VARIABLES = (
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from envloom.server.main import main; main(int(sys.argv[2]))"
+)
+# Ctrl-C is for the learner alone. But the server stays in its session: the kernel schedules each
+# session as a group, and a process that polls gives way only to its own.
+_OWN_GROUP = (
+    "import os, signal; os.setpgid(0, 0); "
+    "signal.signal(signal.SIGTTOU, signal.SIG_IGN); signal.signal(signal.SIGTTIN, signal.SIG_IGN); "
 )
 
 
@@ -44,7 +51,13 @@ class Launch:
     def resolved(self) -> ResolvedLaunch:
         options = self.options
         seed = secrets.randbits(31) if options.seed is None else options.seed
-        workers = min(options.num_workers or system.usable_cores(), options.num_envs)
+        pinned, allowed = (
+            options.pin if isinstance(options.pin, list) else [],
+            system.allowed_cores(),
+        )
+        if not set(pinned) <= set(allowed):
+            raise Refused(wrong("pin", f"some of this process's cores, {allowed}", pinned))
+        workers = min(options.num_workers or len(pinned) or system.usable_cores(), options.num_envs)
         resolved = ResolvedOptions(**{**options.plain(), "seed": seed, "num_workers": workers})
         return ResolvedLaunch(**{**vars(self), "options": resolved})
 
@@ -78,10 +91,16 @@ class ResolvedLaunch(Launch):
             )
 
 
-def server_command(launch_descriptor: int) -> list[str]:
+def server_command(launch_descriptor: int, *, private: bool = False) -> list[str]:
     path = [entry for entry in sys.path if isinstance(entry, str)]
     path.append(os.path.dirname(os.path.abspath(envloom.__path__[0])))
-    return [sys.executable, "-c", _BOOT, json.dumps(path), str(launch_descriptor)]
+    return [
+        sys.executable,
+        "-c",
+        _OWN_GROUP * private + _BOOT,
+        json.dumps(path),
+        str(launch_descriptor),
+    ]
 
 
 def server_environment() -> dict[str, str]:

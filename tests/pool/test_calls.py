@@ -83,7 +83,7 @@ def test_an_envs_exception_names_the_env_and_has_its_traceback(pool):
 
 def test_a_worker_that_breaks_outside_any_env_is_not_restarted_for_ever():
     def sabotage(_):
-        sys.modules["envloom.server.shards.single.step"].add = None
+        sys.modules["envloom.server.shards.single.step"].step_envs = None
 
     with envloom.make(Counter, 1) as pool:
         pool.reset()

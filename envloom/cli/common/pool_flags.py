@@ -49,6 +49,16 @@ class _Value(click.ParamType):
         self.fail(f"expected {self.name} but received {value!r:.80}", param, context)
 
 
+def _cores(text: str) -> bool | list[int]:
+    words = {"all": True, "none": False}
+    try:
+        return words[text] if text in words else [int(core) for core in text.split(",")]
+    except ValueError:
+        raise ValueError(
+            f"expected all, none or cores such as 0,2 but received {text!r:.80}"
+        ) from None
+
+
 def pool_options(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Add ENV, --config and a flag per option. Pass them all on to ``pool_arguments``."""
 
@@ -60,6 +70,9 @@ def pool_options(*, without: Collection[str] = ()) -> Callable[[Command], Comman
             if name == "wrappers":
                 metavar = "MODULE:NAME"
                 option = click.option("--wrapper", name, multiple=True, metavar=metavar, help=text)
+            elif name == "pin":
+                text = "Pin the workers: all (the usable cores), none, or cores such as 0,2."
+                option = click.option(flag, type=_cores, metavar="CORES", help=text)
             elif field.type == "bool":
                 option = click.option(f"{flag}/--no-{flag[2:]}", default=field.default, help=text)
             else:

@@ -42,8 +42,6 @@ from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Call, Stage, S
 from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.protocol.messages import Farewell, PendingFault, Recovery, RecoveryPlan
 
-_FRESH, _ONE = np.uint8(Phase.FRESH), np.uint32(1)
-
 
 class ShardFault(Exception):
     """The simulator as a whole has failed, and the coordinator has been told."""
@@ -96,7 +94,6 @@ class BatchedShard(Shard):
             self.advance(before, out)
         except ShardFault as failure:
             self._lose_all(before, out, failure.fault, failure.culprits)
-        out.round_rewards()
         self.marker[0] = IDLE_MARK
 
     def _lose_all(
@@ -116,13 +113,6 @@ class BatchedShard(Shard):
         alive = np.flatnonzero(out.phases != Phase.RETIRED).tolist()
         if sum(map(len, due)) == len(alive):
             self.restart(before, out, dict.fromkeys(alive, Start()))
-
-    def account(self, before: Rows, out: Rows) -> None:
-        """Bring the episodes' totals up to date with ``rewards64``."""
-        np.add(before.returns, out.rewards64, out.returns)
-        np.add(before.lengths, _ONE, out.lengths)
-        fresh = (before.phases == _FRESH).nonzero()[0]
-        out.returns[fresh], out.lengths[fresh] = out.rewards64[fresh], 1
 
     def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         """After a fault in a reset, every env is reset."""

@@ -30,7 +30,7 @@ from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import assemble, leaves_of
 from envloom.shared.spaces.spec import Spec
 
-_ENDED, _ONE, _BOOL = np.uint8(Phase.ENDED), np.uint32(1), np.dtype(bool)
+_ENDED, _BOOL = np.uint8(Phase.ENDED), np.dtype(bool)
 
 
 class VectorHandle(EnvHandle):
@@ -139,12 +139,12 @@ class VectorShard(BatchedShard):
         """The env has reset some rows already. They go through the same events as any others."""
         fields, shape, episodes, extras = out.fields, (self.size,), self.episodes, self.extras
         out.rewards64[...] = exact_array(rewards, out.rewards64.dtype, shape, "rewards")
-        if not np.vdot(out.rewards64, out.rewards64) < 1e76:
-            _refuse(~(np.abs(out.rewards64) <= MAX_REWARD), "rewards: expected finite float32s")
         fields["terminated"][...] = exact_array(ended, _BOOL, shape, "terminated")
         fields["truncated"][...] = exact_array(cut, _BOOL, shape, "truncated")
-        np.add(before.decision_ids, _ONE, out.decision_ids)
-        self.account(before, out)
+        self._store_obs(out.obs, obs, checked=False)
+        if episodes.account(out):
+            _refuse(~(np.abs(out.rewards64) <= MAX_REWARD), "rewards: expected finite float32s")
+            self._store_obs(out.obs, obs)
         begun = (before.phases == _ENDED).nonzero()[0]
         if len(begun):
             episodes.apply(before, out, begun, Phase.ENDED, Event.WAITED)
@@ -159,7 +159,8 @@ class VectorShard(BatchedShard):
             self._store_last_steps(before, out, done, info)
         if episodes.finish(out, done):
             begun = done
-        self._store_obs(out.obs, obs)
+            for leaf, target in zip(self.layout.spec.obs_leaves, out.obs, strict=True):
+                target[done] = np.asarray(leaf.pick(obs, "obs"))[done]
         episodes.number(out, begun)
         episodes.begin(out, begun)
         if extras.active:
@@ -188,7 +189,7 @@ class VectorShard(BatchedShard):
         for problem in self.put_infos(box, infos, of_reset=of_reset).values():
             raise problem
 
-    def _store_obs(self, leaves: list[Values], obs: Any) -> None:
+    def _store_obs(self, leaves: list[Values], obs: Any, *, checked: bool = True) -> None:
         for leaf, target in zip(self.layout.spec.obs_leaves, leaves, strict=True):
             label = leaf.label("obs")
             values = exact_array(leaf.pick(obs, "obs"), leaf.dtype, target.shape, label)
@@ -197,7 +198,12 @@ class VectorShard(BatchedShard):
                     target[:, k] = values[:, k]
             else:
                 target[...] = values
-            if leaf.dtype.kind == "f" and not self.options.allow_nan and has_nan(target):
+            if (
+                checked
+                and leaf.dtype.kind == "f"
+                and not self.options.allow_nan
+                and has_nan(target)
+            ):
                 rows = np.isnan(target).reshape(self.size, -1).any(axis=1)
                 _refuse(rows, f"{label} holds NaN; allow_nan=True lets it through")
 

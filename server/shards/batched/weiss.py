@@ -91,7 +91,6 @@ class WeissShard(BatchedShard):
         except BaseException as error:
             raise self.fault(step_status(error), Stage.STEP, error) from None
         self._store_step(before, out)
-        self.account(before, out)
         self.restart(before, out, dict.fromkeys(self._show_events(before, out, resting), Start()))
         if self.extras.due:
             out.fields["state_fingerprint"][...] = pool.state_fingerprint_batch()
@@ -127,8 +126,9 @@ class WeissShard(BatchedShard):
 
     def _store_step(self, before: Rows, out: Rows) -> None:
         fields, engine = out.fields, self._step_out
-        self._store_decision(out, engine, slice(None))
         out.rewards64[...] = engine.rewards
+        self.episodes.account(out)
+        self._store_decision(out, engine, slice(None))
         for name in ("terminated", "truncated", "engine_status"):
             fields[name][...] = getattr(engine, name)
         for name in _COLUMNS:

@@ -1,8 +1,6 @@
 """The envs of a shard of single envs: building, restoring and calling them."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
@@ -26,6 +24,7 @@ from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import IDLE_MARK, Call, Stage, idle_after
 from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol.messages import Recovery, RecoveryPlan
+from envloom.shared.speedups import Stepper
 
 
 class SingleEnvs(Shard):
@@ -40,8 +39,7 @@ class SingleEnvs(Shard):
         leaks = bool(self.options.memory_limit)
         anchors = Anchors(self.journal, self.marker, self.size, leaks=leaks)
         self.anchors = anchors if self.writes_anchors else None
-        self.steps: list[Callable[[Any], Any]] = []  # each env's bound `step`
-        self.fresh: list[int] = []  # envs whose totals start again with the next step
+        self.steppers: list[Stepper] = []
         self.resting: list[int] = []  # envs that the next step passes over
 
     def use_marker(self, marker: memoryview) -> None:
@@ -50,8 +48,9 @@ class SingleEnvs(Shard):
             self.anchors.marker = marker
 
     def take_stock(self, rows: Rows) -> None:
-        self.steps = [handle.env.step if handle else _unbuilt for handle in self.envs.handles]
-        self.fresh = [i for i, phase in enumerate(rows.phase) if phase == Phase.FRESH]
+        self.steppers = [
+            handle.stepper() if handle else Stepper(_unbuilt) for handle in self.envs.handles
+        ]
         self.resting = [i for i, phase in enumerate(rows.phase) if phase > Phase.FRESH]
 
     def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:

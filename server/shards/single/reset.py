@@ -8,9 +8,10 @@ from envloom.server.slots.rows import Rows
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import Stage, Start, idle_after
 from envloom.shared.memory.fields import Phase
-from envloom.shared.memory.info_codec import Infos
+from envloom.shared.memory.info_codec import NUMBERS, Infos
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.protocol.messages import PendingFault
+from envloom.shared.speedups import store_clean
 
 ONWARD = Start()
 _RESET_MARK = Stage.RESET.mark()
@@ -58,7 +59,7 @@ class Resets:
                     if anchors:  # so that a fault here is not told by an old anchor
                         shard.journal.anchors[2 * i + out.anchor_side[i]] = b""
                     handle = shard.envs.for_reset(i)
-                    shard.steps[i] = handle.env.step
+                    shard.steppers[i] = handle.stepper()
                 if out.phase[i] in _UNSEEDED:
                     handle.forget_events()
                 if anchors:
@@ -80,7 +81,6 @@ class Resets:
             else:
                 shard.marker[0] = _AFTER_RESET | i
                 episodes.begin(out, i)
-                shard.fresh.append(i)
                 return
 
     def _store(self, out: Rows, i: int, result: Any, stepped: bool) -> None:
@@ -88,13 +88,18 @@ class Resets:
             raise TypeError(f"expected reset to return (obs, info) but received {result!r:.200}")
         obs, info = result
         shard, extras = self._shard, self._shard.extras
-        shard.writer.store_checked(out, i, obs, self._checks_nan)
+        if not store_clean(out.obs_rows[i], obs):
+            shard.writer.store(out.obs, i, obs)
+            if self._checks_nan:
+                shard.writer.refuse_nan(out.obs, i)
         if info and not extras.active:
             extras.notice([info])
         if extras.active:
             extras.after_reset(out, i, shard.envs[i], info or {}, stepped=stepped)
         if info and shard.options.infos:
-            dumps(info := dict(info))  # now, while a fault can still be this reset's
+            info = dict(info)
+            if not NUMBERS.keys() >= set(map(type, info.values())):
+                dumps(info)  # now, while a fault can still be this reset's
             self.infos[i] = info
 
     def _failed(self, before: Rows, out: Rows, i: int, fault: PendingFault) -> bool:

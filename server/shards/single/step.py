@@ -3,18 +3,15 @@
 A step has two passes. The first steps every env into its row and checks the outputs. The second
 begins new episodes; by then the step is whole in the slot, and survives a death in ``reset``.
 
-At ten microseconds an env step, each call, lookup and NumPy operation shows. So `step` is one
-long function that does the usual case itself, and calls out only for the others.
+At ten microseconds an env step, each call and lookup shows. So the loop over the envs is in
+``speedups``, and ``step`` calls out only for what is unusual.
 """
 
 import contextlib
 import pickle
 from collections.abc import Sequence
-from math import hypot
+from functools import partial
 from typing import Any
-
-import numpy as np
-from numpy import add, ndarray, vdot
 
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.shards.base import (
@@ -27,29 +24,36 @@ from envloom.server.shards.base import (
 )
 from envloom.server.shards.single.envs import SingleEnvs
 from envloom.server.shards.single.reset import ONWARD, Resets
-from envloom.server.slots.rows import FEW, Rows
+from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import PLAYING, Event
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Stage, Start, idle_after
+from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.info_codec import Infos, decode_infos
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.spaces.leaves import assemble
+from envloom.shared.speedups import step_envs
 
 _AFTER_STEPS = idle_after(Stage.STEP.mark(0xFF_FFFF))
+_ENDED = int(Phase.ENDED)
 
 
 class SingleShard(SingleEnvs):
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
         self._resets = Resets(self)
-        self._indices = range(self.size)
-        self._ones = np.ones(self.size, np.uint32)
+        self._indices = list(range(self.size))
+        self._ended: list[int] = []  # in the step in hand
+        self._infos: Infos = {}
+        self._handlers = [
+            (partial(self._take, x), partial(self._raised, x)) for x in self.episodes.slots
+        ]
         self._checks_nan = not self.options.allow_nan
         self._checks_actions = self.options.check_actions
         leaves = self.layout.spec.action_leaves
         plain = len(leaves) == 1 and not (leaves[0].path or leaves[0].opaque)
-        # Iterating this gives scalars, which are copies. Rows of arrays would be views.
+        # Indexing this gives scalars, which are copies. Rows of arrays would be views.
         self._scalar_actions = self.actions[0] if plain and self.actions[0].ndim == 1 else None
         self._array_actions = self.actions[0] if plain else None
 
@@ -63,80 +67,56 @@ class SingleShard(SingleEnvs):
         self.take_stock(out)
 
     def step(self, before: Rows, out: Rows) -> None:
-        ones = self._ones
         self.open_step(before, out)
-        add(before.decision_ids, ones, out.decision_ids)
         actions = self._scalar_actions
         if actions is None:  # the envs get copies, which they may keep or change
-            actions = (
-                self._nested_actions()
-                if self._array_actions is None
-                else self._array_actions.copy()
-            )
-        stepping: Sequence[int] = self._indices
+            whole = self._array_actions
+            actions = self._nested_actions() if whole is None else whole.copy()
+        stepping = self._indices
         if self.resting or self.pending or self._checks_actions:
             stepping = self._choose(before, out, actions)
-            plan: Any = [(i, self.steps[i], actions[i], out.obs_rows[i]) for i in stepping]
-        else:
-            plan = zip(stepping, self.steps, actions, out.obs_rows)  # noqa: B905
-
-        marker, rewards, writer = self.marker, out.reward, self.writer
-        flat, dtype, shape = writer.flat, writer.dtype, writer.shape
-        ended: list[int] = []
-        infos: Infos = {}
-        for i, step, action, row in plan:
-            marker[0] = i
-            try:
-                result = step(action)
-            except BaseException as error:
-                self._fail(out, i, step_status(error), error)
-                continue
-            try:
-                obs, rewards[i], terminated, truncated, info = result
-                # Copied at once, since the env may reuse its array.
-                if flat:
-                    try:
-                        row[:] = obs  # a memoryview takes only its own dtype and shape
-                    except Exception:
-                        writer.store(out.obs, i, obs)
-                elif type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
-                    row[...] = obs
-                else:
-                    writer.store(out.obs, i, obs)
-                if terminated or truncated:
-                    out.terminated[i], out.truncated[i] = terminated, truncated
-                    ended.append(i)
-                if info:
-                    infos[i] = dict(info)
-            except BaseException as error:
-                self._fail(out, i, Status.BAD_OUTPUT, _explained(error, result))
+        ended, infos, marker = self._ended, self._infos, self.marker
+        step_envs(
+            stepping,
+            self.steppers,
+            actions,
+            marker,
+            out.outputs,
+            ended,
+            infos,
+            *self._handlers[out.slot],
+        )
         marker[0] = _AFTER_STEPS
-
-        # One sum per field finds that something is wrong. `_inspect` then finds in which row.
-        few = len(rewards) <= FEW
-        suspect = not (hypot(*rewards) if few else vdot(out.rewards64, out.rewards64) ** 0.5) < 1e38
-        if self._checks_nan:
-            for values in out.float_obs:
-                total = sum(values) if type(values) is memoryview else vdot(values, values)
-                suspect = suspect or total != total
+        suspect = self.episodes.account(out)
         if infos or suspect or self.extras.active:
-            self._inspect(before, out, stepping, infos, bool(suspect))
-
-        add(before.returns, out.rewards64, out.returns)
-        add(before.lengths, ones, out.lengths)
-        if self.fresh:
-            for i in self.fresh:
-                out.episode_return[i] = rewards[i]
-                out.episode_length[i] = 1
-            self.fresh = []
+            self._inspect(before, out, stepping, infos, suspect)
+            infos.clear()
         if self.resting or self.pending:
             self._show_events(before, out, ended)
-        else:
+        elif ended:
             for i in ended:
                 self._finish(before, out, i)
+        else:
+            return
+        ended.clear()
         if self._resets.infos:
             self._resets.send_infos(out)
-        out.round_rewards()
+
+    def _take(self, out: Rows, i: int, result: Any) -> None:
+        """Store a step's result, of whatever types."""
+        try:
+            obs, out.reward[i], terminated, truncated, info = result
+            self.writer.store_row(out, i, obs)  # at once, since the env may reuse its array
+            if terminated or truncated:
+                out.terminated[i], out.truncated[i] = terminated, truncated
+                self._ended.append(i)
+            if info:
+                self._infos[i] = dict(info)
+        except BaseException as error:
+            self._fail(out, i, Status.BAD_OUTPUT, _explained(error, result))
+
+    def _raised(self, out: Rows, i: int, error: BaseException) -> None:
+        self._fail(out, i, step_status(error), error)
 
     def _finish(self, before: Rows, out: Rows, i: int) -> None:
         out.check_ending(i)
@@ -162,8 +142,9 @@ class SingleShard(SingleEnvs):
                 self.marker[0] = Stage.RESTORE.mark(i)
                 with contextlib.suppress(BaseException):
                     handle.env.step(actions[i])
-        passed_over = {*self.resting, *self.pending}
-        stepping = [i for i in self._indices if i not in passed_over]
+        stepping = self._indices.copy()
+        for i in sorted({*self.resting, *self.pending}, reverse=True):
+            del stepping[i]
         if self._checks_actions:
             for i in stepping:
                 if self.extras.forbids(before, i, actions[i]):
@@ -216,6 +197,10 @@ class SingleShard(SingleEnvs):
         for i in sorted({*others, *ended}):
             if i not in others:
                 self._finish(before, out, i)
+                continue
+            if before.phase[i] == _ENDED and i not in self.pending:
+                self.episodes.pass_over(out, i)
+                self._resets.begin(before, out, i, ONWARD, False)
                 continue
             stepped = before.phase[i] in PLAYING
             if i in saved:

@@ -34,8 +34,8 @@ def test_one_encoder_carries_any_run_of_infos_with_their_types(runs):
 
 def test_dicts_of_like_numbers_travel_as_a_table_that_reads_by_column():
     infos = {0: {"x": np.float32(0.5), "n": 1}, 3: {"x": np.float32(2), "n": -7}}
-    indices, columns = decode_table(InfoEncoder().encode(infos))
-    assert indices == [0, 3]
+    indices, columns, rest = decode_table(InfoEncoder().encode(infos))
+    assert (indices.tolist(), rest) == ([0, 3], {})
     assert [(key, kind, column.tolist()) for key, kind, column in columns] == [
         ("x", np.float32, [0.5, 2]),
         ("n", int, [1, -7]),

@@ -1,0 +1,49 @@
+"""Which core a worker runs on. Nothing is pinned unless the user asks."""
+
+import functools
+import sys
+
+from envloom.shared import system
+from envloom.shared.memory.control import CORE, LEARNER_CORE, Control
+from envloom.shared.options import ResolvedOptions
+
+_STARTS = {"os.fork", "os.posix_spawn", "os.system", "subprocess.Popen", "_thread.start_new_thread"}
+
+
+class Placement:
+    """The kernel takes a polling learner for as busy as a worker. So it is content with two
+    workers on one core and the learner on another, which doubles the time of a step.
+    """
+
+    def __init__(self, options: ResolvedOptions, words: Control, index: int) -> None:
+        self._index, self._own_core = index, None
+        self._cores, self._learner = words.places[:, CORE], words.places[index].data
+        if options.pin:
+            usable = _usable_cores()
+            cores = usable if options.pin is True else list(options.pin)
+            self._own_core = cores[index % len(cores)]
+
+    def look(self) -> None:
+        """Between two commands, so that no process of an env's inherits the narrow mask."""
+        if self._own_core is not None:
+            system.run_on([self._own_core])
+        here = self._cores[self._index] = system.current_core()
+        there, cores = self._learner[LEARNER_CORE], self._cores.tolist()
+        crowded = here in cores[: self._index] and cores.count(there) + 1 < cores.count(here)
+        if crowded and self._own_core is None and there in (allowed := system.allowed_cores()):
+            system.run_on([there])
+            system.run_on(allowed)
+            self._cores[self._index] = there
+
+
+@functools.cache
+def _usable_cores() -> list[int]:
+    """Those from before the pin. Whatever an env starts from now on gets them all again."""
+    cores = system.allowed_cores()
+
+    def widen(event: str, _: object) -> None:
+        if event in _STARTS:
+            system.run_on(cores)  # until the next `look`
+
+    sys.addaudithook(widen)
+    return cores

@@ -1,0 +1,13 @@
+"""The one thing that pyproject.toml cannot say: a compiled module that envloom can do without."""
+
+import numpy
+from setuptools import Extension, setup
+
+speedups = Extension(
+    "envloom.shared._speedups",
+    ["envloom/shared/_speedups.c"],
+    include_dirs=[numpy.get_include()],
+    extra_compile_args=["-O3"],
+    optional=True,
+)
+setup(ext_modules=[speedups])

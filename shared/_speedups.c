@@ -1,0 +1,277 @@
+/* The loops of a step, compiled. speedups.py says what each does, and does the same in Python.
+ *
+ * Every array here is C-contiguous, and is laid out by envloom itself, except an env's outputs.
+ */
+#define PY_SSIZE_T_CLEAN
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <Python.h>
+#include <math.h>
+#include <numpy/ndarraytypes.h> /* for the accessors alone, so NumPy's C API is never loaded */
+
+#define DATA(array) PyArray_DATA((PyArrayObject *)(array))
+#define FUNCTION(name) \
+    static PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t count)
+#define EXPECT(number) \
+    if (count != number) return PyErr_Format(PyExc_TypeError, "expected %d arguments", number)
+
+static PyObject *elapsed_name, *limit_name, *zero;
+
+static Py_ssize_t size_of(PyObject *object) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    return PyArray_NDIM(array) ? PyArray_DIM(array, 0) * PyArray_STRIDE(array, 0) : 0;
+}
+
+FUNCTION(copy_all) {
+    EXPECT(1);
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
+        PyObject *pair = PyList_GET_ITEM(args[0], k);
+        Py_buffer *target = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 0));
+        memcpy(target->buf, PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 1))->buf, target->len);
+    }
+    Py_RETURN_NONE;
+}
+
+FUNCTION(record) {
+    EXPECT(2);
+    Py_ssize_t entry = PyLong_AsSsize_t(args[1]);
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
+        PyObject *pair = PyList_GET_ITEM(args[0], k);
+        char *ring = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 0))->buf;
+        Py_buffer *source = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 1));
+        memcpy(ring + entry * source->len, source->buf, source->len);
+    }
+    Py_RETURN_NONE;
+}
+
+FUNCTION(copy_row) {
+    EXPECT(2);
+    Py_ssize_t i = PyLong_AsSsize_t(args[1]);
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
+        PyObject **pair = &PyTuple_GET_ITEM(PyList_GET_ITEM(args[0], k), 0);
+        Py_ssize_t width = size_of(pair[0]) / PyArray_DIM((PyArrayObject *)pair[0], 0);
+        char *target = (char *)DATA(pair[0]) + i * width;
+        if (pair[1] == Py_None) memset(target, 0, width);
+        else memcpy(target, (char *)DATA(pair[1]) + i * width, width);
+    }
+    Py_RETURN_NONE;
+}
+
+#define ANY_NAN(type) do { \
+    const type *values = DATA(array); \
+    for (Py_ssize_t j = 0, n = size_of(array) / sizeof(type); j < n; j++) \
+        found |= values[j] != values[j]; \
+} while (0)
+
+/* True also for a kind of float that is not looked into here. */
+static int may_hold_nan(PyObject *array) {
+    int type = PyArray_TYPE((PyArrayObject *)array), found = 0;
+    if (PyArray_ISBYTESWAPPED((PyArrayObject *)array)) found = 1;
+    else if (type == NPY_FLOAT) ANY_NAN(float);
+    else if (type == NPY_DOUBLE) ANY_NAN(double);
+    else found = PyTypeNum_ISFLOAT(type);
+    return found;
+}
+
+FUNCTION(account) {
+    EXPECT(3);
+    PyObject **before = &PyTuple_GET_ITEM(args[0], 0), **out = &PyTuple_GET_ITEM(args[1], 0);
+    const uint8_t *restrict phases = DATA(before[0]);
+    const double *restrict old_returns = DATA(before[1]), *restrict rewards = DATA(out[0]);
+    const uint32_t *restrict old_lengths = DATA(before[2]), *restrict old_ids = DATA(before[3]);
+    double *restrict returns = DATA(out[1]);
+    uint32_t *restrict lengths = DATA(out[2]), *restrict ids = DATA(out[3]);
+    float *restrict rounded = DATA(out[4]);
+    Py_ssize_t rows = size_of(before[0]);
+    int suspect = 0;
+    for (Py_ssize_t i = 0; i < rows; i++) {
+        rounded[i] = (float)rewards[i];
+        suspect |= !(fabsf(rounded[i]) < 1e38f);
+        returns[i] = old_returns[i] + rewards[i];
+        lengths[i] = old_lengths[i] + 1;
+        ids[i] = old_ids[i] + 1;
+    }
+    for (const uint8_t *fresh = phases; (fresh = memchr(fresh, 1, phases + rows - fresh)); fresh++) {
+        returns[fresh - phases] = rewards[fresh - phases];
+        lengths[fresh - phases] = 1;
+    }
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[2]); k++)
+        suspect |= may_hold_nan(PyList_GET_ITEM(args[2], k));
+    return PyBool_FromLong(suspect);
+}
+
+/* Copies an observation that is an array of the row's own dtype and shape. */
+static int store(PyObject *row_object, PyObject *obs_object) {
+    PyArrayObject *row = (PyArrayObject *)row_object, *obs = (PyArrayObject *)obs_object;
+    if (row_object == Py_None || Py_TYPE(obs_object) != Py_TYPE(row_object)
+        || PyArray_DESCR(obs) != PyArray_DESCR(row) || PyArray_NDIM(obs) != PyArray_NDIM(row)
+        || !PyArray_NDIM(obs) || !PyArray_IS_C_CONTIGUOUS(obs))
+        return 0;
+    for (int axis = 0; axis < PyArray_NDIM(row); axis++)
+        if (PyArray_DIM(obs, axis) != PyArray_DIM(row, axis)) return 0;
+    memcpy(DATA(row), DATA(obs), size_of(row_object));
+    return 1;
+}
+
+FUNCTION(store_clean) {
+    EXPECT(2);
+    return PyBool_FromLong(store(args[0], args[1]) && !may_hold_nan(args[0]));
+}
+
+/* What Gymnasium's TimeLimit does around a step, given its attributes. Takes `result`. */
+static PyObject *apply_time_limit(PyObject *attributes, PyObject *result) {
+    if (!PyTuple_CheckExact(result)) Py_SETREF(result, PySequence_Tuple(result));
+    if (!result) return NULL;
+    Py_ssize_t size = PyTuple_GET_SIZE(result);
+    if (size != 5) {
+        Py_DECREF(result);
+        return PyErr_Format(PyExc_ValueError, size < 5
+            ? "not enough values to unpack (expected 5, got %zd)"
+            : "too many values to unpack (expected 5)", size);
+    }
+    PyObject *elapsed = PyObject_GetItem(attributes, elapsed_name), *limit = NULL;
+    PyObject *one = PyLong_FromLong(1);
+    int over = -1;
+    if (elapsed) Py_SETREF(elapsed, PyNumber_Add(elapsed, one));
+    if (elapsed && !PyDict_SetItem(attributes, elapsed_name, elapsed)
+        && (limit = PyObject_GetItem(attributes, limit_name)))
+        over = PyObject_RichCompareBool(elapsed, limit, Py_GE);
+    Py_XDECREF(elapsed), Py_XDECREF(limit), Py_DECREF(one);
+    PyObject **items = &PyTuple_GET_ITEM(result, 0);
+    if (over)
+        Py_SETREF(result, over < 0
+            ? NULL : PyTuple_Pack(5, items[0], items[1], items[2], Py_True, items[4]));
+    return result;
+}
+
+static PyObject *caught(void) {
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    PyErr_NormalizeException(&kind, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    Py_XDECREF(kind), Py_XDECREF(traceback);
+    return error;
+}
+
+static int is_flag(PyObject *value) {
+    return PyBool_Check(value) || !strcmp(Py_TYPE(value)->tp_name, "numpy.bool");
+}
+
+/* Stores a result of the usual types. Returns 0 for any other, and -1 on an error. */
+static int take(PyObject *result, PyObject *index, Py_ssize_t i, PyObject **out,
+                PyObject *ended, PyObject *infos) {
+    if (!PyTuple_CheckExact(result) || PyTuple_GET_SIZE(result) != 5) return 0;
+    PyObject **items = &PyTuple_GET_ITEM(result, 0);
+    double reward;
+    if (PyFloat_Check(items[1])) reward = PyFloat_AS_DOUBLE(items[1]);
+    else if (PyLong_CheckExact(items[1])) reward = PyLong_AsDouble(items[1]);
+    else return 0;
+    if (reward == -1.0 && PyErr_Occurred()) return PyErr_Clear(), 0;
+    if (!is_flag(items[2]) || !is_flag(items[3]) || !PyDict_CheckExact(items[4])
+        || !store(PyList_GET_ITEM(out[0], i), items[0]))
+        return 0;
+    ((double *)DATA(out[1]))[i] = reward;
+    int terminated = PyObject_IsTrue(items[2]), truncated = PyObject_IsTrue(items[3]);
+    if (terminated || truncated) {
+        ((uint8_t *)DATA(out[2]))[i] = terminated;
+        ((uint8_t *)DATA(out[3]))[i] = truncated;
+        if (PyList_Append(ended, index)) return -1;
+    }
+    if (!PyDict_GET_SIZE(items[4])) return 1;
+    PyObject *copy = PyDict_Copy(items[4]);
+    int failed = !copy || PyDict_SetItem(infos, index, copy);
+    Py_XDECREF(copy);
+    return failed ? -1 : 1;
+}
+
+FUNCTION(step_envs) {
+    EXPECT(9);
+    PyObject *indices = args[0], *steppers = args[1], *actions = args[2], *marker = args[3];
+    PyObject **out = &PyTuple_GET_ITEM(args[4], 0), *ended = args[5], *infos = args[6];
+    PyObject *take_any = args[7], *fail = args[8];
+    volatile uint64_t *word = PyMemoryView_Check(marker) ? PyMemoryView_GET_BUFFER(marker)->buf : NULL;
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(indices); k++) {
+        PyObject *index = PyList_GET_ITEM(indices, k), *answer;
+        Py_ssize_t i = PyLong_AsSsize_t(index);
+        PyObject **stepper = &PyTuple_GET_ITEM(PyList_GET_ITEM(steppers, i), 0);
+        PyObject *action = PySequence_GetItem(actions, i);
+        if (!action) return NULL;
+        if (word) *word = i;
+        else if (PyObject_SetItem(marker, zero, index)) return Py_DECREF(action), NULL;
+        int limited = stepper[2] != Py_None;
+        PyObject *result = PyObject_CallOneArg(stepper[limited], action);
+        Py_DECREF(action);
+        if (result && limited) result = apply_time_limit(stepper[2], result);
+        int taken = result ? take(result, index, i, out, ended, infos) : 0;
+        if (taken) {
+            Py_DECREF(result);
+            if (taken < 0) return NULL;
+            continue;
+        }
+        PyObject *handler = result ? take_any : fail;
+        if (!result) result = caught();
+        answer = PyObject_CallFunctionObjArgs(handler, index, result, NULL);
+        Py_DECREF(result);
+        if (!answer) return NULL;
+        Py_DECREF(answer);
+    }
+    Py_RETURN_NONE;
+}
+
+#define PUT(type, value) do { type held = (type)(value); memcpy(at, &held, sizeof held); \
+    return sizeof held; } while (0)
+
+/* Writes a number as struct's code says. Returns its size, or 0 if it does not fit. */
+static size_t put(char *at, char code, PyObject *value) {
+    if (code == 'd') PUT(double, PyFloat_AS_DOUBLE(value));
+    if (code == '?') PUT(uint8_t, PyObject_IsTrue(value));
+    if (code == 'f') PUT(float, PyFloat_AsDouble(value));
+    long long whole = PyLong_AsLongLong(value);
+    if (whole == -1 && PyErr_Occurred()) return PyErr_Clear(), 0;
+    if (code == 'b' || code == 'B') PUT(int8_t, whole);
+    if (code == 'h' || code == 'H') PUT(int16_t, whole);
+    if (code == 'i' || code == 'I') PUT(int32_t, whole);
+    PUT(int64_t, whole);
+}
+
+FUNCTION(pack_rows) {
+    EXPECT(4);
+    PyObject *infos = args[0], *keys = args[1], *types = args[2], *index, *info, *key, *value;
+    const char *codes = PyUnicode_AsUTF8(args[3]);
+    Py_ssize_t width = PyTuple_GET_SIZE(keys), place = 0;
+    char *table = PyMem_Malloc(PyDict_GET_SIZE(infos) * (4 + 8 * width) + 1), *end = table;
+    PyObject *others = table ? PyList_New(0) : PyErr_NoMemory();
+    while (others && PyDict_Next(infos, &place, &index, &info)) {
+        char *at = end + put(end, 'I', index);
+        Py_ssize_t inner = 0, k = 0;
+        for (size_t size; k < width && PyDict_Next(info, &inner, &key, &value); k++, at += size) {
+            PyObject *wanted = PyTuple_GET_ITEM(keys, k);
+            if ((PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(types, k)
+                || (key != wanted && (!PyUnicode_CheckExact(key) || PyUnicode_Compare(key, wanted)))
+                || !(size = put(at, codes[k], value)))
+                break;
+        }
+        if (k == width) end = at;
+        if (k < width || PyDict_GET_SIZE(info) > width) {
+            PyObject *other = Py_BuildValue("On", index, k == width ? width : 0);
+            if (!other || PyList_Append(others, other)) Py_CLEAR(others);
+            Py_XDECREF(other);
+        }
+    }
+    PyObject *packed = others ? Py_BuildValue("y#N", table, end - table, others) : NULL;
+    PyMem_Free(table);
+    return packed;
+}
+
+#define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
+static PyMethodDef methods[] = {
+    METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
+    METHOD(step_envs), METHOD(pack_rows), {NULL},
+};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__speedups(void) {
+    elapsed_name = PyUnicode_InternFromString("_elapsed_steps");
+    limit_name = PyUnicode_InternFromString("_max_episode_steps");
+    zero = PyLong_FromLong(0);
+    return elapsed_name && limit_name && zero ? PyModule_Create(&definition) : NULL;
+}

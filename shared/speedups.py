@@ -1,0 +1,125 @@
+"""The loops of a step. Where ``_speedups.c`` could be compiled, its twins take their place.
+
+In Python they cost as much as a small env's step. ``ENVLOOM_PORTABLE=1`` keeps them even so.
+"""
+
+import contextlib
+import importlib
+import struct
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envloom.shared import system
+
+Pairs = list[tuple[memoryview, memoryview]]  # of bytes: a target, and its source
+Arrays = tuple[np.ndarray, ...]
+
+
+class Stepper(NamedTuple):
+    step: Callable[[Any], Any]
+    # Where the outermost wrapper is Gymnasium's TimeLimit: what it calls, and its attributes.
+    inner_step: Callable[[Any], Any] | None = None
+    time_limit: dict[str, Any] | None = None
+
+
+def copy_all(pairs: Pairs, /) -> None:
+    for target, source in pairs:
+        target[:] = source
+
+
+def record(rings: Pairs, entry: int, /) -> None:
+    """Copy each source into that entry of its ring."""
+    for ring, source in rings:
+        start = entry * len(source)
+        ring[start : start + len(source)] = source
+
+
+def copy_row(pairs: list[tuple[Any, Any]], i: int, /) -> None:
+    """Copy row ``i`` of each source array to its target. A source of None gives zeros."""
+    for target, source in pairs:
+        target[i] = 0 if source is None else source[i]
+
+
+def store_clean(row: np.ndarray | None, obs: Any, /) -> bool:
+    """True if ``obs`` is now in ``row``, and is known to be exact and free of NaN."""
+    if row is None or type(obs) is not np.ndarray or obs.dtype != row.dtype:
+        return False
+    if obs.shape != row.shape or (obs.dtype.kind == "f" and np.isnan(obs).any()):
+        return False
+    row[...] = obs
+    return True
+
+
+def account(before: Arrays, out: Arrays, floats: list[np.ndarray], /) -> bool:
+    """Bring each row's counts up to date with its reward.
+
+    True if a reward may not fit a float32, or one of ``floats`` holds NaN.
+    """
+    phases, old_returns, old_lengths, old_ids = before
+    rewards, returns, lengths, ids, rounded = out
+    fresh = (phases == 1).nonzero()[0]
+    with np.errstate(all="ignore"):  # an env may have turned NumPy's errors on
+        np.add(old_returns, rewards, returns)
+        np.add(old_lengths, 1, lengths)
+        np.add(old_ids, 1, ids)
+        returns[fresh], lengths[fresh], rounded[...] = rewards[fresh], 1, rewards
+        # A sum of squares is NaN only if a term is, and is far quicker than `isnan().any()`.
+        return not rewards.dot(rewards) < 1e76 or any(np.isnan(x.dot(x)) for x in floats)
+
+
+def step_envs(
+    indices: list[int],
+    steppers: list[Stepper],
+    actions: Sequence[Any] | np.ndarray,
+    marker: memoryview,
+    out: tuple[list[np.ndarray | None], np.ndarray, np.ndarray, np.ndarray],
+    ended: list[int],
+    infos: dict[int, dict[Any, Any]],
+    take: Callable[[int, Any], None],
+    fail: Callable[[int, BaseException], None],
+    /,
+) -> None:
+    """Step these envs, with the marker on each in turn, and have each result taken.
+
+    The compiled twin does for results of the usual types what ``take`` does: it stores them in
+    ``out`` (observations, rewards and the two flags), and adds to ``ended`` and ``infos``.
+    """
+    for i in indices:
+        marker[0] = i
+        try:
+            result = steppers[i].step(actions[i])
+        except BaseException as error:
+            fail(i, error)
+        else:
+            take(i, result)
+
+
+def pack_rows(
+    infos: dict[int, dict[Any, Any]], keys: tuple[str, ...], types: tuple[type, ...], codes: str, /
+) -> tuple[bytes, list[tuple[int, int]]]:
+    """A row for each dict that begins with those keys and types: its index, then those values.
+
+    Also, for each dict that has more, its index and how many of its items the table has.
+    """
+    rows, others, pack, width = [], [], struct.Struct(f"=I{codes}").pack, len(keys)
+    for i, info in infos.items():
+        values, taken = tuple(islice(info.values(), width)), 0
+        if tuple(islice(info, width)) == keys and tuple(map(type, values)) == types:
+            with contextlib.suppress(struct.error):  # an integer past 64 bits
+                rows.append(pack(i, *values))
+                taken = width
+        if taken < len(info):
+            others.append((i, taken))
+    return b"".join(rows), others
+
+
+_TWINS = ("copy_all", "record", "copy_row", "store_clean", "account", "step_envs", "pack_rows")
+IN_PYTHON = {name: globals()[name] for name in _TWINS}
+COMPILED = False
+with contextlib.suppress(ModuleNotFoundError):
+    if not system.PORTABLE:
+        _compiled = importlib.import_module("envloom.shared._speedups")
+        globals().update({name: getattr(_compiled, name) for name in _TWINS}, COMPILED=True)
