@@ -28,6 +28,7 @@ Autoreset = Literal["same_step", "next_step", "disabled"]
 LayoutName = Literal["minimal", "minimal_i16", "minimal_nomask", "debug"]
 MaskFormat = Literal["dense", "bits", "ids"]
 OnFault = Literal["restart", "raise", "retire"]
+StartMethod = Literal["template", "spawn", "fork", "inline"]
 EnvKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Wrappers = Sequence[Callable[..., Any] | str]
 
@@ -39,6 +40,7 @@ class AdapterOptions(TypedDict, total=False):
     wrappers: Wrappers
     batched: Flag
     num_workers: Integer | None
+    start_method: StartMethod
     seed: Integer | None
     seeding: Seeding
     autoreset: Autoreset | AutoresetMode | None
@@ -55,6 +57,7 @@ class AdapterOptions(TypedDict, total=False):
     step_timeout: Number | None
     reset_timeout: Number | None
     start_timeout: Number | None
+    close_timeout: Number | None
     restore_timeout: Number
     standby: Flag
     pin: Flag | Sequence[Integer]
@@ -84,6 +87,9 @@ class Options:
     batched: bool = _option(False, boolean, "Make each shard one native vector env.")
     num_workers: int | None = _option(
         None, integer(1, MAX_WORKERS), "Worker processes. Default: the usable cores."
+    )
+    start_method: StartMethod = _option(
+        "template", one_of(StartMethod), "How workers come to be: template, spawn, fork or inline."
     )
     pin: bool | Sequence[int] = _option(
         False, checks.cores, "Pin the workers: true, or a list of cores."
@@ -116,6 +122,7 @@ class Options:
     step_timeout: float | None = _option(60.0, timeout, "Seconds for one env's step.")
     reset_timeout: float | None = _option(300.0, timeout, "Seconds for one env's reset or call.")
     start_timeout: float | None = _option(600.0, timeout, "Seconds for one env's constructor.")
+    close_timeout: float | None = _option(30.0, timeout, "Seconds for one env's close.")
     restore_timeout: float = _option(
         30.0,
         checks.number(0, "0 or more seconds"),
