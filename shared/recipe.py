@@ -6,9 +6,11 @@ import contextlib
 import copy
 import operator
 import os
+import secrets
 import sys
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import cloudpickle
@@ -17,6 +19,18 @@ import gymnasium
 from envloom.shared.options import Options
 
 MAX_RECIPE = 1 << 29
+
+
+@dataclass(frozen=True, eq=False)
+class Originals:
+    """The learner's own objects, for envs that are built in its process or in a fork of it."""
+
+    makers: list[Any]
+    kwargs: list[dict[str, Any]]
+    wrappers: list[Any]
+
+
+_ORIGINALS: weakref.WeakValueDictionary[str, Originals] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -30,9 +44,21 @@ class Recipe:
     registrations: dict[str, bytes]
     path: list[str]
     cwd: str
+    unpicklable: str = ""  # why the pickles are empty, which only an inherited recipe allows
+    originals_key: str = ""
+
+    def __post_init__(self) -> None:
+        # Not a field, so it never travels. It lives as long as any recipe with its key.
+        object.__setattr__(self, "_originals", _ORIGINALS.get(self.originals_key))
+
+    @property
+    def originals(self) -> Originals | None:
+        """Of an inherited recipe, in the process that made it and in that one's forks."""
+        return _ORIGINALS.get(self.originals_key)
 
     @classmethod
-    def of(cls, env: Any, options: Options) -> Recipe:
+    def of(cls, env: Any, options: Options, *, inherited: bool = False) -> Recipe:
+        """With ``inherited``, envs are built from the objects themselves, which need not pickle."""
         env = _from_main(env)
         makers = [] if isinstance(env, str) else env if isinstance(env, Sequence) else [env]
         if not all(map(callable, makers)) or not (makers or isinstance(env, str)):
@@ -41,22 +67,28 @@ class Recipe:
                 f"callables but received {env!r:.200}"
             )
         kwargs = options.env_kwargs or {}
+        given = Originals(
+            list(makers),
+            kwargs if isinstance(kwargs, list) else [kwargs],
+            list(map(_from_main, options.wrappers)),
+        )
         recipe = cls(
             name=env if isinstance(env, str) else _label(makers[0]),
-            makers=_pickles(makers, "env"),
-            kwargs=_pickles(kwargs if isinstance(kwargs, list) else [kwargs], "env_kwargs"),
-            wrappers=_pickles([list(map(_from_main, options.wrappers))], "wrappers")[0],
-            registrations=_registrations(env if isinstance(env, str) else None),
+            makers=[b""] if makers else [],
+            kwargs=[b""],
+            wrappers=b"",
+            registrations={},
             path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
             cwd=os.getcwd(),
         )
-        size = sum(map(len, [*recipe.makers, *recipe.kwargs, recipe.wrappers]))
-        if size > MAX_RECIPE:
-            raise ValueError(
-                f"env: expected at most {MAX_RECIPE:,} bytes when pickled but received {size:,}. "
-                "Load large data in the env's constructor."
-            )
-        return recipe
+        if inherited:
+            recipe = replace(recipe, originals_key=_keep(given))
+        try:
+            return _with_pickles(recipe, given)
+        except (TypeError, ValueError) as error:
+            if not inherited:
+                raise
+            return replace(recipe, unpicklable=str(error.__cause__ or error))
 
     def only(self, envs: range) -> Recipe:
         """The recipe for some of the envs, numbered from 0."""
@@ -64,7 +96,35 @@ class Recipe:
         def cut(pickles: list[bytes]) -> list[bytes]:
             return pickles[envs.start : envs.stop] if len(pickles) > 1 else pickles
 
-        return replace(self, makers=cut(self.makers), kwargs=cut(self.kwargs))
+        return replace(self, makers=cut(self.makers), kwargs=cut(self.kwargs), originals_key="")
+
+    def stored(self) -> dict[str, Any]:
+        """What a report holds of it."""
+        kept = [x for x in fields(self) if x.name != "originals_key"]
+        return {x.name: getattr(self, x.name) for x in kept if getattr(self, x.name) != x.default}
+
+
+def _keep(originals: Originals) -> str:
+    key = secrets.token_hex(8)
+    _ORIGINALS[key] = originals
+    return key
+
+
+def _with_pickles(recipe: Recipe, given: Originals) -> Recipe:
+    recipe = replace(
+        recipe,
+        makers=_pickles(given.makers, "env"),
+        kwargs=_pickles(given.kwargs, "env_kwargs"),
+        wrappers=_pickles([given.wrappers], "wrappers")[0],
+        registrations=_registrations(None if given.makers else recipe.name),
+    )
+    size = sum(map(len, [*recipe.makers, *recipe.kwargs, recipe.wrappers]))
+    if size > MAX_RECIPE:
+        raise ValueError(
+            f"env: expected at most {MAX_RECIPE:,} bytes when pickled but received {size:,}. "
+            "Load large data in the env's constructor."
+        )
+    return recipe
 
 
 def _from_main(reference: Any) -> Any:

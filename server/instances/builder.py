@@ -59,12 +59,17 @@ class Builder:
         self.name = recipe.name
         self.is_weiss = not recipe.makers and recipe.name == WEISS
         register_bundled()
-        self._makers = [pickle.loads(maker) for maker in recipe.makers]
-        self._kwargs = recipe.kwargs
-        self.kwargs(0)  # for the imports
-        wrappers = pickle.loads(recipe.wrappers)
+        self._kwargs, self._originals = recipe.kwargs, recipe.originals
+        if self._originals:
+            self._makers, wrappers = self._originals.makers, self._originals.wrappers
+        elif recipe.unpicklable:
+            raise Refused(f"the env was inherited, and cannot be pickled: {recipe.unpicklable}")
+        else:
+            self._makers = [pickle.loads(maker) for maker in recipe.makers]
+            self.kwargs(0)  # for the imports
+            wrappers = pickle.loads(recipe.wrappers)
+            _register(recipe.registrations)
         self.wrappers = [_attribute(each) if isinstance(each, str) else each for each in wrappers]
-        _register(recipe.registrations)
         self.registered: EnvSpec | None = None
         if self.is_weiss:
             importlib.import_module("weiss_sim")
@@ -80,7 +85,8 @@ class Builder:
         elif name not in gymnasium.registry:
             _import_family(name)
         own = {name: recipe.registrations[name]} if name in recipe.registrations else {}
-        _register(own)  # again, so that the learner's entry wins over one made by an import
+        if not self._originals:
+            _register(own)  # again, so that the learner's entry wins over one made by an import
         self.registered = _registered(recipe.name) or _registered(name)
         if self.registered is None and module:
             self._makers = [_attribute(recipe.name)]
@@ -96,7 +102,10 @@ class Builder:
             load_env_creator(self.registered.entry_point)
 
     def kwargs(self, env: int) -> dict[str, Any]:
-        """A new copy each time, so that no two envs share an argument."""
+        """A new copy each time, so that no two envs share an argument that was pickled."""
+        if self._originals:
+            given = self._originals.kwargs
+            return dict(given[env if len(given) > 1 else 0])
         return pickle.loads(self._kwargs[env if len(self._kwargs) > 1 else 0])
 
     def build(self, env: int) -> Any:

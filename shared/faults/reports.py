@@ -78,7 +78,7 @@ def write_report(report: Report, path: Path) -> None:
         "cannot_replay": report.cannot_replay,
         "versions": report.versions,
         "options": report.options,
-        "recipe": vars(report.recipe),
+        "recipe": report.recipe.stored(),
         "episode": report.episode
         and {"notes" if key == "calls" else key: x for key, x in vars(report.episode).items()},
     }
