@@ -79,7 +79,7 @@ def reached(marker: int) -> int:
     stage, index = read_mark(marker)
     if stage == Stage.IDLE and index:
         return (index >> 24) - 1 << 32 | index & 0xFF_FFFF
-    if stage == Stage.CAPTURE:
+    if stage in (Stage.CAPTURE, Stage.RESET):  # a reset that died is followed by a new one
         return Stage.RESET.mark(index) - 1
     return marker if stage <= Stage.CALL else -1
 

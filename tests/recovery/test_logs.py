@@ -145,3 +145,17 @@ def test_without_a_standby_an_env_that_loses_its_place_in_a_file_says_so(tmp_pat
         kill_worker(pool)
         assert pool.step([0, 0]).engine_status.tolist() == [Status.COLLATERAL] * 2
     assert "Reading.file" in caplog.text
+
+
+def test_the_reset_after_one_that_crashed_is_logged(tmp_path):
+    class LogsResets(gym.Wrapper):
+        def reset(self, **keywords):
+            result = self.env.reset(**keywords)
+            with open(tmp_path / "resets", "a") as log:
+                print("reset", file=log)
+            return result
+
+    with make(lambda: LogsResets(Fragile()), 1) as pool:
+        pool.reset()
+        assert pool.step([CRASH_IN_RESET]).engine_status[0] == Status.RESET_PANIC
+    assert (tmp_path / "resets").read_text().split() == ["reset"] * 2
