@@ -22,10 +22,9 @@ from envloom.bench.driver import Build, Driver
 from envloom.bench.results import format_rate, format_ratio
 from envloom.bench.timing import PLAY_SECONDS, ROUNDS, ContestantFailed, Score, race
 from envloom.bench.workloads import WORKLOADS, Workload
-from envloom.shared.options import Options
 
 #: The options that turn the standbys off.
-NO_STANDBY = {"standby": False} if hasattr(Options, "standby") else {}
+NO_STANDBY = {"standby": False}
 
 _REST_SECONDS = 0.2
 _MOST_AT_REST = 0.1

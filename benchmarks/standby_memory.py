@@ -41,10 +41,8 @@ def main() -> None:
         # One pool at a time: two would split the pages of their libraries between them.
         measure = partial(largest_pss, workload, args.rounds)
         default = in_fresh_process(measure) / 1e6
-        cells = ["no such option", ""]
-        if NO_STANDBY:
-            without = in_fresh_process(partial(measure, **NO_STANDBY)) / 1e6
-            cells = [f"{without:.0f}", f"{default - without:.0f}"]
+        without = in_fresh_process(partial(measure, **NO_STANDBY)) / 1e6
+        cells = [f"{without:.0f}", f"{default - without:.0f}"]
         rows.append([workload.name, f"{default:.0f}", *cells])
     print_table(["the server's PSS, MB", "defaults", "standby=False", "the standbys"], rows)
 

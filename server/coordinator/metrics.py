@@ -39,12 +39,17 @@ MAX_SIGNATURES = 50  # the first ones, so that no series ever gives way to a new
 _SILENCE_SECONDS = 5.0  # from a scraper, or from the coordinator
 _FRESH_SECONDS = 0.25  # a flood of scrapes asks the coordinator no more often than this
 
-_COUNTERS: dict[Literal["env_steps", "episodes", "restarts", "recycles", "collateral"], str] = {
+_Counted = Literal[
+    "env_steps", "episodes", "restarts", "recycles", "collateral", "restored", "state_lost"
+]
+_COUNTERS: dict[_Counted, str] = {
     "env_steps": "Steps taken, summed over the envs.",
     "episodes": "Episodes ended.",
     "restarts": "Workers replaced after a crash, a timeout or a kill.",
     "recycles": "Workers replaced for passing memory_limit.",
     "collateral": "Episodes lost with a worker through no fault of their env.",
+    "restored": "Envs that went on exactly after their worker was replaced.",
+    "state_lost": "Envs whose state could not be brought back.",
 }
 
 

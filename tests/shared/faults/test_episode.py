@@ -8,7 +8,8 @@ from envloom.shared.faults.episode import Anchor, Episode, RecordedCall, Reset, 
 
 def test_an_anchor_is_stored_as_a_plain_tuple():
     anchor = Anchor(None, b"options", {"state": 1}, [2])
-    assert anchor.pack() == pickle.dumps((None, b"options", {"state": 1}, [2]), 5)
+    assert type(pickle.loads(anchor.pack())) is tuple
+    assert Anchor.unpack(pickle.dumps((None, b"options", {"state": 1}, [2]), 5)) == anchor
     assert Anchor.unpack(anchor.pack()) == anchor
 
 
