@@ -56,6 +56,28 @@ FUNCTION(copy_row) {
     Py_RETURN_NONE;
 }
 
+#define DIGEST(type) do { \
+    const type *words = DATA(args[0]), *weights = DATA(args[1]); \
+    for (Py_ssize_t i = 0; i < rows; i++, words += width) { \
+        type sum = 0; \
+        for (Py_ssize_t j = 0; j < width; j++) sum += 1u * words[j] * weights[j]; \
+        ((type *)DATA(args[2]))[i] = sum; \
+    } \
+} while (0)
+
+FUNCTION(digest) {
+    EXPECT(3);
+    PyArrayObject *table = (PyArrayObject *)args[0];
+    Py_ssize_t rows = PyArray_DIM(table, 0), width = PyArray_DIM(table, 1);
+    switch (PyArray_STRIDE((PyArrayObject *)args[1], 0)) {
+        case 8: DIGEST(uint64_t); break;
+        case 4: DIGEST(uint32_t); break;
+        case 2: DIGEST(uint16_t); break;
+        default: DIGEST(uint8_t);
+    }
+    Py_RETURN_NONE;
+}
+
 #define ANY_NAN(type) do { \
     const type *values = DATA(array); \
     for (Py_ssize_t j = 0, n = size_of(array) / sizeof(type); j < n; j++) \
@@ -265,7 +287,7 @@ FUNCTION(pack_rows) {
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
-    METHOD(step_envs), METHOD(pack_rows), {NULL},
+    METHOD(digest), METHOD(step_envs), METHOD(pack_rows), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 

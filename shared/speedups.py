@@ -43,6 +43,11 @@ def copy_row(pairs: list[tuple[Any, Any]], i: int, /) -> None:
         target[i] = 0 if source is None else source[i]
 
 
+def digest(words: np.ndarray, weights: np.ndarray, out: np.ndarray, /) -> None:
+    """The wrapping dot product of each row of unsigned words with the weights."""
+    words.dot(weights, out)
+
+
 def store_clean(row: np.ndarray | None, obs: Any, /) -> bool:
     """True if ``obs`` is now in ``row``, and is known to be exact and free of NaN."""
     if row is None or type(obs) is not np.ndarray or obs.dtype != row.dtype:
@@ -116,7 +121,16 @@ def pack_rows(
     return b"".join(rows), others
 
 
-_TWINS = ("copy_all", "record", "copy_row", "store_clean", "account", "step_envs", "pack_rows")
+_TWINS = (
+    "copy_all",
+    "record",
+    "digest",
+    "copy_row",
+    "store_clean",
+    "account",
+    "step_envs",
+    "pack_rows",
+)
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False
 with contextlib.suppress(ModuleNotFoundError):

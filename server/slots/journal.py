@@ -29,7 +29,7 @@ from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Phase, Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
-from envloom.shared.speedups import record
+from envloom.shared.speedups import digest, record
 
 Dot = Callable[..., np.ndarray]
 Played = tuple[Episode, list[float | None]]  # with each step's reward, where that is known
@@ -112,7 +112,9 @@ class Journal:
             if ring.ndim == 3:
                 copies.append((ring, _words(rows.obs[k], ring, weights)))
             else:
-                slower.append(functools.partial(_record_digests, ring, dot, weights))
+                small = functools.partial(digest, _words(rows.obs[k], ring, weights))
+                fill = dot if _is_large(weights) else small
+                slower.append(functools.partial(_record_digests, ring, fill, weights))
         pairs = [(bytes_of(ring), bytes_of(source)) for ring, source in copies if source.size]
 
         def record_all(entry: int) -> None:
@@ -127,8 +129,7 @@ class Journal:
         found = []
         for k, ring, weights in self._digests:
             words = _words(obs[k], ring, weights)
-            large = len(weights) >= 8 * DIGEST_PERIOD
-            found.append((_folded_dot(words) if large else words.dot, weights))
+            found.append((_folded_dot(words) if _is_large(weights) else words.dot, weights))
         return found
 
     def copy_actions(self, step: int, targets: list[Values]) -> None:
@@ -270,7 +271,13 @@ def _record_pickles(ring: Mailboxes, leaf: Mailboxes, entry: int) -> None:
         ring[entry * len(leaf) + i] = data
 
 
-def _record_digests(ring: np.ndarray, dot: Dot, weights: np.ndarray, entry: int) -> None:
+def _is_large(weights: np.ndarray) -> bool:
+    return len(weights) >= 8 * DIGEST_PERIOD
+
+
+def _record_digests(
+    ring: np.ndarray, dot: Callable[..., object], weights: np.ndarray, entry: int
+) -> None:
     dot(weights, ring[entry])
 
 

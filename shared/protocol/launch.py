@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import envloom
 from envloom.shared import system
-from envloom.shared.checks import wrong
-from envloom.shared.errors import Refused, SpecMismatch
+from envloom.shared.errors import SpecMismatch
 from envloom.shared.options import Options, ResolvedOptions
 from envloom.shared.protocol import channel
 from envloom.shared.recipe import Recipe
@@ -51,12 +50,7 @@ class Launch:
     def resolved(self) -> ResolvedLaunch:
         options = self.options
         seed = secrets.randbits(31) if options.seed is None else options.seed
-        pinned, allowed = (
-            options.pin if isinstance(options.pin, list) else [],
-            system.allowed_cores(),
-        )
-        if not set(pinned) <= set(allowed):
-            raise Refused(wrong("pin", f"some of this process's cores, {allowed}", pinned))
+        pinned = options.pin if isinstance(options.pin, list) else []
         workers = min(options.num_workers or len(pinned) or system.usable_cores(), options.num_envs)
         resolved = ResolvedOptions(**{**options.plain(), "seed": seed, "num_workers": workers})
         return ResolvedLaunch(**{**vars(self), "options": resolved})

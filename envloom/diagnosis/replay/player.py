@@ -87,6 +87,7 @@ def options_of(report: Report, timeout: float | None) -> Options:
     known = {field.name for field in dataclasses.fields(Options)}
     options = {name: value for name, value in report.options.items() if name in known}
     options.update(num_workers=1, batch_size=None, copy=False, memory_limit=None, report_dir=None)
+    options.update(pin=False)
     # With no budget, a fault is not retried, and its env rests until the next playback.
     options.update(on_fault="restart", fault_budget=0, restore_timeout=0)
     if timeout is not None:

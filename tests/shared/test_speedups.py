@@ -1,0 +1,114 @@
+"""Each compiled loop against its twin in Python."""
+
+import copy
+import struct
+
+import gymnasium
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays, from_dtype
+
+from envloom.server.instances.env_handle import EnvHandle
+from envloom.shared import speedups
+from envloom.shared.memory.info_codec import NUMBERS
+
+pytestmark = pytest.mark.skipif(not speedups.COMPILED, reason="nothing is compiled")
+
+
+def as_bytes(value):
+    if isinstance(value, np.ndarray):
+        return (
+            np.where(value != value, np.nan, value).tobytes()
+            if value.dtype.kind == "f"
+            else value.tobytes()
+        )
+    return [as_bytes(x) for x in value] if isinstance(value, (list, tuple)) else value
+
+
+def both(name, *arguments):
+    """What each twin returns, and what it has made of its own copy of the arguments."""
+    own = [copy.deepcopy(arguments) for _ in range(2)]
+    results = getattr(speedups, name)(*own[0]), speedups.IN_PYTHON[name](*own[1])
+    return results, [as_bytes(x) for x in own]
+
+
+@given(st.data(), st.sampled_from(["u1", "u2", "u4", "u8"]), st.integers(1, 4), st.integers(1, 40))
+def test_digests_are_equal(data, dtype, rows, width):
+    words, weights = data.draw(arrays(dtype, (rows, width))), data.draw(arrays(dtype, width))
+    _, (compiled, python) = both("digest", words, weights, np.zeros(rows, dtype))
+    assert compiled == python
+
+
+@given(st.data(), st.sampled_from([(3,), (3, 2), (3, 0), (3, 2, 5)]), st.integers(0, 2))
+def test_one_row_is_copied_or_cleared(data, shape, row):
+    first, second, source = (data.draw(arrays("i2", shape)) for _ in range(3))
+    _, (compiled, python) = both("copy_row", [(first, source), (second, None)], row)
+    assert compiled == python
+
+
+@given(st.data(), st.integers(1, 20), st.sampled_from(["f2", "f4", "f8", ">f4"]))
+def test_counts_are_equal_and_no_bad_number_is_missed(data, rows, obs_dtype):
+    def some(dtype, **more):
+        return data.draw(arrays(dtype, rows, **more))
+
+    before = some("u1", elements=st.integers(0, 3)), some("f8"), some("u4"), some("u4")
+    out = some("f8"), *(np.zeros(rows, dtype) for dtype in ("f8", "u4", "u4", "f4"))
+    obs = some(obs_dtype)
+    suspects, (compiled, python) = both("account", before, out, [obs])
+    assert compiled == python
+    if np.isnan(obs).any() or not (abs(out[0]) <= np.finfo("f4").max.item()).all():
+        assert all(suspects)
+    elif obs_dtype in ("f4", "f8") and abs(out[0]).max() < 1e30:
+        assert not any(suspects)
+
+
+@given(arrays(st.sampled_from(["f4", "f8", "i4"]), st.sampled_from([(2, 3), (3, 2), (6,), ()])))
+def test_only_a_clean_observation_of_the_rows_own_kind_passes(obs):
+    clean = obs.dtype == "f4" and obs.shape == (2, 3) and not np.isnan(obs).any()
+    for store_clean in (speedups.store_clean, speedups.IN_PYTHON["store_clean"]):
+        row = np.zeros((2, 3), "f4")
+        assert store_clean(row, obs) == clean
+        assert not clean or row.tobytes() == obs.tobytes()
+
+
+def test_an_observation_in_another_memory_order_is_never_copied_raw():
+    obs, row = np.arange(6, dtype="f4").reshape(3, 2).T, np.zeros((2, 3), "f4")
+    assert not speedups.store_clean(row, obs) or np.array_equal(row, obs)
+
+
+VALUES = st.one_of(
+    st.integers(), st.booleans(), st.none(), st.floats(allow_nan=False),
+    *(from_dtype(np.dtype(code), allow_nan=False) for code in "?bBhHiIlLfd"),
+)  # fmt: skip
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), VALUES, min_size=1), min_size=1))
+def test_info_tables_hold_the_same_values(infos):
+    head = {key: x for key, x in infos[0].items() if type(x) in NUMBERS}
+    keys, types = tuple(head), tuple(map(type, head.values()))
+    codes = "".join(NUMBERS[kind] for kind in types)
+    table, others = speedups.pack_rows(dict(enumerate(infos)), keys, types, codes)
+    rows = {i: values for i, *values in struct.iter_unpack(f"=I{codes}", table)}
+    taken = dict.fromkeys(rows, len(keys)) | dict(others)
+    for i, info in enumerate(infos):
+        assert rows.get(i, []) == list(info.values())[: taken[i]]
+        assert (i in dict(others)) == (taken[i] < len(info))
+
+
+def test_the_inlined_time_limit_is_gymnasiums():
+    plain, inlined = (gymnasium.make("Pendulum-v1", max_episode_steps=3) for _ in range(2))
+    plain.reset(seed=0), inlined.reset(seed=0)
+    stepper, action = EnvHandle(inlined).stepper(), np.ones(1, "f4")
+    assert stepper.time_limit is not None
+    row, reward, flags = np.zeros(3, "f4"), np.zeros(1), np.zeros((2, 1), bool)
+    for _ in range(4):
+        ended, marker = [], np.zeros(1, "u8").data
+        out = [row], reward, *flags
+        speedups.step_envs([0], [stepper], [action], marker, out, ended, {}, None, None)
+        obs, *expected, _ = plain.step(action)
+        assert [row.tolist(), reward[0], *flags[:, 0]] == [obs.tolist(), *expected]
+        assert ended == [0] * expected[2]
+    assert flags[1, 0]
+    assert inlined._elapsed_steps == plain._elapsed_steps
