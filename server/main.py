@@ -1,11 +1,9 @@
 """The server process's entry point, for a private server and a named one alike."""
 
-import contextlib
 import dataclasses
 import io
 import logging
 import os
-import resource
 import sys
 from typing import NoReturn
 
@@ -15,7 +13,7 @@ from envloom.server.coordinator.loop import Coordinator, adopt_owner
 from envloom.server.instances.builder import enter_recipe
 from envloom.server.logs import configure_logging
 from envloom.server.worker.template import run_template
-from envloom.shared import errors, system
+from envloom.shared import errors, limits, system
 from envloom.shared.protocol.endpoints import Listener
 from envloom.shared.protocol.launch import Launch, ResolvedLaunch
 from envloom.shared.protocol.messages import Error
@@ -32,13 +30,14 @@ def main(launch_file: int) -> NoReturn:
     _prepare_process(launch)
     status, coordinator = 0, None
     try:
+        limits.allow_descriptors(launch.options.num_workers)
         listener = _listen(launch, required=owner is None)
         _export_metrics(launch, listener)
         coordinator = Coordinator(launch, listener, owner, run_template)
         coordinator.run(on_start=lambda: _announce(launch))
     except (errors.EnvloomError, OSError) as error:
         if isinstance(error, OSError) and not isinstance(error, errors.EnvloomError):
-            error = errors.StartError(f"the server failed: {error}")
+            error = errors.StartError(f"the server failed: {limits.describe(error)}")
         if owner is None:
             logger.error("%s", error)
         elif coordinator is None:
@@ -53,12 +52,6 @@ def _prepare_process(launch: ResolvedLaunch) -> None:
     system.adopt_orphans()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # so that an env's last words are shown
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 512 + 16 * launch.options.num_workers
-    if soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
 def _listen(launch: ResolvedLaunch, *, required: bool) -> Listener | None:

@@ -66,8 +66,9 @@ def end_children(spared: Callable[[int], bool] = lambda pid: False) -> None:
 
 def close_all_but(descriptor: int) -> None:
     """Holding the coordinator's descriptors would keep its learners from seeing it die."""
-    os.closerange(3, descriptor)
-    os.closerange(descriptor + 1, os.sysconf("SC_OPEN_MAX"))
+    # Not `os.closerange`, which in conda's builds tries each number up to `ulimit -n`.
+    for other in system.open_descriptors() - {0, 1, 2, descriptor}:
+        os.close(other)
 
 
 def reap(words: Control, spared: Collection[int]) -> Iterator[tuple[int, int]]:
@@ -76,9 +77,9 @@ def reap(words: Control, spared: Collection[int]) -> Iterator[tuple[int, int]]:
     All that such a one started ends with it, before a new env wants its ports.
     """
     with contextlib.suppress(ChildProcessError):
-        # WNOWAIT keeps the pid taken, so that its group cannot be a stranger's.
-        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            pid, standbys = ended.si_pid, words.progress[:, STANDBY].tolist()
+        # Until it is reaped its pid is taken, so that its group cannot be a stranger's.
+        while pid := system.ended_child():
+            standbys = words.progress[:, STANDBY].tolist()
             if is_known := pid in standbys or pid in words.notices[:, PID]:
                 for standby in filter(None, standbys):
                     with contextlib.suppress(OSError):  # one just forked is still in the group

@@ -3,13 +3,13 @@
 import linecache
 import os
 import re
-import signal
 import traceback
 
 import gymnasium
 
 from envloom import server, shared
 from envloom.server import envs
+from envloom.shared import system
 from envloom.shared.faults.panic import Cause
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.text import clip
@@ -17,7 +17,7 @@ from envloom.shared.text import clip
 MAX_MESSAGE = 4_000
 MAX_TRACEBACK = 16_000
 MAX_EXCEPTION = 1 << 16
-DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)  # makes a worker write its stack and die
+DUMP_SIGNAL = system.SPARE_SIGNAL  # makes a worker write its stack and die
 
 _BUNDLED = os.path.join(envs.__path__[0], "")
 _WORKER = os.path.join(server.__path__[0], "worker", "")

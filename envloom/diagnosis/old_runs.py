@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from envloom.shared import system
 from envloom.shared.faults.reports import FORMAT
 
 _RUN = re.compile(r"\d{8}-\d{6}-(\d{1,9})")
@@ -88,9 +89,5 @@ def _is_held(folder: int) -> bool:
 
 def _ran_at(pid: int, moment: float) -> bool:
     """Whether the process lives, and did then. A server of release 0.1.0 takes no lock."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return False
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
-    return fields[0] != b"Z" and time.time() - age < moment + 2
+    started = system.start_time(pid)
+    return started is not None and not system.has_ended(pid) and started < moment + 2

@@ -1,12 +1,9 @@
-"""What a pool must not leave behind: processes, descriptors and segments. It reads /proc."""
+"""What a pool must not leave behind: processes, descriptors and segments."""
 
-import contextlib
 import gc
-import glob
 import os
 import time
 from collections import Counter
-from pathlib import Path
 
 from envloom.shared import system
 
@@ -18,7 +15,7 @@ class Leaks:
 
     def __init__(self) -> None:
         gc.collect()
-        self._descriptors, self._mapped = _descriptors(os.getpid()), _segments()
+        self._descriptors, self._mapped = _descriptors(os.getpid()), system.mapped_segments()
         self._server, self._others = 0, descendants(os.getpid())
         system.adopt_orphans()  # so that whatever outlives the server comes here
         self._first: dict[str, int] = {}
@@ -29,7 +26,7 @@ class Leaks:
         """Record a new pool's processes and segments."""
         self._server = server_pid
         self._first, self._most = self._held(), len(descendants(server_pid))
-        self._segments = _segments() - self._mapped
+        self._segments = system.mapped_segments() - self._mapped
 
     def in_server(self) -> list[str]:
         """What an idle server has that it had not at first, such as a standby too many."""
@@ -58,7 +55,9 @@ class Leaks:
         processes = sorted(descendants(os.getpid()) - self._others)
         system.adopt_orphans(enabled=False)
         descriptors = _descriptors(os.getpid()) - self._descriptors
-        segments = {x for x in self._segments if os.path.exists(x)} | _segments() - self._mapped
+        segments = {
+            x for x in self._segments if os.path.exists(x)
+        } | system.mapped_segments() - self._mapped
         return [
             *(f"process {pid} was left" for pid in processes),
             *(f"a descriptor was left: {target}" for target in descriptors),
@@ -69,9 +68,8 @@ class Leaks:
 def template_of(server_pid: int) -> int:
     """0 while there is none. The coordinator has other children once it has adopted workers."""
     for pid in system.children_of(server_pid):
-        with contextlib.suppress(OSError):
-            if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"envloom template"):
-                return pid
+        if system.title_of(pid).startswith("envloom template"):
+            return pid
     return 0
 
 
@@ -82,13 +80,4 @@ def descendants(root: int) -> set[int]:
 
 
 def _descriptors(pid: int) -> Counter[str]:
-    targets: Counter[str] = Counter()
-    for path in glob.glob(f"/proc/{pid}/fd/*"):
-        with contextlib.suppress(OSError):  # the listing's own
-            targets[os.readlink(path)] += 1
-    return targets
-
-
-def _segments() -> set[str]:
-    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    return {line.split()[5] for line in lines if " /dev/shm/" in line}
+    return Counter(system.descriptor_names(pid))

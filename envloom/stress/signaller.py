@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from envloom.shared import system
+from envloom.shared.errors import Refused
 from envloom.shared.memory.control import PID, STANDBY, Control
 from envloom.shared.protocol.channel import readable
 from envloom.stress.leaks import descendants, template_of
@@ -48,7 +49,10 @@ class Signaller:
         self._thread = threading.Thread(target=self._run, name="signaller", daemon=True)
 
     def __enter__(self) -> Signaller:
-        self._server = os.pidfd_open(self._server_pid)  # our child, and not yet reaped
+        server = system.watch_process(self._server_pid)  # our child, and not yet reaped
+        if server is None:
+            raise Refused("a stress run needs Linux 5.3, to be sure which processes it signals")
+        self._server = server
         self._thread.start()
         return self
 
@@ -155,6 +159,6 @@ class Signaller:
 
 def _send(descriptor: int, number: int) -> bool:
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(descriptor, number)
+        system.signal_watched(descriptor, number)
         return True
     return False

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from envloom.server.coordinator import sessions, stats
 from envloom.server.coordinator.sessions import Session
 from envloom.server.coordinator.supervisor import Supervisor, TemplateMain
-from envloom.shared import errors, system
+from envloom.shared import errors, limits, system
 from envloom.shared.faults.panic import Alert, explain, is_round
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.protocol import messages
@@ -67,6 +67,10 @@ class Coordinator:
                 with contextlib.suppress(errors.EnvloomError):  # the first error is the cause
                     self._loop(lambda: False)
                 raise
+        except OSError as error:
+            if not isinstance(error, errors.EnvloomError):
+                reason = errors.ServerGone(f"the server failed: {limits.describe(error)}")
+            raise
         finally:
             self._supervisor.kill()
             if self._listener:

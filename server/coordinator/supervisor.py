@@ -298,6 +298,8 @@ class Supervisor:
             if shard.process and not shard.process.adopted:
                 shard.process.innocent = True
                 if shard.process.pid not in children:
+                    if shard.process.pid:
+                        system.end_orphan(shard.process.pid)
                     self._bury(shard, -signal.SIGKILL)
 
     def tick(self, seconds: float) -> None:

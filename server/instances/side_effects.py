@@ -33,7 +33,7 @@ def open_files(ours: set[int], inherited: set[int]) -> OpenFiles:
     for descriptor in system.open_descriptors() - ours:
         status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
         access, is_file = flags & os.O_ACCMODE, stat.S_ISREG(status.st_mode)
-        if is_file and system.descriptor_name(descriptor).startswith("/memfd:envloom-"):
+        if is_file and system.is_scratch_file(descriptor):
             continue
         if descriptor in inherited or (is_file and flags & os.O_APPEND):
             if access == os.O_WRONLY or descriptor in (1, 2) or flags & os.O_APPEND:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import mmap
 import os
 import pathlib
 import re
@@ -12,6 +10,7 @@ import socket
 import stat
 from typing import Any
 
+from envloom.server.state.loader import read_memory
 from envloom.shared import system
 
 HIGH = 1 << 32  # a count seldom gets here, and then is seldom a mapped address
@@ -19,8 +18,6 @@ _LOW, _END = 1 << 20, 1 << 47
 _POINTER = re.compile(r"handle|ptr|pointer|addr|ctx|context", re.IGNORECASE)
 _ENDPOINT = re.compile(r"/|:\d{4,5}$")
 _WIDTH = 64
-_mincore = ctypes.CDLL(None).mincore
-_mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
 
 
 def is_address(value: Any) -> bool:
@@ -29,7 +26,7 @@ def is_address(value: Any) -> bool:
         return False
     if value < HIGH and not (value % 1000 and value & (value - 1)):
         return False
-    return bool(_mincore(value - value % mmap.PAGESIZE, 1, ctypes.create_string_buffer(1)) == 0)
+    return bool(read_memory(value, 1))
 
 
 def addresses_in(value: Any) -> list[int]:

@@ -12,6 +12,7 @@ import enum
 import functools
 import io
 import itertools
+import os
 import pathlib
 import pickle
 import random
@@ -173,6 +174,23 @@ def _engine(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator)
 
 
+def read_memory(address: int, size: int) -> bytes:
+    """As much of it as can be read. Through a pipe, a wrong address is an error and no crash."""
+    found, (reader, writer) = bytearray(), os.pipe()
+    write = ctypes.PyDLL(None).write
+    try:
+        while left := size - len(found):
+            at = address + len(found)
+            count = min(left, 4096 - at % 4096)  # within one page, and what any pipe holds
+            if (sent := write(writer, ctypes.c_void_p(at), ctypes.c_size_t(count))) <= 0:
+                break
+            found += os.read(reader, sent)
+    finally:
+        os.close(reader)
+        os.close(writer)
+    return bytes(found)
+
+
 def ale_memory(ale: Any) -> list[Any] | None:
     """The screen, the RAM's copy and the action that may stick, where they lie in the emulator.
 
@@ -185,16 +203,8 @@ def ale_memory(ale: Any) -> list[Any] | None:
     interface = id(ale) + ctypes.c_int32.from_address(id(ale) + 16).value  # as nanobind lays it out
     pixels = ale.getScreen()
     if not _ale_offsets:
-        # Through the file, where a wrong address is an error and not a crash.
-        with (
-            contextlib.suppress(OSError, ValueError, OverflowError, struct.error),
-            open("/proc/self/mem", "rb", buffering=0) as memory,
-        ):
-
-            def read(address: int, size: int) -> bytes:
-                memory.seek(address)
-                return memory.read(size)
-
+        with contextlib.suppress(ValueError, struct.error):
+            read = read_memory
             block = read(struct.unpack("4P", read(interface, 32))[3], 1 << 20)
             at = block.index(ale.getRAM().tobytes(), block.index(struct.pack("2i", *pixels.shape)))
             screen = block.rindex(struct.pack("2i", *pixels.shape), 0, at) + 8

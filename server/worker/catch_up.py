@@ -24,6 +24,7 @@ from envloom.server.shards.restore import (
     shown_fields,
 )
 from envloom.server.slots.rows import Rows
+from envloom.shared import system
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import CALL, IDLE_MARK, OPERATION_BITS, STEP, Stage
 from envloom.shared.memory.fields import Lifetime, Phase, Total, Values
@@ -138,7 +139,7 @@ def catch_up(
 
 
 def _entries(log: int) -> Iterator[Command | Answer]:
-    with open(f"/proc/self/fd/{log}", "rb") as file:
+    with system.read_from_start(log) as file:
         try:
             while True:
                 yield pickle.load(file)

@@ -168,6 +168,8 @@ class Upkeep:
 def _switched_off(options: ResolvedOptions) -> str | None:
     if not options.standby:
         return "standby=False"
+    if not system.FORKS_SIBLINGS:
+        return "standbys need Linux on a 64-bit machine"
     if options.journal_size == 0:
         return "the journal is off"
     return "restore_timeout=0" if not options.restore_timeout else None

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from envloom.shared import system
 from envloom.shared.errors import SpecMismatch
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.fields import Field, Values
@@ -70,13 +69,18 @@ class Regions:
         return mapped
 
 
+def _cells(layout: MemoryLayout) -> int:
+    fields = *layout.regions(), *layout.server_regions()
+    return sum(math.prod(x.shape) for x in fields if np.dtype(x.dtype) == OPAQUE)
+
+
 class Buffers:
     """One process's map of a pool's data: two output slots, the actions and the journal."""
 
     def __init__(self, layout: MemoryLayout, shared: int, own: int, spill: int) -> None:
         """The caller keeps the descriptors."""
         self.layout = layout
-        spill_file = SpillFile(os.dup(spill))
+        spill_file = SpillFile(os.dup(spill), _cells(layout))
         self._mapped = Regions(layout.server_regions()).map(own, spill_file)
         self._mapped |= Regions(layout.regions()).map(shared, spill_file)
         count = layout.options.num_envs
@@ -94,7 +98,7 @@ class Buffers:
         descriptors = [
             Regions(layout.regions()).create(make),
             Regions(layout.server_regions()).create(create_sparse_segment),
-            system.scratch_file("envloom-spill"),
+            SpillFile.create(_cells(layout)),
         ]
         buffers = cls(layout, *descriptors)
         for slot in (0, 1):

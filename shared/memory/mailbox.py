@@ -6,12 +6,15 @@ sparse spill file, so that room for a 10 MB info costs nothing until one is sent
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import weakref
 from collections.abc import Iterator
 
 import cloudpickle
+
+from envloom.shared import limits, system
 
 MAX_MESSAGE = 1 << 28
 HEADER = 8
@@ -36,24 +39,45 @@ def dumps_by_value(value: object) -> bytes:
 class SpillFile:
     """Owns the descriptor for as long as a mailbox can be read."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, cells: int) -> None:
         self.descriptor = descriptor
-        self._cells = 0
+        self._taken = 0
+        self._reach = limits.largest_file()  # a learner's may be lower than its server's
+        self._stretch = os.fstat(descriptor).st_size // cells
         weakref.finalize(self, os.close, descriptor).atexit = False
+
+    @staticmethod
+    def create(cells: int) -> int:
+        """The descriptor of a new file. If it may not be long enough, its cells share what is."""
+        descriptor = system.scratch_file("envloom-spill")
+        size = min(cells * MAX_MESSAGE, limits.largest_file())
+        while True:
+            try:
+                os.ftruncate(descriptor, size)
+                return descriptor
+            except OSError as error:
+                if error.errno != errno.EFBIG:  # a disk's file system has a limit of its own
+                    raise
+                size //= 2
 
     def take(self, cells: int) -> int:
         """Set aside so many cells, and return the number of the first."""
-        self._cells += cells
-        return self._cells - cells
+        self._taken += cells
+        return self._taken - cells
 
     def write(self, cell: int, data: bytes) -> None:
-        if len(data) > MAX_MESSAGE:
-            raise ValueError(f"expected at most {MAX_MESSAGE:,} bytes but received {len(data):,}")
-        if os.pwrite(self.descriptor, data, cell * MAX_MESSAGE) != len(data):
+        if len(data) > self._stretch:
+            why = "" if len(data) > MAX_MESSAGE else ". The pool's messages share `ulimit -f`."
+            raise ValueError(
+                f"expected at most {self._stretch:,} bytes but received {len(data):,}{why}"
+            )
+        if (end := cell * self._stretch + len(data)) > self._reach:
+            raise ValueError(f"this process needs `ulimit -f` to allow {end:,} bytes")
+        if os.pwrite(self.descriptor, data, cell * self._stretch) != len(data):
             raise MemoryError(f"no room for a message of {len(data):,} bytes")
 
     def read(self, cell: int, size: int) -> bytes:
-        return os.pread(self.descriptor, size, cell * MAX_MESSAGE)
+        return os.pread(self.descriptor, size, cell * self._stretch)
 
 
 class Mailboxes:

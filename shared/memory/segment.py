@@ -1,16 +1,18 @@
 """Shared memory segments. One is unlinked as soon as it is made and travels as a descriptor."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
 import os
+import sys
 import weakref
 from multiprocessing import resource_tracker, shared_memory
 from typing import Any
 
 import numpy as np
 
-from envloom.shared import system
+from envloom.shared import limits, system
 from envloom.shared.errors import StartError
 
 _mmap = ctypes.CFUNCTYPE(
@@ -24,14 +26,18 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 def create_segment(size: int) -> int:
     """Return the descriptor of a new, zeroed segment with all its pages reserved."""
+    _require_size(size, "shared memory")
     try:
         descriptor = _unlinked_segment(1 if system.LINUX else size)
     except OSError as error:
-        raise StartError(f"cannot create shared memory in /dev/shm: {error}") from None
-    disk = os.fstatvfs(descriptor)
-    free = disk.f_bavail * disk.f_frsize
+        text = limits.describe(error)
+        raise StartError(f"cannot create shared memory in /dev/shm: {text}") from None
+    free = size
+    with contextlib.suppress(OSError):  # on macOS it is in no file system
+        if (disk := os.fstatvfs(descriptor)).f_blocks:
+            free = disk.f_bavail * disk.f_frsize
     try:
-        if disk.f_blocks and size > free:
+        if size > free:
             raise OSError(errno.ENOSPC, "it has too little room")
         system.reserve(descriptor, size)
     except OSError as error:
@@ -46,24 +52,36 @@ def create_segment(size: int) -> int:
 
 def create_sparse_segment(size: int) -> int:
     """One that takes no room in /dev/shm, and memory only where it is written."""
+    _require_size(size, "journal")
     descriptor = system.scratch_file("envloom-journal")
     os.ftruncate(descriptor, size)
     return descriptor
 
 
+def _require_size(size: int, what: str) -> None:
+    if size > limits.largest_file():
+        raise StartError(
+            f"this pool's {what} is a file of {size:,} bytes, and `ulimit -f` allows "
+            f"{limits.largest_file():,}. Raise it, or use fewer envs."
+        )
+
+
 def _unlinked_segment(size: int) -> int:
     # The resource tracker is one more process, and has nothing to clean up after an unlink.
-    tracker: Any = resource_tracker
-    saved = tracker.register, tracker.unregister
-    tracker.register = tracker.unregister = lambda *_: None
-    try:
-        memory = shared_memory.SharedMemory(create=True, size=size)
+    if sys.version_info >= (3, 13):
+        memory = shared_memory.SharedMemory(create=True, size=size, track=False)
         memory.unlink()
-    finally:
-        tracker.register, tracker.unregister = saved
-    descriptor = os.dup(vars(memory)["_fd"])
-    memory.close()
-    return descriptor
+    else:
+        tracker: Any = resource_tracker
+        saved = tracker.register, tracker.unregister
+        tracker.register = tracker.unregister = lambda *_: None
+        try:
+            memory = shared_memory.SharedMemory(create=True, size=size)
+            memory.unlink()
+        finally:
+            tracker.register, tracker.unregister = saved
+    with contextlib.closing(memory):
+        return os.dup(vars(memory)["_fd"])
 
 
 def map_segment(descriptor: int) -> np.ndarray:

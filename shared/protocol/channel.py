@@ -14,6 +14,7 @@ from typing import Any
 import msgpack
 import msgspec
 
+from envloom.shared import system
 from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.memory.buffers import PROTOCOL_VERSION
 from envloom.shared.protocol.messages import Message
@@ -90,9 +91,7 @@ class Channel:
             data, descriptors = self._outbox[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
             try:
-                sent = self.socket.sendmsg(
-                    [data], rights if descriptors else [], socket.MSG_NOSIGNAL
-                )
+                sent = self.socket.sendmsg([data], rights if descriptors else [], system.NO_SIGPIPE)
             except BlockingIOError:
                 return
             except OSError:

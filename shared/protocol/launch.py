@@ -9,8 +9,8 @@ import sys
 from dataclasses import dataclass
 
 import envloom
-from envloom.shared import system
-from envloom.shared.errors import SpecMismatch
+from envloom.shared import limits, system
+from envloom.shared.errors import SpecMismatch, StartError
 from envloom.shared.options import Options, ResolvedOptions
 from envloom.shared.protocol import channel
 from envloom.shared.recipe import Recipe
@@ -59,8 +59,12 @@ class Launch:
         """Return the descriptor of a nameless file for ``read``."""
         plain = {**vars(self), "options": self.options.plain()}
         descriptor = system.scratch_file("envloom-launch")
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(channel.pack(plain))
+        try:
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(channel.pack(plain))
+        except OSError as error:
+            os.close(descriptor)
+            raise StartError(f"cannot send the env to a server: {limits.describe(error)}") from None
         return descriptor
 
     @classmethod

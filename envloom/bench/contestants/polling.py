@@ -23,6 +23,8 @@ from envloom.bench.actions import draw_actions
 from envloom.bench.contestants.bare_loop import unchecked_env
 from envloom.bench.timing import Play, timed
 from envloom.bench.workloads import Workload
+from envloom.shared import system
+from envloom.shared.memory.doorbell import RING
 from envloom.shared.spaces.leaves import assemble, leaves_of
 
 _POLL_SECONDS = 200e-6
@@ -36,11 +38,11 @@ class _Counter:
 
     def __init__(self) -> None:
         self._word = _shared((1,), np.int64).data  # A page each, so no cache line is shared.
-        self._doorbell = os.eventfd(0)
+        self._doorbell, self._button = system.counter_pair()
 
     def raise_to(self, number: int) -> None:
         self._word[0] = number
-        os.eventfd_write(self._doorbell, 1)
+        os.write(self._button, RING)
 
     def wait_for(self, number: int, other_side: int) -> None:
         """``other_side`` is a descriptor that turns readable when the raising process ends."""
@@ -50,10 +52,11 @@ class _Counter:
         while word[0] != number:
             if other_side in select.select([self._doorbell, other_side], [], [])[0]:
                 raise ChildProcessError("a process of the polling baseline died")
-            os.eventfd_read(self._doorbell)
+            os.read(self._doorbell, 8)
 
     def close(self) -> None:
         os.close(self._doorbell)
+        os.close(self._button)
 
 
 class PollingBarrier:

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envloom.shared import system
 from envloom.shared.memory.mailbox import (
     HEADER,
     MAX_MESSAGE,
@@ -19,7 +18,7 @@ CELLS, INLINE = 4, 8
 
 
 def columns(count):
-    spill = SpillFile(system.scratch_file("test"))
+    spill = SpillFile(SpillFile.create(count * CELLS), count * CELLS)
     memories = [memoryview(bytearray(CELLS * (HEADER + INLINE))) for _ in range(count)]
     return [Mailboxes(memory, INLINE, spill, k * CELLS) for k, memory in enumerate(memories)]
 

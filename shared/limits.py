@@ -1,0 +1,48 @@
+"""The shell's limits on open files and on a file's size, and messages that name them."""
+
+import contextlib
+import errno
+import resource
+import sys
+
+from envloom.shared import system
+from envloom.shared.errors import StartError
+
+# What the coordinator holds at its fullest, when it hands a learner the doorbells.
+_DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 20, 10
+
+
+def largest_file() -> int:
+    """``ulimit -f``, in bytes. It binds files in memory too, and counts their holes."""
+    return _number(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+
+
+def allow_descriptors(workers: int) -> None:
+    """Raise this process's limit for so many workers and some clients, or refuse them."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if _number(soft) < (wanted := min(512 + 16 * workers, _number(hard))):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    needed = len(system.open_descriptors()) + _DESCRIPTORS + _DESCRIPTORS_PER_WORKER * workers
+    if (allowed := _most_descriptors()) < needed:
+        raise StartError(
+            f"a server with num_workers={workers} needs {needed} open files, and `ulimit -n` "
+            f"allows {allowed}. Raise it, or use fewer workers."
+        )
+
+
+def describe(error: OSError) -> str:
+    """The error's text, with the limit behind it if there is one."""
+    if error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
+        return f"{error}: `ulimit -n` allows {_most_descriptors()} open files"
+    if error.errno == errno.EFBIG and largest_file() < sys.maxsize:
+        return f"{error}: `ulimit -f` allows {largest_file():,} bytes"
+    return str(error)
+
+
+def _most_descriptors() -> int:
+    return _number(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+
+
+def _number(limit: int) -> int:
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit

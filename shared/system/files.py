@@ -1,0 +1,86 @@
+"""Descriptors: nameless files, bells and sockets."""
+
+import contextlib
+import glob
+import os
+import socket
+import struct
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+from envloom.shared.system.kernel import LINUX, syscall
+
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # without it, Python still ignores the signal
+_MFD_CLOEXEC = 1
+
+
+def counter_pair() -> tuple[int, int]:
+    """The read and write ends of the cheapest thing that one process can wake another with."""
+    if not LINUX:
+        return os.pipe()
+    counter = os.eventfd(0)
+    return counter, os.dup(counter)
+
+
+def scratch_file(name: str) -> int:
+    """A sparse file in no folder, which ends with its last descriptor. In memory, if it can be."""
+    try:
+        descriptor = syscall("memfd_create", name.encode(), _MFD_CLOEXEC)
+    except OSError:
+        descriptor, path = tempfile.mkstemp(prefix=name)
+        os.unlink(path)
+    os.fchmod(descriptor, 0o600)
+    return descriptor
+
+
+def is_scratch_file(descriptor: int) -> bool:
+    """Whether this file is one of envloom's own. Where names are unknown, any in no folder is."""
+    name = os.path.basename(descriptor_name(descriptor))
+    is_ours = name.startswith(("memfd:envloom-", "envloom-")) or not LINUX
+    return is_ours and not os.fstat(descriptor).st_nlink
+
+
+def read_from_start(descriptor: int) -> BinaryIO:
+    """Open a scratch file anew. Only Linux leaves the offset of its other holders alone."""
+    if LINUX:
+        return open(f"/proc/self/fd/{descriptor}", "rb")
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    return open(descriptor, "rb", closefd=False)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Take the pages now: a sparse segment in a full /dev/shm would end in SIGBUS later."""
+    if LINUX:
+        os.posix_fallocate(descriptor, 0, size)
+
+
+def open_descriptors() -> set[int]:
+    return {x for x in map(int, os.listdir("/dev/fd")) if os.path.lexists(f"/dev/fd/{x}")}
+
+
+def descriptor_name(descriptor: int) -> str:
+    return os.readlink(f"/proc/self/fd/{descriptor}") if LINUX else f"descriptor {descriptor}"
+
+
+def descriptor_names(pid: int) -> list[str]:
+    """What a process has open. For stress runs, which need Linux."""
+    names = []
+    for path in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError):  # the listing's own
+            names.append(os.readlink(path))
+    return names
+
+
+def peer_of(connection: socket.socket) -> tuple[int | None, int]:
+    """The pid and uid at the other end. Without them, the socket's 0700 folder is the guard."""
+    if not LINUX:
+        return None, os.geteuid()
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid or None, uid
+
+
+def short_path(folder_descriptor: int, folder: Path, name: str) -> str:
+    """A path to ``folder/name`` that fits the 108 bytes of a socket address."""
+    return f"/proc/self/fd/{folder_descriptor}/{name}" if LINUX else str(folder / name)
