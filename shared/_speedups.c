@@ -6,6 +6,9 @@
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <Python.h>
 #include <math.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <time.h>
 #include <numpy/ndarraytypes.h> /* for the accessors alone, so NumPy's C API is never loaded */
 
 #define DATA(array) PyArray_DATA((PyArrayObject *)(array))
@@ -19,6 +22,32 @@ static PyObject *elapsed_name, *limit_name, *zero;
 static Py_ssize_t size_of(PyObject *object) {
     PyArrayObject *array = (PyArrayObject *)object;
     return PyArray_NDIM(array) ? PyArray_DIM(array, 0) * PyArray_STRIDE(array, 0) : 0;
+}
+
+FUNCTION(fence) {
+    atomic_thread_fence(memory_order_seq_cst);
+    Py_RETURN_NONE;
+}
+
+static long long now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+FUNCTION(poll_word) {
+    EXPECT(3);
+    const volatile uint64_t *word = PyMemoryView_GET_BUFFER(args[0])->buf;
+    uint64_t past = PyLong_AsUnsignedLongLong(args[1]);
+    long long patience = PyLong_AsLongLong(args[2]), deadline = 0;
+    int rose;
+    Py_BEGIN_ALLOW_THREADS
+    while (sched_yield(), !(rose = *word > past)) {
+        if (!deadline) deadline = now() + patience;
+        else if (now() > deadline) break;
+    }
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(rose);
 }
 
 FUNCTION(copy_all) {
@@ -286,6 +315,7 @@ FUNCTION(pack_rows) {
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
+    METHOD(fence), METHOD(poll_word),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(digest), METHOD(step_envs), METHOD(pack_rows), {NULL},
 };

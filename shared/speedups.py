@@ -8,6 +8,8 @@ import importlib
 import struct
 from collections.abc import Callable, Sequence
 from itertools import islice
+from os import sched_yield
+from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,20 @@ class Stepper(NamedTuple):
     # Where the outermost wrapper is Gymnasium's TimeLimit: what it calls, and its attributes.
     inner_step: Callable[[Any], Any] | None = None
     time_limit: dict[str, Any] | None = None
+
+
+fence = system.memory_fence
+
+
+def poll_word(word: memoryview, past: int, patience_ns: int, /) -> bool:
+    """Yield the core until the unsigned word rises above ``past``. False if it does not in time."""
+    deadline = perf_counter_ns() + patience_ns
+    while True:
+        sched_yield()
+        if word[0] > past:
+            return True
+        if perf_counter_ns() > deadline:
+            return False
 
 
 def copy_all(pairs: Pairs, /) -> None:
@@ -122,14 +138,8 @@ def pack_rows(
 
 
 _TWINS = (
-    "copy_all",
-    "record",
-    "digest",
-    "copy_row",
-    "store_clean",
-    "account",
-    "step_envs",
-    "pack_rows",
+    *("fence", "poll_word", "copy_all", "record", "digest", "copy_row"),
+    *("store_clean", "account", "step_envs", "pack_rows"),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False

@@ -23,16 +23,16 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from os import sched_yield
-from time import perf_counter_ns
 
-from envloom.shared import system
+from envloom.shared import speedups, system
+from envloom.shared.speedups import poll_word
 
 RING = (1).to_bytes(8, "little")
 POLL_NS = 1_000_000  # longer than a small policy takes to answer
 _LONGEST_PAUSE = 255
+_poll_any = speedups.IN_PYTHON["poll_word"]  # for what only reads as a word
 
-fence = system.memory_fence
+fence = speedups.fence
 order = None if system.ORDERS_MEMORY else fence
 
 
@@ -75,14 +75,9 @@ class Poller:
         if self._pause:
             self._pause -= 1
             return False
-        deadline = perf_counter_ns() + POLL_NS
-        while True:
-            sched_yield()
-            if word[0] > past:
-                if self._penalty:
-                    self._penalty >>= 1
-                return True
-            if perf_counter_ns() > deadline:
-                self._pause = self._penalty
-                self._penalty = min(2 * self._penalty + 1, _LONGEST_PAUSE)
-                return False
+        if (poll_word if type(word) is memoryview else _poll_any)(word, past, POLL_NS):
+            self._penalty >>= 1
+            return True
+        self._pause = self._penalty
+        self._penalty = min(2 * self._penalty + 1, _LONGEST_PAUSE)
+        return False
