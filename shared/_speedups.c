@@ -29,6 +29,18 @@ FUNCTION(fence) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(publish) {
+    EXPECT(3);
+    Py_buffer *words = PyMemoryView_GET_BUFFER(args[0]), *flags = PyMemoryView_GET_BUFFER(args[2]);
+    uint64_t word = PyLong_AsUnsignedLongLong(args[1]);
+    int flagged = 0;
+    atomic_thread_fence(memory_order_release);
+    for (Py_ssize_t k = 0; k < words->shape[0]; k++) ((volatile uint64_t *)words->buf)[k] = word;
+    atomic_thread_fence(memory_order_seq_cst);
+    for (Py_ssize_t k = 0; k < flags->len; k++) flagged |= ((volatile char *)flags->buf)[k];
+    return PyBool_FromLong(flagged);
+}
+
 static long long now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -50,25 +62,25 @@ FUNCTION(poll_word) {
     return PyBool_FromLong(rose);
 }
 
+/* Copies each source to its target, that many of the source's lengths in. */
+static void copy_pairs(PyObject *pairs, Py_ssize_t entry) {
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(pairs); k++) {
+        PyObject *pair = PyList_GET_ITEM(pairs, k);
+        char *target = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 0))->buf;
+        Py_buffer *source = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 1));
+        memcpy(target + entry * source->len, source->buf, source->len);
+    }
+}
+
 FUNCTION(copy_all) {
     EXPECT(1);
-    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
-        PyObject *pair = PyList_GET_ITEM(args[0], k);
-        Py_buffer *target = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 0));
-        memcpy(target->buf, PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 1))->buf, target->len);
-    }
+    copy_pairs(args[0], 0);
     Py_RETURN_NONE;
 }
 
 FUNCTION(record) {
     EXPECT(2);
-    Py_ssize_t entry = PyLong_AsSsize_t(args[1]);
-    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
-        PyObject *pair = PyList_GET_ITEM(args[0], k);
-        char *ring = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 0))->buf;
-        Py_buffer *source = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 1));
-        memcpy(ring + entry * source->len, source->buf, source->len);
-    }
+    copy_pairs(args[0], PyLong_AsSsize_t(args[1]));
     Py_RETURN_NONE;
 }
 
@@ -315,7 +327,7 @@ FUNCTION(pack_rows) {
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    METHOD(fence), METHOD(poll_word),
+    METHOD(fence), METHOD(publish), METHOD(poll_word),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(digest), METHOD(step_envs), METHOD(pack_rows), {NULL},
 };

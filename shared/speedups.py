@@ -6,6 +6,7 @@ In Python they cost as much as a small env's step. ``ENVLOOM_PORTABLE=1`` keeps 
 import contextlib
 import importlib
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from itertools import islice
 from os import sched_yield
@@ -28,6 +29,15 @@ class Stepper(NamedTuple):
 
 
 fence = system.memory_fence
+
+
+def publish(words: memoryview, word: int, flags: memoryview, /) -> bool:
+    """Set all the words in one store, between the fences of ``doorbell``. True if a flag is set."""
+    if not system.ORDERS_MEMORY:
+        fence()
+    words.cast("B")[:] = word.to_bytes(8, sys.byteorder) * len(words)
+    fence()
+    return any(flags)
 
 
 def poll_word(word: memoryview, past: int, patience_ns: int, /) -> bool:
@@ -138,7 +148,7 @@ def pack_rows(
 
 
 _TWINS = (
-    *("fence", "poll_word", "copy_all", "record", "digest", "copy_row"),
+    *("fence", "publish", "poll_word", "copy_all", "record", "digest", "copy_row"),
     *("store_clean", "account", "step_envs", "pack_rows"),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}

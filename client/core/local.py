@@ -10,7 +10,6 @@ import pickle
 import time
 from collections.abc import Callable, Sequence
 from os import read, write
-from sys import byteorder
 from typing import cast
 
 import numpy as np
@@ -34,6 +33,7 @@ from envloom.shared.memory.doorbell import RING, Poller, fence, order
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.channel import readable
 from envloom.shared.protocol.stats import Stats
+from envloom.shared.speedups import publish
 
 _MAX_CACHED_FRAMES = 4096
 _EVERY_16TH = 15 * NEXT_COMMAND
@@ -73,8 +73,7 @@ class LocalTransport:
         self._requests: Mailboxes = buffers.part("requests", lease)
         self._replies: Mailboxes = buffers.part("replies", lease)
         self._commands = words.commands[lease.start : lease.stop]
-        self._command, self._count = self._commands.data, len(lease)
-        self._command_bytes = self._command.cast("B")
+        self._command = self._commands.data
         self._go = [bells[leased.index(worker)] for worker in lease]
         self._done_bells = [bells[len(leased) + leased.index(worker)] for worker in lease]
         self._done = [words.progress[worker, :1].data for worker in lease]
@@ -101,11 +100,7 @@ class LocalTransport:
         """The whole of a synchronous step: ``start`` and ``wait_idle`` in one."""
         self._sequence = sequence = self._sequence + NEXT_COMMAND
         word = sequence | STEP | slot
-        if order:
-            order()
-        self._command_bytes[:] = word.to_bytes(8, byteorder) * self._count
-        fence()
-        if 1 in self._asleep or self._apart or not sequence & _EVERY_16TH:
+        if publish(self._command, word, self._asleep) or self._apart or not sequence & _EVERY_16TH:
             self._ring(self.everyone)
         for worker, done in enumerate(self._done):
             if done[0] != word and (

@@ -29,6 +29,7 @@ class StepScheduler:
         self.was_reset = False
         self.interrupted = False
         self.fast_path_ok = False  # whether `step_everyone` may be called with no more checks
+        self._next_slot = 0  # right whenever it may
         self._has_fast_path = self.synchronous and transport.layout.options.autoreset != "disabled"
         self._sizes = [len(shard) for shard in transport.shards]
         self._alerts_seen = transport.alerts[0]
@@ -37,7 +38,7 @@ class StepScheduler:
     def step_everyone(self) -> Batch:
         """``start``, ``collect`` and ``deliver`` in one, for the usual synchronous step."""
         transport = self.transport
-        slot = 1 - transport.slot(0)
+        slot = self._next_slot
         handed_out = self._handed_out[slot]
         if handed_out:
             expire(handed_out[0])
@@ -49,7 +50,7 @@ class StepScheduler:
                 transport.everyone if transport.slot(0) == slot else (), False
             )
             raise
-        self.fast_path_ok, self.interrupted = True, False
+        self._next_slot, self.fast_path_ok, self.interrupted = 1 - slot, True, False
         if self.copies or transport.alerts[0] != self._alerts_seen:
             return self._deliver(transport.everyone)
         batch = handed_out[0] = Batch(transport.whole[slot])
@@ -147,7 +148,7 @@ class StepScheduler:
                     wait()
 
     def _in_order(self) -> None:
-        self.interrupted = False
+        self._next_slot, self.interrupted = 1 - self.transport.slot(0), False
         self.fast_path_ok = self._has_fast_path and self.was_reset and not self.owed
 
     def _wait_idle(self, workers: Sequence[int]) -> None:

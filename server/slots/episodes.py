@@ -45,7 +45,8 @@ class Episodes:
             ]
             for out, kept in zip(self.slots, self.committed, strict=True)
         ]
-        self._counts = [self._counts_of(slot) for slot in (0, 1)]
+        # By slot: count a step and its rewards. True if a reward or observation may be no number.
+        self.account = [functools.partial(account, *self._counts_of(slot)) for slot in (0, 1)]
 
     def _counts_of(self, slot: int) -> tuple[Arrays, Arrays, list[np.ndarray]]:
         before, out = self.committed[1 - slot], self.slots[slot]
@@ -55,10 +56,6 @@ class Episodes:
             (out.rewards64, out.returns, out.lengths, out.decision_ids, out.rewards32),
             floats,
         )
-
-    def account(self, out: Rows) -> bool:
-        """Count the step and its rewards. True if a reward or an observation may be no number."""
-        return account(*self._counts[out.slot])
 
     def _copies_into(self, slot: int) -> Pairs:
         before, out, count = self.committed[1 - slot], self.slots[slot], len(self._phases[0])

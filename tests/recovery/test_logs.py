@@ -78,7 +78,9 @@ def test_the_logs_of_a_vector_env_are_whole_after_kills(standby, tmp_path, capfd
 
 def test_logs_are_whole_through_recycling(tmp_path, capfd):
     envs = [functools.partial(writing, tmp_path / str(i), "global") for i in range(2)]
-    with make(envs, memory_limit="70MB") as pool:
+    with make(Fragile) as pool:
+        limit = worker_stats(pool)["memory_bytes"] + 40_000_000
+    with make(envs, memory_limit=limit) as pool:
         pool.reset()
         for _ in range(150):
             pool.step([PLAY, PLAY])

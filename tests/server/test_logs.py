@@ -69,16 +69,18 @@ def test_a_text_log_tells_a_bug_once_and_no_message_can_forge_a_record():
 
 def test_processes_have_telling_titles():
     with serving(ENV, "-n", 5, "-w", 2, "--metrics-port", 0, name="titled") as server:
-        processes = list(map(psutil.Process, [server.pid, *descendants(server.pid)]))
-        wait_until(lambda: len({tuple(each.cmdline()) for each in processes}) == len(processes))
-        titles = {" ".join(each.cmdline()).strip() for each in processes}
-    assert titles == {
-        "envloom coordinator [titled]",
-        "envloom metrics [titled]",
-        "envloom template [titled]",
-        "envloom worker 0 [titled] envs 0-2",
-        "envloom worker 1 [titled] envs 3-4",
-    }
+        expected = {
+            *(f"envloom {role} [titled]" for role in ("coordinator", "metrics", "template")),
+            *(f"envloom {role} 0 [titled] envs 0-2" for role in ("worker", "standby")),
+            *(f"envloom {role} 1 [titled] envs 3-4" for role in ("worker", "standby")),
+        }
+
+        def titles():
+            processes = map(psutil.Process, [server.pid, *descendants(server.pid)])
+            return {" ".join(each.cmdline()).strip() for each in processes}
+
+        wait_until(lambda: len(titles()) == len(expected))
+        assert titles() == expected
 
 
 def test_the_manual_lists_every_key_of_stats():

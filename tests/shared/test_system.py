@@ -1,3 +1,4 @@
+import mmap
 import os
 import signal
 import socket
@@ -55,7 +56,9 @@ def test_a_child_is_listed_and_seen_to_stop_and_to_end():
 
 def test_private_memory_follows_what_is_touched():
     before = system.private_memory(os.getpid())
-    block = b"x" * 64_000_000
+    block = mmap.mmap(-1, 64_000_000, mmap.MAP_PRIVATE)  # the heap may have as much free
+    for offset in range(0, len(block), mmap.PAGESIZE):
+        block[offset] = 1
     assert system.private_memory(os.getpid()) - before > 0.8 * len(block)
 
 

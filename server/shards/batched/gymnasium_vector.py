@@ -142,7 +142,7 @@ class VectorShard(BatchedShard):
         fields["terminated"][...] = exact_array(ended, _BOOL, shape, "terminated")
         fields["truncated"][...] = exact_array(cut, _BOOL, shape, "truncated")
         self._store_obs(out.obs, obs, checked=False)
-        if episodes.account(out):
+        if episodes.account[out.slot]():
             _refuse(~(np.abs(out.rewards64) <= MAX_REWARD), "rewards: expected finite float32s")
             self._store_obs(out.obs, obs)
         begun = (before.phases == _ENDED).nonzero()[0]

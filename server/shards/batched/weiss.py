@@ -127,7 +127,7 @@ class WeissShard(BatchedShard):
     def _store_step(self, before: Rows, out: Rows) -> None:
         fields, engine = out.fields, self._step_out
         out.rewards64[...] = engine.rewards
-        self.episodes.account(out)
+        self.episodes.account[out.slot]()
         self._store_decision(out, engine, slice(None))
         for name in ("terminated", "truncated", "engine_status"):
             fields[name][...] = getattr(engine, name)

@@ -76,18 +76,10 @@ class SingleShard(SingleEnvs):
         if self.resting or self.pending or self._checks_actions:
             stepping = self._choose(before, out, actions)
         ended, infos, marker = self._ended, self._infos, self.marker
-        step_envs(
-            stepping,
-            self.steppers,
-            actions,
-            marker,
-            out.outputs,
-            ended,
-            infos,
-            *self._handlers[out.slot],
-        )
+        take, fail = self._handlers[out.slot]
+        step_envs(stepping, self.steppers, actions, marker, out.outputs, ended, infos, take, fail)
         marker[0] = _AFTER_STEPS
-        suspect = self.episodes.account(out)
+        suspect = self.episodes.account[out.slot]()
         if infos or suspect or self.extras.active:
             self._inspect(before, out, stepping, infos, suspect)
             infos.clear()
