@@ -16,6 +16,7 @@ from envloom.shared.memory.info_codec import decode_infos
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.spaces.leaves import assemble
+from envloom.shared.speedups import all_zero
 
 InfoBlobs = list[tuple[int, bytes]]  # each shard's first env within the frame, and its infos
 INFO_KINDS = ("step_infos", "reset_infos")
@@ -180,7 +181,8 @@ class SlotFrame(Frame):
             kind: buffers.part(f"{slot & 1}/{kind}", workers) for kind in INFO_KINDS
         }
         self._views: _Fields = {}
-        self._statuses, self._all_ok = self.per_env("engine_status").data, bytes(self.size)
+        self._news = [self.per_env("engine_status").data]
+        self._news += [x.header(k) for x in self._infos.values() for k in range(len(x))]
 
     def per_env(self, name: str) -> Values:
         values = self._views.get(name)
@@ -195,8 +197,7 @@ class SlotFrame(Frame):
         return [(start, cells[k]) for k, start in enumerate(self._starts) if cells.sizes[k]]
 
     def is_quiet(self) -> bool:
-        steps, resets = self._infos.values()
-        return not (any(steps.sizes) or any(resets.sizes)) and bytes(self._statuses) == self._all_ok
+        return all_zero(self._news)
 
 
 class GatheredFrame(Frame):

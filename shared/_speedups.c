@@ -62,6 +62,16 @@ FUNCTION(poll_word) {
     return PyBool_FromLong(rose);
 }
 
+FUNCTION(all_zero) {
+    EXPECT(1);
+    char seen = 0;
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
+        Py_buffer *view = PyMemoryView_GET_BUFFER(PyList_GET_ITEM(args[0], k));
+        for (Py_ssize_t j = 0; j < view->len; j++) seen |= ((char *)view->buf)[j];
+    }
+    return PyBool_FromLong(!seen);
+}
+
 /* Copies each source to its target, that many of the source's lengths in. */
 static void copy_pairs(PyObject *pairs, Py_ssize_t entry) {
     for (Py_ssize_t k = 0; k < PyList_GET_SIZE(pairs); k++) {
@@ -327,7 +337,7 @@ FUNCTION(pack_rows) {
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    METHOD(fence), METHOD(publish), METHOD(poll_word),
+    METHOD(fence), METHOD(publish), METHOD(poll_word), METHOD(all_zero),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(digest), METHOD(step_envs), METHOD(pack_rows), {NULL},
 };

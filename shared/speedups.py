@@ -51,6 +51,10 @@ def poll_word(word: memoryview, past: int, patience_ns: int, /) -> bool:
             return False
 
 
+def all_zero(views: list[memoryview], /) -> bool:
+    return not b"".join(views).strip(b"\0")
+
+
 def copy_all(pairs: Pairs, /) -> None:
     for target, source in pairs:
         target[:] = source
@@ -148,7 +152,7 @@ def pack_rows(
 
 
 _TWINS = (
-    *("fence", "publish", "poll_word", "copy_all", "record", "digest", "copy_row"),
+    *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
     *("store_clean", "account", "step_envs", "pack_rows"),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}

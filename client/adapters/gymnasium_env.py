@@ -316,7 +316,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             infos = vector_infos(batch, self._add_info, stepped=True)
             for row, fault in common.fault_infos(self.pool, batch).items():
                 self._add_info(infos, fault, row)
-        return self._observations(batch), frame.rewards64.copy(), terminated, truncated, infos
+        plain = self.copy and frame.layout.plain_obs
+        obs = frame.first_obs.copy() if plain else self._observations(batch)
+        return obs, frame.rewards64.copy(), terminated, truncated, infos
 
 
 @overload  # for editors to complete; the other keywords of the second form go to the env

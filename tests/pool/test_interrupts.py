@@ -34,7 +34,7 @@ def interrupt_at(line, action):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_globals["__name__"].startswith("envloom."):
+        if not frame.f_globals.get("__name__", "").startswith("envloom."):
             return None
         if event == "line" and next(lines) == line:
             signal.raise_signal(signal.SIGINT)

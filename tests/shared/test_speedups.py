@@ -112,3 +112,18 @@ def test_the_inlined_time_limit_is_gymnasiums():
         assert ended == [0] * expected[2]
     assert flags[1, 0]
     assert inlined._elapsed_steps == plain._elapsed_steps
+
+
+@given(st.lists(st.binary(max_size=3) | st.just(bytes(9))))
+def test_one_set_bit_is_seen(parts):
+    views = list(map(memoryview, parts))
+    expected = not any(map(any, parts))
+    assert speedups.all_zero(views) == speedups.IN_PYTHON["all_zero"](views) == expected
+
+
+@pytest.mark.parametrize("flags", [b"\0\0\0", b"\0\0\1"])
+def test_a_word_reaches_everyone_and_a_sleeper_is_seen(flags):
+    for publish in (speedups.publish, speedups.IN_PYTHON["publish"]):
+        words = np.zeros(5, "u8")
+        assert publish(words[1:4].data, 1 << 40, memoryview(flags)) == any(flags)
+        assert words.tolist() == [0, 1 << 40, 1 << 40, 1 << 40, 0]
