@@ -1,7 +1,9 @@
 """A batch's fields as torch tensors."""
 
+import os
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -65,27 +67,38 @@ class Tensors:
         frame = frame_of(self._batch)
         if self._device.type != "cuda" or not isinstance(frame, SlotFrame):
             return tensor.to(self._device)
-        _pin(frame.buffers["memory"])
+        _pin(frame.buffers["memory"], self._device)
         on_device = tensor.to(self._device, non_blocking=True)
         copied = torch.cuda.current_stream(self._device).record_event()
         frame.fences.append(copied.synchronize)
         return on_device
 
 
-def _pin(memory: np.ndarray) -> None:
+def _pin(memory: np.ndarray, device: torch.device) -> None:
     """Page-lock a segment, once, so that the GPU reads it by itself."""
     address = memory.ctypes.data
     if address in _pinned:
         return
     _pinned.add(address)
-    failure = int(torch.cuda.cudart().cudaHostRegister(address, memory.nbytes, _PORTABLE))
+    index = torch.cuda.current_device() if device.index is None else device.index
+    # A failure stays as its thread's last error, which torch would blame on its next kernel, and
+    # offers no call to clear. So it is left to a thread that ends here.
+    with ThreadPoolExecutor(1) as aside:
+        failure = aside.submit(_register, index, address, memory.nbytes).result()
     if failure:
         message = f"CUDA could not pin the pool's memory (error {failure}), so copies will block"
         warnings.warn(message, stacklevel=4)
-    weakref.finalize(memory, _unpin, address, not failure).atexit = False
+    weakref.finalize(memory, _unpin, index, address, None if failure else os.getpid()).atexit = False
 
 
-def _unpin(address: int, registered: bool) -> None:
+def _register(index: int, address: int, size: int) -> int:
+    # A new thread is on GPU 0, and would make a context there.
+    torch.cuda.set_device(index)
+    return int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
+
+
+def _unpin(index: int, address: int, registrar: int | None) -> None:
     _pinned.discard(address)
-    if registered:
-        torch.cuda.cudart().cudaHostUnregister(address)
+    if registrar == os.getpid():  # a fork, such as a data loader's, may not call CUDA
+        with torch.cuda.device(index):
+            torch.cuda.cudart().cudaHostUnregister(address)

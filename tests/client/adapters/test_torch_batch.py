@@ -1,4 +1,6 @@
+import threading
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -97,3 +99,24 @@ def test_cuda_tensors_keep_their_values_or_cuda_is_refused(pool):
         batch = step(pool)
     assert torch.from_numpy(batch.rewards).is_pinned()
     assert all(tensor.tolist() == expected for tensor, expected in pairs)
+
+
+def test_a_failed_pin_is_left_to_another_thread_on_the_device_that_was_asked_for(monkeypatch):
+    """Against a stand-in, since CUDA keeps a device and a last error for each thread."""
+    from envloom.client.adapters.torch_batch import _pin
+
+    cuda, devices = threading.local(), []
+
+    def register(*_):
+        devices.append(cuda.device)
+        cuda.last_error = 1
+        return 1
+
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: setattr(cuda, "device", index))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: cuda.device)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=register))
+    cuda.device, segments = 2, [np.zeros(8), np.zeros(8)]
+    for segment, device in zip(segments, ("cuda:1", "cuda"), strict=True):
+        with pytest.warns(UserWarning, match="could not pin"):
+            _pin(segment, torch.device(device))
+    assert (devices, vars(cuda)) == ([1, 2], {"device": 2})
