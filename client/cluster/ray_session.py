@@ -11,7 +11,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from envloom.shared import system
-from envloom.shared.errors import ServerGone
+from envloom.shared.errors import Refused, ServerGone
 
 _DIAL_SECONDS = 10.0
 
@@ -68,18 +68,29 @@ def kept_on_this_machine() -> Iterator[None]:
     Ray has no public switch for either. Even with the dashboard and usage stats off, its API
     server asks the cloud metadata addresses where it is running, so that is not started.
     """
-    import_ray()
+    ray = import_ray()
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
-        patch.dict(os.environ, variables),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server", _start_no_api_server),
-    ):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(patch.dict(os.environ, variables))
+        for name, value in _PRIVATE.items():
+            try:
+                patches.enter_context(patch(name, value))
+            except (AttributeError, ImportError):
+                raise Refused(
+                    f"Ray {ray.__version__} has no {name}, so envloom cannot keep it on this "
+                    f"machine. Start it yourself, with `ray start --head`, and pass address='auto'."
+                ) from None
         yield
 
 
 def _start_no_api_server(node: object, **_: object) -> None:
     vars(node)["_webui_url"] = ""
+
+
+_PRIVATE = {
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+    "ray._private.node.Node.start_api_server": _start_no_api_server,
+}
 
 
 def _connect(ray: ModuleType, address: str | None, cpus: int) -> None:

@@ -14,8 +14,9 @@ from gymnasium import spaces
 
 import envloom
 from envloom import Status
+from envloom.client.cluster.ray_session import kept_on_this_machine
 from envloom.client.pool import core_of
-from envloom.shared.errors import StartError
+from envloom.shared.errors import Refused, StartError
 from envloom.shared.fingerprints import episode_seed
 from tests.support import alive, descendants, run_cli, run_python, wait_until
 
@@ -81,6 +82,7 @@ def cluster():
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("ENVLOOM_RUNTIME_DIR", sockets)
+        patch.setenv("CUDA_VISIBLE_DEVICES", "3")
         with loopback_cluster([2, 2], **quick) as cluster:
             ray.init(cluster.address, log_to_driver=False)
             yield cluster
@@ -164,6 +166,20 @@ def test_simultaneous_agents_equal_a_local_pools_and_survive_a_loss(cluster):
         assert not batch.valid[lost].any()
         np.testing.assert_array_equal(batch.rewards[~lost], local.step(actions).rewards[~lost])
         assert pool.step(actions).valid[lost].any()
+
+
+def test_envs_see_the_gpus_of_their_node(cluster):
+    def build():
+        return Walk(length=int(os.environ["CUDA_VISIBLE_DEVICES"]))
+
+    with envloom.make_cluster(build, 1, cluster.address) as pool:
+        assert pool.get_attr("length") == [3]
+
+
+def test_a_ray_that_cannot_be_kept_on_this_machine_is_refused(monkeypatch):
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    with pytest.raises(Refused, match="ray start --head"), kept_on_this_machine():
+        pytest.fail("a Ray would have been started here")
 
 
 def test_text_crosses_the_network(cluster):
