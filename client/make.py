@@ -12,7 +12,7 @@ from envloom.shared.checks import Integer, boolean, integer, optional, wrong
 from envloom.shared.options import MAX_ENVS, MakeOptions, Options
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.recipe import Recipe
-from envloom.shared.system import allowed_cores
+from envloom.shared.system import LINUX, allowed_cores
 
 
 def make(env: Any, num_envs: Integer | None = None, **options: Unpack[MakeOptions]) -> Pool:
@@ -58,6 +58,8 @@ def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, o
     if not listed and num_envs is None:
         raise TypeError("num_envs: expected how many envs to run but received none")
     options = Options.of({**keywords, "num_envs": max(len(env), 1) if listed else num_envs})
+    if options.pin and not LINUX:
+        raise ValueError(wrong("pin", "False, since only Linux can pin a process,", options.pin))
     if isinstance(options.pin, list) and not set(options.pin) <= set(cores := allowed_cores()):
         raise ValueError(wrong("pin", f"some of this process's cores, {cores},", options.pin))
     return Launch(Recipe.of(env, options), options)

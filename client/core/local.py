@@ -9,7 +9,7 @@ import math
 import pickle
 import time
 from collections.abc import Callable, Sequence
-from os import read, write
+from os import read
 from typing import cast
 
 import numpy as np
@@ -29,7 +29,7 @@ from envloom.shared.memory.control import (
     Reply,
     Requests,
 )
-from envloom.shared.memory.doorbell import RING, Poller, fence, order
+from envloom.shared.memory.doorbell import Poller, fence, order, ring
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.channel import readable
 from envloom.shared.protocol.stats import Stats
@@ -130,7 +130,7 @@ class LocalTransport:
         if len(sleepers) > 1:
             sleepers.sort(key=(self._places[:, control.CORE] == here).tolist().__getitem__)
         for worker in sleepers:
-            write(self._go[worker], RING)
+            ring(self._go[worker])
 
     def ask(self, operation: int, requests: Requests) -> None:
         for worker, request in requests.items():
@@ -146,7 +146,7 @@ class LocalTransport:
     def nudge(self, workers: Sequence[int]) -> None:
         for worker in workers:
             if not self.is_done(worker):
-                write(self._go[worker], RING)
+                ring(self._go[worker])
 
     def wait_idle(self, workers: Sequence[int]) -> None:
         self.nudge(workers)

@@ -18,7 +18,9 @@ _MFD_CLOEXEC = 1
 def counter_pair() -> tuple[int, int]:
     """The read and write ends of the cheapest thing that one process can wake another with."""
     if not LINUX:
-        return os.pipe()
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        return reader, writer
     counter = os.eventfd(0)
     return counter, os.dup(counter)
 

@@ -4,6 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from envloom.diagnosis.replay.replay import replay
@@ -11,6 +12,7 @@ from envloom.shared.faults.reports import read_report
 from tests.support import run_python
 
 REPORTS = Path(__file__).parent / "reports_v1"
+NUMPY_1 = np.__version__.startswith("1.")  # which cannot load what NumPy 2 has pickled
 
 
 @pytest.mark.parametrize("path", sorted(REPORTS.glob("*.json")), ids=lambda path: path.stem)
@@ -20,6 +22,8 @@ def test_a_version_1_report_replays_with_its_fingerprint_and_signature(path):
         pytest.importorskip("weiss_sim")
     if path.stem == "script" and sys.version_info[:2] != (3, 11):
         pytest.skip("it holds Python 3.11's bytecode")
+    if path.stem in ("arguments", "batched", "recorded_call") and NUMPY_1:
+        pytest.skip("it holds NumPy 2's arrays")
     playback = replay(report).playback
     then, now = report.panic, playback.panic
     assert (now.fingerprint, now.signature) == (then.fingerprint, then.signature)
@@ -27,6 +31,7 @@ def test_a_version_1_report_replays_with_its_fingerprint_and_signature(path):
     assert (playback.difference, playback.refused) == (None, [])
 
 
+@pytest.mark.skipif(NUMPY_1, reason="they hold NumPy 2's arrays")
 def test_objects_that_a_user_pickled_load_in_a_program_that_has_not_imported_envloom():
     code = f"""
         import pickle

@@ -11,6 +11,7 @@ import pytest
 
 import envloom
 from envloom import Status
+from envloom.shared import system
 from envloom.shared.faults.panic import NO_ENV
 from tests.support import alive, descendants, wait_until
 from tests.support.fault_envs import Gated, Tripwire, act, is_waiting, make, undisturbed
@@ -75,6 +76,8 @@ def test_a_death_that_recurs_outside_any_env_does_not_stall_the_step():
 
 @pytest.mark.parametrize("own_session", [False, True])
 def test_a_dead_workers_simulator_ends_too(own_session):
+    if own_session and not system.LINUX:
+        pytest.skip("only Linux finds a process that has left its group")
     with make() as pool:
         pool.reset()
         doomed, spared = pool.call("start_simulator", own_session, env_ids=[0, 2])
