@@ -1,5 +1,6 @@
 """Describing a fault: its message, its stack, and the signature that it shares with its bug."""
 
+import itertools
 import linecache
 import os
 import re
@@ -27,6 +28,14 @@ _PLUMBING = (
     gymnasium.wrappers.common.__file__,
 )
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
+
+
+def remember_sources(sources: dict[str, str]) -> None:
+    """Have tracebacks show pickled code as it was. Its file may be changed, gone or a notebook."""
+    for file, text in sources.items():
+        pairs = itertools.zip_longest(text.split("\n"), linecache.getlines(file))
+        lines = [f"{sent}\n" if sent else local or "\n" for sent, local in pairs]
+        linecache.cache[file] = (len(text), None, lines, file)  # with no time, it never expires
 
 
 def cause_of_exception(error: BaseException) -> Cause:

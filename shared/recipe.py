@@ -4,30 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import multiprocessing
 import operator
 import os
 import secrets
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
-import cloudpickle
 import gymnasium
 
 from envloom.shared.options import Options
+from envloom.shared.packing import Packed, Packer, WouldBeCopied, parts_for
 
 MAX_RECIPE = 1 << 29
+_NEVER_STORED = ("authkey", "originals_key", "seed_is_drawn")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Originals:
     """The learner's own objects, for envs that are built in its process or in a fork of it."""
 
     makers: list[Any]
     kwargs: list[dict[str, Any]]
     wrappers: list[Any]
+    # By id, the env objects that several rows can reach, and of which the pickles hold true copies.
+    contested: dict[int, Any] = field(default_factory=dict)
 
 
 _ORIGINALS: weakref.WeakValueDictionary[str, Originals] = weakref.WeakValueDictionary()
@@ -44,12 +49,19 @@ class Recipe:
     registrations: dict[str, bytes]
     path: list[str]
     cwd: str
+    argv: list[str] = field(default_factory=list)
+    parts: dict[str, bytes] = field(default_factory=dict)  # large data, cut out of the pickles
+    sources: dict[str, str] = field(default_factory=dict)  # by file, the pickled code's lines
+    holds_env: bool = False  # a callable has captured an env object
+    drop_in: bool = False  # the envs were written for another library's vector env
     unpicklable: str = ""  # why the pickles are empty, which only an inherited recipe allows
+    seed_is_drawn: bool = False  # the user gave the pool none
+    authkey: bytes = field(default=b"", repr=False)  # multiprocessing's
     originals_key: str = ""
 
     def __post_init__(self) -> None:
         # Not a field, so it never travels. It lives as long as any recipe with its key.
-        object.__setattr__(self, "_originals", _ORIGINALS.get(self.originals_key))
+        object.__setattr__(self, "_originals", self.originals)
 
     @property
     def originals(self) -> Originals | None:
@@ -80,11 +92,13 @@ class Recipe:
             registrations={},
             path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
             cwd=os.getcwd(),
+            argv=list(map(str, sys.argv)),
+            seed_is_drawn=options.seed is None,
+            authkey=bytes(multiprocessing.current_process().authkey),
+            originals_key=_keep(given) if inherited else "",
         )
-        if inherited:
-            recipe = replace(recipe, originals_key=_keep(given))
         try:
-            return _with_pickles(recipe, given)
+            return _with_pickles(recipe, given, options.num_envs)
         except (TypeError, ValueError) as error:
             if not inherited:
                 raise
@@ -96,12 +110,17 @@ class Recipe:
         def cut(pickles: list[bytes]) -> list[bytes]:
             return pickles[envs.start : envs.stop] if len(pickles) > 1 else pickles
 
-        return replace(self, makers=cut(self.makers), kwargs=cut(self.kwargs), originals_key="")
+        some = replace(self, makers=cut(self.makers), kwargs=cut(self.kwargs), originals_key="")
+        return _with_parts(some, self.parts)
 
     def stored(self) -> dict[str, Any]:
         """What a report holds of it."""
-        kept = [x for x in fields(self) if x.name != "originals_key"]
-        return {x.name: getattr(self, x.name) for x in kept if getattr(self, x.name) != x.default}
+        return {
+            x.name: getattr(self, x.name)
+            for x in fields(self)
+            if x.name not in _NEVER_STORED
+            and (getattr(self, x.name) or x.default is x.default_factory is MISSING)
+        }
 
 
 def _keep(originals: Originals) -> str:
@@ -110,21 +129,38 @@ def _keep(originals: Originals) -> str:
     return key
 
 
-def _with_pickles(recipe: Recipe, given: Originals) -> Recipe:
+def _with_pickles(recipe: Recipe, given: Originals, num_envs: int) -> Recipe:
+    packer = Packer(copies_shared_memory=bool(recipe.originals_key))
+    makers, kwargs = _pack(packer, given.makers, "env"), _pack(packer, given.kwargs, "env_kwargs")
     recipe = replace(
         recipe,
-        makers=_pickles(given.makers, "env"),
-        kwargs=_pickles(given.kwargs, "env_kwargs"),
-        wrappers=_pickles([given.wrappers], "wrappers")[0],
-        registrations=_registrations(None if given.makers else recipe.name),
+        makers=[x.data for x in makers],
+        kwargs=[x.data for x in kwargs],
+        wrappers=_pack(packer, [given.wrappers], "wrappers")[0].data,
+        registrations=_registrations(packer, None if makers else recipe.name),
+        holds_env=any(x.envs for x in makers),
     )
-    size = sum(map(len, [*recipe.makers, *recipe.kwargs, recipe.wrappers]))
+    recipe = _with_parts(replace(recipe, sources=packer.sources()), packer.parts)
+    size = sum(map(len, [*recipe.makers, *recipe.kwargs, recipe.wrappers, *recipe.parts.values()]))
     if size > MAX_RECIPE:
         raise ValueError(
             f"env: expected at most {MAX_RECIPE:,} bytes when pickled but received {size:,}. "
-            "Load large data in the env's constructor."
+            "Load large data in the env's constructor, or pass start_method='fork'."
         )
+    if not packer.has_copied_shared_memory:
+        given.contested = _contested(makers, num_envs) | _contested(kwargs, num_envs)
     return recipe
+
+
+def _with_parts(recipe: Recipe, parts: dict[str, bytes]) -> Recipe:
+    pickles = [*recipe.makers, *recipe.kwargs, recipe.wrappers, *recipe.registrations.values()]
+    return replace(recipe, parts=parts_for(pickles, parts))
+
+
+def _contested(packed: list[Packed], num_envs: int) -> dict[int, Any]:
+    envs = [env for each in packed for env in each.envs]
+    rows = Counter(map(id, envs))
+    return {id(env): env for env in envs if rows[id(env)] > 1 or len(packed) < num_envs}
 
 
 def _from_main(reference: Any) -> Any:
@@ -140,28 +176,34 @@ def _label(maker: Any) -> str:
     return str(getattr(maker, "__qualname__", type(maker).__name__))
 
 
-def _pickles(values: Sequence[Any], what: str) -> list[bytes]:
+def _pack(packer: Packer, values: Sequence[Any], what: str) -> list[Packed]:
     distinct = {id(value): value for value in values}
     try:
-        pickles = {key: cloudpickle.dumps(value) for key, value in distinct.items()}
+        packed = {key: packer.pack(value) for key, value in distinct.items()}
+    except WouldBeCopied as error:
+        raise TypeError(
+            f"{what} cannot be sent to the workers: it holds {error}, which they would not share. "
+            "Pass start_method='fork' (context='fork' to VectorEnv) for the envs to inherit it, "
+            "or use a multiprocessing.Manager. If a copy will do, give them a copy."
+        ) from error
     except Exception as error:
         raise TypeError(
             f"{what} cannot be sent to the workers: {error}. Create locks, files and "
-            "connections inside the env's constructor."
+            "connections inside the env's constructor, or pass start_method='fork'."
         ) from error
-    return [pickles[id(value)] for value in values]
+    return [packed[id(value)] for value in values]
 
 
-def _registrations(env_id: str | None) -> dict[str, bytes]:
+def _registrations(packer: Packer, env_id: str | None) -> dict[str, bytes]:
     """The learner's Gymnasium registry: a callable, or an env inside an env, may use any of it."""
     found = {}
     for name, spec in list(gymnasium.registry.items()):
         spec = copy.copy(spec)
         spec.entry_point = _from_main(spec.entry_point)
         spec.vector_entry_point = _from_main(spec.vector_entry_point)
-        if name == env_id:
-            found[name] = _pickles([spec], f"the registration of {name}")[0]
-        else:
-            with contextlib.suppress(Exception):  # it matters only if an env asks for it
-                found[name] = cloudpickle.dumps(spec)
+        try:
+            found[name] = _pack(packer, [spec], f"the registration of {name}")[0].data
+        except TypeError:
+            if name == env_id:  # any other matters only if an env asks for it
+                raise
     return found

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from multiprocessing.context import BaseContext
+from typing import Any, cast, get_args
 
 import numpy as np
 from gymnasium import spaces
@@ -10,8 +11,10 @@ from gymnasium import spaces
 from envloom.client.batch import Batch, frame_of
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
+from envloom.shared.checks import wrong
 from envloom.shared.errors import EnvPanic
 from envloom.shared.faults.status import Status
+from envloom.shared.options import StartMethod
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.spaces.leaves import Leaf, assemble
 
@@ -20,12 +23,21 @@ FAULT_KEY = "envloom_fault"
 
 def open_for_adapter(launch: Launch, attach: Callable[[Pool], None], *, same_bounds: bool) -> None:
     """Start a private pool for ``attach``, and close it again if that refuses it."""
-    pool = open_private(dataclasses.replace(launch, same_bounds=same_bounds))
+    recipe = dataclasses.replace(launch.recipe, drop_in=True)
+    pool = open_private(dataclasses.replace(launch, recipe=recipe, same_bounds=same_bounds))
     try:
         attach(pool)
     except BaseException:
         pool.close()
         raise
+
+
+def start_method_of(name: str, given: object) -> StartMethod:
+    """Ours, for one of ``multiprocessing``'s names or contexts, or one of our own names."""
+    method = given.get_start_method() if isinstance(given, BaseContext) else given
+    if method not in (known := (*get_args(StartMethod), "forkserver")):
+        raise ValueError(wrong(name, f"one of {', '.join(map(repr, known))}", given))
+    return "template" if method == "forkserver" else cast(StartMethod, method)
 
 
 def refuse_options(given: object) -> None:

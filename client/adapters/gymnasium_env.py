@@ -37,6 +37,7 @@ from envloom.shared.options import AdapterOptions, MakeOptions, Options
 
 _ObservationMode = str | tuple[gymnasium.Space, gymnasium.Space]
 _Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, VectorInfos]
+_ABOUT_MASKS = ("layout", "mask_format", "check_actions")
 
 
 @dataclasses.dataclass
@@ -56,9 +57,10 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     Args:
         env_fns: A callable for each env.
-        shared_memory: Ignored, as are ``context`` and ``daemon``: memory is always shared, the
-            learner is never forked, and envs may start processes.
+        shared_memory: Ignored, as is ``daemon``: memory is always shared, and envs may start
+            processes.
         copy: False returns observations that are valid only until the second later step.
+        context: The option ``start_method``. ``"forkserver"`` is ``"template"``, the default.
         worker: Must be None.
         observation_mode: ``"same"``, ``"different"`` (in their bounds), or the batched and the
             single observation space.
@@ -95,9 +97,21 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self.copy, self.observation_mode = copy, observation_mode
         self._private = not isinstance(env_fns, Pool)
         if isinstance(env_fns, Pool):  # from `as_gymnasium`
-            common.refuse_options(options or autoreset_mode or max_concurrency or num_envs)
+            common.refuse_options(
+                options or context or autoreset_mode or max_concurrency or num_envs
+            )
             self._attach(env_fns)
             return
+        if context is not None:
+            if "start_method" in options:
+                raise TypeError("expected context or start_method but received both")
+            options["start_method"] = common.start_method_of("context", context)
+        elif "start_method" in options:
+            options["start_method"] = common.start_method_of(
+                "start_method", options["start_method"]
+            )
+        if options.keys().isdisjoint(_ABOUT_MASKS):  # Gymnasium only passes a mask on
+            options["layout"] = "minimal_nomask"
         if autoreset_mode is not None:
             if "autoreset" in options:
                 raise TypeError("expected autoreset_mode or autoreset but received both")
@@ -230,6 +244,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             concurrent.futures.wait([future])
         self._pending = None
         self.pool.close()
+
+    def __del__(self) -> None:
+        """Gymnasium 1.1 would close the pool here. It closes itself once nobody holds it."""
 
     def __enter__(self) -> VectorEnv:
         return self

@@ -38,24 +38,27 @@ class VecEnv(_Base):
 
     Args:
         env_fns: A callable for each env.
-        start_method: Ignored: the learner is never forked, and needs no ``__main__`` guard.
+        start_method: As for :func:`make`. ``"forkserver"`` is ``"template"``, the default.
         **options: Those of :func:`make`, such as ``num_workers`` and ``on_fault``.
 
     Attributes:
         pool: The pool underneath, for ``panics()`` and ``stats()``.
     """
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # Stable-Baselines3 takes start_method by position too
         self,
         env_fns: Sequence[Callable[[], gymnasium.Env]] | Pool,
         start_method: str | None = None,
         **options: Unpack[MakeOptions],
     ) -> None:
         if isinstance(env_fns, Pool):  # from `as_sb3`
-            common.refuse_options(options)
+            common.refuse_options(options or start_method)
             self._attach(env_fns)
         else:  # Stable-Baselines3 takes the first env's bounds for all of them
-            launch = describe_launch(env_fns, None, options)
+            given: dict[str, object] = dict(options)
+            if start_method is not None:
+                given["start_method"] = common.start_method_of("start_method", start_method)
+            launch = describe_launch(env_fns, None, given)
             common.open_for_adapter(launch, self._attach, same_bounds=False)
 
     def _attach(self, pool: Pool) -> None:
@@ -111,8 +114,8 @@ class VecEnv(_Base):
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has it. ``action_masks`` stands for a mask given in any way."""
-        is_shared = attr_name == _MASKS and self._shared_masks() is not None
-        return is_shared or self._envs_have(attr_name)
+        masks = self._shared_masks() if attr_name == _MASKS else None
+        return (masks is not None and _all_fit(masks)) or self._envs_have(attr_name)
 
     def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
         """Each env's attribute, found through its wrappers."""
@@ -129,7 +132,9 @@ class VecEnv(_Base):
         """Call a method of each env. ``action_masks`` is read from shared memory, as bools."""
         if method_name == _MASKS and not (method_args or method_kwargs):
             masks = self._shared_masks()
-            if masks is not None and not (self._called_since and self._envs_have(_MASKS)):
+            if masks is not None and (
+                (not self._called_since and _all_fit(masks)) or not self._envs_have(_MASKS)
+            ):
                 return list(masks[self._positions(indices)])
         if method_name == "reset":
             return self._reset_some(self._positions(indices), *method_args, **method_kwargs)
@@ -219,3 +224,8 @@ class VecEnv(_Base):
         for row, fault in () if quiet else common.fault_infos(self.pool, batch).items():
             infos[row].update(fault)
         return self._take(batch), frame.rewards.copy(), dones, infos
+
+
+def _all_fit(masks: np.ndarray) -> bool:
+    """A mask that does not line up with the action space shows as one that allows nothing."""
+    return bool(masks.any(axis=1).all())

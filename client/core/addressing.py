@@ -104,4 +104,5 @@ def starts(seed: Seed, env_ids: list[int], seeding: str, first_seed: int | None)
     base = first_seed if seed is None else _check_seed("seed", seed)
     if base is None:
         return [Start()] * len(env_ids)
-    return [Start(base + env if seeding == "stream" else None, base) for env in env_ids]
+    seeds = (base + env if seeding == "stream" else None for env in env_ids)
+    return [Start(each, base, is_default=seed is None) for each in seeds]

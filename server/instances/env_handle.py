@@ -35,6 +35,7 @@ _STATELESS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)  # as far as outlive
 _TIME_LIMIT_STEP = TimeLimit.step  # before any env's module could replace it
 _DATA = (int, float, str, bytes, list, tuple, dict, set, np.ndarray, np.generic)
 _GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
+_GENERATOR_SEED = "_np_random_seed"
 _OUTLINED = 64  # values of each container
 _Outline = tuple[list[object], object]  # compared by identity, and by value
 
@@ -113,7 +114,8 @@ class EnvHandle:
         found = self.find(name)
         return found if callable(found) else None
 
-    def spec(self) -> Spec:
+    def spec(self, *, foreign: bool = False) -> Spec:
+        """A ``foreign`` env was not written for envloom, and may mean other things by its names."""
         env = self.env
         limits = [vars(x)["_max_episode_steps"] for x in self.layers if isinstance(x, TimeLimit)]
         try:
@@ -126,9 +128,23 @@ class EnvHandle:
             metadata,
             env.render_mode,
             time_limit=min(limits, default=None),
-            seats=int(self.find("num_seats") or 0),
-            agents=getattr(env, "simultaneous_agents", ()),
+            seats=0 if foreign else int(self.find("num_seats") or 0),
+            agents=() if foreign else getattr(env, "simultaneous_agents", ()),
+            foreign=foreign,
         )
+
+    def was_seeded(self) -> bool:
+        """Whether somebody chose its generator. A seed that NumPy draws has 128 bits."""
+        has_generator = getattr(self.core, _GENERATOR, None) is not None
+        return has_generator and (getattr(self.core, _GENERATOR_SEED, None) or 0) < 1 << 64
+
+    def ensure_generator(self, seed: int) -> int:
+        """Seed its generator if it has none, so that an anchor can hold it. Returns its seed."""
+        if getattr(self.core, _GENERATOR, None) is None:
+            setattr(self.core, _GENERATOR, np.random.default_rng(seed))
+            setattr(self.core, _GENERATOR_SEED, seed)
+        own = getattr(self.core, _GENERATOR_SEED, None)
+        return own if isinstance(own, int) and 0 <= own < 1 << 64 else seed
 
     def prepare_captures(self, limit: int) -> None:
         """Call it on a new env. An attribute of more than ``limit`` bytes will be left out."""

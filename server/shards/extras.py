@@ -69,6 +69,9 @@ class Extras:
             _integer_key("decision_kind", -1, 127, -1),
             _integer_key("decision_id", 0, 0xFFFF_FFFF, None),
         ]
+        self._lenient = spec.foreign and not self._options.check_actions
+        if self._lenient:
+            of_step, of_decision = list(map(_lenient, of_step)), list(map(_lenient, of_decision))
         self._step_keys = columns + [x for x in of_step if x.field in layout.slot_fields]
         self._decision_keys = [x for x in of_decision if x.field in layout.slot_fields]
         self._all_keys = self._step_keys + self._decision_keys
@@ -76,7 +79,8 @@ class Extras:
         handles = list(handles)
         masked = layout.mask_width and (self._mask_leaves or any(x.action_masks for x in handles))
         wanted = masked or self._drains or layout.columns or spec.seats or spec.agents
-        wanted = wanted or any(handle.state_bytes for handle in handles)
+        self._checks_state = not spec.foreign or self._drains
+        wanted = wanted or (self._checks_state and any(handle.state_bytes for handle in handles))
         self.active = False
         if wanted or self._discovered[Discovered.EXTRAS]:
             self.active = self._discovered[Discovered.EXTRAS] = True
@@ -116,9 +120,9 @@ class Extras:
             given.append("masks")
         for name in given:
             checksum = crc32(out.fields[name][i : i + 1].data, checksum)
-        out.checksum[i] = (
-            crc32(bytes(handle.state_bytes()), checksum) if handle.state_bytes else checksum
-        )
+        if handle.state_bytes and self._checks_state:
+            checksum = crc32(bytes(handle.state_bytes()), checksum)
+        out.checksum[i] = checksum
 
     def read_step(self, before: Rows, out: Rows, rows: Index, info: Info) -> None:
         """With an array of rows, ``info`` is a vector env's. So it is in the next two."""
@@ -140,12 +144,17 @@ class Extras:
         """A mask comes from the env's method, or else its info, or else its observation."""
         keys = self._decision_keys
         if self._layout.mask_width:
-            mask = action_masks() if action_masks else None
+            try:
+                mask = action_masks() if action_masks else None
+            except Exception:
+                if not self._lenient:
+                    raise
+                mask = np.zeros(self._layout.mask_width, bool)
             if mask is not None:
                 info = {**info, "action_mask": mask, "_action_mask": None}
             elif self._mask_leaves:
                 shown = out.obs[self._mask_leaves[0]][rows]
-                out.fields["masks"][rows] = self._mask(shown, out.fields["masks"][rows].shape)
+                out.fields["masks"][rows] = keys[0].read(shown, out.fields["masks"][rows].shape)
                 keys = [keys[0]._replace(default=None), *keys[1:]]
         self._read(
             keys[: bool(self._layout.mask_width)] if self._layout.spec.agents else keys,
@@ -283,6 +292,18 @@ def _batched_values(info: Info, key: str, rows: np.ndarray) -> list[tuple[Place,
         return [(rows, values[rows])] if len(rows) else []
     each = split_infos({key: values, f"_{key}": mask})
     return [(i, each[i][key]) for i in rows.tolist() if i in each]
+
+
+def _lenient(key: InfoKey) -> InfoKey:
+    """A value that does not fit is left to the info. A mask then allows nothing, to show that."""
+
+    def read(value: Any, shape: tuple[int, ...]) -> np.ndarray | int | None:
+        try:
+            return key.read(value, shape)
+        except Exception:
+            return 0 if key.field == "masks" else None
+
+    return key._replace(read=read)
 
 
 def _integer_key(name: str, low: int, high: int, default: int | None) -> InfoKey:

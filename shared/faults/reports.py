@@ -11,11 +11,13 @@ import os
 import platform
 import re
 import tempfile
+import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import gymnasium
+import msgpack
 import msgspec
 import numpy as np
 
@@ -78,7 +80,7 @@ def write_report(report: Report, path: Path) -> None:
         "cannot_replay": report.cannot_replay,
         "versions": report.versions,
         "options": report.options,
-        "recipe": report.recipe.stored(),
+        "recipe": _with_registry_packed(report.recipe.stored()),
         "episode": report.episode
         and {"notes" if key == "calls" else key: x for key, x in vars(report.episode).items()},
     }
@@ -133,6 +135,8 @@ def _parse(path: Path) -> object:
 def _report(document: dict[str, Any], path: Path) -> Report:
     for part in document.keys() & {"recipe", "episode"}:  # elsewhere, "$bytes" is the user's word
         document[part] = _decode(document[part], part)
+    if isinstance(recipe := document.get("recipe"), dict) and "packed_registrations" in recipe:
+        recipe["registrations"] = _unpacked_registry(recipe["packed_registrations"])
     if isinstance(document.get("panic"), dict):
         document["panic"]["report_path"] = None
     stored = msgspec.convert(document, _StoredReport, builtin_types=[bytes])
@@ -154,6 +158,21 @@ def _report(document: dict[str, Any], path: Path) -> Report:
     return Report(
         panic, stored.options, stored.recipe, episode, stored.cannot_replay, stored.versions
     )
+
+
+def _with_registry_packed(recipe: dict[str, Any]) -> dict[str, Any]:
+    """An env may ask for any id at any step, so none can be left out. But they are much alike."""
+    if not (registry := recipe["registrations"]):
+        return recipe
+    packed = zlib.compress(msgpack.packb(registry, unicode_errors="surrogatepass"))
+    return {**recipe, "registrations": {}, "packed_registrations": packed}
+
+
+def _unpacked_registry(packed: Any) -> object:
+    with contextlib.suppress(TypeError, ValueError, zlib.error):
+        data = zlib.decompressobj().decompress(packed, MAX_REPORT)
+        return msgpack.unpackb(data, unicode_errors="surrogatepass")
+    raise _wrong("recipe.packed_registrations", "a compressed MessagePack map", packed)
 
 
 def _episode(stored: _StoredEpisode) -> Episode:

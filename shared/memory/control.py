@@ -92,6 +92,7 @@ class Start(NamedTuple):
     options: bytes | None = None  # pickled
     # To begin a journalled episode again: its anchor, episode index and episode seed.
     resume: tuple[bytes, int, int] | None = None
+    is_default: bool = False  # the reset was given no seed, so this is the pool's
 
 
 class Call(NamedTuple):

@@ -12,9 +12,8 @@ import pickle
 import weakref
 from collections.abc import Iterator
 
-import cloudpickle
-
 from envloom.shared import limits, system
+from envloom.shared.pickling import by_value
 
 MAX_MESSAGE = 1 << 28
 HEADER = 8
@@ -25,13 +24,13 @@ def dumps(value: object) -> bytes:
     try:
         return pickle.dumps(value, 5)
     except (pickle.PicklingError, AttributeError, TypeError):
-        return cloudpickle.dumps(value, 5)
+        return by_value(value)
 
 
 def dumps_by_value(value: object) -> bytes:
     """Pickle for a worker, whose ``__main__`` is not the learner's."""
     try:
-        return cloudpickle.dumps(value, 5)
+        return by_value(value)
     except Exception as error:
         raise TypeError(f"{value!r:.80} cannot be sent to the workers: {error}") from error
 

@@ -44,3 +44,8 @@ def _as_numbers(value: Any, dtype: np.dtype, what: str) -> np.ndarray:
     if kind in "biuf" or (kind == "O" and all(isinstance(x, (int, float)) for x in array.flat)):
         return array
     raise TypeError(f"{what}: expected numbers but received {value!r:.80}")
+
+
+def one_number(reward: Any) -> Any:
+    """An array of one entry as that entry, and anything else as it is."""
+    return reward.item() if isinstance(reward, np.ndarray) and reward.size == 1 else reward

@@ -22,6 +22,7 @@ class Spec:
     autoreset: Autoreset | None = None  # the only mode that a batched env can run in
     columns: dict[str, str] = field(default_factory=dict)  # an engine's own
     engine_hash: int = 0
+    foreign: bool = False  # a drop-in's env: what does not fit envloom's names is only passed on
 
     @cached_property
     def obs_leaves(self) -> list[Leaf]:

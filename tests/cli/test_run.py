@@ -109,3 +109,10 @@ def test_a_misspelt_command_is_suggested():
     done = run_cli("rnu")
     assert done.returncode == 2
     assert "Did you mean 'run'?" in done.stderr
+
+
+@pytest.mark.parametrize("text", ["", "num_envs = 4"])
+def test_a_config_file_without_an_env_says_so(text, tmp_path):
+    (tmp_path / "run.toml").write_text(text)
+    result = run("--config", tmp_path / "run.toml")
+    assert result.exit_code == 2 and "run.toml names no env" in result.stderr

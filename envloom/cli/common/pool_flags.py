@@ -108,7 +108,12 @@ def pool_arguments(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:
             raise Refused(f"{config}: {name}: {error.message}") from None
     unset = {name: value for name, value in flags.items() if name not in OPTION_FIELDS}
     applicable = {name: value for name, value in filed.items() if name in flags}
-    return {**unset, **defaults, **applicable, **typed}
+    arguments = {**unset, **defaults, **applicable, **typed}
+    if config and not arguments["env"]:
+        raise Refused(
+            f'{config} names no env. Add a line such as env = "CartPole-v1", or give ENV.'
+        )
+    return arguments
 
 
 def launch_of(arguments: dict[str, Any]) -> Launch:

@@ -5,6 +5,7 @@ import functools
 import os
 import pdb
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
@@ -32,9 +33,10 @@ _RAISED = (Status.PANIC, Status.INVARIANT_VIOLATION, Status.RESET_ERROR)
 @contextlib.contextmanager
 def built_here(report: Report, flag: str) -> Iterator[tuple[Builder, EnvHandle]]:
     """The report's env in this process, in the run's working directory, for the option ``flag``."""
-    home = os.getcwd()
+    home, argv = os.getcwd(), sys.argv
     with local_recipe(report.recipe) as recipe:
         os.chdir(recipe.cwd)
+        sys.argv = list(recipe.argv) or argv
         try:
             builder = Builder(recipe)
             if builder.is_weiss or is_of_a_shard(report):
@@ -44,6 +46,7 @@ def built_here(report: Report, flag: str) -> Iterator[tuple[Builder, EnvHandle]]
                 yield builder, handle
         finally:
             os.chdir(home)
+            sys.argv = argv
 
 
 def debug(report: Report, seen: Panic, say: Callable[[str], None], loading: Loading) -> None:

@@ -68,6 +68,7 @@ def check_obs(space, obs):
 
 
 def check_reward(reward):
+    reward = reward.item() if isinstance(reward, numpy.ndarray) else reward
     assert abs(float(reward)) <= 3.4028234e38, f"expected a finite reward but received {reward}"
 """
 

@@ -24,6 +24,7 @@ from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import IDLE_MARK, Call, Stage, idle_after
 from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol.messages import Recovery, RecoveryPlan
+from envloom.shared.spaces.spec import Spec
 from envloom.shared.speedups import Stepper
 
 
@@ -33,6 +34,10 @@ class SingleEnvs(Shard):
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
         return EnvHandle.of(context.builder.build(context.envs[i]))
+
+    @classmethod
+    def describe(cls, context: ShardContext, handle: EnvHandle) -> Spec:
+        return handle.spec(foreign=context.launch.recipe.drop_in and not handle.is_game)
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
@@ -46,6 +51,15 @@ class SingleEnvs(Shard):
         self.marker = marker
         if self.anchors:
             self.anchors.marker = marker
+
+    def keeps_own_seed(self, handle: EnvHandle) -> bool:
+        """Whether a first reset that nobody gave a seed is to get none, for its callable's sake."""
+        recipe, builder = self.context.launch.recipe, self.context.builder
+        if not recipe.seed_is_drawn:
+            return False
+        if recipe.drop_in and recipe.makers:  # a seed may have been set in ways that do not show
+            return True
+        return builder.runs_user_setup and handle.was_seeded()
 
     def take_stock(self, rows: Rows) -> None:
         self.steppers = [

@@ -42,7 +42,7 @@ class Resets:
         With ``stepped``, the row also holds the step that ended the episode before.
         """
         shard, episodes, anchors = self._shard, self._episodes, self._shard.anchors
-        seed, _, options, resume = start
+        seed, _, options, resume, _ = start
         out.anchor_side[i] = 1 - before.anchor_side[i]
         while True:
             episodes.number(out, i)
@@ -62,6 +62,9 @@ class Resets:
                     shard.steppers[i] = handle.stepper()
                 if out.phase[i] in _UNSEEDED:
                     handle.forget_events()
+                if seed is not None and start.is_default and shard.keeps_own_seed(handle):
+                    episodes.set_seed(out, i, handle.ensure_generator(seed))
+                    seed = None
                 if anchors:
                     anchors.write(before, out, i, handle, start, seed)
                 result = (

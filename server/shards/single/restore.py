@@ -16,6 +16,7 @@ from envloom.shared.faults.episode import Anchor, Episode, RecordedCall, Reset
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Lifetime, Phase
 from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.spaces.casting import one_number
 
 # What a wrapper's constructor starts again. Its generator, or its place in a file, is state.
 _STARTED_ANEW = {
@@ -137,7 +138,8 @@ class Restorer:
 
     def _step(self, action: Any, reward: float | None) -> None:
         out, i = self._out, self._i
-        obs, out.reward[i], terminated, truncated, info = self._handle.env.step(action)
+        obs, given, terminated, truncated, info = self._handle.env.step(action)
+        out.reward[i] = one_number(given)
         if reward not in (None, out.reward[i]):
             raise NotRestored(diverged("rewards"))
         self._total, self._ended = self._total + out.reward[i], bool(terminated or truncated)

@@ -32,6 +32,7 @@ from envloom.shared.memory.control import Stage, Start, idle_after
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.info_codec import Infos, decode_infos
 from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.spaces.casting import one_number
 from envloom.shared.spaces.leaves import assemble
 from envloom.shared.speedups import step_envs
 
@@ -97,7 +98,8 @@ class SingleShard(SingleEnvs):
     def _take(self, out: Rows, i: int, result: Any) -> None:
         """Store a step's result, of whatever types."""
         try:
-            obs, out.reward[i], terminated, truncated, info = result
+            obs, reward, terminated, truncated, info = result
+            out.reward[i] = reward if type(reward) is float else one_number(reward)
             self.writer.store_row(out, i, obs)  # at once, since the env may reuse its array
             if terminated or truncated:
                 out.terminated[i], out.truncated[i] = terminated, truncated
