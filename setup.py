@@ -7,7 +7,8 @@ speedups = Extension(
     "envloom.shared._speedups",
     ["envloom/shared/_speedups.c"],
     include_dirs=[numpy.get_include()],
-    extra_compile_args=["-O3"],
+    # Should a NumPy move an accessor, the build must fail, and not the import.
+    extra_compile_args=["-O3", "-Werror=implicit-function-declaration"],
     optional=True,
 )
 setup(ext_modules=[speedups])

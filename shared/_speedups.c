@@ -138,7 +138,7 @@ FUNCTION(digest) {
 /* True also for a kind of float that is not looked into here. */
 static int may_hold_nan(PyObject *array) {
     int type = PyArray_TYPE((PyArrayObject *)array), found = 0;
-    if (PyArray_ISBYTESWAPPED((PyArrayObject *)array)) found = 1;
+    if (PyArray_DESCR((PyArrayObject *)array)->byteorder == NPY_OPPBYTE) found = 1;
     else if (type == NPY_FLOAT) ANY_NAN(float);
     else if (type == NPY_DOUBLE) ANY_NAN(double);
     else found = PyTypeNum_ISFLOAT(type);
