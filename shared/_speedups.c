@@ -51,15 +51,13 @@ FUNCTION(poll_word) {
     EXPECT(3);
     const volatile uint64_t *word = PyMemoryView_GET_BUFFER(args[0])->buf;
     uint64_t past = PyLong_AsUnsignedLongLong(args[1]);
-    long long patience = PyLong_AsLongLong(args[2]), deadline = 0;
-    int rose;
+    long long deadline = now() + PyLong_AsLongLong(args[2]);
+    int in_time;
     Py_BEGIN_ALLOW_THREADS
-    while (sched_yield(), !(rose = *word > past)) {
-        if (!deadline) deadline = now() + patience;
-        else if (now() > deadline) break;
-    }
+    do sched_yield();
+    while ((in_time = now() <= deadline) && *word <= past);
     Py_END_ALLOW_THREADS
-    return PyBool_FromLong(rose);
+    return PyBool_FromLong(in_time);
 }
 
 FUNCTION(all_zero) {

@@ -41,14 +41,14 @@ def publish(words: memoryview, word: int, flags: memoryview, /) -> bool:
 
 
 def poll_word(word: memoryview, past: int, patience_ns: int, /) -> bool:
-    """Yield the core until the unsigned word rises above ``past``. False if it does not in time."""
+    """Yield the core until the unsigned word rises above ``past``. False if that is not seen in time."""
     deadline = perf_counter_ns() + patience_ns
     while True:
         sched_yield()
-        if word[0] > past:
-            return True
         if perf_counter_ns() > deadline:
             return False
+        if word[0] > past:
+            return True
 
 
 def all_zero(views: list[memoryview], /) -> bool:

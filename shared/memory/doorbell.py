@@ -64,7 +64,11 @@ def ring(bell: int) -> None:
 
 
 class Poller:
-    """A poll that runs out was burnt for nothing, so each doubles the pause before the next."""
+    """Each poll that runs out doubles the pause before the next.
+
+    It was burnt for nothing, or it yielded to a thread that kept the core, as torch's do. A sleeper
+    would have had the core back at once.
+    """
 
     def __init__(self) -> None:
         self._penalty = 0  # the length of the next pause, in waits
@@ -76,7 +80,8 @@ class Poller:
             self._pause -= 1
             return False
         if (poll_word if type(word) is memoryview else _poll_any)(word, past, POLL_NS):
-            self._penalty >>= 1
+            if self._penalty:
+                self._penalty -= 1 + self._penalty // 16
             return True
         self._pause = self._penalty
         self._penalty = min(2 * self._penalty + 1, _LONGEST_PAUSE)
