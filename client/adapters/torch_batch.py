@@ -88,7 +88,9 @@ def _pin(memory: np.ndarray, device: torch.device) -> None:
     if failure:
         message = f"CUDA could not pin the pool's memory (error {failure}), so copies will block"
         warnings.warn(message, stacklevel=4)
-    weakref.finalize(memory, _unpin, index, address, None if failure else os.getpid()).atexit = False
+    weakref.finalize(
+        memory, _unpin, index, address, None if failure else os.getpid()
+    ).atexit = False
 
 
 def _register(index: int, address: int, size: int) -> int:

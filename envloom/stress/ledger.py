@@ -30,7 +30,8 @@ class Ledger:
     def hear(self, panics: Iterable[Panic]) -> None:
         """Take new panics, before the rows that show them."""
         for panic in panics:
-            if panic.fingerprint in self._fingerprints:
+            # A call may end an env that has not moved since its last fault. The twins count those.
+            if panic.fingerprint in self._fingerprints and panic.stage != "call":
                 raise Discrepancy(f"a fault was reported twice: {panic}")
             self._fingerprints.add(panic.fingerprint)
             self.deaths += panic.code in DEATHS

@@ -5,6 +5,7 @@ commands, often enough that catching up is quick and seldom enough that forking 
 """
 
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -23,9 +24,9 @@ from envloom.shared import system
 from envloom.shared.memory.control import PID, STANDBY, Control
 from envloom.shared.protocol.channel import Channel
 
-# Work between two forks, in times the fork call itself. The pages that are then copied, and the
-# old standby's exit, cost three times as much again, so that this comes to about 2%.
-_WORK_PER_FORK = 200
+# A renewal costs several times its fork call, with the pages that are then copied and the old
+# standby's exit. With this much work between two, that comes to about 2%.
+_FORKS_PER_RENEWAL, _WORK_PER_FORK = 4, 200
 _MAX_LOG_BYTES = 64 << 20
 
 
@@ -56,6 +57,7 @@ class Standby:
         self.point: ForkPoint | None = None
         self.period_ns = 100_000_000  # of work between two renewals
         self._fork_ns: deque[int] = deque(maxlen=5)
+        self._deaths = deque([perf_counter_ns()], maxlen=5)  # when, after the worker's start
         self._logged = 0
         self._recent: deque[int] = deque(maxlen=16)  # standbys, which may not be reaped yet
 
@@ -140,7 +142,7 @@ class Standby:
         pid = system.fork_sibling()
         if pid:
             self._fork_ns.append(perf_counter_ns() - began)
-            self.period_ns = _WORK_PER_FORK * sorted(self._fork_ns)[(len(self._fork_ns) - 1) // 2]
+            self.period_ns = self._period()
             self._register(pid)
             return
         title = getproctitle()
@@ -155,7 +157,18 @@ class Standby:
         system.die_with_parent()
         self._notices[PID] = os.getpid()
         self._register(pid)
+        self._deaths.append(perf_counter_ns())
         raise Promoted
+
+    def _period(self) -> int:
+        """Where deaths are frequent, catching up costs more than renewing, and the sum of the two
+        is least at Young's interval: the root of twice a renewal times the time between deaths.
+        """
+        fork = sorted(self._fork_ns)[(len(self._fork_ns) - 1) // 2]
+        if len(self._deaths) < 2:
+            return _WORK_PER_FORK * fork
+        between = (perf_counter_ns() - self._deaths[0]) // (len(self._deaths) - 1)
+        return min(_WORK_PER_FORK * fork, math.isqrt(2 * _FORKS_PER_RENEWAL * fork * between))
 
     def _sleep(self) -> None:
         """Until the coordinator sends a new link. If it has gone, so does this process."""

@@ -68,6 +68,7 @@ class PanicLog:
         self._recent: deque[tuple[int, int, Panic]] = deque()  # with serial and worker
         self._firsts: list[tuple[int, int, Panic]] = []
         self._characters = 0
+        self._written: Counter[tuple[str, int]] = Counter()
         self._warnings: Counter[str] = Counter()
 
     def add(self, worker: int, panic: Panic, report: Callable[[], Report | None]) -> Panic:
@@ -93,7 +94,11 @@ class PanicLog:
         return panic
 
     def _write(self, worker: int, panic: Panic, report: Report | None) -> Path | None:
-        path = self.folder / f"{panic.signature}-{panic.fingerprint:016x}.json"
+        # An env that crashes in a call before its next episode has begun repeats a fingerprint.
+        key = panic.signature, panic.fingerprint
+        count = self._written[key] = self._written[key] + 1
+        repeat = f"-{count}" if count > 1 else ""
+        path = self.folder / f"{panic.signature}{repeat}-{panic.fingerprint:016x}.json"
         try:
             if report:
                 write_report(report, path)

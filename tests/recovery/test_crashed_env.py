@@ -1,5 +1,8 @@
 """The env that crashed gets a new core, and keeps all else."""
 
+import json
+import os
+
 import pytest
 
 import envloom
@@ -54,3 +57,22 @@ def test_it_keeps_its_snapshot(standby):
             strike(pool, how)
             # The reset that crashed may count.
             assert pool.get_attr("episodes")[0] - episodes in ((1, 2) if how == "reset" else (1,))
+
+
+def test_a_crash_in_a_call_leaves_the_report_of_the_same_crash_in_a_step(tmp_path):
+    class Exits(Fragile):
+        def step(self, action):
+            self.leave()
+
+        def leave(self):
+            os._exit(7)
+
+    with make(Exits, 1, autoreset="next_step", report_dir=tmp_path) as pool:
+        pool.reset()
+        pool.step([PLAY])
+        with pytest.raises(envloom.EnvloomError):
+            pool.call("leave")
+        first, second = pool.panics()
+    assert (first.signature, first.fingerprint) == (second.signature, second.fingerprint)
+    stages = [json.loads(x.report_path.read_text())["panic"]["stage"] for x in (first, second)]
+    assert stages == ["step", "call"]
