@@ -62,10 +62,15 @@ def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, o
         raise ValueError(wrong("pin", "False, since only Linux can pin a process,", options.pin))
     if isinstance(options.pin, list) and not set(options.pin) <= set(cores := allowed_cores()):
         raise ValueError(wrong("pin", f"some of this process's cores, {cores},", options.pin))
-    return Launch(Recipe.of(env, options), options)
+    return Launch(Recipe.of(env, options, inherited=options.inherits), options)
 
 
 def open_private(launch: Launch) -> Pool:
+    if launch.options.start_method == "inline":
+        from envloom.client.core.inline import InlineTransport  # it loads the server's code
+
+        options = launch.options
+        return Pool(InlineTransport(launch), batch_size=options.batch_size, copy=options.copy)
     return _open(Connection.to_private(launch), None, None)
 
 

@@ -1,11 +1,20 @@
-"""The server's log, on standard error."""
+"""The server's own log, on standard error, and the way of its envs' records to the learner."""
 
+import contextlib
 import json
 import logging
+import os
+import time
 from datetime import datetime, timezone
 
+from envloom.server.instances.side_effects import Mute
 from envloom.shared.faults.panic import panic_to_plain
+from envloom.shared.memory.control import Control
+from envloom.shared.protocol import log_records
+from envloom.shared.protocol.launch import Launch
 from envloom.shared.text import printable
+
+_alerts = memoryview(bytearray(8)).cast("Q")  # the learner's, once this is a worker
 
 
 class _TextFormatter(logging.Formatter):
@@ -38,3 +47,39 @@ def configure_logging(log_format: str, *, private: bool) -> None:
     root.setLevel(logging.WARNING if private else logging.INFO)
     if private:
         logging.getLogger("envloom.server").setLevel(logging.ERROR)
+
+
+def forward_records(launch: Launch, descriptor: int) -> None:
+    """From here on, records go to the learner too, if this server has its own.
+
+    Each is one datagram, so an env's threads and forks may log at once. This is no handler: one
+    on the root would miss loggers that do not propagate, and turn off an env's ``basicConfig``.
+    """
+    os.set_inheritable(descriptor, False)
+    if launch.log_settings is None:
+        return
+    launch.log_settings.apply()
+    call_own_handlers = logging.Logger.callHandlers
+
+    def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        labels = [label for label, _ in log_records.handlers_of(logger)]
+        if labels:
+            call_own_handlers(logger, record)
+        if log_records.is_own(logger.name) or Mute.active:  # a muted one was sent the first time
+            return
+        try:
+            data = log_records.encode(record, labels)
+        except Exception:
+            logging.Handler().handleError(record)
+            return
+        with contextlib.suppress(OSError):  # the coordinator has gone
+            os.write(descriptor, data)
+        _alerts[0] = time.perf_counter_ns()
+
+    logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign,assignment]
+
+
+def announce_records(words: Control) -> None:
+    """So that the learner has a step's records by the time it has the batch."""
+    global _alerts
+    _alerts = words.alerts.data

@@ -1,17 +1,22 @@
-"""The server process's entry point, for a private server and a named one alike."""
+"""The server process's entry points: a private or named server, and a spawned worker."""
 
 import dataclasses
+import functools
 import io
 import logging
 import os
+import socket
 import sys
 from typing import NoReturn
 
 from setproctitle import setproctitle
 
 from envloom.server.coordinator.loop import Coordinator, adopt_owner
+from envloom.server.forked import disown_learner
 from envloom.server.instances.builder import enter_recipe
-from envloom.server.logs import configure_logging
+from envloom.server.logs import configure_logging, forward_records
+from envloom.server.processes import run_as_child
+from envloom.server.worker.start import run_spawned_worker
 from envloom.server.worker.template import run_template
 from envloom.shared import errors, limits, system
 from envloom.shared.protocol.endpoints import Listener
@@ -22,7 +27,30 @@ logger = logging.getLogger("envloom.server")
 
 
 def main(launch_file: int) -> NoReturn:
-    launch = Launch.read(launch_file).resolved()
+    _serve(Launch.read(launch_file), set())
+
+
+def forked_server(launch: Launch) -> NoReturn:
+    """In a fork of the learner, whose descriptors the envs inherit."""
+    assert launch.owner is not None
+    disown_learner(launch)
+    _serve(launch, system.open_descriptors() - {launch.owner[1]})
+
+
+def spawned_worker(launch_file: int, template: int, index: int, link: int, logs: int) -> NoReturn:
+    def work() -> None:
+        launch = Launch.read(launch_file).resolved()
+        configure_logging(launch.log_format, private=launch.owner is not None)
+        _prepare_output()
+        enter_recipe(launch.recipe)
+        forward_records(launch, logs)
+        run_spawned_worker(launch, index, link)
+
+    run_as_child(template, work)
+
+
+def _serve(given: Launch, inherited: set[int]) -> NoReturn:
+    launch = given.resolved()
     owner = adopt_owner(launch)
     launch = dataclasses.replace(launch, name=launch.name or f"private-{os.getpid()}")
     setproctitle(f"envloom coordinator [{launch.name}]")
@@ -33,7 +61,9 @@ def main(launch_file: int) -> NoReturn:
         limits.allow_descriptors(launch.options.num_workers)
         listener = _listen(launch, required=owner is None)
         _export_metrics(launch, listener)
-        coordinator = Coordinator(launch, listener, owner, run_template)
+        records, logs = socket.socketpair(type=socket.SOCK_DGRAM)
+        template = functools.partial(run_template, inherited=inherited, logs=logs.fileno())
+        coordinator = Coordinator(launch, listener, owner, template, records)
         coordinator.run(on_start=lambda: _announce(launch))
     except (errors.EnvloomError, OSError) as error:
         if isinstance(error, OSError) and not isinstance(error, errors.EnvloomError):
@@ -50,6 +80,10 @@ def main(launch_file: int) -> NoReturn:
 def _prepare_process(launch: ResolvedLaunch) -> None:
     enter_recipe(launch.recipe)
     system.adopt_orphans()
+    _prepare_output()
+
+
+def _prepare_output() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # so that an env's last words are shown
 

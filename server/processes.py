@@ -19,8 +19,13 @@ def fork(child: Callable[[], None]) -> int:
     parent = os.getpid()
     gc.freeze()  # a collection would copy shared pages, and close descriptors that we reuse
     pid = os.fork()
-    if pid:
-        return pid
+    if not pid:
+        run_as_child(parent, child)
+    return pid
+
+
+def run_as_child(parent: int, child: Callable[[], None]) -> NoReturn:
+    """The whole life of a process that was forked or spawned."""
     status = 1
     try:
         os.setpgid(0, 0)
@@ -38,6 +43,13 @@ def fork(child: Callable[[], None]) -> int:
         traceback.print_exc()
     finally:
         _exit(status)
+
+
+def spawn(command: list[str], descriptors: list[int]) -> int:
+    """Start a new interpreter, which gets these descriptors and is to call ``run_as_child``."""
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    return os.posix_spawn(command[0], command, os.environ, setpgroup=0)
 
 
 def _exit(status: int) -> NoReturn:
@@ -64,11 +76,11 @@ def end_children(spared: Callable[[int], bool] = lambda pid: False) -> None:
                 os.waitpid(pid, 0)
 
 
-def close_all_but(descriptor: int) -> None:
+def close_all_but(kept: set[int]) -> None:
     """Holding the coordinator's descriptors would keep its learners from seeing it die."""
     # Not `os.closerange`, which in conda's builds tries each number up to `ulimit -n`.
-    for other in system.open_descriptors() - {0, 1, 2, descriptor}:
-        os.close(other)
+    for descriptor in system.open_descriptors() - kept - {0, 1, 2}:
+        os.close(descriptor)
 
 
 def reap(words: Control, spared: Collection[int]) -> Iterator[tuple[int, int]]:

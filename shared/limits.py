@@ -9,7 +9,7 @@ from envloom.shared import system
 from envloom.shared.errors import StartError
 
 # What the coordinator holds at its fullest, when it hands a learner the doorbells.
-_DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 20, 10
+_DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 22, 10
 
 
 def largest_file() -> int:

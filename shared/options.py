@@ -6,6 +6,7 @@ To add an option, add a field and its type in ``AdapterOptions``: its flag and c
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 MAX_ENVS = 1 << 22
 MAX_WORKERS = 1024
 MAX_SEED = (1 << 64) - (1 << 32)  # leaves room for seed + env_id in a uint64
+_EXIT_STAGES = 4  # threads, exit handlers, files, and the finalizers of imports
 
 Seeding = Literal["stream", "episode"]
 Autoreset = Literal["same_step", "next_step", "disabled"]
@@ -156,6 +158,25 @@ class Options:
         if self.batch_size is not None and self.batch_size > self.num_envs:
             expected = f"at most num_envs ({self.num_envs})"
             raise ValueError(checks.wrong("batch_size", expected, self.batch_size))
+        for name in ("pin", "memory_limit") if self.start_method == "inline" else ():
+            if getattr(self, name):
+                raise ValueError(f"{name} is for worker processes: start_method='inline' has none")
+
+    @property
+    def inherits(self) -> bool:
+        """Whether the envs are built from the learner's own objects."""
+        return self.start_method in ("fork", "inline")
+
+    def time_to_close(self, envs: int) -> float:
+        """The most that a worker with so many envs may take, with its exit and its template's."""
+        return (envs + _EXIT_STAGES) * (self.close_timeout or math.inf)
+
+    def refuse_inheriting(self, by: str) -> None:
+        if self.inherits:
+            raise ValueError(
+                f"start_method: expected 'template' or 'spawn' but received {self.start_method!r}, "
+                f"which needs the learner's own process. {by} runs its envs elsewhere."
+            )
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:

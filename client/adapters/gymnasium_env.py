@@ -237,7 +237,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if self._pending and (future := self._pending.future):
             # Its thread is inside the pool, and must be out before the pool is closed.
             late = concurrent.futures.wait([future], 0 if terminate else timeout).not_done
-            if late and self._private:
+            if late and self._private and self.pool.server_pid != os.getpid():  # not inline
                 # Its workers end with it. A gentler signal would wait for the hung env.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self.pool.server_pid, signal.SIGKILL)

@@ -40,6 +40,7 @@ def make_cluster(
             default their CPUs.
     """
     launch = describe_launch(env, num_envs, options)
+    launch.options.refuse_inheriting("A cluster")
     most = min(launch.options.num_envs, launch.options.num_workers or MAX_WORKERS)
     if num_nodes is not None:
         num_nodes = integer(1, most)("num_nodes", num_nodes)

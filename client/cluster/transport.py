@@ -285,7 +285,9 @@ class RayTransport:
                 ray = NodeHandle.ray()
                 closing = [x.actor.close.remote() for x in self._nodes if self._can_close(x)]
                 if closing:
-                    ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+                    patience = self.layout.options.time_to_close(max(map(len, self.layout.shards)))
+                    seconds = min(_CLOSE_SECONDS + patience, 86_400)
+                    ray.wait(closing, num_returns=len(closing), timeout=seconds)
                 for node in self._nodes:
                     node.kill()
         finally:

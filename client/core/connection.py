@@ -9,20 +9,23 @@ import pickle
 import signal
 import socket
 import subprocess
+import time
+from collections import deque
 from typing import Literal, TypeVar
 
+from envloom.client.core.forked import ForkedServer
 from envloom.shared import errors, system
 from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.options import ResolvedOptions
-from envloom.shared.protocol import endpoints, messages
+from envloom.shared.protocol import endpoints, log_records, messages
 from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel
 from envloom.shared.protocol.launch import Launch, server_command, server_environment
 from envloom.shared.protocol.stats import Stats
 
 LOOK_SECONDS = 1.0
 _OWN_STOP_SECONDS, _STOP_SECONDS = 3.0, 30.0  # for a private server, and for a named one
-_EXIT_SECONDS = 15.0  # longer than the server gives its own workers
+_EXIT_SECONDS = 15.0  # longer than the server gives a step in flight
 
 Answer = TypeVar("Answer", bound=messages.Message)
 
@@ -35,7 +38,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         peer: socket.socket,
         hello: messages.Hello,
         timeout: float | None,
-        server: subprocess.Popen[bytes] | None = None,
+        server: subprocess.Popen[bytes] | ForkedServer | None = None,
     ) -> None:
         peer.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._channel = Channel(peer)
@@ -44,6 +47,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         self._requests = self._stopped_looks = 0
         self._gone: errors.EnvloomError | None = None
         self._closed = False
+        self._records: deque[bytes] = deque()
         try:
             self.welcome = self._request(hello, messages.Welcome, timeout)
         except BaseException:
@@ -67,21 +71,15 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
     def to_private(cls, launch: Launch) -> Connection:
         _fill_standard_descriptors()
         ours, theirs = socket.socketpair()
+        owner, settings = (os.getpid(), theirs.fileno()), log_records.LogSettings.here()
+        launch = dataclasses.replace(launch, owner=owner, log_settings=settings)
         with theirs:
-            launch_file = dataclasses.replace(launch, owner=(os.getpid(), theirs.fileno())).write()
             try:
-                server = subprocess.Popen(
-                    server_command(launch_file, private=True),
-                    env=server_environment(),
-                    stdin=subprocess.DEVNULL,
-                    stdout=2 if launch.prints_to_stderr else None,
-                    pass_fds=(launch_file, theirs.fileno()),
-                )
+                forks = launch.options.start_method == "fork"
+                server = ForkedServer(launch, ours) if forks else _new_server(launch, theirs)
             except BaseException:
                 ours.close()
                 raise
-            finally:
-                os.close(launch_file)
         return cls(ours, messages.Hello(PROTOCOL_VERSION, "learner"), None, server)
 
     def _request(
@@ -91,21 +89,50 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
             raise self.gone()
         request.id = self._requests = self._requests + 1
         self._channel.send(request)
-        while True:  # past the answers to requests that were interrupted
-            try:
-                answer = self._channel.receive(timeout or LOOK_SECONDS)
-            except EOFError:
-                raise self.gone() from None
-            except TimeoutError:
-                if timeout:
-                    raise
-                self.mind_a_stop()
-                continue
-            if isinstance(answer, messages.Error):
-                self._gone = answer.exception()
-                raise self._gone
-            if isinstance(answer, kind) and answer.id == request.id:
-                return answer
+        try:
+            while True:  # past the answers to requests that were interrupted
+                try:
+                    answer = self._receive(timeout or LOOK_SECONDS)
+                except EOFError:
+                    raise self.gone() from None
+                except TimeoutError:
+                    if timeout:
+                        raise
+                    self.mind_a_stop()
+                    continue
+                if self._gone:
+                    raise self._gone
+                if isinstance(answer, kind) and answer.id == request.id:
+                    return answer
+                if kind is messages.Welcome:  # no handler can make a request of its own yet
+                    self._deliver_records()
+        finally:
+            self._deliver_records()
+
+    def _receive(self, timeout: float) -> messages.Message:
+        message = self._channel.receive(timeout)
+        if isinstance(message, messages.Logged):
+            self._records += message.records
+        elif isinstance(message, messages.Error):
+            self._gone = message.exception()
+        return message
+
+    def _deliver_records(self) -> None:
+        while self._records:
+            log_records.deliver(self._records.popleft())
+
+    def hear_records(self) -> None:
+        """Give the learner's handlers what the envs have logged so far."""
+        if self._server:
+            with contextlib.suppress(errors.EnvloomError, TimeoutError):  # the next wait will tell
+                self._request(messages.Ping(), messages.Done, LOOK_SECONDS)
+
+    def hear_arrived_records(self) -> None:
+        """The same for those that have come, with no wait."""
+        with contextlib.suppress(EOFError, OSError):
+            while self._server and not self._gone:
+                self._receive(0)
+        self._deliver_records()
 
     def alerts(self) -> list[Alert]:
         return self._request(messages.GetAlerts(), messages.Alerts).alerts
@@ -143,8 +170,8 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         """The error for a server that has ended, with its last words if it had any."""
         with contextlib.suppress(EOFError, OSError):
             while self._gone is None:
-                answer = self._channel.receive(0.05)
-                self._gone = answer.exception() if isinstance(answer, messages.Error) else None
+                self._receive(0.05)
+        self._deliver_records()
         self._gone = self._gone or errors.ServerGone("the server has died")
         return errors.ServerGone(str(self._gone))
 
@@ -163,6 +190,8 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
             if original and self._server:
                 if not greeted:
                     self._channel.close()
+                else:
+                    self._await_last_words()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._server.wait(_EXIT_SECONDS)
                 self._server.kill()  # does nothing to one that has exited
@@ -174,8 +203,35 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
             if self._server and not original:
                 self._server.returncode = 0  # not this process's child: do not warn that it runs
 
+    def _await_last_words(self) -> None:
+        """The server sends them once its envs are closed."""
+        options = ResolvedOptions(**self.welcome.options)
+        patience = options.time_to_close(-(-options.num_envs // options.num_workers))
+        deadline = time.monotonic() + _EXIT_SECONDS + patience
+        with contextlib.suppress(EOFError, ConnectionError):
+            while not self._gone and time.monotonic() < deadline:
+                try:
+                    self._receive(LOOK_SECONDS)
+                except TimeoutError:
+                    self.mind_a_stop()
+                self._deliver_records()
+
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _new_server(launch: Launch, line: socket.socket) -> subprocess.Popen[bytes]:
+    launch_file = launch.write()
+    try:
+        return subprocess.Popen(
+            server_command(launch_file, private=True),
+            env=server_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=2 if launch.prints_to_stderr else None,
+            pass_fds=(launch_file, line.fileno()),
+        )
+    finally:
+        os.close(launch_file)
 
 
 def _fill_standard_descriptors() -> None:

@@ -28,6 +28,10 @@ def command(**flags: Any) -> None:
         log_format=arguments["log_format"],
         metrics_address=None if port is None else (arguments["metrics_host"], port),
     )
+    try:
+        launch.options.refuse_inheriting("A served pool")
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     # The same fresh interpreter as behind `make`, but with this process's id and terminal.
     launch_file = launch.write()
     os.set_inheritable(launch_file, True)

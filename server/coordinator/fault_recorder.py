@@ -198,6 +198,8 @@ class FaultRecorder:
         self, panic: Panic, envs: range, episode: Episode | None, cannot_replay: str | None
     ) -> Report:
         options = {**self.layout.options.plain(), "num_envs": max(len(envs), 1)}
+        if self.layout.options.inherits:  # a replay has no learner to inherit from
+            options["start_method"] = "template"
         return Report(panic, options, self._launch.recipe.only(envs), episode, cannot_replay)
 
     def _last_action(self, env: int) -> Any:

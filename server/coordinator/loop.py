@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from envloom.server.coordinator import sessions, stats
+from envloom.server.coordinator.record_relay import RecordRelay
 from envloom.server.coordinator.sessions import Session
 from envloom.server.coordinator.supervisor import Supervisor, TemplateMain
 from envloom.shared import errors, limits, system
@@ -24,7 +25,8 @@ from envloom.shared.protocol.launch import ResolvedLaunch
 logger = logging.getLogger("envloom.server")
 
 _ORPHANED_SECONDS = 1.0  # for closing the envs of a learner that died
-_CLOSE_SECONDS = 10.0
+_STEP_SECONDS = 10.0  # for the step in flight when a pool is closed
+_LAST_WORDS_SECONDS = 10.0
 
 
 class Coordinator:
@@ -34,13 +36,16 @@ class Coordinator:
         listener: Listener | None,
         owner: Session | None,
         run_template: TemplateMain,
+        records: socket.socket,
     ) -> None:
+        self._records = RecordRelay(records, owner.channel if owner else None)
         self._launch, self._listener = launch, listener
         self._sessions = [owner] if owner else []
         self._log = PanicLog(launch.options, self._alert, launch.write_reports)
         self._supervisor = Supervisor(launch, self._log, run_template)
         self._began = time.monotonic()
         self._deadline: float | None = None
+        self._step_deadline: float | None = None
         self._stopping = False
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the learner's thread may have had some
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -75,8 +80,10 @@ class Coordinator:
             self._supervisor.kill()
             if self._listener:
                 self._listener.close()
+            self._records.relay()
             for session in self._sessions:
                 session.channel.send(messages.Error.of(reason))
+            self._records.finish(_LAST_WORDS_SECONDS)
 
     def _loop(self, finished: Callable[[], bool]) -> None:
         looked = time.monotonic()
@@ -86,6 +93,8 @@ class Coordinator:
             now = time.monotonic()
             if self._deadline is not None and now > self._deadline:
                 return
+            if self._step_deadline is not None and now > self._step_deadline:
+                self._supervisor.kill_stragglers()
             if now - looked >= interval:
                 self._supervisor.tick(now - looked)
                 looked = now
@@ -94,6 +103,7 @@ class Coordinator:
     def _poll(self, timeout: float) -> None:
         poller = select.poll()
         handlers: dict[int, Callable[[], None]] = {self._wakeup: self._on_signal}
+        handlers[self._records.fileno()] = self._records.relay
         channels = self._supervisor.channels()
         # Until the pool is up, a client's greeting waits in its socket.
         listening = self._supervisor.started
@@ -185,6 +195,7 @@ class Coordinator:
                 message = session.channel.take() if self._supervisor.started else None
                 if message is None:
                     break
+                self._records.relay()
                 answer = self._answer(session, message)
                 answer.id = message.id
                 session.channel.send(answer)
@@ -215,7 +226,11 @@ class Coordinator:
                 )
             case messages.Stop():
                 logger.info("stopping")
-                self._stop(_CLOSE_SECONDS if session.owner else None)
+                self._stop(None)
+                if session.owner:
+                    self._step_deadline = time.monotonic() + _STEP_SECONDS
+            case messages.Ping():
+                pass
             case messages.Release():
                 session.workers = range(0)
             case _:

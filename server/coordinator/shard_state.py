@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from envloom.shared.protocol import messages
 from envloom.shared.protocol.channel import Channel
 
 _MAX_DUMP = 1 << 18
+# Under "fork" they are beneath the server's own, and are no part of the fault.
+_LEARNERS_FRAMES = re.compile(r"( in forked_server\n)(?:  .*\n)*")
 
 
 class Wake:
@@ -83,6 +86,7 @@ class ShardState:
 
     def cause_of_death(self, process: Process, code: int) -> Cause:
         dump = os.pread(self.stack_file, _MAX_DUMP, 0).decode(errors="replace")
+        dump = _LEARNERS_FRAMES.sub(r"\1", dump)
         if process.hung_at is not None:
             stopped = signal.SIGSTOP if process.stopped else None
             return cause_of_death(process.hang, dump, stopped, hung=True)

@@ -1,18 +1,41 @@
 """A pool's counters, read from shared memory without disturbing the workers."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from envloom.server.coordinator.supervisor import Supervisor
+from envloom.server.coordinator.fault_recorder import FaultRecorder
 from envloom.shared import system
+from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.memory import control
 from envloom.shared.memory.fields import Total
+from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.stats import Stats, WorkerStats, step_stats
 
 
+class _Shard(Protocol):
+    envs: range
+    no_standby: str | None
+
+
+class Supervising(Protocol):
+    """The supervisor, or the inline server."""
+
+    launch: ResolvedLaunch
+    log: PanicLog
+    counts: Counter[str]
+    control: control.Control
+    recorder: FaultRecorder
+
+    @property
+    def shards(self) -> Sequence[_Shard]: ...
+
+
 def snapshot(
-    supervisor: Supervisor, workers: range, learners: list[int | None], uptime: float
+    supervisor: Supervising, workers: range, learners: list[int | None], uptime: float
 ) -> Stats:
     """Fault counts other than ``panics`` are the whole server's."""
     launch, log, counts = supervisor.launch, supervisor.log, supervisor.counts
@@ -22,7 +45,7 @@ def snapshot(
         "name": launch.name or "",
         "env": launch.recipe.name,
         "pid": os.getpid(),
-        "private": launch.owner is not None,
+        "private": launch.owner is not None or launch.options.inherits,
         "seed": launch.options.seed,
         "spec_hash": supervisor.recorder.layout.spec_hash,
         "uptime_seconds": uptime,
@@ -41,7 +64,7 @@ def snapshot(
     }
 
 
-def _worker(supervisor: Supervisor, index: int, totals: np.ndarray) -> WorkerStats:
+def _worker(supervisor: Supervising, index: int, totals: np.ndarray) -> WorkerStats:
     words, envs = supervisor.control, supervisor.shards[index].envs
     pid = int(words.notices[index, control.PID])
     durations = words.step_ns[index][words.step_ns[index] > 0] / 1e9

@@ -13,7 +13,9 @@ one finishes the command in flight, so the learner sees only a slower step.
 """
 
 import contextlib
+import dataclasses
 import functools
+import logging
 import math
 import os
 import pickle
@@ -43,6 +45,8 @@ from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.text import printable
 
+logger = logging.getLogger("envloom.server")
+
 _DUMP_SECONDS = 0.25  # for a hung worker to write its stack before SIGKILL
 
 TemplateMain = Callable[[ResolvedLaunch, Control, socket.socket], None]
@@ -63,12 +67,30 @@ class Supervisor:
         self.started = False
         self._dismissed = False
         self._bystanders = system.own_children()  # such as the metrics exporter
-        self._template = TemplateProcess(functools.partial(run_template, launch, self.control))
+        self._template, self._run_template = TemplateProcess(), run_template
+        self._start_method = options.start_method
 
     def start(self) -> None:
-        self._template.start()
+        self._start_template()
         for shard in self.shards:
             self._spawn(shard)
+
+    def _start_template(self) -> None:
+        options = dataclasses.replace(self.launch.options, start_method=self._start_method)
+        launch = dataclasses.replace(self.launch, options=options)
+        self._template.start(functools.partial(self._run_template, launch, self.control))
+
+    def _turn_to_spawning(self) -> None:
+        logger.info("importing the env started threads, so the workers are spawned")
+        self._start_method = "spawn"
+        self._template.dismiss(self.launch.options.close_timeout)
+        self._template.end()
+        self._start_template()
+        for shard in self.shards:
+            if shard.process and not shard.process.pid:
+                if shard.process.link:
+                    shard.process.link.close()
+                self._spawn(shard)
 
     @property
     def gone(self) -> bool:
@@ -127,6 +149,8 @@ class Supervisor:
                 self._assign(self.shards[worker], pid)
             case messages.Died(pid, code):
                 self._died(pid, code)
+            case messages.Unforkable():
+                self._turn_to_spawning()
             case messages.Error():
                 raise message.exception()
 
@@ -254,10 +278,13 @@ class Supervisor:
         if process.link:
             process.link.close()
         ring(shard.bells.done_ring)  # it may have died between publishing and ringing
-        if self._dismissed:
-            return
         marker = int(self.control.progress[shard.index, control.MARKER])
         cause = shard.cause_of_death(process, code)
+        if self._dismissed:
+            if code and self._is_closing(shard):
+                text = printable(cause.traceback or cause.message)
+                logger.error("worker %d did not finish closing: %s", shard.index, text)
+            return
         if not self.started:
             raise self._start_error(shard, marker, cause)
         self.recorder.worker_ended(shard.index, marker)
@@ -292,7 +319,7 @@ class Supervisor:
             self.log.warn(
                 None, f"the workers were restarted, since their template died: {ending(code)}"
             )
-            self._template.start()
+            self._start_template()
         children = system.own_children()
         for shard in self.shards:
             if shard.process and not shard.process.adopted:
@@ -345,7 +372,19 @@ class Supervisor:
             if self.buffers is None and shard.process and shard.process.pid:
                 shard.tell(messages.Leave())
 
+    def _is_closing(self, shard: ShardState) -> bool:
+        marker = int(self.control.progress[shard.index, control.MARKER])
+        return control.read_mark(marker)[0] == Stage.CLOSE
+
+    def kill_stragglers(self) -> None:
+        """Those that were dismissed, and have not come to closing their envs."""
+        for shard in self.shards:
+            if shard.process and shard.process.pid and not self._is_closing(shard):
+                processes.kill_group(shard.process.pid)
+
     def kill(self) -> None:
+        if self._dismissed and self.gone:
+            self._template.dismiss(self.launch.options.close_timeout)
         for shard in self.shards:
             if shard.process and shard.process.pid:
                 processes.kill_group(shard.process.pid)

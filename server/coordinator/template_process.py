@@ -1,5 +1,6 @@
 """The template, as the coordinator sees it: the process that forks workers and tells of deaths."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -9,18 +10,20 @@ from collections.abc import Callable
 from envloom.server import processes
 from envloom.shared import system
 from envloom.shared.protocol.channel import Channel
+from envloom.shared.protocol.messages import Leave
+
+_LONGEST_WAIT = 86_400.0
 
 
 class TemplateProcess:
-    def __init__(self, main: Callable[[socket.socket], None]) -> None:
-        self._main = main
+    def __init__(self) -> None:
         self.link: Channel | None = None
         self.pid = 0
         self._owes_since = 0.0
 
-    def start(self) -> None:
+    def start(self, main: Callable[[socket.socket], None]) -> None:
         ours, theirs = socket.socketpair()
-        self.pid = processes.fork(lambda: self._main(theirs))
+        self.pid = processes.fork(lambda: main(theirs))
         theirs.close()
         ours.setblocking(False)
         self.link, self._owes_since = Channel(ours), time.monotonic()
@@ -35,6 +38,14 @@ class TemplateProcess:
         """Nobody else could tell of a worker's death, or fork the next one."""
         if self.pid and system.is_stopped(self.pid):
             os.kill(self.pid, signal.SIGCONT)
+
+    def dismiss(self, seconds: float | None) -> None:
+        """Wait while it cleans up after the env's modules."""
+        if self.link:
+            self.link.send(Leave())
+            with contextlib.suppress(EOFError, TimeoutError):
+                while True:
+                    self.link.receive(seconds or _LONGEST_WAIT)
 
     def end(self) -> int:
         """Returns its exit code."""

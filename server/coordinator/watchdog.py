@@ -7,7 +7,6 @@ from envloom.shared.memory import control
 from envloom.shared.memory.control import Control, Stage
 from envloom.shared.options import Options
 
-CLOSE_SECONDS = 3.0  # for one env's close
 _OWN_CODE_SECONDS = 5.0  # at least, since no env is at fault if a busy machine starves a worker
 
 
@@ -28,7 +27,8 @@ class Watchdog:
             Stage.BUILD: ("start_timeout", options.start_timeout),
             Stage.RESTORE: ("restore_timeout", max(options.restore_timeout, 1.0)),
             Stage.CAPTURE: ("reset_timeout", options.reset_timeout),
-            Stage.CLOSE: ("the time to close", CLOSE_SECONDS),
+            Stage.CLOSE: ("close_timeout", options.close_timeout),
+            Stage.IMPORT: ("start_timeout", options.start_timeout),
             Stage.IDLE: ("step_timeout", step and max(step, _OWN_CODE_SECONDS)),
         }
         shortest = min(limit for _, limit in self._limits.values() if limit)

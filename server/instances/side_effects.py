@@ -76,11 +76,15 @@ def rewind(files: OpenFiles) -> None:
 class Mute:
     """Until ``end``, what goes to these streams, or is appended to any file, is dropped."""
 
+    active = 0  # how many have not ended
+
     def __init__(self, streams: list[int]) -> None:
         self._sink = system.scratch_file("envloom-muted")
         self._muted: list[tuple[int, int, bool]] = []  # each with a copy of the real one
         self._patches = contextlib.ExitStack()
         self._patches.callback(os.close, self._sink)
+        Mute.active += 1
+        self._patches.callback(lambda: setattr(Mute, "active", Mute.active - 1))
         self._patches.enter_context(_opening_through(self._open))
         self._patches.callback(setattr, os, "open", os.open)
         self._os_open, os.open = os.open, self._open_descriptor  # type: ignore[assignment]

@@ -8,6 +8,7 @@ from envloom.server.shards.base import Shard, failed_reply
 from envloom.server.worker.catch_up import Command
 from envloom.server.worker.placement import Placement
 from envloom.server.worker.upkeep import Upkeep
+from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
@@ -24,6 +25,7 @@ from envloom.shared.memory.control import (
 )
 from envloom.shared.memory.doorbell import Poller, fence, order, ring
 from envloom.shared.memory.fields import Total
+from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.messages import Called
 from envloom.shared.speedups import copy_all
@@ -106,14 +108,22 @@ class Worker:
         shard, request = self._shard, self._requests[self._index]
         rows = shard.episodes.committed[self._control.done(self._index) & 1]
         self._upkeep.log(Command(word, int(rows.totals[Total.STEPS]), request))
-        if word & control.OPERATION_BITS != CALL:
-            shard.carry_out(word, pickle.loads(request))
-            return
-        replies, calls = shard.call(rows, pickle.loads(request), word)
-        try:
-            self._replies[self._index] = pickle.dumps(replies)
-        except ValueError as error:
-            too_large = ValueError(f"one worker's results are too large to send: {error}")
-            self._replies[self._index] = pickle.dumps([failed_reply(too_large)] * len(replies))
-        if calls:
+        if calls := carry_out(shard, word, request, self._replies):
             self._link.send(Called(word, pickle.dumps(calls, 5)))
+
+
+def carry_out(
+    shard: Shard, word: int, request: bytes, outbox: Mailboxes
+) -> list[tuple[int, RecordedCall]]:
+    """Any command but a step. Returns the calls that the journal is to record."""
+    if word & control.OPERATION_BITS != CALL:
+        shard.carry_out(word, pickle.loads(request))
+        return []
+    index = shard.context.worker
+    replies, calls = shard.call(shard.episodes.committed[word & 1], pickle.loads(request), word)
+    try:
+        outbox[index] = pickle.dumps(replies)
+    except ValueError as error:
+        too_large = ValueError(f"one worker's results are too large to send: {error}")
+        outbox[index] = pickle.dumps([failed_reply(too_large)] * len(replies))
+    return calls

@@ -34,11 +34,11 @@ class Promoted(Exception):
     """Raised in a standby, out of the call that forked it, when its worker has died."""
 
 
-def _needed_threads() -> list[str]:
+def needed_threads() -> list[str]:
     """A progress bar and ``pygame.init()`` each leave one behind, and do without it in a fork."""
     of_python = {thread.native_id: thread for thread in threading.enumerate()}
     return [
-        of_python[task].name if task in of_python else "a native one"
+        of_python[task].name if task in of_python else name
         for task, name in system.thread_names().items()
         if task != os.getpid()
         and name != "SDLTimer"
@@ -129,7 +129,7 @@ class Standby:
         self._forget(point)
 
     def _obstacle(self, files: OpenFiles) -> str | None:
-        if threads := _needed_threads():
+        if threads := needed_threads():
             return f"its envs hold a thread ({threads[0]})"
         orphans = [x for x in system.children_of(os.getppid()) if system.owner_of(x) == os.getpid()]
         daemons = [x for x in orphans if x != os.getpid() and x not in self._recent]

@@ -2,16 +2,21 @@
 
 import faulthandler
 import functools
+import gc
+import io
 import os
 import pickle
 import signal
+import socket
 from collections.abc import Callable
 
 from setproctitle import setproctitle
 
+from envloom.server import exiting
 from envloom.server.instances import global_generators
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.logs import announce_records
 from envloom.server.shards import shard_kind
 from envloom.server.shards.base import Shard, ShardContext, crashed_envs
 from envloom.server.slots.rows import Rows
@@ -27,6 +32,7 @@ from envloom.shared.memory.control import (
     BEAT,
     BUSY_NS,
     IDLE_MARK,
+    LEAVE,
     MARKER,
     WHOLE_SHARD,
     Control,
@@ -62,19 +68,45 @@ def start_error(error: BaseException, doing: str) -> errors.EnvloomError:
     )
 
 
-def run_worker(launch: ResolvedLaunch, builder: Builder, index: int, link: Channel) -> None:
+def load_builder(launch: ResolvedLaunch, link: Channel) -> Builder | None:
+    """Import the env's modules, or tell the coordinator why not."""
+    try:
+        return Builder(launch.recipe)
+    except BaseException as error:
+        link.send(Error.of(start_error(error, f"loading {launch.recipe.name!r}")))
+        return None
+
+
+def run_spawned_worker(launch: ResolvedLaunch, index: int, link: int) -> None:
+    setproctitle(f"envloom worker {index} [{launch.name}]")
+    os.set_inheritable(link, False)
+    system.own_descendants()
+    channel = Channel(socket.socket(fileno=link))
+    if builder := load_builder(launch, channel):
+        run_worker(launch, builder, index, channel, [])
+
+
+def run_worker(
+    launch: ResolvedLaunch, builder: Builder, index: int, link: Channel, files: list[io.IOBase]
+) -> None:
+    """``files`` are those that the template's imports opened."""
     life = _Life(launch, builder, index, link)
     try:
-        begin: Callable[[], Worker | None] = life.start
-        while True:
-            try:
-                if worker := begin():
-                    worker.serve(*life.bells)
-                return
-            except Promoted:
-                begin = life.take_over
+        life.live()
     finally:
         life.close_envs()
+    if not life.is_dismissed():  # it is recycled, and its envs' state goes on in the next worker
+        exiting.flush([*files, *exiting.written_files()])
+        return
+    beat = life.begin_exit()
+    exiting.join_threads(launch.options.close_timeout, beat)
+    exiting.run_handlers()
+    beat()
+    own = exiting.written_files()
+    del life  # and the envs with it
+    gc.collect()
+    exiting.flush([*files, *own])
+    exiting.close(own)
 
 
 class _Life:
@@ -85,11 +117,13 @@ class _Life:
         assignment = link.receive()
         assert isinstance(assignment, Assign)
         control_file, go_bell, done_bell, stack_file, wake = assignment.fds
-        self.bells, self._is_first = (go_bell, done_bell), not assignment.generation
+        self._bells, self._is_first = (go_bell, done_bell), not assignment.generation
         self._is_promoted = False
         self._link, self._control = link, Control.map(control_file, options.num_workers)
         os.close(control_file)
         marker, beat = (self._control.progress[index, x : x + 1].data for x in (MARKER, BEAT))
+        marker[0] = IDLE_MARK
+        announce_records(self._control)
         own = shard_ranges(options.num_envs, options.num_workers)[index]
         self._context = context = ShardContext(
             launch, builder, index, own, marker, beat, self._record_fault
@@ -97,11 +131,17 @@ class _Life:
         _prepare_process(context, stack_file, assignment.generation)
         self._standby = Standby(self._control, index, link, wake, inherited)
         self._upkeep = Upkeep(options, self._control, index, link, self._standby)
-        self._kind = kind = shard_kind(builder, options)
-        count, build = 1 if kind.batched else len(own), functools.partial(kind.build, context)
-        self._envs = LiveEnvs(
-            count, build, 0 if options.journal_size == 0 else _capture_limit(options, count)
-        )
+        self._kind, self._envs = unbuilt_envs(context)
+
+    def live(self) -> None:
+        begin: Callable[[], Worker | None] = self.start
+        while True:
+            try:
+                if worker := begin():
+                    worker.serve(*self._bells)
+                return
+            except Promoted:
+                begin = self.take_over
 
     def _record_fault(self, fault: Fault) -> bool:
         self._link.send(fault)
@@ -111,7 +151,7 @@ class _Life:
 
     def start(self) -> Worker | None:
         if self._is_first:
-            self._link.send(_build_all(self._context, self._kind, self._envs))
+            self._link.send(build_all(self._context, self._kind, self._envs))
         if not isinstance(attach := self._link.receive(), Attach):
             return None
         launch, recovery = self._context.launch, Recovery()
@@ -175,6 +215,33 @@ class _Life:
             self._context.marker[0] = Stage.CLOSE.mark(WHOLE_SHARD if self._kind.batched else i)
             self._envs.discard(i)
 
+    def is_dismissed(self) -> bool:
+        return bool(self._control.notices[self._context.worker, LEAVE])
+
+    def begin_exit(self) -> Callable[[], None]:
+        """Returns a call that gives the exit another ``close_timeout``."""
+        self._context.marker[0], word = Stage.CLOSE.mark(WHOLE_SHARD), self._context.beat
+
+        def beat() -> None:
+            word[0] += 1
+
+        beat()
+        return beat
+
+
+def unbuilt_envs(context: ShardContext) -> tuple[type[Shard], LiveEnvs]:
+    options = context.launch.options
+    kind = shard_kind(context.builder, options)
+    count = 1 if kind.batched else len(context.envs)
+    limit = 0 if options.journal_size == 0 else _capture_limit(options, count)
+    return kind, LiveEnvs(count, functools.partial(kind.build, context), limit)
+
+
+def seed_generators(context: ShardContext, generation: int) -> None:
+    """Forks share their parent's global random state, and would repeat each other."""
+    seed = episode_seed(context.launch.options.seed, context.env_id(0), 0xFFFF_FFFF - generation)
+    global_generators.seed_all(seed)
+
 
 def _capture_limit(options: ResolvedOptions, envs: int) -> int:
     """Per attribute. Under a memory limit it is lower, so that a leak is left behind."""
@@ -190,11 +257,10 @@ def _prepare_process(context: ShardContext, stack_file: int, generation: int) ->
     faulthandler.enable(stack_file, all_threads=True)
     signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
     faulthandler.register(DUMP_SIGNAL, stack_file, all_threads=True, chain=True)
-    # Forks share their parent's global random state, and would repeat each other.
-    global_generators.seed_all(episode_seed(launch.options.seed, first, 0xFFFF_FFFF - generation))
+    seed_generators(context, generation)
 
 
-def _build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built | Error:
+def build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built | Error:
     specs, first = [], context.envs.start
     try:
         for i in range(len(envs.handles)):

@@ -56,6 +56,7 @@ class Stage(IntEnum):
     CLOSE = 5
     IDLE = 6  # waiting, or in envloom's own code
     CAPTURE = 7  # reading an env's state
+    IMPORT = 8  # a new interpreter is loading the env's modules
 
     def mark(self, index: int = 0) -> int:
         return self << 32 | index

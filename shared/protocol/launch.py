@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import secrets
 import sys
@@ -13,6 +14,7 @@ from envloom.shared import limits, system
 from envloom.shared.errors import SpecMismatch, StartError
 from envloom.shared.options import Options, ResolvedOptions
 from envloom.shared.protocol import channel
+from envloom.shared.protocol.log_records import LogSettings
 from envloom.shared.recipe import Recipe
 from envloom.shared.spaces.spec import Spec
 
@@ -24,7 +26,7 @@ _THREAD_VARIABLES = (
 # The learner's path goes in first, so that the server runs the same envloom as the learner.
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from envloom.server.main import main; main(int(sys.argv[2]))"
+    "from envloom.server.main import {0}; {0}(*map(int, sys.argv[2:]))"
 )
 # Ctrl-C is for the learner alone. But the server stays in its session: the kernel schedules each
 # session as a group, and a process that polls gives way only to its own.
@@ -46,6 +48,7 @@ class Launch:
     log_format: str = "text"
     metrics_address: tuple[str, int] | None = None
     owner: tuple[int, int] | None = None  # a private server's learner: its pid and socket
+    log_settings: LogSettings | None = None  # its learner's, which then gets the envs' records
 
     def resolved(self) -> ResolvedLaunch:
         options = self.options
@@ -69,11 +72,12 @@ class Launch:
 
     @classmethod
     def read(cls, descriptor: int) -> Launch:
-        with open(descriptor, "rb") as file:
-            file.seek(0)
-            plain = channel.unpack(file.read())
+        # Mapped, since spawned workers share the file's offset.
+        with open(descriptor, "rb"), mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
+            plain = channel.unpack(data[:])
         recipe, options = Recipe(**plain.pop("recipe")), Options(**plain.pop("options"))
-        return cls(recipe, options, **plain)
+        settings = plain.pop("log_settings")
+        return cls(recipe, options, log_settings=settings and LogSettings(*settings), **plain)
 
 
 @dataclass(frozen=True)
@@ -90,15 +94,18 @@ class ResolvedLaunch(Launch):
 
 
 def server_command(launch_descriptor: int, *, private: bool = False) -> list[str]:
+    return _command(_OWN_GROUP * private + _BOOT.format("main"), launch_descriptor)
+
+
+def worker_command(launch_descriptor: int) -> list[str]:
+    """The numbers that the worker's entry point takes go after this."""
+    return _command(_BOOT.format("spawned_worker"), launch_descriptor)
+
+
+def _command(code: str, launch_descriptor: int) -> list[str]:
     path = [entry for entry in sys.path if isinstance(entry, str)]
     path.append(os.path.dirname(os.path.abspath(envloom.__path__[0])))
-    return [
-        sys.executable,
-        "-c",
-        _OWN_GROUP * private + _BOOT,
-        json.dumps(path),
-        str(launch_descriptor),
-    ]
+    return [sys.executable, "-c", code, json.dumps(path), str(launch_descriptor)]
 
 
 def server_environment() -> dict[str, str]:

@@ -87,6 +87,16 @@ class Release(Message): ...
 class Done(Message): ...
 
 
+class Ping(Message):
+    """Its answer comes after every record that was logged before it."""
+
+
+class Logged(Message):
+    """Sent unasked to a private server's learner."""
+
+    records: list[bytes]
+
+
 # The coordinator and the template.
 
 
@@ -97,6 +107,10 @@ class Spawn(Message):
 class Spawned(Message):
     worker: int
     pid: int
+
+
+class Unforkable(Message):
+    """Importing the env started threads, so this template ends."""
 
 
 class Died(Message):

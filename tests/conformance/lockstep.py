@@ -75,6 +75,8 @@ class Lockstep:
     def step(self, others="play", over_budget=False, **named):
         """`step(e1="crash")` crashes env 1 while the others play."""
         names = [named.get(f"e{i}", others) for i in range(self.case.num_envs)]
+        if any("crash" in name for name in names):
+            self.need_workers()
         self.take([ACTIONS.index(name) for name in names], over_budget=over_budget)
 
     def draw(self):
@@ -105,7 +107,12 @@ class Lockstep:
         elif self.ended:
             self.step()
 
+    def need_workers(self):
+        if not self.case.transport.has_workers:
+            pytest.skip("the death would be the learner's own")
+
     def kill_worker(self):
+        self.need_workers()
         pid = self.pool.worker_pids[0]
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not alive(pid))

@@ -1,7 +1,7 @@
 """The shard kinds and transports. Each joins the suite with one entry here.
 
 A transport that is `costly` runs each kind in one autoreset mode and one setup. To run them all,
-set ENVLOOM_CONFORMANCE=full.
+set ENVLOOM_CONFORMANCE=full, or to the name of one transport.
 """
 
 import contextlib
@@ -84,10 +84,19 @@ class Transport:
     needs: str = "envloom"
     costly: bool = False
     has_nodes: bool = False
+    has_workers: bool = True  # which a crash or a kill may end
+    sample: tuple = ()  # if it is costly, only these kinds
+
+
+def started_by(method, **traits):
+    return Transport(method, partial(on_this_machine, start_method=method), costly=True, **traits)
 
 
 TRANSPORTS = (
     Transport("local", on_this_machine),
+    started_by("spawn", sample=("batched",)),
+    started_by("fork", sample=("single",)),
+    started_by("inline", sample=("single", "batched"), has_workers=False),
     Transport("ray", on_two_raylets, needs="ray", costly=True, has_nodes=True),
 )
 
@@ -135,10 +144,12 @@ class Case:
 
 
 def all_cases():
-    full = os.environ.get("ENVLOOM_CONFORMANCE") == "full"
     for transport in TRANSPORTS:
+        full = os.environ.get("ENVLOOM_CONFORMANCE") in ("full", transport.name)
         for k, kind in enumerate(KINDS):
             lean = transport.costly and not full
+            if lean and transport.sample and kind.name not in transport.sample:
+                continue
             for mode in [MODES[k % len(MODES)]] if lean else MODES:
                 for setup in ["game"] if lean else SETUPS:
                     yield Case(transport, kind, mode, setup)

@@ -326,7 +326,7 @@ def test_a_killed_server_is_an_error_and_not_a_hang(tmp_path):
 
 def test_close_returns_though_an_env_raises_or_hangs_in_its_own(tmp_path):
     kinds = [{"folder": tmp_path, "how": how} for how in ("raises", "well", "hangs")]
-    pool = envloom.make(probes.Closing, 3, num_workers=1, env_kwargs=kinds)
+    pool = envloom.make(probes.Closing, 3, num_workers=1, env_kwargs=kinds, close_timeout=1)
     everyone = [pool.server_pid, *descendants(pool.server_pid)]
     pool.close()
     pool.close()

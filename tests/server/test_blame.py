@@ -28,6 +28,7 @@ POINTS = {
     Stage.RESTORE: (Status.CRASH, Status.TIMEOUT, False),
     Stage.CLOSE: (Status.CRASH, Status.TIMEOUT, False),
     Stage.CAPTURE: (Status.CRASH, Status.TIMEOUT, False),
+    Stage.IMPORT: (Status.CRASH, Status.TIMEOUT, False),
     Stage.IDLE: (Status.CRASH, Status.TIMEOUT, False),
 }
 

@@ -1,0 +1,86 @@
+"""What the local and the inline transport share: commands and rows in this process's memory."""
+
+import abc
+import pickle
+from collections.abc import Sequence
+
+import numpy as np
+
+from envloom.client.frames import Frame, GatheredFrame, JoinedFrame, SlotFrame
+from envloom.shared.memory import control
+from envloom.shared.memory.buffers import KEPT, Buffers
+from envloom.shared.memory.control import CALL, NEXT_COMMAND, Control, Reply, Requests
+from envloom.shared.memory.doorbell import order
+from envloom.shared.memory.mailbox import Mailboxes
+
+_MAX_CACHED_FRAMES = 4096
+
+
+class MappedTransport(abc.ABC):
+    def __init__(self, words: Control, buffers: Buffers, lease: range) -> None:
+        self.control, self.buffers, self._lease = words, buffers, lease
+        self.layout = layout = buffers.layout
+        shards = layout.shards[lease.start : lease.stop]
+        envs = range(shards[0].start, shards[-1].stop)
+        self.env_ids = range(layout.first_env_id + envs.start, layout.first_env_id + envs.stop)
+        self.shards = [range(x.start - envs.start, x.stop - envs.start) for x in shards]
+        self.everyone = range(len(lease))
+        self.actions: Sequence[np.ndarray | Mailboxes | list[bytes]] = buffers.actions(envs)
+        self.alerts: Sequence[int] = words.alerts.data
+        self._requests: Mailboxes = buffers.part("requests", lease)
+        self._replies: Mailboxes = buffers.part("replies", lease)
+        self._commands = words.commands[lease.start : lease.stop]
+        self._command = self._commands.data
+        self._done = [words.progress[worker, :1].data for worker in lease]
+        self._both_slots = {name: buffers[f"slots/{name}"] for name in layout.slot_fields}
+        self._frames: dict[tuple[int, int, int], SlotFrame] = {}
+        self.whole: Sequence[Frame] = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
+        self._sequence = int(self._commands.max()) // NEXT_COMMAND * NEXT_COMMAND
+
+    def slot(self, worker: int) -> int:
+        return self._command[worker] & 1
+
+    @abc.abstractmethod
+    def start(self, operation: int, workers: Sequence[int]) -> None: ...
+
+    def _write_commands(self, operation: int, workers: Sequence[int]) -> None:
+        self._sequence += NEXT_COMMAND
+        word, flip = self._sequence | operation, operation != CALL
+        command = self._command
+        if order:
+            order()
+        if len(workers) == 1:
+            command[workers[0]] = word | (command[workers[0]] & 1) ^ flip
+        else:
+            self._commands.put(workers, [word | (command[w] & 1) ^ flip for w in workers])
+
+    def ask(self, operation: int, requests: Requests) -> None:
+        for worker, request in requests.items():
+            self._requests[worker] = pickle.dumps(request)
+        self.start(operation, list(requests))
+
+    def reply(self, worker: int) -> list[Reply]:
+        return pickle.loads(self._replies[worker])
+
+    def is_done(self, worker: int) -> bool:
+        return self._done[worker][0] == self._command[worker]
+
+    def frame(self, workers: Sequence[int], *, kept: bool = False) -> Frame:
+        command, first, last = self._command, workers[0], workers[-1]
+        slots = [(command[worker] & 1) + KEPT * kept for worker in workers]
+        if last - first == len(workers) - 1 and len(set(slots)) == 1:
+            return self._slot_frame(slots[0], first, last + 1)
+        parts = [self._slot_frame(slot, w, w + 1) for slot, w in zip(slots, workers)]  # noqa: B905
+        return JoinedFrame(parts) if kept else GatheredFrame(self._both_slots, parts)
+
+    def _slot_frame(self, slot: int, start: int, stop: int) -> SlotFrame:
+        frame = self._frames.get((slot, start, stop))
+        if frame is None:
+            if len(self._frames) >= _MAX_CACHED_FRAMES:
+                self._frames.clear()
+            frame = SlotFrame(self.buffers, slot, self._lease[start:stop])
+            self._frames[slot, start, stop] = frame
+        return frame
+
+    def worker_pids(self) -> list[int]:
+        return self.control.notices[self._lease.start : self._lease.stop, control.PID].tolist()

@@ -1,0 +1,198 @@
+"""The server of ``start_method="inline"``: the shards and the fault recorder, in the learner."""
+
+import contextlib
+import functools
+import gc
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+
+from envloom.server.coordinator import stats
+from envloom.server.coordinator.blame import Blame
+from envloom.server.coordinator.fault_recorder import FaultRecorder
+from envloom.server.instances import global_generators
+from envloom.server.instances.builder import Builder
+from envloom.server.shards.base import Shard, ShardContext
+from envloom.server.worker.loop import carry_out
+from envloom.server.worker.start import build_all, seed_generators, start_error, unbuilt_envs
+from envloom.shared.errors import ServerGone
+from envloom.shared.faults.panic import Alert
+from envloom.shared.faults.panic_log import PanicLog
+from envloom.shared.memory import control
+from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.control import Control
+from envloom.shared.memory.layout import MemoryLayout, shard_ranges
+from envloom.shared.memory.segment import create_sparse_segment
+from envloom.shared.protocol.launch import ResolvedLaunch
+from envloom.shared.protocol.messages import Error, Fault
+from envloom.shared.protocol.stats import Stats
+from envloom.shared.spaces.spec import Spec
+
+
+@dataclass
+class _Seat:
+    """What a worker would have to itself."""
+
+    envs: range
+    generators: bytes = b""
+    steps: int = 0
+    no_standby: str | None = "start_method='inline'"
+
+
+class _Interrupts:
+    """A Ctrl-C waits for the end of the command, as it does with workers. A second does not."""
+
+    def __init__(self) -> None:
+        self.count, self._holding = 0, False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.count += self._holding
+        if self.count > 1 or not self._holding:  # pdb may have put this handler back later
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        usual = signal.getsignal(signal.SIGINT) in (signal.default_int_handler, self)
+        if self._holding or not (is_main and usual):
+            yield
+            return
+        signal.signal(signal.SIGINT, self)
+        try:
+            self._holding = True
+            yield
+        finally:
+            count, self.count, self._holding = self.count, 0, False
+            if signal.getsignal(signal.SIGINT) is self:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+        if count:
+            raise KeyboardInterrupt
+
+
+_interrupts = _Interrupts()
+
+
+class InlineServer:
+    def __init__(self, launch: ResolvedLaunch) -> None:
+        self.launch, options = launch, launch.options
+        self.shards = [_Seat(x) for x in shard_ranges(options.num_envs, options.num_workers)]
+        descriptor = Control.regions(len(self.shards)).create(create_sparse_segment)
+        self.control = Control.map(descriptor, len(self.shards))
+        os.close(descriptor)
+        self.control.notices[:, control.PID] = os.getpid()
+        self.log = PanicLog(options, self._alert, launch.write_reports)
+        self.counts: Counter[str] = Counter()
+        self._alerts: list[Alert] = []
+        self._began, self._cut_short = time.monotonic(), False
+        self._running: list[Shard] = []
+        self._closing = contextlib.ExitStack()
+        try:
+            with _interrupts.held(), self._apart_from_learner():
+                self._build()
+        except BaseException:
+            self.close()
+            raise
+
+    def _build(self) -> None:
+        launch, built = self.launch, []
+        try:
+            builder = Builder(launch.recipe)
+        except Exception as error:
+            raise start_error(error, f"loading {launch.recipe.name!r}") from None
+        specs: list[Spec] = []
+        for index, seat in enumerate(self.shards):
+            words = self.control.progress[index]
+            marker, beat = (words[x : x + 1].data for x in (control.MARKER, control.BEAT))
+            record = functools.partial(self._record_fault, index)
+            context = ShardContext(launch, builder, index, seat.envs, marker, beat, record)
+            seed_generators(context, 0)
+            kind, envs = unbuilt_envs(context)
+            for i in reversed(range(len(envs.handles))):
+                self._closing.callback(envs.discard, i)
+            if isinstance(answer := build_all(context, kind, envs), Error):
+                if _interrupts.count:
+                    raise KeyboardInterrupt
+                raise answer.exception()
+            seat.generators = global_generators.saved()
+            specs.append(pickle.loads(answer.spec))
+            launch.require_same_spaces(seat.envs.start, specs[-1], 0, specs[0])
+            built.append(functools.partial(kind, context, envs))
+        self.buffers = Buffers.scratch(MemoryLayout(specs[0], launch.options, launch.first_env_id))
+        self.recorder = FaultRecorder(launch, self.buffers, self.control, self.log)
+        self._running = [make_shard(self.buffers) for make_shard in built]
+        for shard in self._running:
+            shard.take_stock(shard.episodes.committed[0])
+
+    @contextlib.contextmanager
+    def _apart_from_learner(self) -> Iterator[None]:
+        """The envs draw from global generators as in their workers, and not from the learner's."""
+        learners = global_generators.saved()
+        try:
+            with contextlib.ExitStack() as exits:
+                if self.launch.prints_to_stderr:
+                    exits.enter_context(contextlib.redirect_stdout(sys.stderr))
+                yield
+        finally:
+            global_generators.put_back(learners)
+
+    def carry_out(self, workers: Sequence[int]) -> None:
+        """Each of these shards' commands, to its commit."""
+        if self._cut_short:
+            raise ServerGone("a command of this inline pool was cut short: make a new pool")
+        with _interrupts.held(), self._apart_from_learner():
+            self._cut_short = True
+            for index in workers:
+                seat = self.shards[index]
+                global_generators.put_back(seat.generators)
+                self._commit(index, seat, int(self.control.commands[index]))
+                seat.generators = global_generators.saved()
+            self._cut_short = False
+
+    def _commit(self, index: int, seat: _Seat, word: int) -> None:
+        shard, progress = self._running[index], self.control.progress[index].data
+        began = time.perf_counter_ns()
+        if word & control.OPERATION_BITS == control.STEP:
+            shard.carry_out(word, {})
+            took = time.perf_counter_ns() - began
+            self.control.step_ns[index, seat.steps % control.TIMED_STEPS] = took
+            seat.steps += 1
+        else:
+            request = self.buffers["requests"][index]
+            if calls := carry_out(shard, word, request, self.buffers["replies"]):
+                self.recorder.calls.propose(index, word, [(seat.envs[i], x) for i, x in calls])
+        progress[control.BUSY_NS] += time.perf_counter_ns() - began
+        progress[control.DONE], progress[control.MARKER] = word, control.IDLE_MARK
+
+    def _record_fault(self, index: int, fault: Fault) -> bool:
+        """It is no fault of the env's that the user wants out."""
+        if _interrupts.count > 1:
+            raise KeyboardInterrupt
+        if fault.cause.identity[0] == "BdbQuit":
+            raise sys.modules["bdb"].BdbQuit
+        return self.recorder.record(index, Blame(fault.code, fault.stage, fault.index), fault.cause)
+
+    def _alert(self, _: int | None, alert: Alert) -> None:
+        self._alerts.append(alert)
+        self.control.alerts[0] += 1
+
+    def take_alerts(self) -> list[Alert]:
+        alerts, self._alerts = self._alerts, []
+        return alerts
+
+    def stats(self) -> Stats:
+        uptime = time.monotonic() - self._began
+        return stats.snapshot(self, range(len(self.shards)), [os.getpid()], uptime)
+
+    def close(self) -> None:
+        """The envs are let go of too, so that their files are flushed and their finalizers run."""
+        with self._apart_from_learner():
+            self._closing.close()
+        self._running = []
+        gc.collect()
