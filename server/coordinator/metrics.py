@@ -78,7 +78,7 @@ def start_exporter(name: str, address: tuple[str, int]) -> None:
 
 def _export(name: str, listener: socket.socket) -> None:
     setproctitle(f"envloom metrics [{name}]")
-    processes.close_all_but(listener.fileno())
+    processes.close_all_but({listener.fileno()})
     from prometheus_client import CollectorRegistry, MetricsHandler
 
     registry = CollectorRegistry()
