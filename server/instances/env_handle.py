@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
 import operator
 import pickle
@@ -51,6 +52,7 @@ class EnvHandle:
         while self.layers[-1] is not self.core and hasattr(self.layers[-1], "env"):
             self.layers.append(self.layers[-1].env)
         self._innermost = self.core.bare_game if self.holds_game(self.core) else self.core
+        self._needs_options = any(map(_requires_options, self.layers))
         self._bypass_checks()
         self.action_masks = self._method("action_masks")
         self.state_bytes = self._method("state_bytes")
@@ -204,9 +206,11 @@ class EnvHandle:
         return Anchor(seed, options, generator).pack()
 
     def reset(self, seed: Seed, options: bytes | None) -> Any:
-        if options is None:  # many envs written for Stable-Baselines3 do not take any
-            return self.env.reset(seed=seed)
-        return self.env.reset(seed=seed, options=pickle.loads(options))
+        if options is not None:
+            return self.env.reset(seed=seed, options=pickle.loads(options))
+        if self._needs_options:
+            return self.env.reset(seed=seed, options=None)
+        return self.env.reset(seed=seed)  # many envs written for Stable-Baselines3 take no more
 
     def reset_from(self, packed: bytes, episode_seed: int, beat: memoryview | None = None) -> Any:
         """Make the reset that an anchor was taken before, on a new env."""
@@ -330,6 +334,15 @@ class EnvHandle:
             return hash_bytes(bytes(self.state_bytes())) if self.state_bytes else None
         log = self.event_log()
         return events_fingerprint(self.latest_events + (log.export() if log else []))
+
+
+def _requires_options(layer: Any) -> bool:
+    """Gymnasium's vector envs pass ``options=None``, so an env can do without a default."""
+    try:
+        options = inspect.signature(layer.reset).parameters["options"]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return False
+    return options.default is options.empty and options.kind is not options.VAR_KEYWORD
 
 
 def _is_data(value: object) -> bool:

@@ -99,9 +99,10 @@ def test_each_row_has_its_own_copy_of_a_captured_env(shape, inherited):
     assert len({id(getattr(x, "inner", x.unwrapped)) for x in envs}) == 3
 
 
-def test_rows_of_one_captured_env_step_apart_and_outlive_a_crash():
+@pytest.mark.parametrize("method", ["template", "spawn", "fork"])
+def test_rows_of_one_captured_env_step_apart_and_outlive_a_crash(method):
     env = Plain()
-    with envloom.make(lambda: env, 3, num_workers=1) as pool:
+    with envloom.make(lambda: env, 3, num_workers=1, start_method=method) as pool:
         pool.reset()
         assert pool.step([0, 0, 0]).obs[:, 0].tolist() == [1, 1, 1]
         pool.step([0, 2, 0])

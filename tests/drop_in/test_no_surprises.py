@@ -86,6 +86,20 @@ def test_so_does_stable_baselines3s_which_then_asks_the_env_for_its_mask():
         envs.close()
 
 
+def test_a_reset_may_require_options_or_take_none():
+    class Requires(Plain):
+        def reset(self, seed, options):
+            return super().reset(seed=seed, options=options)
+
+    class TakesNone(Plain):
+        def reset(self, seed=None):
+            return super().reset(seed=seed)
+
+    with envloom.VectorEnv([Requires, TakesNone], num_workers=1, on_fault="raise") as envs:
+        envs.reset(seed=4)
+        assert envs.get_attr("given_seed") == (4, 5)
+
+
 def test_a_reward_of_one_entry_is_its_number_also_in_a_restored_env():
     kwargs = [{"reward": x} for x in (np.float32([2.5]), 1.0, np.ones(2))]
     with envloom.make(Plain, 3, env_kwargs=kwargs, num_workers=1, standby=False) as pool:

@@ -1,6 +1,7 @@
 """Envs that are defined in the learner's script."""
 
 import base64
+import multiprocessing
 import subprocess
 import sys
 import textwrap
@@ -51,6 +52,14 @@ def test_workers_have_its_arguments_authkey_and_source(tmp_path):
     assert (again.signature, again.message) == (report.panic.signature, report.panic.message)
     for panic in report.panic, again:
         assert 'train.py", line 9, in step\n    raise ValueError(" ".join' in panic.traceback
+
+
+def test_spawned_workers_have_the_arguments_and_authkey_too():
+    def seen(_):
+        return sys.argv, bytes(multiprocessing.current_process().authkey)
+
+    with envloom.make(Plain, 1, start_method="spawn") as pool:
+        assert pool.call("apply", seen) == [seen(None)]
 
 
 def test_no_class_is_rewritten_by_an_instance_that_travels():
