@@ -41,7 +41,7 @@ def publish(words: memoryview, word: int, flags: memoryview, /) -> bool:
 
 
 def poll_word(word: memoryview, past: int, patience_ns: int, /) -> bool:
-    """Yield the core until the unsigned word rises above ``past``. False if that is not seen in time."""
+    """Yield the core until the unsigned word rises above ``past``. False if not in time."""
     deadline = perf_counter_ns() + patience_ns
     while True:
         sched_yield()

@@ -198,3 +198,21 @@ def test_a_setting_survives_a_kill_and_an_ignored_reset_mask_is_not_hidden():
 def test_what_a_vector_env_cannot_do_is_refused(env, options, words):
     with pytest.raises(ValueError, match=words):
         envloom.make(env, 4, batched=True, **options)
+
+
+def test_a_vector_env_whose_partial_resets_keep_failing_has_sixteen_attempts():
+    class Balky(gymnasium.vector.SyncVectorEnv):
+        def reset(self, **keywords):
+            if self.balks:
+                raise OSError("no licence")
+            return super().reset(**keywords)
+
+        balks = False
+
+    def build(num_envs):
+        return Balky([lambda: gymnasium.make("CartPole-v1")] * num_envs, autoreset_mode="Disabled")
+
+    with envloom.make(build, 2, num_workers=1, batched=True, fault_budget=None) as pool:
+        pool.reset()
+        pool.set_attr("balks", True)
+        assert pool.reset(env_ids=[1]).episode_index.tolist() == [15, 16]

@@ -116,6 +116,7 @@ class BatchedShard(Shard):
 
     def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         """After a fault in a reset, every env is reset."""
+        first = min(starts, default=0)  # which is in every attempt
         while starts:
             rows = np.array(list(starts))
             self.episodes.number(out, rows)
@@ -135,7 +136,7 @@ class BatchedShard(Shard):
                 before,
                 out,
                 alive,
-                self.reset_failure(before, out, int(rows[0])),
+                self.reset_failure(before, out, first),
                 fault.code,
                 retire=fault.retire,
             )

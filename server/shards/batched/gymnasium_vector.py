@@ -314,7 +314,12 @@ class VectorShard(BatchedShard):
             obs, rewards, terminated, truncated, _ = self.envs[0].env.step(actions)
             self.check_step(step, rewards, np.logical_or(terminated, truncated))
         leaves = out.obs if out else [np.empty_like(x) for x in self.episodes.slots[0].obs]
-        self._store_obs(leaves, obs)
+        try:
+            self._store_obs(leaves, obs)
+        except Exception as error:
+            if out is None:
+                raise
+            raise self.fault(Status.BAD_OUTPUT, Stage.RESET, error) from None
         return leaves
 
     def answer(self, call: Call) -> list[Any]:
