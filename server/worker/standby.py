@@ -56,6 +56,7 @@ class Standby:
         self._ours = system.open_descriptors() - inherited  # the worker's own descriptors
         self.point: ForkPoint | None = None
         self.period_ns = 100_000_000  # of work between two renewals
+        self.calm_period_ns = self.period_ns  # the same, were there no deaths
         self._fork_ns: deque[int] = deque(maxlen=5)
         self._deaths = deque([perf_counter_ns()], maxlen=5)  # when, after the worker's start
         self._logged = 0
@@ -165,10 +166,11 @@ class Standby:
         is least at Young's interval: the root of twice a renewal times the time between deaths.
         """
         fork = sorted(self._fork_ns)[(len(self._fork_ns) - 1) // 2]
+        self.calm_period_ns = _WORK_PER_FORK * fork
         if len(self._deaths) < 2:
-            return _WORK_PER_FORK * fork
+            return self.calm_period_ns
         between = (perf_counter_ns() - self._deaths[0]) // (len(self._deaths) - 1)
-        return min(_WORK_PER_FORK * fork, math.isqrt(2 * _FORKS_PER_RENEWAL * fork * between))
+        return min(self.calm_period_ns, math.isqrt(2 * _FORKS_PER_RENEWAL * fork * between))
 
     def _sleep(self) -> None:
         """Until the coordinator sends a new link. If it has gone, so does this process."""

@@ -20,7 +20,7 @@ from envloom.shared.protocol.messages import Farewell, NoStandby, Recycling
 
 _MEMORY_CHECK_NS = 2_000_000
 _NEVER = 1 << 62
-_FAULTS_PER_PERIOD = 20  # renewals that faults may call for
+_RENEWALS_IN_A_ROW = 8  # that faults may call for
 
 
 class Upkeep:
@@ -35,7 +35,7 @@ class Upkeep:
         self._options, self._control, self._index, self._link = options, words, index, link
         self._switched_off = _switched_off(options)
         self._obstacle: str | None = ""
-        self._renewed_at = self._renewed_word = self._renewed_clock = self._memory_checked = 0
+        self._renewed_at = self._renewed_word = self._paid_until = self._memory_checked = 0
         self._urgent = False
         self._memory_limit = int(options.memory_limit or 0)
         self._first_step, self._first_generators = 0.0, b""
@@ -54,12 +54,21 @@ class Upkeep:
 
     def log(self, entry: Command | Answer) -> None:
         has_room = self.standby.log(entry)
-        # A fault may not recur when the standby catches up, so it had better come before the fork.
-        rested = (
-            perf_counter_ns() - self._renewed_clock > self.standby.period_ns // _FAULTS_PER_PERIOD
-        )
-        if not has_room or (isinstance(entry, Answer) and rested):
+        if not has_room or (isinstance(entry, Answer) and self._affords_a_renewal()):
             self.hurry()
+
+    def _affords_a_renewal(self) -> bool:
+        """A fault may not recur when the standby catches up, so it had better come before the fork.
+
+        But an env that faults all the time must not keep its worker forking.
+        """
+        if self._urgent:
+            return True
+        now, price = perf_counter_ns(), self.standby.calm_period_ns
+        if now < self._paid_until + price:
+            return False
+        self._paid_until = max(self._paid_until, now - _RENEWALS_IN_A_ROW * price) + price
+        return True
 
     def hurry(self) -> None:
         """Renew after the next command."""
@@ -111,7 +120,6 @@ class Upkeep:
     def renew(self, shard: Shard, word: int, busy_ns: int) -> None:
         self._renewed_at, self._renewed_word, self._urgent = busy_ns, word, False
         obstacle = self._switched_off or self.standby.renew(shard.episodes.committed[word & 1])
-        self._renewed_clock = perf_counter_ns()
         if obstacle:  # an earlier copy would start those threads and processes again
             self.standby.drop()
         if obstacle != self._obstacle:
