@@ -12,13 +12,14 @@ import pickle
 import re
 import sys
 import types
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from envloom.shared.pickling import ScriptPickler
-from envloom.shared.sharing import is_process_handle, is_shared_memory
+from envloom.shared.sharing import is_process_handle, is_shared_memory, mapped_file
 
 BUFFER = "envloom-buffer-"  # an array's memory, as it is; the others are pickles
 CONSTANT = "envloom-constant-"  # a string or bytes
@@ -89,7 +90,14 @@ class Packer:
         elif is_process_handle(value):
             raise WouldBeCopied(f"a multiprocessing {type(value).__name__}")
         elif is_shared_memory(value):
-            if not self._copies_shared_memory:
+            if not self._copies_shared_memory and (file := mapped_file(value)):
+                # Writable is np.memmap's default, so most often it is only read.
+                warnings.warn(
+                    f"the envs get a copy of the writable np.memmap of {file!r}. To share it, pass "
+                    "start_method='fork'; if it is only read, open it with mode='r'",
+                    stacklevel=2,
+                )
+            elif not self._copies_shared_memory:
                 raise WouldBeCopied(f"shared memory ({type(value).__name__})")
             self.has_copied_shared_memory = True
 

@@ -31,3 +31,12 @@ def is_shared_memory(value: Any) -> bool:
             return not view.readonly
     is_ctypes = any(kind.__module__ == "_ctypes" for kind in type(value).__mro__)
     return is_ctypes and hasattr(value, "_wrapper")  # as RawValue and RawArray make them
+
+
+def mapped_file(value: Any) -> str | None:
+    """The file of the ``np.memmap`` that an array is, or is a view of."""
+    while isinstance(value, np.ndarray):
+        if isinstance(value, np.memmap) and value.filename:
+            return str(value.filename)
+        value = value.base
+    return None

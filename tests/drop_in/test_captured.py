@@ -124,7 +124,6 @@ SHARED = {
     "value": lambda _: multiprocessing.Value("d"),
     "raw value": lambda _: multiprocessing.RawValue("d"),
     "view": lambda _: np.frombuffer(multiprocessing.RawArray("d", 4))[1:],
-    "mapped file": lambda folder: np.memmap(folder / "data", mode="w+", shape=4),
     "tensor": lambda _: pytest.importorskip("torch").zeros(1).share_memory_(),
     "module": lambda _: pytest.importorskip("torch").nn.Linear(1, 1).share_memory(),
     "lock": lambda _: threading.Lock(),
@@ -138,6 +137,14 @@ def test_what_is_meant_to_be_shared_is_inherited_or_refused(kind, tmp_path):
         with pytest.raises(TypeError, match="start_method='fork'"):
             recipe_of(env, 1, **options)
         assert built(env, 1, inherited=True, **options)[0].x is shared
+
+
+def test_a_writable_mapped_file_is_copied_with_a_warning(tmp_path):
+    data = np.memmap(tmp_path / "data", mode="w+", shape=4)
+    data[3] = 3
+    with pytest.warns(UserWarning, match="start_method='fork'"):
+        [env] = built(lambda: Plain(x=data), 1)
+    assert env.x[3] == 3
 
 
 def test_what_travels_by_name_or_is_only_read_is_not_refused(tmp_path):
