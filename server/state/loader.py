@@ -204,13 +204,12 @@ def ale_memory(ale: Any) -> list[Any] | None:
     pixels = ale.getScreen()
     if not _ale_offsets:
         with contextlib.suppress(ValueError, struct.error):
-            read = read_memory
-            block = read(struct.unpack("4P", read(interface, 32))[3], 1 << 20)
+            block = read_memory(struct.unpack("4P", read_memory(interface, 32))[3], 1 << 20)
             at = block.index(ale.getRAM().tobytes(), block.index(struct.pack("2i", *pixels.shape)))
             screen = block.rindex(struct.pack("2i", *pixels.shape), 0, at) + 8
             ram, tail = screen + 24, struct.unpack_from("64i", block, screen + 24 + 128)
             second = tail.index(18)  # the second player's action, which is always its no-op
-            shown = read(struct.unpack_from("P", block, screen)[0], pixels.size)
+            shown = read_memory(struct.unpack_from("P", block, screen)[0], pixels.size)
             if at == ram and shown == pixels.tobytes() and 0 <= tail[second - 1] < 18:
                 _ale_offsets.extend([screen, ram, ram + 128 + 4 * (second - 1)])
     if not _ale_offsets:
@@ -221,7 +220,7 @@ def ale_memory(ale: Any) -> list[Any] | None:
 
 
 def _plan_ale(ale: Any, state: Any, hidden: list[bytes] | None) -> Callable[[], None]:
-    roms = [re.findall(rb"[0-9a-f]{32}", x.__getstate__())[:1] for x in (state, ale.cloneState())]
+    roms = [re.findall(rb"[0-9a-f]{32}", pickle.dumps(x))[:1] for x in (state, ale.cloneState())]
     memory = ale_memory(ale) if hidden else []
     if roms[0] != roms[1] or memory is None:
         raise ValueError("it runs another game, or another build of ALE")

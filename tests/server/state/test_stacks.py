@@ -114,12 +114,13 @@ def test_mujoco_keeps_a_changed_model_its_contacts_and_views_of_its_memory():
     model, data = env.unwrapped.model, env.unwrapped.data
     small = len(capturer.capture(limit=LIMIT).data)
     model.body_mass[1] *= 3
-    model.opt.gravity[2], model.opt.timestep, model.tex_data[5] = -15, 0.008, 77
+    texture = "tex_data" if hasattr(model, "tex_data") else "tex_rgb"  # in older releases
+    model.opt.gravity[2], model.opt.timestep, getattr(model, texture)[5] = -15, 0.008, 77
     env.height, env.torso = data.qpos[2:3], data.body("torso").xpos
     while not data.ncon:
         play(env, 1)
     load_state(target := STACKS["ant"](), capturer.capture(limit=LIMIT))
-    assert small < 64_000 and target.unwrapped.model.tex_data[5] == 77
+    assert small < 64_000 and getattr(target.unwrapped.model, texture)[5] == 77
     assert plain(target.unwrapped.data.contact.pos) == plain(data.contact.pos)
     assert play(target, 60) == play(env, 60)
     assert target.height == env.height and plain(target.torso) == plain(env.torso)
