@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import envloom
 from envloom import Status
+from tests.pool.test_layouts import TAXI
 from tests.support import run_cli, wait_until
 
 
@@ -54,7 +55,7 @@ def test_native_shards_equal_their_vector_envs_across_kills_and_checkpoints():
 def test_a_vector_env_of_single_envs_gives_the_rows_of_those_envs(mode):
     def taxis(count):
         def taxi():
-            return gymnasium.make("Taxi-v4", max_episode_steps=7)
+            return gymnasium.make(TAXI, max_episode_steps=7)
 
         return SyncVectorEnv([taxi] * count, autoreset_mode=AutoresetMode[mode.upper()])
 
@@ -62,7 +63,7 @@ def test_a_vector_env_of_single_envs_gives_the_rows_of_those_envs(mode):
     with (
         envloom.make(taxis, 5, batched=True, **options) as batched,
         envloom.make(
-            "Taxi-v4", 5, env_kwargs={"max_episode_steps": 7}, autoreset=mode, **options
+            TAXI, 5, env_kwargs={"max_episode_steps": 7}, autoreset=mode, **options
         ) as singles,
     ):
         pools, rng = (batched, singles), np.random.default_rng(0)

@@ -91,6 +91,10 @@ def test_make_vec_agrees_with_gymnasiums_on_real_envs(env_id, mode):
             both(ours, theirs, "step", theirs.action_space.sample())
 
 
+@pytest.mark.skipif(
+    gymnasium.__version__.startswith("1.1."),
+    reason="its DictInfoToList fails on what its RecordEpisodeStatistics adds",
+)
 def test_gymnasiums_vector_wrappers_give_the_same_results():
     def wrapped(envs):
         envs = vector_wrappers.RecordEpisodeStatistics(envs)

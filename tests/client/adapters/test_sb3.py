@@ -8,6 +8,7 @@ import pytest
 
 import envloom
 from envloom import Status
+from tests.pool.test_layouts import TAXI
 from tests.support import run_python
 from tests.support.learner_envs import (
     Counter,
@@ -116,7 +117,7 @@ def test_maskable_ppo_trains_on_an_env_that_cannot_be_pickled_with_masks_from_sh
 
 
 def test_a_mask_in_the_info_serves_as_action_masks():
-    with envloom.make("Taxi-v4", 2, mask_format="bits") as pool:
+    with envloom.make(TAXI, 2, mask_format="bits") as pool:
         envs = pool.as_sb3()
         envs.reset()
         infos = envs.step(np.array([0, 1]))[3]
