@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import envloom
+from envloom.shared import system
 from tests.support import alive, cli_command, run_python, wait_until
 from tests.support.acting import Acting
 
@@ -27,7 +28,7 @@ def test_all_give_the_same_rows_and_those_with_workers_recover():
         with envloom.make(lambda: Acting(draw), 3, seed=1, num_workers=2, start_method=method) as p:
             p.reset()
             rows = [p.step([0] * 3).obs.tolist()]
-            if method != "inline":
+            if method != "inline" and system.FORKS_SIBLINGS:  # a standby has the global generators
                 os.kill(p.worker_pids[0], signal.SIGKILL)
             return rows + [p.step([0] * 3).obs.tolist() for _ in range(2)]
 
@@ -72,10 +73,10 @@ def test_threads_that_prepare_for_a_fork_do_not_cost_the_template(tmp_path, monk
         import os, threading, time
         from tests.support.acting import Acting
         IMPORTER, stop = os.getpid(), threading.Event()
-        threading.Thread(target=stop.wait).start()
+        (thread := threading.Thread(target=stop.wait)).start()
         def prepare():
             stop.set()
-            while len(os.listdir("/proc/self/task")) > 1:
+            while os.path.exists(f"/proc/self/task/{thread.native_id}"):
                 time.sleep(0.001)
         os.register_at_fork(before=prepare)
         def build():
