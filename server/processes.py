@@ -34,9 +34,10 @@ def run_as_child(parent: int, child: Callable[[], None]) -> NoReturn:
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if os.getppid() == parent:
-            child()
-            status = 0
+        if os.getppid() != parent:  # it died too soon to take this process along
+            os.kill(os.getpid(), signal.SIGKILL)
+        child()
+        status = 0
     except EOFError:  # the coordinator has gone
         pass
     except BaseException:
