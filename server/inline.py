@@ -176,6 +176,8 @@ class InlineServer:
             raise KeyboardInterrupt
         if fault.cause.identity[0] == "BdbQuit":
             raise sys.modules["bdb"].BdbQuit
+        if fault.cause.identity[0] == "SystemExit" and "in do_quit" in fault.cause.traceback:
+            raise SystemExit(1)  # which is how pdb quits from Python 3.14 on
         return self.recorder.record(index, Blame(fault.code, fault.stage, fault.index), fault.cause)
 
     def _alert(self, _: int | None, alert: Alert) -> None:
