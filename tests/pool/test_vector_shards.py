@@ -217,3 +217,23 @@ def test_a_vector_env_whose_partial_resets_keep_failing_has_sixteen_attempts():
         pool.reset()
         pool.set_attr("balks", True)
         assert pool.reset(env_ids=[1]).episode_index.tolist() == [15, 16]
+
+
+def test_a_death_in_building_a_crashed_vector_env_names_the_new_seed(tmp_path):
+    class Crashes(CartPoleVectorEnv):
+        def __init__(self, num_envs):
+            super().__init__(num_envs)
+            if (tmp_path / "crashed").exists():
+                (tmp_path / "crashed").unlink()
+                os._exit(3)
+
+        def step(self, actions):
+            (tmp_path / "crashed").touch()
+            os._exit(4)
+
+    with envloom.make(Crashes, 2, num_workers=1, batched=True, seed=5) as pool:
+        pool.reset()
+        pool.step([0, 0]), pool.step([0, 0])
+        in_step, in_reset = pool.panics()
+    assert (in_step.stage, in_step.episode_seed, in_reset.stage) == ("step", 5, "reset")
+    assert in_reset.episode_seed != 5

@@ -68,6 +68,10 @@ class BatchedShard(Shard):
         """Reset some envs, whose rows already number the new episodes."""
 
     @abc.abstractmethod
+    def note_seeds(self, out: Rows, starts: dict[int, Start]) -> list[int | None]:
+        """Put each env's seed in its row, before any fault of the reset can need it."""
+
+    @abc.abstractmethod
     def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
         """Bring the simulator through a journal's history, and return its observations."""
 
@@ -158,6 +162,8 @@ class BatchedShard(Shard):
                 self.episodes.apply(before, out, rows, Phase.BROKEN, Event.RESET_ASKED, fault.code)
         resume = starts[rows[0]].resume
         history = pickle.loads(resume[0]) if resume else None
+        if not resume:
+            self.note_seeds(out, starts)
         self.marker[0] = Stage.RESET.mark(WHOLE_SHARD)
         try:
             self.envs.for_reset(0)

@@ -217,18 +217,26 @@ class VectorShard(BatchedShard):
         super().restart(before, out, starts)
         self._anchor_if_broken(before, out)
 
-    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        handle, rows, partial = self._handle, np.array(sorted(starts)), len(starts) < self.size
-        seeds = [starts[i].seed if i in starts else None for i in range(self.size)]
-        if out.phase[rows[0]] in (Phase.BROKEN, Phase.RETIRED) and all(x is None for x in seeds):
-            base = self.own_seed(out, int(rows[0]))
-            base = base % (2**31 - self.size) if handle.is_ale else base
+    def note_seeds(self, out: Rows, starts: dict[int, Start]) -> list[int | None]:
+        seeds, first = (
+            [starts[i].seed if i in starts else None for i in range(self.size)],
+            min(starts),
+        )
+        if out.phase[first] in (Phase.BROKEN, Phase.RETIRED) and all(x is None for x in seeds):
+            base = self.own_seed(out, first)
+            if self.envs.handles[0] and self._handle.is_ale:
+                base %= 2**31 - self.size
             seeds = [base + i if i in starts else None for i in range(self.size)]
-        if partial and min(out.phase) >= Phase.BROKEN:  # it may be new, and take no mask yet
-            handle.reset(self.own_seed(out, 0), None)
         for i, given in enumerate(seeds):
             if given is not None:
                 self.episodes.set_seed(out, i, given)
+        return seeds
+
+    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
+        handle, rows, partial = self._handle, np.array(sorted(starts)), len(starts) < self.size
+        seeds = self.note_seeds(out, starts)  # again, now that there is an env to ask
+        if partial and min(out.phase) >= Phase.BROKEN:  # it may be new, and take no mask yet
+            handle.reset(self.own_seed(out, 0), None)
         seed, options = handle.seed_argument(seeds, rows), starts[rows[0]].options
         if partial:
             mask = np.isin(self.all, rows)

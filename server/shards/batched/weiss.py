@@ -155,8 +155,8 @@ class WeissShard(BatchedShard):
         for name in _DECISION:
             out.fields[name][rows] = getattr(engine, name)[rows]
 
-    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        seeds = []
+    def note_seeds(self, out: Rows, starts: dict[int, Start]) -> list[int | None]:
+        seeds: list[int | None] = []
         for i, start in starts.items():
             seed = start.seed
             if start.resume:
@@ -165,6 +165,12 @@ class WeissShard(BatchedShard):
                 seed = self.own_seed(out, i)
             self.episodes.set_seed(out, i, seed)
             seeds.append(seed)
+        return seeds
+
+    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
+        resumes = any(start.resume for start in starts.values())
+        seeds = self.note_seeds(out, starts) if resumes else [out.episode_seed[i] for i in starts]
+        for i, seed in zip(starts, seeds, strict=True):
             if self.journal.size:
                 out.anchor_side[i] = side = 1 - before.anchor_side[i]
                 self.journal.anchors[2 * i + side] = Anchor(seed, None).pack()
