@@ -28,6 +28,21 @@ logger = logging.getLogger("envloom.worker")
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 
 
+_kept: list[object] = []  # the parent's. Freed here, one of Ray's crashes the process
+
+
+class _Keeper:
+    """``atexit`` shows its handlers only to what ``unregister`` compares them with."""
+
+    __hash__ = object.__hash__
+
+    def __call__(self) -> None: ...
+
+    def __eq__(self, handler: object) -> bool:
+        _kept.append(handler)
+        return False
+
+
 def disown_inherited() -> None:
     """In a fork: the parent's finalizers and children stay the parent's, and queues and proxies
     of ``multiprocessing`` get locks and connections of their own.
@@ -35,12 +50,14 @@ def disown_inherited() -> None:
     for finalizer in list(weakref.finalize._registry):
         finalizer.atexit = False
     multiprocessing.process._children.clear()
+    _kept.extend(multiprocessing.util._finalizer_registry.values())
     multiprocessing.util._finalizer_registry.clear()
     multiprocessing.util._run_after_forkers()
 
 
 def forget_handlers() -> None:
     """In a fork of the learner, whose exit handlers are for its own exit."""
+    atexit.unregister(_Keeper())
     atexit._clear()
     logging._handlerList.clear()
     multiprocessing.process.current_process()._config["daemon"] = False  # envs may have children

@@ -35,14 +35,13 @@ EnvKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Wrappers = Sequence[Callable[..., Any] | str]
 
 
-class AdapterOptions(TypedDict, total=False):
-    """What a user may pass for each of ``Options``, but for those that ``VectorEnv`` names."""
+class CommonOptions(TypedDict, total=False):
+    """What a user may pass for each of ``Options``, but for those that a drop-in names."""
 
     env_kwargs: EnvKwargs | None
     wrappers: Wrappers
     batched: Flag
     num_workers: Integer | None
-    start_method: StartMethod
     seed: Integer | None
     seeding: Seeding
     autoreset: Autoreset | AutoresetMode | None
@@ -70,8 +69,15 @@ class AdapterOptions(TypedDict, total=False):
     batch_size: Integer | None
 
 
-class MakeOptions(AdapterOptions, total=False):
+class AdapterOptions(CommonOptions, total=False):
+    start_method: StartMethod
+
+
+class VecEnvOptions(CommonOptions, total=False):
     copy: Flag
+
+
+class MakeOptions(AdapterOptions, VecEnvOptions): ...
 
 
 def _option(default: object, check: checks.Check[object], text: str) -> Any:

@@ -15,7 +15,7 @@ from envloom.client.make import describe_launch
 from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import wrong
 from envloom.shared.memory.mailbox import dumps_by_value
-from envloom.shared.options import MakeOptions
+from envloom.shared.options import VecEnvOptions
 from envloom.shared.spaces.actions import from_rows
 
 try:
@@ -45,11 +45,11 @@ class VecEnv(_Base):
         pool: The pool underneath, for ``panics()`` and ``stats()``.
     """
 
-    def __init__(  # type: ignore[misc]  # Stable-Baselines3 takes start_method by position too
+    def __init__(
         self,
         env_fns: Sequence[Callable[[], gymnasium.Env]] | Pool,
         start_method: str | None = None,
-        **options: Unpack[MakeOptions],
+        **options: Unpack[VecEnvOptions],
     ) -> None:
         if isinstance(env_fns, Pool):  # from `as_sb3`
             common.refuse_options(options or start_method)

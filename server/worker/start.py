@@ -254,6 +254,7 @@ def _prepare_process(context: ShardContext, stack_file: int, generation: int) ->
     setproctitle(f"envloom worker {context.worker} [{launch.name}] envs {first}-{last}")
     system.own_descendants()
     system.keep_freed_memory()
+    faulthandler.disable()  # in a fork of the learner, a library may have taken its signals
     faulthandler.enable(stack_file, all_threads=True)
     signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
     faulthandler.register(DUMP_SIGNAL, stack_file, all_threads=True, chain=True)

@@ -88,6 +88,8 @@ def test_no_class_is_rewritten_by_an_instance_that_travels():
 
 
 def test_a_report_is_small_and_still_has_every_registered_id(monkeypatch):
+    for name in list(gymnasium.registry):  # other tests' imports add many
+        monkeypatch.delitem(gymnasium.registry, name)
     for k in range(1_000):
         spec = gymnasium.envs.registration.EnvSpec(f"Task{k}-v0", Plain, kwargs={"reward": k})
         monkeypatch.setitem(gymnasium.registry, spec.id, spec)

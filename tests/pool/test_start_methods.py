@@ -196,3 +196,19 @@ def test_what_makes_no_sense_is_refused():
     command = cli_command("serve", "CartPole-v1", "--start-method", "inline")
     served = subprocess.run(command, capture_output=True, text=True)
     assert served.returncode == 2 and "A served pool runs its envs elsewhere" in served.stderr
+
+
+def test_a_fork_frees_nothing_that_the_learners_exit_handlers_hold():
+    script = """
+        import atexit, os, envloom
+        class Handle:
+            learner = os.getpid()
+            def close(self): pass
+            def __del__(self):
+                if os.getpid() != self.learner:
+                    os.abort()
+        atexit.register(Handle().close)
+        with envloom.make("CartPole-v1", 1, start_method="fork") as pool:
+            print(pool.reset().obs.shape)
+    """
+    assert run_python(script).stdout.strip() == "(1, 4)"
