@@ -11,7 +11,7 @@ import pytest
 
 import envloom
 from envloom.shared.protocol.endpoints import runtime_folder
-from tests.support import ROOT, cli_command, descendants, run_python, serving
+from tests.support import ROOT, cli_command, descendants, run_python, serving, wait_until
 from tests.support.watched import ENV, PASS, RAISE, assert_inert, invoke
 
 NOBODY = 65534
@@ -80,6 +80,9 @@ def exposed():
                 pool.reset()
                 pool.step([RAISE, PASS])
                 report = pool.panics()[0].report_path
+                # A fault renews the standby, and the old one's files go: let that be over.
+                pool.step([PASS, PASS]), pool.step([PASS, PASS])
+                wait_until(lambda: len(descendants(server.pid)) == 3)
             yield server, report
     finally:
         os.umask(umask)
