@@ -159,6 +159,10 @@ class Supervisor:
         self._read_template()
         spared = {*self._bystanders, self._template.pid}
         for pid, code in processes.reap(self.control, spared):
+            # A worker that it had just forked holds its link open for a moment longer.
+            if self._template.pid and system.has_ended(self._template.pid):
+                self._replace_template()
+                spared.add(self._template.pid)
             self._died(pid, code)
 
     def _died(self, pid: int, code: int) -> None:
