@@ -91,13 +91,18 @@ class Pool:
         pickled = None if options is None else dumps_by_value(options)
         return self._core.reset(envs, seed, [pickled] * len(envs))
 
-    def step(self, actions: Any) -> Batch:
+    def step(self, actions: Any, env_ids: EnvIds | None = None) -> Batch:
         """Step the envs, and return the next batch: ``send``, then ``recv``.
 
         ``actions`` has a row for each row of the last batch, nested as the action space is, or
         is an :class:`ActionMap`. Wrong actions are refused before any env steps.
+
+        With ``env_ids``, only those envs step, and ``actions`` has their rows, in that order.
+        The batch still has every row: the others repeat, and are not ``valid``.
         """
         core = self._core
+        if env_ids is not None:
+            return core.step_some(actions, env_ids)
         scheduler, target = core.scheduler, core.plain_actions
         if not scheduler.fast_path_ok:
             try:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,13 +20,13 @@ from envloom.client.cluster.node_handle import LOOK_SECONDS, NodeHandle, own_err
 from envloom.client.cluster.packing import PackedFrame
 from envloom.client.cluster.ray_session import import_ray
 from envloom.client.cluster.stats import ClusterStats
-from envloom.client.cluster.worker_group import Actions, Entries, Resumption
+from envloom.client.cluster.worker_group import Actions, Resumption
 from envloom.client.frames import Frame, JoinedFrame
 from envloom.shared.errors import ServerGone, StartError
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.panic import Alert, Panic
-from envloom.shared.memory.control import CALL, STEP, Call, Reply, Requests
+from envloom.shared.memory.control import CALL, STEP, STEP_SOME, Call, Reply, Requests
 from envloom.shared.memory.fields import Discovered, Phase
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes, dumps
@@ -43,7 +43,7 @@ class _Command(NamedTuple):
     sequence: int
     slot: int  # alternates as a local pool's does, so that batches go stale alike
     operation: int
-    request: Entries | Actions
+    request: Any
 
 
 class _Flight(NamedTuple):
@@ -144,9 +144,12 @@ class RayTransport:
         return [part.tobytes() if isinstance(part, np.ndarray) else part for part in parts]
 
     def ask(self, operation: int, requests: Requests) -> None:
-        self._give(operation, cast(Mapping[int, Entries], requests))
+        given: Mapping[int, Any] = requests
+        if operation == STEP_SOME:
+            given = {w: (self._actions_of(self.shards[w]), given[w]["moving"]) for w in given}
+        self._give(operation, given)
 
-    def _give(self, operation: int, requests: Mapping[int, Entries | Actions]) -> None:
+    def _give(self, operation: int, requests: Mapping[int, Any]) -> None:
         self._sequence += 1
         flip = operation != CALL
         commands = {

@@ -10,7 +10,7 @@ from envloom.client.core.addressing import Addresses
 from envloom.client.core.connection import Connection
 from envloom.client.core.local import LocalTransport
 from envloom.client.core.transport import write_actions
-from envloom.shared.memory.control import CALL, RESET, RESUME, Call, Reply, Start
+from envloom.shared.memory.control import CALL, RESET, RESUME, STEP, STEP_SOME, Call, Reply, Start
 
 Entries = Mapping[int, Start | Call]  # for some envs of the group
 Actions = list[Any]  # per leaf: an array's bytes, or a pickle for each env
@@ -30,16 +30,17 @@ class WorkerGroup:
         self._envs = Addresses(transport.env_ids, transport.shards, synchronous=True, agents=False)
         self._packer = Packer(transport.layout)
 
-    def carry_out(self, operation: int, request: Entries | Actions) -> FieldDeltas | list[Reply]:
+    def carry_out(self, operation: int, request: Any) -> FieldDeltas | list[Reply]:
         """Return the changes to the rows, or a call's replies."""
         transport = self._transport
-        if isinstance(request, list):
-            leaves = [
-                np.frombuffer(data, x.dtype).reshape(x.shape) if isinstance(x, np.ndarray) else data
-                for x, data in zip(transport.actions, request, strict=True)
-            ]
-            write_actions(transport, slice(None), leaves)
+        if operation == STEP:
+            self._write_actions(request)
             transport.step_everyone(1 - transport.slot(0))
+            return self.changes()
+        if operation == STEP_SOME:
+            self._write_actions(request[0])
+            transport.ask(STEP_SOME, self._envs.moving(request[1], whole_shards=False))
+            transport.wait_idle(transport.everyone)
             return self.changes()
         # Every worker takes part in a reset, so that the group's rows stay in one slot.
         requests = self._envs.by_worker(request, everyone=operation == RESET)
@@ -48,6 +49,13 @@ class WorkerGroup:
         if operation == RESET:
             return self.changes()
         return [reply for worker in requests for reply in transport.reply(worker)]
+
+    def _write_actions(self, actions: Actions) -> None:
+        leaves = [
+            np.frombuffer(data, x.dtype).reshape(x.shape) if isinstance(x, np.ndarray) else data
+            for x, data in zip(self._transport.actions, actions, strict=True)
+        ]
+        write_actions(self._transport, slice(None), leaves)
 
     def changes(self) -> FieldDeltas:
         slot = self._transport.slot(0)

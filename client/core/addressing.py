@@ -64,13 +64,31 @@ class Addresses:
             address = self._known[key] = self._look_up(env_ids, default)
         return address
 
+    def stepping(self, env_ids: EnvIds) -> list[int]:
+        if self._agents:  # a batch's env_id has each env once for every agent
+            env_ids = list(dict.fromkeys(np.asarray(env_ids).ravel().tolist()))
+        return positions(env_ids, self._own)
+
+    def moving(self, envs: list[int], *, whole_shards: bool) -> Requests:
+        """Every worker's request for a step of just these envs."""
+        chosen: list[list[int]] = [[] for _ in self._shards]
+        for env in sorted(envs):
+            worker = self.worker_of[env]
+            chosen[worker].append(env - self._shards[worker].start)
+        for some, shard in zip(chosen, self._shards, strict=True) if whole_shards else ():
+            if 0 < len(some) < len(shard):
+                first, last = self._own[shard[0]], self._own[shard[-1]]
+                raise ValueError(
+                    f"env_ids: a batched env steps as a whole: expected all or none of envs "
+                    f"{first} to {last} but received {len(some)} of them"
+                )
+        return {worker: {"moving": some} for worker, some in enumerate(chosen)}
+
     def _look_up(self, env_ids: EnvIds | None, default: Sequence[int]) -> Address:
         if env_ids is None:
             envs = [env for worker in default for env in self._shards[worker]]
-        elif self._agents:  # a batch's env_id has each env once for every agent
-            envs = positions(list(dict.fromkeys(np.asarray(env_ids).ravel().tolist())), self._own)
         else:
-            envs = positions(env_ids, self._own)
+            envs = self.stepping(env_ids)
         workers = sorted({self.worker_of[env] for env in envs})
         needed = len(self._own) if self._synchronous else sum(len(self._shards[w]) for w in workers)
         if len(envs) != needed or not envs:

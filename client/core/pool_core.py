@@ -19,14 +19,14 @@ from envloom.client.core.scheduler import StepScheduler
 from envloom.client.core.transport import Transport, write_actions
 from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import EnvloomError, UsageError
-from envloom.shared.memory.control import Call, Reply, Start
+from envloom.shared.memory.control import STEP_SOME, Call, Reply, Start
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.mailbox import MAX_MESSAGE, dumps_by_value
 from envloom.shared.spaces.actions import is_by_entity, read_actions
 from envloom.shared.spaces.leaves import Leaf
 from envloom.shared.text import printable
 
-_NO_ARRAY = np.empty(0, "V1")
+_NO_ARRAY, _ALL = np.empty(0, "V1"), slice(None)
 # `step` reads this one flag of a closed pool, and is then refused on the slow path.
 _CLOSED = cast(StepScheduler, types.SimpleNamespace(fast_path_ok=False))
 _open_cores: weakref.WeakSet[PoolCore] = weakref.WeakSet()
@@ -77,9 +77,9 @@ class PoolCore:
         scheduler.finish_copies()
         self._close()
 
-    def refuse_ended(self, workers: Sequence[int]) -> None:
+    def refuse_ended(self, workers: Sequence[int], envs: slice | np.ndarray = _ALL) -> None:
         field = self.transport.frame(workers).per_env
-        ended = field("env_id")[np.isin(field("phase"), (Phase.ENDED, Phase.BROKEN))]
+        ended = field("env_id")[envs][np.isin(field("phase")[envs], (Phase.ENDED, Phase.BROKEN))]
         if len(ended):
             raise UsageError(
                 f"autoreset is disabled and envs {ended.tolist()!r:.200} have ended: call "
@@ -98,6 +98,18 @@ class PoolCore:
             elif spec.agents:
                 columns[k] = columns[k].reshape(len(env_ids), len(spec.agents), *leaf.shape)
         write_actions(transport, envs, columns)
+
+    def step_some(self, actions: Any, env_ids: addressing.EnvIds) -> Batch:
+        scheduler, everyone = self.begin(), self.transport.everyone
+        envs = self.addresses.stepping(env_ids)
+        requests = self.addresses.moving(envs, whole_shards=self.layout.is_batched)
+        scheduler.check_idle(everyone)
+        index = np.array(envs, np.intp)
+        if self.layout.options.autoreset == "disabled":
+            self.refuse_ended(everyone, index)
+        if envs:
+            self.write_actions(actions, index, [self.env_ids[env] for env in envs])
+        return scheduler.write_rows(STEP_SOME, requests)
 
     def reset(
         self, envs: list[int], seed: addressing.Seed, options: Sequence[bytes | None]

@@ -113,11 +113,16 @@ class StepScheduler:
         workers = list(requests)
         if not (whole or self.interrupted or self.owed.keys().isdisjoint(workers)):
             raise UsageError("these envs are still stepping: call recv() before a partial reset")
+        return self.write_rows(RESET, requests)
+
+    def write_rows(self, operation: int, requests: Requests) -> Batch:
+        """Give a command that makes a batch, and wait for it. Steps that were owed are dropped."""
+        workers = list(requests)
         self.fast_path_ok, self.interrupted = False, True
         self._wait_idle(workers)
         self.owed = {w: ready for w, ready in self.owed.items() if w not in requests}
         self._expire(workers)
-        self.transport.ask(RESET, requests)
+        self.transport.ask(operation, requests)
         self._wait_idle(workers)
         self.was_reset = True
         self._in_order()

@@ -97,7 +97,7 @@ class FaultRecorder:
         return self._crashes[worker]
 
     def _episode_of_calls(self, rows: Rows, i: int) -> int:
-        if self.layout.spec.autoreset or self.layout.spec.engine_hash:  # a batched shard
+        if self.layout.is_batched:
             return int(rows.totals[Total.COMMANDS])
         return -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
 

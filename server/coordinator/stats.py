@@ -76,7 +76,7 @@ def _worker(supervisor: Supervising, index: int, totals: np.ndarray) -> WorkerSt
         "standby_pid": int(words.progress[index, control.STANDBY]) or None,
         "no_standby": supervisor.shards[index].no_standby,
         "num_envs": len(envs),
-        "env_steps": int(totals[Total.STEPS]) * len(envs),
+        "env_steps": int(totals[Total.STEPS] * len(envs) - totals[Total.HELD]),
         "busy_seconds": int(words.progress[index, control.BUSY_NS]) / 1e9,
         "memory_bytes": system.private_memory(pid),
         "step_seconds": {f"p{rank}": time for rank, time in zip(ranks, times, strict=True)},

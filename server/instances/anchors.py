@@ -78,7 +78,6 @@ class Anchors:
         side = int(journal.anchors[2 * i + before.anchor_side[i]][:1] == b"\0")
         self._sides[i] = bytes([side])
         events = handle.latest_events if out.is_step and before.phase[i] <= Phase.FRESH else []
-        origin = Origin(
-            step, out.episode_index[i], handle.anchor(seed, options), state, out.checksum[i], events
-        )
+        anchor, place = handle.anchor(seed, options), out.own_steps(i)
+        origin = Origin(place, out.episode_index[i], anchor, state, out.checksum[i], events)
         journal.put_origin(2 * i + side, origin)

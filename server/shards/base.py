@@ -17,7 +17,7 @@ from envloom.server.slots.derived_fields import derivations
 from envloom.server.slots.episodes import Episodes
 from envloom.server.slots.journal import Journal
 from envloom.server.slots.obs_writer import ObsWriter
-from envloom.server.slots.rows import Rows
+from envloom.server.slots.rows import NO_ROWS, Rows
 from envloom.server.slots.transitions import Event
 from envloom.server.tracebacks import cause_of_exception, format_exception
 from envloom.shared.errors import EnvloomError
@@ -29,6 +29,7 @@ from envloom.shared.memory.control import (
     OPERATION_BITS,
     RESET,
     STEP,
+    STEP_SOME,
     WHOLE_SHARD,
     Call,
     Reply,
@@ -47,7 +48,7 @@ MAX_REWARD = 3.4028234e38  # float32's
 FORBIDDEN = "the mask forbids this action, or it is out of range"
 LOSS = PendingFault(Status.COLLATERAL, Stage.RESTORE)
 MAX_RESETS, _MOST_RESETS = 16, 100  # of one env in one command, and under a small budget
-_STEPS = int(Total.STEPS)
+_STEPS, _HELD = int(Total.STEPS), int(Total.HELD)
 
 Answers = tuple[list[Reply], list[tuple[int, RecordedCall]]]
 
@@ -110,6 +111,9 @@ class Shard(abc.ABC):
     @abc.abstractmethod
     def step(self, before: Rows, out: Rows) -> None: ...
 
+    def step_some(self, before: Rows, out: Rows, moving: list[int]) -> None:
+        raise NotImplementedError("a batched env steps as a whole")
+
     @abc.abstractmethod
     def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         """Reset these envs until it works or they must retire."""
@@ -143,12 +147,17 @@ class Shard(abc.ABC):
         """A command that writes a slot. The worker's loop has a quicker way for a step."""
         before, out = self.episodes.committed[1 - (word & 1)], self.episodes.slots[word & 1]
         operation = word & OPERATION_BITS
-        if operation == STEP:
+        if operation == STEP_SOME and not request["moving"]:
+            operation, request = RESET, {}  # which repeats the rows
+        if operation == STEP_SOME and len(request["moving"]) < self.size:
+            self.step_some(before, out, request["moving"])
+        elif operation in (STEP, STEP_SOME):
             self.step(before, out)
         else:
             (self._reset if operation == RESET else self._resume)(before, out, request)
         for derive in self.derivations:
             derive(out)
+        out.sat_out = NO_ROWS
         self.episodes.keep(out)
 
     def reset_failure(self, before: Rows, out: Rows, i: int) -> Event:
@@ -160,7 +169,11 @@ class Shard(abc.ABC):
         return Event.GAVE_UP if failed >= limit else Event.RESET_FAILED
 
     def open_step(self, before: Rows, out: Rows) -> None:
-        self._recorders[before.slot](int(before.totals[_STEPS]) % self.journal.entries)
+        if before.totals[_HELD]:
+            self._recorders[before.slot](self.journal.entries)
+            self.journal.share_out(before)
+        else:
+            self._recorders[before.slot](int(before.totals[_STEPS]) % self.journal.entries)
         self.episodes.open_step(before, out)
         if every := self.options.fingerprint_every:
             self.extras.due = out.totals[_STEPS] % every == 0

@@ -30,8 +30,11 @@ def _narrow(out: Rows) -> None:
     """Only the rows that this command wrote, so that no overflow is counted twice."""
     fields = out.fields
     prefix = "agent." if "needs_action" in fields else ""
-    ended = np.nonzero((fields[f"{prefix}terminated"] | fields[f"{prefix}truncated"]) & out.is_step)
+    flags = (fields[f"{prefix}terminated"] | fields[f"{prefix}truncated"]) & out.is_step
     written = slice(None) if out.is_step else np.flatnonzero(fields["phase"] == Phase.FRESH)
+    if out.is_step and len(out.sat_out):
+        written, flags[out.sat_out] = np.delete(np.arange(len(flags)), out.sat_out), False
+    ended = np.nonzero(flags)
     for name, narrow in fields.items():
         if not name.startswith(("obs_i16.", "final_obs_i16.")):
             continue

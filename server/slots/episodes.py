@@ -20,7 +20,7 @@ from envloom.shared.speedups import Arrays, Pairs, account, copy_all
 _EPISODES, _RETURN, _LENGTH = int(Total.EPISODES), int(Total.RETURN), int(Total.LENGTH)
 _STEPS, _COMMANDS, _UNSTARTED = int(Total.STEPS), int(Total.COMMANDS), int(Phase.UNSTARTED)
 _CARRIED = ("episode_index", "anchor_side", "checksum")
-_SEEDS = ("episode_seed", "seed_origin")
+_SELDOM_CHANGED = ("episode_seed", "seed_origin", "held")
 
 
 class Episodes:
@@ -33,7 +33,7 @@ class Episodes:
         self._finished_phase = int(self._finished.phase)
         self._begun_phase = int(self._transition(Phase.ENDED, Event.BEGUN).phase)
         self._waited_phase = int(self._transition(Phase.ENDED, Event.WAITED).phase)
-        self._reseeded = True  # the two slots' seeds may differ
+        self._slots_differ = True  # in a field that is seldom changed
         self.slots = Rows(buffers, 0, worker), Rows(buffers, 1, worker)
         self.committed = Rows(buffers, 0, worker, kept=True), Rows(buffers, 1, worker, kept=True)
         self._step_copies = [self._copies_into(slot) for slot in (0, 1)]
@@ -78,9 +78,9 @@ class Episodes:
     def open_step(self, before: Rows, out: Rows) -> None:
         """Make ``out`` say that every env stepped and goes on. The rest is told by events."""
         copy_all(self._step_copies[out.slot])
-        if self._reseeded:
-            self._reseeded = False
-            for name in _SEEDS:
+        if self._slots_differ:
+            self._slots_differ = False
+            for name in _SELDOM_CHANGED:
                 out.fields[name][...] = before.fields[name]
         out.is_step = True
         out.totals[_STEPS] += 1
@@ -95,13 +95,25 @@ class Episodes:
         out.is_step = False
         out.step_infos[0] = out.reset_infos[0] = b""
 
+    def hold(self, before: Rows, out: Rows, rows: np.ndarray) -> None:
+        """The same for some rows of a step, whose envs sit it out."""
+        for name, values in before.fields.items():
+            target = self._phases[out.slot] if name == "phase" else out.fields[name]
+            for each in rows.tolist() if isinstance(target, Mailboxes) else (rows,):
+                target[each] = values[each]
+        out.clear(Lifetime.BATCH, rows)
+        out.held[rows] += 1
+        out.sat_out = rows
+        out.totals[Total.HELD] += len(rows)
+        self._slots_differ = True
+
     def keep(self, out: Rows) -> None:
         """Copy what a learner may write to, for the next command to build on."""
         copy_all(self.kept_copies[out.slot])
 
     def load(self, out: Rows, rows: int | slice, saved: Mapping[str, np.ndarray]) -> None:
         """Put back some fields, as they once were."""
-        self._reseeded = True
+        self._slots_differ = True
         for name, values in saved.items():
             target = self._phases[out.slot] if name == "phase" else out.fields[name]
             if isinstance(target, Mailboxes) and isinstance(rows, slice):
@@ -141,7 +153,7 @@ class Episodes:
             out.decision_ids[rows] = 0
 
     def set_seed(self, out: Rows, i: int, seed: int) -> None:
-        out.episode_seed[i], self._reseeded = seed, True
+        out.episode_seed[i], self._slots_differ = seed, True
 
     def begin(self, out: Rows, rows: Index) -> None:
         """``apply`` for a reset that worked."""

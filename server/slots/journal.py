@@ -1,9 +1,9 @@
 """One shard's journal in shared memory, where it outlives the worker.
 
 Each step of the shard adds an entry to a ring: every env's action, and the phase, reward and
-observation's digest of the row that it answered. Each env also has two anchors, which name one of
-its two origins. A reset writes those that the committed rows do not point to, so that publishing
-a command commits the journal with the rows.
+observation's digest of the row that it answered. An env that is held does not move on in the ring.
+Each env also has two anchors, which name one of its two origins. A reset writes those that the
+committed rows do not point to, so that publishing a command commits the journal with the rows.
 """
 
 import dataclasses
@@ -55,7 +55,7 @@ class History(TypedDict):
 class Origin(NamedTuple):
     """An env's last captured state, and the reset that it was captured before."""
 
-    step: int  # of the shard, from which the ring has the env's steps
+    step: int  # the env's own, from which the ring has its steps
     episode: int
     anchor: bytes
     state: bytes | None
@@ -124,6 +124,19 @@ class Journal:
 
         return record_all if slower else functools.partial(record, pairs)
 
+    def share_out(self, rows: Rows) -> None:
+        """Move the entry that was recorded past the ring's end to each env's own place."""
+        places, envs = self._places(rows), np.arange(self._envs)
+        for ring in (*self.actions, *(ring for _, ring in self.shown)):
+            if isinstance(ring, Mailboxes):
+                for i, place in enumerate(places.tolist()):
+                    ring[place * self._envs + i] = ring[self.entries * self._envs + i]
+            else:
+                ring[places, envs] = ring[self.entries]
+
+    def _places(self, rows: Rows) -> np.ndarray:
+        return (int(rows.totals[Total.STEPS]) - rows.held) % self.entries
+
     def digesters(self, obs: list[Values]) -> list[tuple[Dot, np.ndarray]]:
         """For each array leaf: ``dot(weights)`` gives the digests of its rows."""
         found = []
@@ -132,14 +145,15 @@ class Journal:
             found.append((_folded_dot(words) if _is_large(weights) else words.dot, weights))
         return found
 
-    def copy_actions(self, step: int, targets: list[Values]) -> None:
-        entry = step % self.entries
+    def copy_actions(self, rows: Rows, targets: list[Values]) -> None:
+        """Those of the step that followed these rows."""
+        places = self._places(rows)
         for ring, target in zip(self.actions, targets, strict=True):
             if isinstance(ring, Mailboxes):
-                for i in range(self._envs):
-                    target[i] = ring[entry * self._envs + i]
+                for i, place in enumerate(places.tolist()):
+                    target[i] = ring[place * self._envs + i]
             else:
-                target[...] = ring[entry]
+                target[...] = ring[places, np.arange(self._envs)]
 
     def outcomes(self, rows: Rows, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The journalled envs' rewards and phases before each of the last steps, and now."""
@@ -194,7 +208,7 @@ class Journal:
 
     def _episodes(self, rows: Rows, i: int, origin: Origin, steps: int) -> list[Played]:
         self._require(steps)
-        now = int(rows.totals[Total.STEPS])
+        now = rows.own_steps(i)
         if now - origin.step >= self.entries:
             raise NotJournalled("its last episode is no longer in the journal")
         entries = np.arange(origin.step, now) % self.entries
@@ -239,7 +253,7 @@ class Journal:
         in_flight: bool,
     ) -> Episode:
         self._require(steps)
-        now = int(rows.totals[Total.STEPS])
+        now = rows.own_steps(envs if isinstance(envs, int) else 0)  # a batched shard holds none
         entries = np.arange(now - steps, now + in_flight) % self.entries
         return self._read(entries, anchor, envs, calls)
 

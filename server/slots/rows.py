@@ -9,13 +9,14 @@ from zlib import crc32
 import numpy as np
 
 from envloom.shared.memory.buffers import KEPT, Buffers
-from envloom.shared.memory.fields import Discovered, Lifetime, Phase, Values
+from envloom.shared.memory.fields import Discovered, Lifetime, Phase, Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.speedups import copy_row
 
 Index = int | np.ndarray
+NO_ROWS = np.empty(0, np.intp)
 _ENDING = struct.Struct("d??")
-_EXTRAS = int(Discovered.EXTRAS)
+_EXTRAS, _STEPS = int(Discovered.EXTRAS), int(Total.STEPS)
 
 
 class Rows:
@@ -58,6 +59,8 @@ class Rows:
         self.step_infos: Mailboxes = buffers.part(f"{slot}/step_infos", own)
         self.reset_infos: Mailboxes = buffers.part(f"{slot}/reset_infos", own)
         self.is_step = False  # else it is being written by a reset
+        self.held: np.ndarray = fields["held"]
+        self.sat_out = NO_ROWS  # of the command in hand
 
         self._discovered = buffers["discovered"].data
         self._names: dict[Lifetime, list[str]] = {lifetime: [] for lifetime in Lifetime}
@@ -126,6 +129,10 @@ class Rows:
 
     def steps_into_episode(self, i: int) -> int:
         return 0 if self.phase[i] in (Phase.FRESH, Phase.UNSTARTED) else self.episode_length[i]
+
+    def own_steps(self, i: int) -> int:
+        """The shard's steps that env ``i`` took part in, which is its place in the journal."""
+        return int(self.totals[_STEPS]) - int(self.held[i])
 
     def obs_bytes(self, i: int) -> bytes:
         return b"".join(x[i] if isinstance(x, Mailboxes) else x[i].tobytes() for x in self.obs)

@@ -26,7 +26,7 @@ from envloom.server.shards.restore import (
 from envloom.server.slots.rows import Rows
 from envloom.shared import system
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import CALL, IDLE_MARK, OPERATION_BITS, STEP, Stage
+from envloom.shared.memory.control import CALL, IDLE_MARK, OPERATION_BITS, STEP, STEP_SOME, Stage
 from envloom.shared.memory.fields import Lifetime, Phase, Total, Values
 from envloom.shared.protocol.messages import Fault, PendingFault, RecoveryPlan
 
@@ -129,7 +129,7 @@ def catch_up(
     mute = Mute(point.files.streams)
     try:
         rows = _carry_out(again, shard, point.slot, steps, deque(commands), plan.abandoned)
-        lost = _compare(again, shard, rows, truth, steps)
+        lost = _compare(again, shard, rows, truth, steps, point.fields["held"])
     except NotRestored as error:
         lost = dict.fromkeys(range(shard.size), str(error))
     finally:
@@ -151,31 +151,36 @@ def _carry_out(
     again: Shard, real: Shard, slot: int, steps: range, commands: deque[Command], left_out: set[int]
 ) -> Rows:
     deadline = Deadline(real.options.restore_timeout, real.context.beat)
-    for step in range(steps.start, steps.stop + 1):
-        while commands and commands[0].steps_before == step:
-            deadline.check()
+    while True:
+        deadline.check()
+        rows = again.episodes.committed[slot]
+        word, parts = STEP | 1 - slot, {}
+        if commands and commands[0].steps_before == rows.totals[Total.STEPS]:
             word, _, request = commands.popleft()
             parts = {key: x for key, x in pickle.loads(request).items() if key not in left_out}
-            slot = word & 1
-            if word & OPERATION_BITS != CALL:
-                again.carry_out(word, parts)
-            elif parts:
-                again.call(again.episodes.committed[slot], parts, word)
-        if step < steps.stop:
-            deadline.check()
-            real.journal.copy_actions(step, again.actions)
-            slot = 1 - slot
-            again.carry_out(STEP | slot, {})
-    return again.episodes.committed[slot]
+        elif rows.totals[Total.STEPS] >= steps.stop:
+            return rows
+        slot, operation = word & 1, word & OPERATION_BITS
+        if operation in (STEP, STEP_SOME):
+            real.journal.copy_actions(rows, again.actions)
+        if operation != CALL:
+            again.carry_out(word, parts)
+        elif parts:
+            again.call(rows, parts, word)
 
 
-def _compare(again: Shard, real: Shard, rows: Rows, truth: Rows, steps: range) -> dict[int, str]:
+def _compare(
+    again: Shard, real: Shard, rows: Rows, truth: Rows, steps: range, held: np.ndarray
+) -> dict[int, str]:
     names = shown_fields(real.layout, Lifetime.DECISION, Lifetime.STEP, Lifetime.EPISODE)
     lost = differences(rows, truth, names, range(real.size))
-    entries = np.arange(steps.start, steps.stop) % real.journal.entries
+    first, last = steps.start - held, steps.stop - truth.held - 1
     for (name, new), (_, old) in (
         zip(again.journal.shown, real.journal.shown, strict=True) if steps else ()
     ):
-        envs = differing(new[entries].swapaxes(0, 1), old[entries].swapaxes(0, 1))
-        lost |= dict.fromkeys(np.flatnonzero(envs).tolist(), diverged(name))
+        envs = np.flatnonzero((first <= last)[: new.shape[1]])[:, None]
+        entries = np.minimum(first[envs] + np.arange(len(steps)), last[envs]) % real.journal.entries
+        if len(envs):
+            differ = differing(new[entries, envs], old[entries, envs])
+            lost |= dict.fromkeys(envs[differ, 0].tolist(), diverged(name))
     return lost

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,8 @@ TIMED_STEPS = 256
 
 # A command is `sequence << 8 | operation << 1 | slot`. After it, `slot` holds the current rows.
 # RESUME puts back the rows of a lost cluster node, whose episodes the next step shows as lost.
-STEP, RESET, CALL, RESUME = 2, 4, 6, 8
+# STEP_SOME's request has, under "moving", the envs that step. The others are held.
+STEP, RESET, CALL, RESUME, STEP_SOME = 2, 4, 6, 8, 10
 OPERATION_BITS = 0xFE
 NEXT_COMMAND = 1 << 8
 
@@ -126,7 +127,7 @@ class Reply(NamedTuple):
 
 
 # For each worker, its envs' parts of a command, by index within the shard; or fields.
-Requests = Mapping[int, Mapping[int, Start | Call] | Mapping[str, np.ndarray | list[bytes]]]
+Requests = Mapping[int, Mapping[int, Start | Call] | Mapping[str, Any]]
 
 
 @dataclass(frozen=True)

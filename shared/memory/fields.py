@@ -39,6 +39,7 @@ class Total(IntEnum):
     I16_OVERFLOWS = 5
     EVENT_OVERFLOWS = 6
     ANCHORED_AT = 7  # STEPS when a vector env, which has one anchor for all its envs, got it
+    HELD = 8  # how many times an env sat out one of the STEPS
 
 
 class Discovered(IntEnum):
@@ -117,6 +118,7 @@ def slot_fields(
     yield Field("anchor_side", np.uint8)  # which of the env's two anchors is its episode's
     yield Field("checksum", np.uint32)  # of what the env has shown that the journal does not hold
     yield Field("seed_origin", np.uint64, (2,))  # the last seed given, and in which episode
+    yield Field("held", np.int64)  # how many of its shard's steps the env has sat out
     for key, name in columns.items():
         dtype = np.dtype(name)
         yield step(f"column.{key}", dtype.base, dtype.shape, per_agent=True)

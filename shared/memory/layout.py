@@ -43,6 +43,7 @@ class MemoryLayout:
         self.spec = spec
         self.first_env_id = first_env_id
         self.shards = shard_ranges(options.num_envs, options.num_workers)
+        self.is_batched = bool(spec.autoreset or spec.engine_hash)
         self.agent_shape = (len(spec.agents),) if spec.agents else ()
         self.columns = {**spec.columns, **(options.columns or {})}
         width = MaskShape(spec.action_space).width
@@ -110,8 +111,9 @@ class MemoryLayout:
         return dataclasses.replace(field, name=f"{folder}/{field.name}", shape=shape)
 
     def _journal_regions(self, name: str, envs: int) -> Iterator[Field]:
-        # One entry more than is promised, since the step in flight overwrites the oldest.
-        ring = (self.journal_size + self.journal_spare + 1, envs)
+        # Two entries more than is promised: the step in flight overwrites the oldest, and the
+        # last is where an entry waits to be shared out among envs that stand at different steps.
+        ring = (self.journal_size + self.journal_spare + 2, envs)
         yield Field(
             f"{name}/anchors", OPAQUE, (2 if self.spec.autoreset else 2 * envs,), inline=184
         )

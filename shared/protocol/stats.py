@@ -81,7 +81,7 @@ def step_stats(totals: np.ndarray, sizes: list[int]) -> StepStats:
     return {
         "num_envs": sum(sizes),
         "num_workers": len(sizes),
-        "env_steps": int(totals[:, Total.STEPS] @ sizes),
+        "env_steps": int(totals[:, Total.STEPS] @ sizes - summed[Total.HELD]),
         "episodes": episodes,
         "mean_return": float(summed[Total.RETURN] / episodes) if episodes else None,
         "mean_length": float(summed[Total.LENGTH] / episodes) if episodes else None,

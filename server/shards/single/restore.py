@@ -78,7 +78,7 @@ class Restorer:
         """
         rows, i = self._rows, self._i
         origin, episodes = self._shard.journal.episodes(rows, i, self._calls)
-        if origin.step < earliest_step:
+        if origin.step + rows.held[i] < earliest_step:
             raise NotJournalled
         self._judge(origin.state, leaks=leaks)
         self._out.checksum[i], self._applied = origin.checksum, 0

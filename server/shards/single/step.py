@@ -9,9 +9,12 @@ At ten microseconds an env step, each call and lookup shows. So the loop over th
 
 import contextlib
 import pickle
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.shards.base import (
@@ -95,6 +98,17 @@ class SingleShard(SingleEnvs):
         if self._resets.infos:
             self._resets.send_infos(out)
 
+    def step_some(self, before: Rows, out: Rows, moving: list[int]) -> None:
+        everyone, chosen = self._indices, set(moving)
+        resting = [i for i in self.resting if i not in chosen]
+        pending = {i: self.pending.pop(i) for i in [*self.pending] if i not in chosen}
+        self._indices, self.resting = moving, [i for i in self.resting if i in chosen]
+        self.step(before, out)
+        self._indices = everyone
+        self.resting += resting
+        self.pending |= pending
+        self.episodes.hold(before, out, np.array([i for i in everyone if i not in chosen]))
+
     def _take(self, out: Rows, i: int, result: Any) -> None:
         """Store a step's result, of whatever types."""
         try:
@@ -121,11 +135,13 @@ class SingleShard(SingleEnvs):
 
     def _nested_actions(self) -> list[Any]:
         leaves = [
-            list(map(pickle.loads, x)) if isinstance(x, Mailboxes) else x.copy()
+            {i: pickle.loads(x[i]) for i in self._indices} if isinstance(x, Mailboxes) else x.copy()
             for x in self.actions
         ]
-        space = self.layout.spec.action_space
-        return [assemble(space, [leaf[i] for leaf in leaves]) for i in self._indices]
+        space, actions = self.layout.spec.action_space, [None] * self.size
+        for i in self._indices:
+            actions[i] = assemble(space, [leaf[i] for leaf in leaves])
+        return actions
 
     def _choose(self, before: Rows, out: Rows, actions: Any) -> list[int]:
         """The envs that step."""
@@ -137,8 +153,8 @@ class SingleShard(SingleEnvs):
                 with contextlib.suppress(BaseException):
                     handle.env.step(actions[i])
         stepping = self._indices.copy()
-        for i in sorted({*self.resting, *self.pending}, reverse=True):
-            del stepping[i]
+        for i in {*self.resting, *self.pending}:
+            del stepping[bisect_left(stepping, i)]
         if self._checks_actions:
             for i in stepping:
                 if self.extras.forbids(before, i, actions[i]):
