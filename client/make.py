@@ -1,6 +1,6 @@
 """The two ways to get a pool: a private server, or a named one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from typing_extensions import Unpack
@@ -11,7 +11,7 @@ from envloom.client.pool import Pool
 from envloom.shared.checks import Integer, boolean, integer, optional, wrong
 from envloom.shared.options import MAX_ENVS, MakeOptions, Options
 from envloom.shared.protocol.launch import Launch
-from envloom.shared.recipe import Recipe
+from envloom.shared.recipe import Recipe, is_list
 from envloom.shared.system import LINUX, allowed_cores
 
 
@@ -19,8 +19,9 @@ def make(env: Any, num_envs: Integer | None = None, **options: Unpack[MakeOption
     """Start a private server for some envs, and return its pool.
 
     Args:
-        env: A Gymnasium id, ``"module:name"``, a callable, or a list with a callable per env.
-        num_envs: How many envs. It may be left out with a list.
+        env: A Gymnasium id, ``"module:name"``, a callable, or a list with one of these per env.
+        num_envs: How many envs. It may be left out with a list. A list that has an id is
+            repeated to make up a multiple of its length.
         **options: See docs/options.md. The usual ones are ``seed``, ``env_kwargs``,
             ``wrappers``, ``num_workers``, ``autoreset`` and ``on_fault``.
     """
@@ -52,9 +53,8 @@ def connect(
 
 
 def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, object]) -> Launch:
-    listed = isinstance(env, Sequence) and not isinstance(env, (str, bytes))
-    if listed and num_envs not in (None, len(env)):
-        raise ValueError(wrong("env", f"{num_envs} callables, one per env,", len(env)))
+    if (listed := is_list(env)) and num_envs not in (None, len(env)):
+        env = _repeated(env, integer(1, MAX_ENVS)("num_envs", num_envs))
     if not listed and num_envs is None:
         raise TypeError("num_envs: expected how many envs to run but received none")
     options = Options.of({**keywords, "num_envs": max(len(env), 1) if listed else num_envs})
@@ -63,6 +63,15 @@ def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, o
     if isinstance(options.pin, list) and not set(options.pin) <= set(cores := allowed_cores()):
         raise ValueError(wrong("pin", f"some of this process's cores, {cores},", options.pin))
     return Launch(Recipe.of(env, options, inherited=options.inherits), options)
+
+
+def _repeated(tasks: Any, num_envs: int) -> list[Any]:
+    """Callables alone are not repeated: each may hold its env's own seed or log file."""
+    if not any(isinstance(task, str) for task in tasks):
+        raise ValueError(wrong("env", f"{num_envs} callables, one per env,", len(tasks)))
+    if num_envs % len(tasks):
+        raise ValueError(wrong("num_envs", f"a multiple of the {len(tasks)} tasks", num_envs))
+    return list(tasks) * (num_envs // len(tasks))
 
 
 def open_private(launch: Launch) -> Pool:

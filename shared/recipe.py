@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import multiprocessing
 import operator
 import os
@@ -13,7 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import gymnasium
 
@@ -22,13 +23,15 @@ from envloom.shared.packing import Packed, Packer, WouldBeCopied, parts_for
 
 MAX_RECIPE = 1 << 29
 _NEVER_STORED = ("authkey", "originals_key", "seed_is_drawn")
+_NAMED_TASKS = 3
+_Entry = TypeVar("_Entry")
 
 
 @dataclass(eq=False)
 class Originals:
     """The learner's own objects, for envs that are built in its process or in a fork of it."""
 
-    makers: list[Any]
+    makers: list[Any]  # callables, and the ids of a list
     kwargs: list[dict[str, Any]]
     wrappers: list[Any]
     # By id, the env objects that several rows can reach, and of which the pickles hold true copies.
@@ -40,16 +43,17 @@ _ORIGINALS: weakref.WeakValueDictionary[str, Originals] = weakref.WeakValueDicti
 
 @dataclass(frozen=True)
 class Recipe:
-    """``makers`` and ``kwargs`` hold one pickle for all envs, or one for each."""
+    """``makers``, ``kwargs`` and ``tasks`` hold one entry for all envs, or one for each."""
 
-    name: str  # the id, or a label for the callables
-    makers: list[bytes]  # empty for an id
+    name: str  # the id, or a label for the tasks
+    makers: list[bytes]  # empty for one id. An empty pickle stands for its task's id.
     kwargs: list[bytes]
     wrappers: bytes
     registrations: dict[str, bytes]
     path: list[str]
     cwd: str
     argv: list[str] = field(default_factory=list)
+    tasks: list[str] = field(default_factory=list)  # an id, or a callable's label
     parts: dict[str, bytes] = field(default_factory=dict)  # large data, cut out of the pickles
     sources: dict[str, str] = field(default_factory=dict)  # by file, the pickled code's lines
     holds_env: bool = False  # a callable has captured an env object
@@ -60,6 +64,8 @@ class Recipe:
     originals_key: str = ""
 
     def __post_init__(self) -> None:
+        if not self.tasks:  # an older report has none
+            object.__setattr__(self, "tasks", [self.name])
         # Not a field, so it never travels. It lives as long as any recipe with its key.
         object.__setattr__(self, "_originals", self.originals)
 
@@ -71,21 +77,24 @@ class Recipe:
     @classmethod
     def of(cls, env: Any, options: Options, *, inherited: bool = False) -> Recipe:
         """With ``inherited``, envs are built from the objects themselves, which need not pickle."""
-        env = _from_main(env)
-        makers = [] if isinstance(env, str) else env if isinstance(env, Sequence) else [env]
-        if not all(map(callable, makers)) or not (makers or isinstance(env, str)):
+        makers = list(map(_from_main, env if is_list(env) else [env]))
+        if not makers or not all(isinstance(x, str) or callable(x) for x in makers):
             raise TypeError(
                 "env: expected a Gymnasium id, 'module:callable', a callable or a list of "
-                f"callables but received {env!r:.200}"
+                f"these but received {env!r:.200}"
             )
+        tasks = _one_if_alike(list(map(_label, makers)))
+        if len(tasks) == 1 and all(isinstance(x, str) for x in makers):
+            makers = []
         kwargs = options.env_kwargs or {}
         given = Originals(
-            list(makers),
+            makers,
             kwargs if isinstance(kwargs, list) else [kwargs],
             list(map(_from_main, options.wrappers)),
         )
         recipe = cls(
-            name=env if isinstance(env, str) else _label(makers[0]),
+            name=_name_of(tasks),
+            tasks=tasks,
             makers=[b""] if makers else [],
             kwargs=[b""],
             wrappers=b"",
@@ -107,10 +116,14 @@ class Recipe:
     def only(self, envs: range) -> Recipe:
         """The recipe for some of the envs, numbered from 0."""
 
-        def cut(pickles: list[bytes]) -> list[bytes]:
-            return pickles[envs.start : envs.stop] if len(pickles) > 1 else pickles
+        def cut(entries: list[_Entry]) -> list[_Entry]:
+            return entries[envs.start : envs.stop] if len(entries) > 1 else entries
 
-        some = replace(self, makers=cut(self.makers), kwargs=cut(self.kwargs), originals_key="")
+        makers, tasks = cut(self.makers), _one_if_alike(cut(self.tasks)) or [self.name]
+        if len(tasks) == 1 and not (any(makers) or self.unpicklable):
+            makers = []
+        some = replace(self, name=_name_of(tasks), tasks=tasks, makers=makers)
+        some = replace(some, kwargs=cut(self.kwargs), originals_key="")
         return _with_parts(some, self.parts)
 
     def stored(self) -> dict[str, Any]:
@@ -123,6 +136,21 @@ class Recipe:
         }
 
 
+def is_list(env: object) -> TypeGuard[Sequence[Any]]:
+    """Whether ``make``'s ``env`` names each env by itself."""
+    return isinstance(env, Sequence) and not isinstance(env, (str, bytes))
+
+
+def _one_if_alike(tasks: list[str]) -> list[str]:
+    return tasks[:1] if len(set(tasks)) == 1 else tasks
+
+
+def _name_of(tasks: list[str]) -> str:
+    distinct = list(dict.fromkeys(tasks))
+    more = len(distinct) - _NAMED_TASKS
+    return ", ".join(distinct[:_NAMED_TASKS]) + (f" and {more} more" if more > 0 else "")
+
+
 def _keep(originals: Originals) -> str:
     key = secrets.token_hex(8)
     _ORIGINALS[key] = originals
@@ -132,12 +160,14 @@ def _keep(originals: Originals) -> str:
 def _with_pickles(recipe: Recipe, given: Originals, num_envs: int) -> Recipe:
     packer = Packer(copies_shared_memory=bool(recipe.originals_key))
     makers, kwargs = _pack(packer, given.makers, "env"), _pack(packer, given.kwargs, "env_kwargs")
+    ids = {x for x in given.makers or [recipe.name] if isinstance(x, str)}
+    pairs = zip(given.makers, makers, strict=True)
     recipe = replace(
         recipe,
-        makers=[x.data for x in makers],
+        makers=[b"" if isinstance(maker, str) else x.data for maker, x in pairs],
         kwargs=[x.data for x in kwargs],
         wrappers=_pack(packer, [given.wrappers], "wrappers")[0].data,
-        registrations=_registrations(packer, None if makers else recipe.name),
+        registrations=_registrations(packer, ids),
         holds_env=any(x.envs for x in makers),
     )
     recipe = _with_parts(replace(recipe, sources=packer.sources()), packer.parts)
@@ -172,6 +202,10 @@ def _from_main(reference: Any) -> Any:
 
 
 def _label(maker: Any) -> str:
+    if isinstance(maker, functools.partial) and maker.func is gymnasium.make and maker.args:
+        maker = getattr(maker.args[0], "id", maker.args[0])  # of an EnvSpec
+    if isinstance(maker, str):
+        return str(maker)
     maker = getattr(maker, "func", maker)  # of a functools.partial
     return str(getattr(maker, "__qualname__", type(maker).__name__))
 
@@ -194,7 +228,7 @@ def _pack(packer: Packer, values: Sequence[Any], what: str) -> list[Packed]:
     return [packed[id(value)] for value in values]
 
 
-def _registrations(packer: Packer, env_id: str | None) -> dict[str, bytes]:
+def _registrations(packer: Packer, ids: set[str]) -> dict[str, bytes]:
     """The learner's Gymnasium registry: a callable, or an env inside an env, may use any of it."""
     found = {}
     for name, spec in list(gymnasium.registry.items()):
@@ -204,6 +238,6 @@ def _registrations(packer: Packer, env_id: str | None) -> dict[str, bytes]:
         try:
             found[name] = _pack(packer, [spec], f"the registration of {name}")[0].data
         except TypeError:
-            if name == env_id:  # any other matters only if an env asks for it
+            if name in ids:  # any other matters only if an env asks for it
                 raise
     return found

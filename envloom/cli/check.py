@@ -9,6 +9,7 @@ import click
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.diagnosis.check.check import Checkup, check
 from envloom.diagnosis.check.recovery import Recovery
+from envloom.shared.recipe import is_list
 from envloom.shared.text import one_line, printable
 
 _ANSWERS = {True: "yes", False: "NO", None: "not checked"}
@@ -37,7 +38,7 @@ def command(**flags: Any) -> None:
     kills a worker, to tell which way the env recovers.
     """
     arguments = pool_arguments(flags, seed=0)
-    if not isinstance(arguments.get("env_kwargs"), list):
+    if not (is_list(arguments["env"]) or is_list(arguments.get("env_kwargs"))):
         arguments.setdefault("num_envs", 2)
     launch = dataclasses.replace(launch_of(arguments), prints_to_stderr=arguments["as_json"])
     checkup = check(launch, arguments["steps"])

@@ -26,16 +26,27 @@ from envloom.shared.options import suggestion
 from envloom.shared.recipe import Recipe
 
 WEISS = "weiss"
+Maker = Callable[..., Any] | EnvSpec
 _Value = TypeVar("_Value")
 
 # Packages that register their ids only when imported, by how those ids begin.
-_FAMILIES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+_FAMILIES = {
+    ("ALE/",): ("ale_py",),
+    ("MiniGrid-", "BabyAI-"): ("minigrid",),
+    ("dm_control/",): ("dm_control", "shimmy"),
+    (
+        *("mo-", "deep-sea-treasure-", "fruit-tree-", "resource-gathering-", "four-room-"),
+        *("fishwood-", "minecart-", "breakable-bottles-", "water-reservoir-"),
+    ): ("mo_gymnasium",),
+}
+_PACKAGES = {"dm_control": "dm_control 'envloom[shimmy]'", "mo_gymnasium": "mo-gymnasium"}
 _EXTRAS = {
     "ale_py": "atari",
     "mujoco": "mujoco",
     "imageio": "mujoco",
     "minigrid": "minigrid",
     "pettingzoo": "pettingzoo",
+    "shimmy": "shimmy",
     "weiss_sim": "weiss",
 }
 
@@ -45,9 +56,10 @@ def install_hint(error: BaseException) -> str:
     cause: BaseException | None = error
     for _ in range(10):
         if isinstance(cause, ModuleNotFoundError):
-            extra = _EXTRAS.get((cause.name or "").partition(".")[0])
-            if extra:
-                return f"{cause.name} is not installed. Run: pip install 'envloom[{extra}]'"
+            module = (cause.name or "").partition(".")[0]
+            wanted = f"'envloom[{_EXTRAS[module]}]'" if module in _EXTRAS else _PACKAGES.get(module)
+            if wanted:
+                return f"{cause.name} is not installed. Run: pip install {wanted}"
         cause = cause and (cause.__cause__ or cause.__context__)
     return ""
 
@@ -71,29 +83,31 @@ class Builder:
         self._neighbours = Neighbours()
         register_bundled()
         if self._originals:
-            self._makers, wrappers = self._originals.makers, self._originals.wrappers
+            makers, wrappers = self._originals.makers, self._originals.wrappers
         elif recipe.unpicklable:
             raise Refused(f"the env was inherited, and cannot be pickled: {recipe.unpicklable}")
         else:
             remember_sources(recipe.sources)
-            self._makers = list(map(self._unpacker.load, recipe.makers))
+            makers = [
+                self._unpacker.load(data) if data else _of_env(recipe.tasks, env)
+                for env, data in enumerate(recipe.makers)
+            ]
             self.kwargs(0)  # for the imports
             wrappers = self._unpacker.load(recipe.wrappers)
             self._register(recipe.registrations)
         self.wrappers = [_attribute(each) if isinstance(each, str) else each for each in wrappers]
-        self._unused = set(range(len(self._makers)))  # the callables that no env was built by
-        self.registered: EnvSpec | None = None
+        self._unused = set(range(len(makers)))  # the callables that no env was built by
+        self._makers: list[Maker] = []
         if self.is_weiss:
             importlib.import_module("weiss_sim")
-        elif not self._makers and recipe.name in OTHERS:
-            self._makers = [_attribute(OTHERS[recipe.name])]
-        elif not self._makers:
-            self._resolve(recipe)
+        else:
+            resolve = functools.cache(self._resolve)
+            self._makers = [resolve(x) if isinstance(x, str) else x for x in makers or [self.name]]
 
     @property
     def runs_user_setup(self) -> bool:
         """Whether an env comes from more than its constructor, called in the same way for all."""
-        has_function = not all(isinstance(maker, type) for maker in self._makers)
+        has_function = not all(isinstance(maker, (type, EnvSpec)) for maker in self._makers)
         return has_function or bool(self.wrappers) or len(self._recipe.kwargs) > 1
 
     @functools.cached_property
@@ -106,19 +120,23 @@ class Builder:
             with contextlib.suppress(Exception):
                 gymnasium.registry[name] = self._unpacker.load(spec)
 
-    def _resolve(self, recipe: Recipe) -> None:
-        module, _, name = recipe.name.rpartition(":")
-        if module and recipe.name not in gymnasium.registry:
+    def _resolve(self, env_id: str) -> Maker:
+        if env_id == WEISS:
+            raise Refused(f"{WEISS!r} runs whole shards, so it cannot be one of several tasks")
+        if env_id in OTHERS:
+            return _attribute(OTHERS[env_id])
+        recipe, (module, _, name) = self._recipe, env_id.rpartition(":")
+        if module and env_id not in gymnasium.registry:
             _import(module)
         elif name not in gymnasium.registry:
             _import_family(name)
         own = {name: recipe.registrations[name]} if name in recipe.registrations else {}
         if not self._originals:
             self._register(own)  # again, so that the learner's wins over one made by an import
-        self.registered = _registered(recipe.name) or _registered(name)
-        if self.registered is None and module:
-            self._makers = [_attribute(recipe.name)]
-        elif self.registered is None:
+        registered = _registered(env_id) or _registered(name)
+        if registered is None and module:
+            return _attribute(env_id)
+        if registered is None:
             prefixed = (f"{prefix}{name}" for prefix in ("ALE/", "envloom/"))
             hint = next((f" Did you mean {x!r}?" for x in prefixed if x in gymnasium.registry), "")
             hint = hint or suggestion(name, [*gymnasium.registry, *OTHERS, WEISS])
@@ -126,8 +144,9 @@ class Builder:
                 f"unknown env id {name!r}.{hint} "
                 f"If a module registers it, name that too: 'module:{name}'."
             )
-        elif isinstance(self.registered.entry_point, str):
-            load_env_creator(self.registered.entry_point)
+        if isinstance(registered.entry_point, str):
+            load_env_creator(registered.entry_point)
+        return registered
 
     def kwargs(self, env: int) -> dict[str, Any]:
         """A new copy each time, so that no two envs share an argument that was pickled."""
@@ -136,41 +155,37 @@ class Builder:
         return self._unpacker.load(_of_env(self._recipe.kwargs, env))
 
     def build(self, env: int) -> Any:
-        built = self._make(self._own_maker(env), self.kwargs(env))
+        built = _make(self._own_maker(env), self.kwargs(env))
         if self._originals and _holds_any(built, self._originals.contested):
-            maker = self._copy_of_maker(env) if self._recipe.makers else self._own_maker(env)
-            built = self._make(maker, self._unpacker.load(_of_env(self._recipe.kwargs, env)))
+            kwargs = self._unpacker.load(_of_env(self._recipe.kwargs, env))
+            built = _make(self._copy_of_maker(env), kwargs)
         return self._finish(env, built)
 
-    def _make(self, maker: Callable[..., Any] | None, kwargs: dict[str, Any]) -> Any:
-        if maker is None:
-            assert self.registered is not None
-            return gymnasium.make(self.registered, **kwargs)
-        return maker(**kwargs)
-
-    def _own_maker(self, env: int) -> Callable[..., Any] | None:
-        """None for an id. An env object that a callable has captured is new each time."""
-        if self.registered is not None:
-            return None
+    def _own_maker(self, env: int) -> Maker:
+        """An env object that a callable has captured is new each time."""
         index = env if len(self._makers) > 1 else 0
         if self._recipe.holds_env and not self._originals and index not in self._unused:
             return self._copy_of_maker(env)
         self._unused.discard(index)
         return self.maker(env)
 
-    def _copy_of_maker(self, env: int) -> Callable[..., Any]:
-        return self._unpacker.load(_of_env(self._recipe.makers, env))
+    def _copy_of_maker(self, env: int) -> Maker:
+        data = _of_env(self._recipe.makers or [b""], env)
+        return self._unpacker.load(data) if data else self.maker(env)
 
     def build_batched(self, envs: range) -> Any:
-        kwargs = self.kwargs(envs.start)
-        if self.registered is None:
-            return self._finish(envs.start, self.maker(envs.start)(len(envs), **kwargs))
-        if self.registered.vector_entry_point is None:
-            raise Refused(f"batched=True: {self.name} has no vector entry point")
-        batched = gymnasium.make_vec(self.registered, len(envs), "vector_entry_point", **kwargs)
+        kwargs, maker = self.kwargs(envs.start), self.maker(envs.start)
+        tasks = sorted({_of_env(self._recipe.tasks, env) for env in envs})
+        if len(tasks) > 1 and any(isinstance(self.maker(env), EnvSpec) for env in envs):
+            raise Refused(f"batched=True: expected one task in a shard but received {tasks!r:.200}")
+        if not isinstance(maker, EnvSpec):
+            return self._finish(envs.start, maker(len(envs), **kwargs))
+        if maker.vector_entry_point is None:
+            raise Refused(f"batched=True: {tasks[0]} has no vector entry point")
+        batched = gymnasium.make_vec(maker, len(envs), "vector_entry_point", **kwargs)
         return self._finish(envs.start, batched)
 
-    def maker(self, env: int) -> Callable[..., Any]:
+    def maker(self, env: int) -> Maker:
         return _of_env(self._makers, env)
 
     def _finish(self, index: int, env: Any) -> Any:
@@ -178,6 +193,10 @@ class Builder:
             env = wrapper(env)
         self._neighbours.admit(index, env)
         return env
+
+
+def _make(maker: Maker, kwargs: dict[str, Any]) -> Any:
+    return gymnasium.make(maker, **kwargs) if isinstance(maker, EnvSpec) else maker(**kwargs)
 
 
 def _of_env(values: list[_Value], env: int) -> _Value:
@@ -201,9 +220,11 @@ def _registered(name: str) -> EnvSpec | None:
 
 
 def _import_family(name: str) -> None:
-    family = next((module for prefix, module in _FAMILIES.items() if name.startswith(prefix)), None)
-    if family or importlib.util.find_spec("ale_py"):  # its older ids, such as PongNoFrameskip-v4
-        importlib.import_module(family or "ale_py")
+    family = next((x for prefixes, x in _FAMILIES.items() if name.startswith(prefixes)), ())
+    for module in family:
+        importlib.import_module(module)
+    if not family and importlib.util.find_spec("ale_py"):  # older ids, such as PongNoFrameskip-v4
+        importlib.import_module("ale_py")
 
 
 def _import(module: str) -> ModuleType:

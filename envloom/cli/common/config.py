@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from envloom.shared.checks import wrong
 from envloom.shared.errors import Refused
 from envloom.shared.options import Options, suggestion
+from envloom.shared.recipe import is_list
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -41,6 +43,9 @@ def read_config(path: Path) -> dict[str, Any]:
     for key, value in config.items():
         if key not in known:
             raise Refused(f"{path}: unknown key {key!r:.80}.{suggestion(key, [*known, 'version'])}")
+        entries = value if is_list(value) else [value]
+        if key == "env" and not all(isinstance(x, str) for x in entries):
+            raise Refused(f"{path}: {wrong('env', 'an id or a list of ids', value)}")
         if (field := OPTION_FIELDS.get(key)) is None:
             continue
         if isinstance(value, str) and value.lower() == "none" and "None" in str(field.type):

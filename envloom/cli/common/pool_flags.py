@@ -16,6 +16,7 @@ from envloom.cli.common.config import OPTION_FIELDS, read_config
 from envloom.client.make import describe_launch
 from envloom.shared.errors import Refused
 from envloom.shared.protocol.launch import Launch
+from envloom.shared.recipe import is_list
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -84,7 +85,7 @@ def pool_options(*, without: Collection[str] = ()) -> Callable[[Command], Comman
         config = click.Path(dir_okay=False, path_type=Path)
         text = "A TOML file of these options. Flags win over it."
         command = click.option("--config", type=config, help=text)(command)
-        return click.argument("env", required=False)(command)
+        return click.argument("env", nargs=-1)(command)
 
     return decorate
 
@@ -100,8 +101,10 @@ def pool_arguments(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     source = context.get_parameter_source
     typed = {name: flags[name] for name in flags if source(name) == ParameterSource.COMMANDLINE}
     own = {param.name: param for param in context.command.params if param.name in flags}
+    if not flags["env"]:
+        typed.pop("env", None)
     filed = read_config(config) if config else {}
-    for name in filed.keys() & own.keys() - OPTION_FIELDS.keys():
+    for name in filed.keys() & own.keys() - {"env", *OPTION_FIELDS}:
         try:
             filed[name] = own[name].type_cast_value(context, str(filed[name]))
         except click.BadParameter as error:
@@ -109,6 +112,8 @@ def pool_arguments(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     unset = {name: value for name, value in flags.items() if name not in OPTION_FIELDS}
     applicable = {name: value for name, value in filed.items() if name in flags}
     arguments = {**unset, **defaults, **applicable, **typed}
+    if is_list(env := arguments["env"]) and len(env) == 1:
+        arguments["env"] = env[0]
     if config and not arguments["env"]:
         raise Refused(
             f'{config} names no env. Add a line such as env = "CartPole-v1", or give ENV.'
@@ -123,8 +128,8 @@ def launch_of(arguments: dict[str, Any]) -> Launch:
     if os.getcwd() not in sys.path:  # as `python -m` has it, so that "module:name" finds yours
         sys.path.append(os.getcwd())
     options = {name: value for name, value in arguments.items() if name in OPTION_FIELDS}
-    listed = options.get("env_kwargs")
-    num_envs = options.pop("num_envs", len(listed) if isinstance(listed, list) else 16)
+    lists = filter(is_list, (options.get("env_kwargs"), arguments["env"]))
+    num_envs = options.pop("num_envs", len(next(lists, range(16))))
     try:
         return describe_launch(arguments["env"], num_envs, options)
     except (TypeError, ValueError) as error:

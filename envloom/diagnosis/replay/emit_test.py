@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from envloom.diagnosis.replay.debugger import built_here
 from envloom.diagnosis.replay.literals import Literals
@@ -277,16 +278,16 @@ class _Writer:
 
     def _making(self) -> list[str]:
         builder, text = self._builder, self.text
-        kwargs = builder.kwargs(0)
-        if builder.registered is None:
-            made = text.call(builder.maker(0), (), kwargs)
+        kwargs, maker = builder.kwargs(0), builder.maker(0)
+        if not isinstance(maker, EnvSpec):
+            made = text.call(maker, (), kwargs)
         else:
             text.modules.add("gymnasium")
             module, _, _ = builder.name.rpartition(":")
             text.modules |= {module} & sys.modules.keys()  # it may register inner envs too
             if self._anchor.state is None:  # a state has a layer for the checker
                 kwargs = {**kwargs, "disable_env_checker": True}  # as in a pool
-            made = f"gymnasium.make({text.arguments([builder.registered], kwargs)})"
+            made = f"gymnasium.make({text.arguments([maker], kwargs)})"
         wrapped = [f"env = {text(wrapper)}(env)" for wrapper in builder.wrappers]
         return [f"env = {made}", *wrapped, "return env"]
 

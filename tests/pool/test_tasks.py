@@ -1,0 +1,77 @@
+"""A list of ids as the env."""
+
+import functools
+import json
+
+import gymnasium
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import envloom
+from envloom.cli import run
+from envloom.client.make import describe_launch
+from envloom.shared.faults.reports import read_report
+
+POLES = ["CartPole-v1", "CartPole-v0"]
+pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
+
+
+def short_pole():
+    return gymnasium.make("CartPole-v1", max_episode_steps=7)
+
+
+@pytest.mark.parametrize("start_method", ["template", "inline"])
+def test_ids_and_callables_are_repeated_and_a_report_names_its_own(start_method):
+    with envloom.make([*POLES, short_pole], 6, num_workers=2, start_method=start_method) as pool:
+        assert [x.max_episode_steps for x in pool.get_attr("spec")] == [500, 200, 7] * 2
+        assert pool.stats()["env"] == "CartPole-v1, CartPole-v0, short_pole"
+        pool.reset()
+        pool.step(np.array([0, 0, 9, 0, 9, 0]))
+        recipes = {x.env_id: read_report(x.report_path).recipe for x in pool.panics()}
+    assert (recipes[4].name, recipes[4].makers) == ("CartPole-v0", [])
+    assert (recipes[2].name, recipes[2].tasks) == ("short_pole", ["short_pole"])
+
+
+@pytest.mark.parametrize(
+    ("env", "tasks"),
+    [
+        ("CartPole-v1", ["CartPole-v1"]),
+        (["CartPole-v1"], ["CartPole-v1"]),
+        ([short_pole] * 4, ["short_pole"]),
+        (POLES, POLES * 2),
+        ([functools.partial(gymnasium.make, x) for x in POLES * 2], POLES * 2),
+    ],
+)
+def test_a_recipe_names_one_task_for_all_envs_or_one_for_each(env, tasks):
+    assert describe_launch(env, 4, {}).recipe.tasks == tasks
+
+
+@pytest.mark.parametrize(
+    ("env", "num_envs", "options", "text"),
+    [
+        (POLES, 3, {}, "expected a multiple of the 2 tasks but received 3"),
+        (["CartPole-v1", 3], 2, {}, "expected a Gymnasium id"),
+        (["CartPole-v1", "CartPoel-v1"], 2, {}, "unknown env id 'CartPoel-v1'. Did you mean"),
+        (["CartPole-v1", "weiss"], 2, {}, "cannot be one of several tasks"),
+        (POLES, 2, {"batched": True, "num_workers": 1}, "expected one task in a shard"),
+    ],
+)
+def test_a_wrong_list_is_refused(env, num_envs, options, text):
+    with pytest.raises((TypeError, ValueError, envloom.EnvloomError), match=text):
+        envloom.make(env, num_envs, start_method="inline", **options)
+
+
+def test_the_command_line_and_config_files_take_several_ids(tmp_path):
+    def summary(*arguments):
+        flags = ["--steps", "2", "--json", "--start-method", "inline"]
+        stats = json.loads(CliRunner().invoke(run.command, [*arguments, *flags]).stdout)
+        return stats["env"], stats["num_envs"]
+
+    (config := tmp_path / "pool.toml").write_text(f"env = {POLES}")
+    assert summary(*POLES) == summary("--config", config) == ("CartPole-v1, CartPole-v0", 2)
+    assert summary("--config", config, "-n", "6")[1] == 6
+    assert summary("--config", config, "Acrobot-v1") == ("Acrobot-v1", 16)
+    config.write_text("env = ['CartPole-v1', 3]")
+    refusal = CliRunner().invoke(run.command, ["--config", config]).exception
+    assert "env: expected an id or a list of ids" in str(refusal)
