@@ -15,6 +15,7 @@ from envloom.client.core import addressing
 from envloom.client.core.addressing import EnvIds, Seed
 from envloom.client.core.pool_core import PoolCore
 from envloom.client.core.transport import Transport
+from envloom.client.rollout import Rollout
 from envloom.shared.checks import Integer
 from envloom.shared.faults.panic import Panic
 from envloom.shared.fingerprints import hash_bytes
@@ -117,6 +118,17 @@ class Pool:
         else:
             core.write_actions(actions, slice(None), core.env_ids)
         return scheduler.step_everyone()
+
+    def rollout(self, policy: Any, steps: Integer) -> Rollout:
+        """Have each worker step its shard so many times by itself, and return what it showed.
+
+        Args:
+            policy: ``policy(batch, rng)`` runs in the workers. It gets one shard's batch and a
+                seeded NumPy generator, and returns actions, or ``(actions, {name: array})``. It
+                may be a torch module. Or the actions themselves, as ``[steps, rows, ...]``.
+            steps: How many steps.
+        """
+        return self._core.rollout(policy, steps)
 
     def send(self, actions: Any, env_ids: EnvIds | None = None) -> None:
         """Start a step and return at once; ``recv`` gives its result.

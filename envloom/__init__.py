@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from envloom.client.make import connect as connect
     from envloom.client.make import make as make
     from envloom.client.pool import Pool as Pool
+    from envloom.client.rollout import Rollout as Rollout
     from envloom.shared.errors import EnvloomError as EnvloomError
     from envloom.shared.errors import EnvPanic as EnvPanic
     from envloom.shared.errors import FaultBudgetError as FaultBudgetError
@@ -51,6 +52,7 @@ _HOMES = {
     "client.make": ("connect", "make"),
     "client.pool": ("Pool",),
     "client.learning.ring_batch": ("RingBatch",),
+    "client.rollout": ("Rollout",),
     "client.learning.sampling": ("sample_legal",),
     "client.adapters.sb3": ("VecEnv",),
     "client.learning.transition_store": ("Transitions", "TransitionStore"),

@@ -21,7 +21,9 @@ from envloom.server.instances import global_generators
 from envloom.server.instances.builder import Builder
 from envloom.server.shards.base import Shard, ShardContext
 from envloom.server.worker.loop import carry_out
+from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.start import build_all, seed_generators, start_error, unbuilt_envs
+from envloom.shared import system
 from envloom.shared.errors import ServerGone
 from envloom.shared.faults.panic import Alert
 from envloom.shared.faults.panic_log import PanicLog
@@ -29,6 +31,7 @@ from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Control
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
+from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.memory.segment import create_sparse_segment
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Error, Fault
@@ -129,6 +132,13 @@ class InlineServer:
         self._running = [make_shard(self.buffers) for make_shard in built]
         for shard in self._running:
             shard.take_stock(shard.episodes.committed[0])
+        self.rollout_memory = memory = RolloutMemory(
+            file := system.scratch_file("envloom-rollouts")
+        )
+        os.close(file)
+        self._rollouts = [
+            Rollouts(self.control, k, self.buffers, memory) for k in range(len(built))
+        ]
 
     @contextlib.contextmanager
     def _apart_from_learner(self) -> Iterator[None]:
@@ -143,7 +153,7 @@ class InlineServer:
             global_generators.put_back(learners)
 
     def carry_out(self, workers: Sequence[int]) -> None:
-        """Each of these shards' commands, to its commit."""
+        """Each of these shards' commands to its commit, or their rollouts to the end."""
         if self._cut_short:
             raise ServerGone("a command of this inline pool was cut short: make a new pool")
         with _interrupts.held(), self._apart_from_learner():
@@ -151,9 +161,19 @@ class InlineServer:
             for index in workers:
                 seat = self.shards[index]
                 global_generators.put_back(seat.generators)
-                self._commit(index, seat, int(self.control.commands[index]))
+                if self.control.in_flight(index):
+                    self._commit(index, seat, int(self.control.commands[index]))
+                while self._rolls_on(index):
+                    self._commit(index, seat, int(self.control.commands[index]))
                 seat.generators = global_generators.saved()
             self._cut_short = False
+
+    def _rolls_on(self, index: int) -> bool:
+        if not self._rollouts[index].are_due():
+            return False
+        if _interrupts.count:
+            self.control.halt(range(len(self.shards)))
+        return self._rollouts[index].go_on(self._running[index], self.control.done(index))
 
     def _commit(self, index: int, seat: _Seat, word: int) -> None:
         shard, progress = self._running[index], self.control.progress[index].data

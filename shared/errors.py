@@ -17,6 +17,7 @@ class _FaultError(EnvloomError):
         super().__init__(message)
         self.panic = panic
         self.batch: Any = None  # a Batch, which this layer cannot name
+        self.rollout: Any = None  # if the fault was in one
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.args[0], self.panic)
@@ -26,7 +27,8 @@ class EnvPanic(_FaultError):
     """An env faulted under ``on_fault="raise"``. The pool stays usable.
 
     ``panic`` is the fault's record, ``batch`` is what the call would have returned, and
-    ``__cause__`` is the env's own exception where it could be pickled.
+    ``__cause__`` is the env's own exception where it could be pickled. A rollout runs to its end
+    first, and is in ``rollout``.
     """
 
 

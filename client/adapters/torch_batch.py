@@ -1,4 +1,4 @@
-"""A batch's fields as torch tensors."""
+"""A batch's or a rollout's fields as torch tensors."""
 
 import os
 import warnings
@@ -10,6 +10,7 @@ import numpy as np
 
 from envloom.client.batch import Batch, frame_of
 from envloom.client.frames import SlotFrame
+from envloom.client.rollout import Rollout
 
 try:
     import torch
@@ -18,19 +19,22 @@ except ModuleNotFoundError as error:
         "torch is not installed. Run: pip install 'envloom[torch]'", name="torch"
     ) from error
 
-_FIELDS = sorted(name for name, member in vars(Batch).items() if isinstance(member, property))
+_FIELDS = {
+    kind: sorted(name for name, member in vars(kind).items() if isinstance(member, property))
+    for kind in (Batch, Rollout)
+}
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 _pinned: set[int] = set()  # the addresses of the segments that have been offered to CUDA
 
 
 class Tensors:
-    """The fields of a :class:`Batch` under the same names, each converted when first read.
+    """The fields of a batch or a rollout under the same names, each converted when first read.
 
     On the CPU a tensor shares the batch's memory and is overwritten with it. On another device
     it is the caller's own. Either way, read the fields before the batch goes stale.
     """
 
-    def __init__(self, batch: Batch, device: str | int | torch.device) -> None:
+    def __init__(self, batch: Batch | Rollout, device: str | int | torch.device) -> None:
         device = torch.device(device)
         if device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device: received {str(device)!r}, but this torch has no CUDA device")
@@ -39,7 +43,7 @@ class Tensors:
         self._converted: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _FIELDS:
+        if name.startswith("_") or name not in _FIELDS[type(self._batch)]:
             raise AttributeError(f"a batch has no field {name!r}")
         value = getattr(self._batch, name)  # each time, so that a stale batch says so
         if name not in self._converted:
@@ -47,7 +51,7 @@ class Tensors:
         return self._converted[name]
 
     def __dir__(self) -> list[str]:
-        return list(_FIELDS)
+        return list(_FIELDS[type(self._batch)])
 
     def __len__(self) -> int:
         return len(self._batch)
@@ -60,11 +64,13 @@ class Tensors:
             return {key: self._convert(part) for key, part in value.items()}
         if type(value) is tuple:
             return tuple(map(self._convert, value))
+        if isinstance(value, Batch):
+            return Tensors(value, self._device)
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
             return value
         # torch has no read-only tensors, and a worker's next step builds on these small fields.
         tensor = torch.from_numpy(value if value.flags.writeable else value.copy())
-        frame = frame_of(self._batch)
+        frame = frame_of(self._batch) if isinstance(self._batch, Batch) else None
         if self._device.type != "cuda" or not isinstance(frame, SlotFrame):
             return tensor.to(self._device)
         _pin(frame.buffers["memory"], self._device)

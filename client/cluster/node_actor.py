@@ -11,10 +11,13 @@ import tempfile
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from envloom.client.cluster.packing import FieldDeltas
-from envloom.client.cluster.worker_group import WorkerGroup
+from envloom.client.cluster.rollouts import Packed
+from envloom.client.cluster.worker_group import ROLL, Resumption, WorkerGroup
 from envloom.client.core.connection import Connection
+from envloom.client.core.rollouts.arrays import Request
 from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.faults.reports import Report, read_report
@@ -44,7 +47,7 @@ class NodeActor:
         self._plan, self._spec_hash = groups, spec_hash
         self._lock = threading.Lock()  # for the connection
         self._group_locks = [threading.Lock() for _ in groups]
-        self._answered = [(0, b"")] * len(groups)
+        self._answered: list[tuple[int, bytes, Packed]] = [(0, b"", {})] * len(groups)
         self._connection: Connection | None = None
         self._groups: list[WorkerGroup] = []
         self._alerts_seen = self._panics_seen = 0
@@ -63,7 +66,21 @@ class NodeActor:
 
     def exchange(self, message: bytes) -> bytes:
         """One group's command and its answer. Ray passes bytes on without looking into them."""
-        group, sequence, operation, request, resumption = pickle.loads(message)
+        return self._answer(*pickle.loads(message))[0]
+
+    def roll(self, message: bytes, request: Request) -> tuple[bytes, Packed]:
+        """The same for a rollout. Its arrays stay arrays, which Ray's object store carries."""
+        group, sequence, operation, _, resumption = pickle.loads(message)
+        return self._answer(group, sequence, operation, request, resumption)
+
+    def halt(self, groups: list[int]) -> None:
+        """Answered at once, whatever else is going on. With no groups it is a sign of life."""
+        for group in groups if self._groups else ():
+            self._groups[group].halt()
+
+    def _answer(
+        self, group: int, sequence: int, operation: int, request: Any, resumption: Resumption | None
+    ) -> tuple[bytes, Packed]:
         if not self._groups:
             self._open()
         with self._group_locks[group]:
@@ -71,11 +88,15 @@ class NodeActor:
             if self._answered[group][0] < sequence:
                 if resumption:
                     self._groups[group].resume(resumption)
-                result = self._groups[group].carry_out(operation, request)
+                result: object
+                if operation == ROLL:
+                    *result, arrays = self._groups[group].roll(request)
+                else:
+                    result, arrays = self._groups[group].carry_out(operation, request), {}
                 has_news = resumption or self._alerts[0] != self._alerts_seen
                 update = self.update() if has_news else None
-                self._answered[group] = sequence, pickle.dumps((result, update), 5)
-            return self._answered[group][1]
+                self._answered[group] = sequence, pickle.dumps((result, update), 5), arrays
+            return self._answered[group][1:]
 
     def update(self) -> NodeUpdate:
         connection = self._open()

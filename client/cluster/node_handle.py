@@ -22,6 +22,12 @@ logger = logging.getLogger("envloom")
 
 LOOK_SECONDS = 0.5  # how long a wait lasts before it looks whether Ray has found room
 _WARN_SECONDS = 20.0
+_FROZEN_SECONDS = 5.0  # at least, since a busy machine may starve an actor
+_BESIDE = "beside"  # an actor's thread for what must not wait behind a command
+
+
+class Frozen(Exception):
+    """An actor lives, and answers nothing."""
 
 
 class NodeHandle:
@@ -44,6 +50,8 @@ class NodeHandle:
         self._placing: ObjectRef | None = None
         self._asked_at = 0.0
         self._warned = False
+        self._ping: ObjectRef | None = None
+        self._looked_at = self._silence = 0.0
 
     def __str__(self) -> str:
         return f"node {self.index} (envs {self.envs[0]} to {self.envs[-1]})"
@@ -63,16 +71,35 @@ class NodeHandle:
             scheduling_strategy=where,
             # Without threads a call is quicker. With them, one is spare for `update` and `close`.
             max_concurrency=1 if len(self.groups) == 1 else len(self.groups) + 1,
+            concurrency_groups={_BESIDE: 1},
             enable_task_events=False,
         )(NodeActor).remote(self.launch, self.groups, spec_hash)
         self._placing, self._asked_at = actor.whereabouts.remote(), time.monotonic()
-        self.answered, self.stats, self._warned = False, None, False
+        self.answered, self.stats, self._warned, self._ping = False, None, False, None
         self.actor, self.generation = actor, self.generation + 1
 
-    def check_room(self) -> None:
-        """Raise if Ray has had no room for too long."""
+    def halt(self, groups: list[int]) -> ObjectRef:
+        return self.actor.halt.options(concurrency_group=_BESIDE).remote(groups)
+
+    def look(self) -> None:
+        """Call this every ``LOOK_SECONDS`` of a wait. It raises if the wait is in vain."""
         if self._placing is None:
+            self._check_life()
+        else:
+            self._check_room()
+
+    def _check_life(self) -> None:
+        """The server times its envs out, but Ray sees nothing wrong with a frozen actor."""
+        ray, now, limit = self.ray(), time.monotonic(), self.launch.options.step_timeout
+        since, self._looked_at = now - self._looked_at, now
+        if self._ping is None or ray.wait([self._ping], timeout=0)[0]:
+            self._ping, self._silence = self.halt([]), 0.0
             return
+        self._silence += min(since, 2 * LOOK_SECONDS)  # else this process was the one held up
+        if limit is not None and self._silence > max(limit, _FROZEN_SECONDS):
+            raise Frozen(f"its actor gave no sign of life for {self._silence:.0f} s (step_timeout)")
+
+    def _check_room(self) -> None:
         ray, waited = self.ray(), time.monotonic() - self._asked_at
         try:
             self.whereabouts = ray.get(self._placing, timeout=0)
@@ -93,13 +120,13 @@ class NodeHandle:
         self._placing = None
 
     def wait(self, reference: ObjectRef) -> Any:
-        """The result of a call to the actor. Ray's error says that the node is lost."""
+        """The result of a call to the actor. Ray's error, or ``Frozen``: the node is lost."""
         ray = self.ray()
         while True:
             try:
                 result = ray.get(reference, timeout=LOOK_SECONDS)
             except ray.exceptions.GetTimeoutError:
-                self.check_room()
+                self.look()
             else:
                 if self._placing is not None:
                     self.whereabouts, self._placing = ray.get(self._placing), None

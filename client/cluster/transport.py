@@ -16,11 +16,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from envloom.client.cluster.node_handle import LOOK_SECONDS, NodeHandle, own_error
+from envloom.client.cluster import rollouts
+from envloom.client.cluster.node_handle import LOOK_SECONDS, Frozen, NodeHandle, own_error
 from envloom.client.cluster.packing import PackedFrame
 from envloom.client.cluster.ray_session import import_ray
 from envloom.client.cluster.stats import ClusterStats
-from envloom.client.cluster.worker_group import Actions, Resumption
+from envloom.client.cluster.worker_group import ROLL, Actions, Resumption
+from envloom.client.core.rollouts.arrays import Arrays, Request, Result
+from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
 from envloom.shared.errors import ServerGone, StartError
 from envloom.shared.faults.call_log import CallLog
@@ -63,12 +66,21 @@ class GroupState:
     done: int = 0
     flight: _Flight | None = None
     replies: list[Reply] = field(default_factory=list)
+    rolled: tuple[Reply | None, rollouts.Packed] = field(default_factory=lambda: (None, {}))
+    policy: tuple[int, int] | None = None  # the one that it has: the actor's generation, its key
     calls: CallLog = field(default_factory=CallLog)
 
     def record(self, calls: Mapping[int, Call]) -> None:
         for (env, call), reply in zip(calls.items(), self.replies, strict=True):
             if reply.worked and call.recorded and call.persists(returned_none=reply.data == _NONE):
                 self.calls.add(env, RecordedCall(0, 0, *call, True))
+
+    def lighten(self, request: Request) -> Request:
+        """Without the policy's structure, if the group has that."""
+        policy = request.policy
+        if policy and self.policy == (self.node.generation, policy.key):
+            return request._replace(policy=policy._replace(structure=b""))
+        return request
 
     def resumption(self) -> Resumption:
         each = [[(env, x.call) for x in self.calls.of(env, 1)] for env in range(self.rows.size)]
@@ -81,7 +93,7 @@ class RayTransport:
     ) -> None:
         self._nodes, self._on_close = nodes, on_close
         self._pid = os.getpid()
-        self._lost = import_ray().exceptions.RayError
+        self._lost = import_ray().exceptions.RayError, Frozen
         self._stats = ClusterStats(launch)
         self._groups: list[GroupState] = []
         try:
@@ -102,6 +114,7 @@ class RayTransport:
         self.whole: Sequence[Frame] = self._whole
         self._commands = dict.fromkeys(self.everyone, _Command(0, 0, CALL, {}))
         self._sequence = 0
+        self._spare: Arrays = {}
         self._rung: dict[int, None] = {}  # groups that `finished` has yet to return
 
     def _open(self, launch: ResolvedLaunch) -> None:
@@ -159,6 +172,23 @@ class RayTransport:
         self._commands.update(commands)  # in one step, which an interrupt cannot split
         self.nudge(list(requests))
 
+    def roll(self, request: Request) -> Result:
+        agents = len(self.layout.spec.agents) or 1
+        rows = (slice(x.start * agents, x.stop * agents) for x in self.shards)
+        parts = (request._replace(actions=[x[:, own] for x in request.actions]) for own in rows)
+        self._give(ROLL, dict(enumerate(parts)))
+        self.wait_idle(self.everyone)
+        failures, packed = zip(*(state.rolled for state in self._groups), strict=True)
+        for failure in filter(None, failures):
+            return Result({}, failure)
+        if len(kinds := {rollouts.extras_of(x) for x in packed}) > 1:
+            return Result({}, unlike_extras(kinds))
+        return Result(rollouts.Joined(list(packed), self._spare), None)
+
+    def halt(self) -> None:
+        for node in self._nodes:
+            node.halt(list(range(len(node.groups))))
+
     def reply(self, worker: int) -> list[Reply]:
         return self._groups[worker].replies
 
@@ -176,8 +206,14 @@ class RayTransport:
             replaced = state.generation != node.generation
             resumption = state.resumption() if replaced else None
             sequence, _, operation, request = command
-            message = pickle.dumps((state.group, sequence, operation, request, resumption), 5)
-            reference = node.actor.exchange.remote(message)
+            apart = state.lighten(request) if operation == ROLL else None
+            within = None if apart else request
+            message = pickle.dumps((state.group, sequence, operation, within, resumption), 5)
+            if apart:
+                reference = node.actor.roll.remote(message, apart)
+                node.bytes_sent += rollouts.size_of_request(apart)
+            else:
+                reference = node.actor.exchange.remote(message)
             state.flight = _Flight(sequence, node.generation, reference)
             node.bytes_sent += len(message)
 
@@ -201,17 +237,25 @@ class RayTransport:
                 self._collect(flights[reference])
             if not self._rung:
                 for node in self._nodes:
-                    node.check_room()
+                    self._look_at(node)
             if self._rung or not seconds:
                 break
         rung, self._rung = self._rung, {}
         return [worker for worker in rung if self.is_done(worker)]
 
+    def _look_at(self, node: NodeHandle) -> None:
+        try:
+            node.look()
+        except Frozen as error:
+            self._replace(node, error)
+
     def _collect(self, worker: int) -> None:
         """Wait for a group's answer and apply it. If its node is lost, send the command again."""
         state, command = self._groups[worker], self._commands[worker]
         node, flight = state.node, state.flight
-        assert flight is not None
+        if flight is None:
+            self.nudge([worker])
+            return
         current = flight.generation == node.generation
         # An earlier actor's answer must not wait for room to be found for the present one.
         get = node.wait if current else NodeHandle.ray().get
@@ -223,8 +267,14 @@ class RayTransport:
             state.flight = None
             self.nudge([worker])
             return
+        answer, arrays = answer if command.operation == ROLL else (answer, {})
         result, update = pickle.loads(answer)
-        if command.operation == CALL:
+        if command.operation == ROLL:
+            state.rows, state.rolled = state.rows.after(result[0]), (result[1], arrays)
+            policy = command.request.policy
+            state.policy = (flight.generation, policy.key) if policy and arrays else None
+            node.bytes_received += rollouts.size_of(arrays)
+        elif command.operation == CALL:
             state.replies = result
             state.record(cast(Mapping[int, Call], command.request))
         else:
@@ -245,6 +295,8 @@ class RayTransport:
             rows = [state.rows for state in states if state.generation == node.generation]
             episodes = sum(int((x.per_env("phase") <= Phase.FRESH).sum()) for x in rows)
             self._stats.lose(node, why, episodes)
+            for state in states if isinstance(error, Frozen) else ():
+                state.flight = None  # whose end may never be told
         else:
             node.failures += 1
         if node.failures >= MAX_FAILED_STARTS:

@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envloom.client.cluster import rollouts
 from envloom.client.cluster.packing import FieldDeltas, PackedFrame, Packer
 from envloom.client.core.addressing import Addresses
 from envloom.client.core.connection import Connection
 from envloom.client.core.local import LocalTransport
+from envloom.client.core.rollouts.arrays import Request
 from envloom.client.core.transport import write_actions
 from envloom.shared.memory.control import CALL, RESET, RESUME, STEP, STEP_SOME, Call, Reply, Start
+from envloom.shared.memory.mailbox import dumps
 
+ROLL = 0  # a whole rollout: a command for a group, though not for a worker
 Entries = Mapping[int, Start | Call]  # for some envs of the group
 Actions = list[Any]  # per leaf: an array's bytes, or a pickle for each env
 
@@ -49,6 +53,16 @@ class WorkerGroup:
         if operation == RESET:
             return self.changes()
         return [reply for worker in requests for reply in transport.reply(worker)]
+
+    def roll(self, request: Request) -> tuple[FieldDeltas, Reply | None, rollouts.Packed]:
+        try:
+            arrays, failure = self._transport.roll(request)
+        except MemoryError as error:
+            arrays, failure = {}, Reply(False, dumps(error), str(error))
+        return self.changes(), failure, rollouts.pack(dict(arrays)) if arrays else {}
+
+    def halt(self) -> None:
+        self._transport.halt()
 
     def _write_actions(self, actions: Actions) -> None:
         leaves = [

@@ -15,7 +15,10 @@ class InlineTransport(MappedTransport):
     def __init__(self, launch: Launch) -> None:
         self._server = server = InlineServer(launch.resolved())
         self.server_pid = os.getpid()
-        super().__init__(server.control, server.buffers, range(len(server.shards)))
+        super().__init__(
+            server.control, server.buffers, range(len(server.shards)), server.rollout_memory
+        )
+        self._may_roll = False
 
     def step_everyone(self, slot: int) -> None:
         self.start(STEP, self.everyone)
@@ -28,7 +31,10 @@ class InlineTransport(MappedTransport):
         if behind := [worker for worker in workers if not self.is_done(worker)]:
             self._server.carry_out(behind)
 
-    def wait_idle(self, workers: Sequence[int]) -> None:
+    def _await_rollout(self) -> None:
+        self._server.carry_out(self.everyone)
+
+    def _await_commands(self, workers: Sequence[int]) -> None:
         self.nudge(workers)
 
     def finished(self, workers: Sequence[int], timeout: float | None) -> list[int]:

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from os import read
+from time import perf_counter_ns
 from typing import cast
 
 from envloom.client.core.connection import LOOK_SECONDS, Connection
@@ -19,12 +20,12 @@ from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
     NEXT_COMMAND,
-    RESET,
     STEP,
     Control,
     Reply,
 )
 from envloom.shared.memory.doorbell import Poller, fence, order, ring
+from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.protocol.channel import readable
 from envloom.shared.protocol.stats import Stats
 from envloom.shared.speedups import publish
@@ -52,7 +53,8 @@ class LocalTransport(MappedTransport):
         leased, descriptors = range(*connection.welcome.workers), connection.welcome.fds
         lease = lease or leased
         words = Control.map(descriptors[0], len(layout.shards))
-        super().__init__(words, Buffers(layout, *descriptors[1 : -2 * len(leased)]), lease)
+        buffers = Buffers(layout, *descriptors[2 : -2 * len(leased)])
+        super().__init__(words, buffers, lease, RolloutMemory(descriptors[1]))
         bells = descriptors[-2 * len(leased) :]
 
         self.server_pid: int = connection.welcome.pid
@@ -65,11 +67,8 @@ class LocalTransport(MappedTransport):
         self._apart = self._places[:, control.APART] = not system.yields_to(self.server_pid)
         self._poll = Poller().poll
 
-        # The learner before may have died mid-step, and left its workers in different slots.
+        self.halt()
         self.wait_idle(self.everyone)
-        if strays := [w for w in self.everyone if self.slot(w) != self.slot(0)]:
-            self.ask(RESET, {worker: {} for worker in strays})
-            self.wait_idle(strays)
 
     def step_everyone(self, slot: int) -> None:
         """The whole of a synchronous step: ``start`` and ``wait_idle`` in one."""
@@ -110,7 +109,17 @@ class LocalTransport(MappedTransport):
             if not self.is_done(worker):
                 ring(self._go[worker])
 
-    def wait_idle(self, workers: Sequence[int]) -> None:
+    def _await_rollout(self) -> None:
+        """Asleep, and with no flag that would have the workers ring at every step."""
+        while busy := [w for w in self.everyone if self.control.is_rolling(self._lease[w])]:
+            for worker in busy:
+                self.control.notices[self._lease[worker], control.ATTENTION] = perf_counter_ns()
+            fence()
+            self._ring(busy)
+            if not self._listen(busy, LOOK_SECONDS):
+                raise self.connection.gone()
+
+    def _await_commands(self, workers: Sequence[int]) -> None:
         self.nudge(workers)
         for worker in workers:
             self.finished([worker], None)
@@ -133,20 +142,26 @@ class LocalTransport(MappedTransport):
         return [w for w in workers if self._done[w][0] == self._command[w]]
 
     def _sleep(self, workers: Sequence[int], deadline: float) -> list[int]:
-        bells = [self._done_bells[worker] for worker in workers]
         for worker in workers:
             self._awaited[worker] = 1
         fence()
         while not (done := self._done_of(workers)) and (left := deadline - time.monotonic()) > 0:
-            rung = readable(bells, min(left, LOOK_SECONDS))
-            if b"" in [read(bell, 256) for bell in rung] and not self._done_of(workers):
+            if not self._listen(workers, min(left, LOOK_SECONDS)) and not self._done_of(workers):
                 raise self.connection.gone()
-            if not rung:
-                self.connection.mind_a_stop()
-                self.connection.hear_arrived_records()
         for worker in workers:
             self._awaited[worker] = 0
         return done
+
+    def _listen(self, workers: Sequence[int], seconds: float) -> bool:
+        """Sleep until one of their bells rings. False if the server has gone."""
+        rung = readable([self._done_bells[worker] for worker in workers], seconds)
+        if not rung:
+            self.connection.mind_a_stop()
+            self.connection.hear_arrived_records()
+        try:
+            return b"" not in [read(bell, 256) for bell in rung]
+        except BlockingIOError:  # a signal handler has waited here meanwhile
+            return True
 
     def take_alerts(self) -> list[Alert]:
         return self.connection.alerts()

@@ -6,18 +6,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from envloom.client.core.rollouts.arrays import Request, Result
+from envloom.client.core.rollouts.orders import Orders
 from envloom.client.frames import Frame, GatheredFrame, JoinedFrame, SlotFrame
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import KEPT, Buffers
-from envloom.shared.memory.control import CALL, NEXT_COMMAND, Control, Reply, Requests
-from envloom.shared.memory.doorbell import order
+from envloom.shared.memory.control import CALL, NEXT_COMMAND, RESET, Control, Reply, Requests
+from envloom.shared.memory.doorbell import fence, order
 from envloom.shared.memory.mailbox import Mailboxes
+from envloom.shared.memory.rollout import RolloutMemory
 
 _MAX_CACHED_FRAMES = 4096
 
 
 class MappedTransport(abc.ABC):
-    def __init__(self, words: Control, buffers: Buffers, lease: range) -> None:
+    def __init__(
+        self, words: Control, buffers: Buffers, lease: range, memory: RolloutMemory
+    ) -> None:
         self.control, self.buffers, self._lease = words, buffers, lease
         self.layout = layout = buffers.layout
         shards = layout.shards[lease.start : lease.stop]
@@ -35,7 +40,9 @@ class MappedTransport(abc.ABC):
         self._both_slots = {name: buffers[f"slots/{name}"] for name in layout.slot_fields}
         self._frames: dict[tuple[int, int, int], SlotFrame] = {}
         self.whole: Sequence[Frame] = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
-        self._sequence = int(self._commands.max()) // NEXT_COMMAND * NEXT_COMMAND
+        self._sequence = self._last_sequence()
+        self._orders = Orders(buffers, lease, memory)
+        self._may_roll = True  # the learner before may have left a rollout running
 
     def slot(self, worker: int) -> int:
         return self._command[worker] & 1
@@ -58,6 +65,40 @@ class MappedTransport(abc.ABC):
         for worker, request in requests.items():
             self._requests[worker] = pickle.dumps(request)
         self.start(operation, list(requests))
+
+    def roll(self, request: Request) -> Result:
+        self._orders.place(request, [self.slot(worker) for worker in self.everyone])
+        notices = self.control.notices[self._lease.start : self._lease.stop]
+        self._may_roll = True
+        fence()
+        notices[:, control.ROLLOUT] = notices[:, control.ROLLOUT].max() + 1
+        self.wait_idle(self.everyone)
+        return self._orders.result()
+
+    def halt(self) -> None:
+        self.control.halt(self._lease)
+
+    @abc.abstractmethod
+    def _await_rollout(self) -> None:
+        """Until every worker has ended it."""
+
+    @abc.abstractmethod
+    def _await_commands(self, workers: Sequence[int]) -> None: ...
+
+    def wait_idle(self, workers: Sequence[int]) -> None:
+        if self._may_roll:
+            self._await_rollout()
+            self._await_commands(self.everyone)
+            self._sequence = max(self._sequence, self._last_sequence())
+            # Workers that were cut short, or left by a learner that died, are in different slots.
+            if strays := [w for w in self.everyone if self.slot(w) != self.slot(0)]:
+                self.ask(RESET, {worker: {} for worker in strays})
+                self._await_commands(strays)
+            self._may_roll = False
+        self._await_commands(workers)
+
+    def _last_sequence(self) -> int:
+        return int(self._commands.max()) // NEXT_COMMAND * NEXT_COMMAND
 
     def reply(self, worker: int) -> list[Reply]:
         return pickle.loads(self._replies[worker])

@@ -15,13 +15,16 @@ from gymnasium import spaces
 from envloom.client.batch import Batch
 from envloom.client.core import addressing
 from envloom.client.core.fault_policy import remote_error
+from envloom.client.core.rollouts.requests import request_for
 from envloom.client.core.scheduler import StepScheduler
 from envloom.client.core.transport import Transport, write_actions
+from envloom.client.rollout import Rollout
 from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import EnvloomError, UsageError
 from envloom.shared.memory.control import STEP_SOME, Call, Reply, Start
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.mailbox import MAX_MESSAGE, dumps_by_value
+from envloom.shared.memory.rollout import require_memory
 from envloom.shared.spaces.actions import is_by_entity, read_actions
 from envloom.shared.spaces.leaves import Leaf
 from envloom.shared.text import printable
@@ -46,6 +49,8 @@ class PoolCore:
             self.env_ids, transport.shards, synchronous=wanted == size, agents=bool(spec.agents)
         )
         self.refusal: str | None = None
+        self.draws = 0  # the steps of rollouts since all envs were last seeded
+        self._largest_rollout = 0
         nested = spec.agents or isinstance(spec.action_space, spaces.Dict | spaces.Tuple)
         only = None if nested else transport.actions[0]
         # Actions of this array's dtype and row shape need no more checks.
@@ -111,6 +116,16 @@ class PoolCore:
             self.write_actions(actions, index, [self.env_ids[env] for env in envs])
         return scheduler.write_rows(STEP_SOME, requests)
 
+    def rollout(self, policy: Any, steps: Integer) -> Rollout:
+        scheduler = self.begin()
+        request, size = request_for(self.layout, len(self.env_ids), policy, steps, self.draws)
+        scheduler.check_idle(self.transport.everyone)
+        if size > self._largest_rollout:  # before the last one goes stale
+            require_memory(size, self._largest_rollout)
+            self._largest_rollout = size
+        self.draws += request.steps
+        return scheduler.roll(request)
+
     def reset(
         self, envs: list[int], seed: addressing.Seed, options: Sequence[bytes | None]
     ) -> Batch:
@@ -123,6 +138,8 @@ class PoolCore:
             first_seed = self.layout.options.seed if unstarted else None
         ids = [self.env_ids[env] for env in envs]
         starts = addressing.starts(seed, ids, self.layout.options.seeding, first_seed)
+        if len(envs) == len(self.env_ids) and seed is not None:
+            self.draws = 0
         given = zip(envs, starts, options, strict=True)
         return self.start_episodes({env: x._replace(options=own) for env, x, own in given})
 

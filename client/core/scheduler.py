@@ -9,11 +9,14 @@ import time
 from collections.abc import Sequence
 
 from envloom.client.batch import STALE, Batch, expire, frame_of
-from envloom.client.core.fault_policy import FaultPolicy
+from envloom.client.core.fault_policy import FaultPolicy, remote_error
+from envloom.client.core.rollouts.arrays import Request
 from envloom.client.core.transport import Transport
 from envloom.client.frames import Frame
-from envloom.shared.errors import ServerGone, UsageError
+from envloom.client.rollout import Rollout, expire_rollout
+from envloom.shared.errors import EnvloomError, ServerGone, UsageError
 from envloom.shared.memory.control import CALL, RESET, STEP, Reply, Requests
+from envloom.shared.text import printable
 
 
 class StepScheduler:
@@ -34,6 +37,7 @@ class StepScheduler:
         self._sizes = [len(shard) for shard in transport.shards]
         self._alerts_seen = transport.alerts[0]
         self._handed_out: list[dict[int, Batch]] = [{}, {}]  # by slot and worker
+        self._rollout: Rollout | None = None
 
     def step_everyone(self) -> Batch:
         """``start``, ``collect`` and ``deliver`` in one, for the usual synchronous step."""
@@ -128,6 +132,29 @@ class StepScheduler:
         self._in_order()
         return self._deliver(workers)
 
+    def roll(self, request: Request) -> Rollout:
+        transport = self.transport
+        self.fast_path_ok, self.interrupted, self.owed = False, True, {}
+        for batches in self._handed_out:
+            while batches:
+                expire(batches.popitem()[1])
+        if self._rollout is not None:
+            expire_rollout(self._rollout)
+        try:
+            arrays, failure = transport.roll(request)
+        except BaseException:
+            transport.halt()
+            raise
+        self._in_order()
+        self.returned = transport.everyone
+        if failure:
+            text = f"the policy failed:\n{printable(failure.traceback)}"
+            raise remote_error(failure.data, text) or EnvloomError(text)
+        rollout = Rollout(arrays, Batch(transport.frame(transport.everyone).copy()))
+        rollout, self._rollout = (rollout.copy(), None) if self.copies else (rollout, rollout)
+        self._hear_alerts(rollout.batch, rollout)
+        return rollout
+
     def call(self, requests: Requests) -> list[Reply]:
         """Every env's reply, in the order of the requests."""
         workers, dropped = list(requests), self.interrupted
@@ -186,10 +213,13 @@ class StepScheduler:
             for worker in workers[:1] if self.synchronous else workers:
                 self._handed_out[transport.slot(worker)][worker] = batch
         self.returned = workers
-        if transport.alerts[0] != self._alerts_seen:
-            self._alerts_seen = transport.alerts[0]
-            with contextlib.suppress(ServerGone):  # the batch is whole; the next call will tell
-                if error := self.faults.hear(transport.take_alerts()):
-                    error.batch = batch
-                    raise error
+        self._hear_alerts(batch, None)
         return batch
+
+    def _hear_alerts(self, batch: Batch, rollout: Rollout | None) -> None:
+        if self.transport.alerts[0] != self._alerts_seen:
+            self._alerts_seen = self.transport.alerts[0]
+            with contextlib.suppress(ServerGone):  # the batch is whole; the next call will tell
+                if error := self.faults.hear(self.transport.take_alerts()):
+                    error.batch, error.rollout = batch, rollout
+                    raise error

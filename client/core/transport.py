@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.frames import Frame
 from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory.control import Reply, Requests
@@ -42,6 +43,12 @@ class Transport(Protocol):
 
     def ask(self, operation: int, requests: Requests) -> None:
         """Give a RESET or a CALL, with each worker's own request."""
+
+    def roll(self, request: Request) -> Result:
+        """A whole rollout of all workers, which are idle."""
+
+    def halt(self) -> None:
+        """Have a rollout that was interrupted end soon. ``wait_idle`` waits for that."""
 
     def reply(self, worker: int) -> list[Reply]: ...
 

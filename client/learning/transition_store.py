@@ -10,6 +10,7 @@ import numpy as np
 from envloom.client.batch import Batch, frame_of
 from envloom.client.learning import store_file
 from envloom.client.learning.ring_batch import RingBatch, count_rows, matching_leaves
+from envloom.client.rollout import Rollout
 from envloom.shared.checks import Integer
 from envloom.shared.spaces.actions import read_actions
 from envloom.shared.spaces.leaves import array_leaves, assemble, entry_of, map_tree
@@ -72,14 +73,17 @@ class TransitionStore:
     def __repr__(self) -> str:
         return f"<TransitionStore with {len(self):,} of {self.capacity:,} transitions>"
 
-    def add(self, batch: Batch, actions: Any = None) -> None:
+    def add(self, batch: Batch | Rollout, actions: Any = None) -> None:
         """Copy in a batch, pairing each ``valid`` row with that row's previous observation.
 
         Args:
-            batch: What ``reset``, ``step`` or ``recv`` returned.
+            batch: What ``reset``, ``step`` or ``recv`` returned; or a whole ``Rollout``.
             actions: What ``step`` was given, in any of the forms that it takes.
                 Leave it out after a reset, and when ``record_actions`` was told of them.
         """
+        if isinstance(batch, Rollout):
+            self._add_rollout(batch, actions)
+            return
         keys = _row_keys(batch)
         seen = {"obs": batch.obs, "actor": batch.actor}
         count_rows(seen)  # refuses observations that are not arrays
@@ -104,6 +108,21 @@ class TransitionStore:
             self._ring.push(self._added, {**before, "actions": taken, **_outcome(batch, rows)})
             self._added += len(rows)
         self._remember(keys, indices, seen)
+
+    def _add_rollout(self, rollout: Rollout, actions: Any) -> None:
+        if actions is not None:
+            raise ValueError("actions: expected none, since a rollout has its own")
+        last, valid = rollout.batch, np.nonzero(rollout.valid)
+        keys, seen = _row_keys(last), {"obs": last.obs, "actor": last.actor}
+        if self._seen is not None:
+            matching_leaves(self._seen, seen)
+        if count := len(valid[0]):
+            kept = tuple(index[-self.capacity :] for index in valid)
+            given = {x.name: getattr(rollout, x.name) for x in fields(Transitions)}
+            rows = map_tree(lambda x: x[kept], {k: x for k, x in given.items() if x is not None})
+            self._ring.push(self._added + count - len(kept[0]), rows)
+            self._added += count
+        self._remember(keys, self._row_indices(keys), seen)
 
     def record_actions(self, batch: Batch, actions: Any) -> None:
         """Note the actions chosen for the rows of ``batch``, which has been added.

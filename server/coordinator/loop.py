@@ -177,6 +177,7 @@ class Coordinator:
         session.close()
         if session.workers:
             logger.info("learner %s left", session.pid)
+            self._supervisor.control.halt(session.workers)
         if session.owner:
             self._stop(_ORPHANED_SECONDS)
 
@@ -254,7 +255,7 @@ class Coordinator:
             session.workers = sessions.lease(layout.shards, taken, hello.num_envs)
             logger.info("learner %s leased %d workers", session.pid, len(session.workers))
             bells = [supervisor.shards[worker].bells for worker in session.workers]
-            descriptors += supervisor.buffer_files
+            descriptors += [supervisor.rollout_file, *supervisor.buffer_files]
             descriptors += [x.go_ring for x in bells] + [x.done_wait for x in bells]
         session.greeted = True
         lease = session.workers.start, session.workers.stop

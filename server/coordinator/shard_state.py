@@ -7,6 +7,7 @@ import signal
 import socket
 from dataclasses import dataclass, field
 
+from envloom.server.coordinator.blame import OUTSIDE_KILLS_PER_RESTORE
 from envloom.server.tracebacks import cause_of_death
 from envloom.shared import system
 from envloom.shared.faults.panic import SIGNALS, Cause
@@ -63,6 +64,8 @@ class ShardState:
     wake: Wake = field(default_factory=Wake)
     no_standby: str | None = None  # why it has none
     farewell: messages.Farewell | None = None
+    doomed_rollout: tuple[int, str] = (0, "")
+    _kills_in_policy: tuple[int, int, int] = (0, 0, 0)  # a rollout, a command, and how many there
     _lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already
 
     def new_process(self, pid: int | None) -> socket.socket:
@@ -83,6 +86,13 @@ class ShardState:
         lost = {(i, episodes[i]) for i in recovery.lost}
         newly, self._lost = {i for i, _ in lost - self._lost}, lost
         return newly
+
+    def died_in_policy(self, rollout: int, command: int, cause: Cause, outside: bool) -> None:
+        """If the policy did that, it would do it again. So may the out-of-memory killer."""
+        kills = 1 + self._kills_in_policy[2] * (self._kills_in_policy[:2] == (rollout, command))
+        self._kills_in_policy = rollout, command, kills
+        if not outside or kills >= OUTSIDE_KILLS_PER_RESTORE:
+            self.doomed_rollout = rollout, f"{cause.message}\n{cause.traceback}".strip()
 
     def cause_of_death(self, process: Process, code: int) -> Cause:
         dump = os.pread(self.stack_file, _MAX_DUMP, 0).decode(errors="replace")

@@ -59,6 +59,7 @@ class Supervisor:
         shards = shard_ranges(options.num_envs, options.num_workers)
         self.control_file = Control.regions(len(shards)).create()
         self.control = Control.map(self.control_file, len(shards))
+        self.rollout_file = system.scratch_file("envloom-rollouts")
         self.shards = [ShardState(index, envs) for index, envs in enumerate(shards)]
         self.watchdog = Watchdog(options, self.control)
         self.counts: Counter[str] = Counter()
@@ -182,7 +183,7 @@ class Supervisor:
         shard.process.pid = pid
         bells = shard.bells.go_wait, shard.bells.done_ring
         files = [self.control_file, *bells, shard.stack_file, shard.wake.theirs.fileno()]
-        shard.tell(messages.Assign(shard.generation, fds=files))
+        shard.tell(messages.Assign(shard.generation, fds=[*files, self.rollout_file]))
         if self._dismissed:
             shard.tell(messages.Leave())
         elif shard.generation:
@@ -191,7 +192,7 @@ class Supervisor:
     def _attach(self, shard: ShardState) -> None:
         plan = self.recorder.recovery_plan(shard.index) if shard.generation else None
         if plan:
-            plan.farewell = shard.farewell
+            plan.farewell, plan.doomed_rollout = shard.farewell, shard.doomed_rollout
         spec, files = self.shards[0].spec, self.buffer_files
         shard.tell(messages.Attach(spec, pickle.dumps(plan, 5), fds=files))
 
@@ -297,6 +298,9 @@ class Supervisor:
             outside = process.stopped or (code == -signal.SIGKILL and process.hung_at is None)
             self.recorder.judge_death(shard.index, marker, process.hung_at, cause, outside=outside)
             self.counts["restarts"] += 1
+            if process.ready and control.read_mark(marker)[0] in (Stage.POLICY, Stage.IMPORT):
+                rollout = int(self.control.notices[shard.index, control.ROLLOUT])
+                shard.died_in_policy(rollout, self.control.done(shard.index), cause, outside)
         shard.deaths_unready += not process.ready
         if shard.deaths_unready > blame.DEATHS_WITHOUT_PROGRESS + len(shard.envs):
             raise errors.ServerGone(

@@ -29,6 +29,7 @@ class Watchdog:
             Stage.CAPTURE: ("reset_timeout", options.reset_timeout),
             Stage.CLOSE: ("close_timeout", options.close_timeout),
             Stage.IMPORT: ("start_timeout", options.start_timeout),
+            Stage.POLICY: ("step_timeout", step and max(step, _OWN_CODE_SECONDS)),
             Stage.IDLE: ("step_timeout", step and max(step, _OWN_CODE_SECONDS)),
         }
         shortest = min(limit for _, limit in self._limits.values() if limit)
@@ -42,6 +43,7 @@ class Watchdog:
         progress = self._control.progress[worker]
         marker, done = int(progress[control.MARKER]), int(progress[control.DONE])
         command = int(self._control.commands[worker])
+        owes_work = owes_work or self._control.is_rolling(worker)
         if marker == control.IDLE_MARK and command == done and not owes_work:
             self.forget(worker)
             return None

@@ -214,11 +214,15 @@ class Shard(abc.ABC):
         base, origin = out.fields["seed_origin"][i].tolist()
         return episode_seed(base, self.context.env_id(i), out.episode_index[i] - origin)
 
+    def leave_if_forked(self, error: BaseException) -> None:
+        """A child that the user's code forked has unwound into our loop."""
+        if os.getpid() != self._pid:
+            os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
+
     def record_fault(
         self, i: int, code: Status, stage: Stage, error: BaseException
     ) -> PendingFault:
-        if os.getpid() != self._pid:  # a child that the env forked has unwound into our loop
-            os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
+        self.leave_if_forked(error)
         self.marker[0] = stage.mark(i)  # its __str__ is the env's code too
         cause = cause_of_exception(error)
         self.marker[0] = idle_after(stage.mark(i))

@@ -7,6 +7,7 @@ from time import perf_counter_ns
 from envloom.server.shards.base import Shard, failed_reply
 from envloom.server.worker.catch_up import Command
 from envloom.server.worker.placement import Placement
+from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.upkeep import Upkeep
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.memory import control
@@ -34,8 +35,15 @@ from envloom.shared.system import current_core
 
 class Worker:
     def __init__(
-        self, shard: Shard, buffers: Buffers, words: Control, link: Channel, upkeep: Upkeep
+        self,
+        shard: Shard,
+        buffers: Buffers,
+        words: Control,
+        link: Channel,
+        upkeep: Upkeep,
+        rollouts: Rollouts,
     ) -> None:
+        self._rollouts = rollouts
         self._shard, self._control, self._link, self._upkeep = shard, words, link, upkeep
         self._index = shard.context.worker
         self._requests, self._replies = buffers["requests"], buffers["replies"]
@@ -56,6 +64,7 @@ class Worker:
         placement.look()
 
         last, busy, seen, timed, asleep[index] = progress[DONE], progress[BUSY_NS], -1, 0, 0
+        rolling = False
         while True:
             word = command[0]
             if word != last:
@@ -94,6 +103,11 @@ class Worker:
                     seen = -1
                 elif notices[control.LEAVE] or not upkeep.attend(shard, last, busy):
                     return
+                rolling = self._rollouts.are_due()
+            if rolling and command[0] == last:
+                if rolling := self._rollouts.go_on(shard, last):
+                    continue
+                ring(done_bell)
             # On the core of a learner to which it cannot give way, polling would hold that up.
             in_the_way = place[APART] and place[LEARNER_CORE] == current_core()
             if command[0] == last and (in_the_way or not poll(command, last)):

@@ -23,6 +23,7 @@ from envloom.server.slots.rows import Rows
 from envloom.server.tracebacks import DUMP_SIGNAL, format_exception
 from envloom.server.worker.catch_up import Answer, catch_up
 from envloom.server.worker.loop import Worker
+from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.standby import Promoted, Standby
 from envloom.server.worker.upkeep import Upkeep
 from envloom.shared import errors, system
@@ -40,6 +41,7 @@ from envloom.shared.memory.control import (
 )
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
 from envloom.shared.memory.mailbox import dumps
+from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.options import ResolvedOptions
 from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.launch import ResolvedLaunch
@@ -116,7 +118,9 @@ class _Life:
         options, inherited = launch.options, system.open_descriptors() - {link.fileno()}
         assignment = link.receive()
         assert isinstance(assignment, Assign)
-        control_file, go_bell, done_bell, stack_file, wake = assignment.fds
+        control_file, go_bell, done_bell, stack_file, wake, rollout_file = assignment.fds
+        self._rollout_memory = RolloutMemory(rollout_file)
+        os.close(rollout_file)
         self._bells, self._is_first = (go_bell, done_bell), not assignment.generation
         self._is_promoted = False
         self._link, self._control = link, Control.map(control_file, options.num_workers)
@@ -160,6 +164,8 @@ class _Life:
         self._buffers = Buffers(layout, *attach.fds)
         self._standby.close_own(attach.fds)
         self._shard = self._kind(self._context, self._envs, self._buffers)
+        index = self._context.worker
+        self._rollouts = Rollouts(self._control, index, self._buffers, self._rollout_memory)
         if plan:
             self._envs.uncapturable = plan.uncapturable
             self._shard.rebuild(self._committed(), plan, recovery)
@@ -196,6 +202,7 @@ class _Life:
             self._shard = self._kind(self._context, self._envs, self._buffers)
             self._shard.pending = pending
             self._shard.go_on(self._committed(), plan, recovery)
+            self._rollouts.take_over(plan.doomed_rollout)
         upkeep.renew(
             self._shard, self._control.done(index), int(self._control.progress[index, BUSY_NS])
         )
@@ -204,7 +211,7 @@ class _Life:
         if plan and plan.reached >= 0:
             upkeep.unmute_after(self._shard, plan.reached, rewound=self._is_promoted)
         self._link.send(Ready(recovery, upkeep.fix_memory_limit()))
-        return Worker(self._shard, self._buffers, self._control, self._link, upkeep)
+        return Worker(self._shard, self._buffers, self._control, self._link, upkeep, self._rollouts)
 
     def _committed(self) -> Rows:
         return self._shard.episodes.committed[self._control.done(self._context.worker) & 1]

@@ -31,12 +31,15 @@ BUSY_NS = 1
 MARKER = 16  # a line of its own, since a learner spins on DONE while this one changes
 BEAT = 17
 STANDBY = 18  # its pid, or 0
+ROLLED = 19  # the number of the last rollout that it ended
 
 # The words of `Control.notices`, which are for the worker or about it.
 LEAVE = 0
 PID = 1
 LOST_STANDBY = 2  # the pid of the last one that died
 ATTENTION = 3  # changes when there is something to look at
+ROLLOUT = 4  # the number of the last one that was ordered
+HALT = 5  # the number of one that is to end early
 
 # The words of `Control.places`.
 CORE = 0  # where the worker ran lately
@@ -57,7 +60,8 @@ class Stage(IntEnum):
     CLOSE = 5
     IDLE = 6  # waiting, or in envloom's own code
     CAPTURE = 7  # reading an env's state
-    IMPORT = 8  # a new interpreter is loading the env's modules
+    IMPORT = 8  # a new interpreter is loading the env's modules, or a worker a policy's
+    POLICY = 9  # between two steps of a rollout
 
     def mark(self, index: int = 0) -> int:
         return self << 32 | index
@@ -132,7 +136,7 @@ Requests = Mapping[int, Mapping[int, Start | Call] | Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Control:
-    commands: np.ndarray  # [worker], written by the learner
+    commands: np.ndarray  # [worker], written by the learner; in a rollout, by the worker
     progress: np.ndarray  # [worker, word]
     notices: np.ndarray  # [worker, word]
     places: np.ndarray  # [worker, word]
@@ -158,6 +162,13 @@ class Control:
 
     def done(self, worker: int) -> int:
         return int(self.progress[worker, DONE])
+
+    def is_rolling(self, worker: int) -> bool:
+        return bool(self.notices[worker, ROLLOUT] != self.progress[worker, ROLLED])
+
+    def halt(self, workers: range) -> None:
+        """Have a rollout end after the steps in hand."""
+        self.notices[workers, HALT] = self.notices[workers, ROLLOUT]
 
     def in_flight(self, worker: int) -> bool:
         return int(self.commands[worker]) != self.done(worker)

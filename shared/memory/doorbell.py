@@ -53,6 +53,7 @@ class Doorbells:
     def create(cls) -> Doorbells:
         bells = cls(*system.counter_pair(), *os.pipe())
         os.set_blocking(bells.done_ring, False)
+        os.set_blocking(bells.done_wait, False)
         return bells
 
 

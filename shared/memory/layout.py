@@ -95,6 +95,8 @@ class MemoryLayout:
             yield Field(f"{slot}/reset_infos", OPAQUE, (workers,), inline=4088)
         yield Field("requests", OPAQUE, (workers,), inline=4088)
         yield Field("replies", OPAQUE, (workers,), inline=4088)
+        yield Field("orders", OPAQUE, (workers,), inline=504)
+        yield Field("outcomes", OPAQUE, (workers,), inline=504)
         yield Field("discovered", np.uint32, (len(Discovered),))
 
     def server_regions(self) -> Iterator[Field]:

@@ -84,14 +84,14 @@ def _unlinked_segment(size: int) -> int:
         return os.dup(vars(memory)["_fd"])
 
 
-def map_segment(descriptor: int) -> np.ndarray:
-    """Map a segment until its last view is gone.
+def map_segment(descriptor: int, start: int = 0, size: int = 0) -> np.ndarray:
+    """Map a segment, or a part of it, until its last view is gone.
 
     The ``mmap`` module would hold a descriptor for that long too (before Python 3.13), so that
     arrays kept from many closed pools would run the learner out of them.
     """
-    size = os.fstat(descriptor).st_size
-    address = _mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    size, access = size or os.fstat(descriptor).st_size, mmap.PROT_READ | mmap.PROT_WRITE
+    address = _mmap(None, size, access, mmap.MAP_SHARED, descriptor, start)
     if address == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), f"cannot map {size:,} bytes of shared memory")
     memory = (ctypes.c_ubyte * size).from_address(address)

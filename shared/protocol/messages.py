@@ -45,7 +45,9 @@ class Hello(Message):
 
 
 class Welcome(Message):
-    """``fds``: the control segment; for a learner also the buffers and its workers' bells."""
+    """``fds``: the control segment; for a learner also the rollouts' file, the buffers and its
+    workers' bells.
+    """
 
     name: str
     pid: int
@@ -151,6 +153,7 @@ class RecoveryPlan(Struct):
     reached: int  # how far earlier attempts at the command in flight got, as a marker
     farewell: Farewell | None = None
     crashed: frozenset[int] = frozenset()  # these have begun no episode since their worker died
+    doomed_rollout: tuple[int, str] = (0, "")  # the last whose policy ended a worker, and how
 
 
 class Recovery(Struct):
@@ -163,9 +166,11 @@ class Recovery(Struct):
 
 
 class Assign(Message):
-    generation: (
-        int  # `fds`: the control segment, two bells, a file for its stack, its standby's socket
-    )
+    """``fds``: the control segment, two bells, a file for its stack, its standby's socket and the
+    file for rollouts.
+    """
+
+    generation: int
 
 
 class Built(Message):

@@ -16,6 +16,7 @@ from envloom.shared.system.files import (
     counter_pair,
     descriptor_name,
     descriptor_names,
+    grow,
     is_scratch_file,
     open_descriptors,
     peer_of,
@@ -40,6 +41,7 @@ from envloom.shared.system.lineage import (
 )
 from envloom.shared.system.memory import (
     ORDERS_MEMORY,
+    available_memory,
     keep_freed_memory,
     mapped_segments,
     memory_fence,
@@ -65,6 +67,7 @@ __all__ = [
     "SPARE_SIGNAL",
     "adopt_orphans",
     "allowed_cores",
+    "available_memory",
     "children_of",
     "counter_pair",
     "cpu_name",
@@ -75,6 +78,7 @@ __all__ = [
     "end_orphan",
     "ended_child",
     "fork_sibling",
+    "grow",
     "has_ended",
     "is_scratch_file",
     "is_stopped",

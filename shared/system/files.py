@@ -57,6 +57,14 @@ def reserve(descriptor: int, size: int) -> None:
         os.posix_fallocate(descriptor, 0, size)
 
 
+def grow(descriptor: int, size: int) -> None:
+    """Make a file at least so long. Linux's way cannot undo what another process does at once."""
+    if LINUX:
+        os.posix_fallocate(descriptor, size - 1, 1)
+    elif os.fstat(descriptor).st_size < size:
+        os.ftruncate(descriptor, size)
+
+
 def open_descriptors() -> set[int]:
     return {x for x in map(int, os.listdir("/dev/fd")) if os.path.lexists(f"/dev/fd/{x}")}
 

@@ -1,9 +1,11 @@
 """This process's memory: its order, its allocator, and what is mapped."""
 
 import _thread
+import importlib
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from envloom.shared.system.kernel import LINUX, PORTABLE, libc, read
 
@@ -31,6 +33,23 @@ def keep_freed_memory() -> None:
     if LINUX and hasattr(libc, "gnu_get_libc_version") and not is_tuned:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # as far as glibc would raise it by itself
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def available_memory() -> int:
+    """The bytes that can still be had without swapping, within this container's limit."""
+    if not LINUX:
+        return importlib.import_module("psutil").virtual_memory().available
+    free = _numbers(read("/proc/meminfo"))["MemAvailable:"] * 1024
+    group = Path("/sys/fs/cgroup", read("/proc/self/cgroup").rpartition("::/")[2].strip())
+    for folder in (group, *group.parents):
+        if (limit := read(f"{folder}/memory.max").strip()).isdigit():
+            used = _numbers(read(f"{folder}/memory.stat"))
+            free = min(free, int(limit) - used["anon"] - used["shmem"])
+    return free
+
+
+def _numbers(table: str) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, table.splitlines())}
 
 
 def mapped_segments() -> set[str]:

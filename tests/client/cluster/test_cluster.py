@@ -18,7 +18,9 @@ from envloom.client.cluster.ray_session import kept_on_this_machine
 from envloom.client.pool import core_of
 from envloom.shared.errors import Refused, StartError
 from envloom.shared.fingerprints import episode_seed
+from tests.recovery import policies
 from tests.support import alive, descendants, run_cli, run_python, wait_until
+from tests.support.rollouts import OF_STEP
 
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.timeout(300)
@@ -145,6 +147,48 @@ def test_trajectories_and_counters_equal_a_local_pools(cluster):
         pids += descendants(pids[1]) + descendants(pids[3])
     wait_until(lambda: not any(map(alive, pids)), what="the end of every process")
     assert ray.is_initialized()
+
+
+def test_rollouts_and_subsets_equal_a_local_pools_through_a_kill_and_a_freeze(cluster, tmp_path):
+    def painted():
+        def paint(obs):
+            return np.repeat(obs[[1, 0]], [1000, 24])
+
+        screen = spaces.Box(-np.inf, np.inf, (1024,), np.float64)
+        walk = gymnasium.wrappers.NormalizeReward(Walk(length=4))
+        return gymnasium.wrappers.TransformObservation(walk, paint, screen)
+
+    def policy(batch, rng):
+        return np.zeros(len(batch), int), {"draw": rng.random(len(batch))}
+
+    options = {"seed": 0, "num_workers": 2, "step_timeout": 1}
+    with (
+        envloom.make_cluster(painted, 4, cluster.address, **options) as pool,
+        envloom.make(painted, 4, start_method="inline", **options) as local,
+    ):
+        assert_same(pool.reset(), local.reset())
+        for steps in 11, 1, 11:
+            assert_same(*(x.step([0, 0], [3, 0]) for x in (pool, local)))
+            rollout = pool.rollout(policies.killing(policy, tmp_path, {(1, 2)}), steps)
+            expected = local.rollout(policy, steps)
+            rollout.obs[:] *= 1 + (steps == 1)  # which must not reach next_obs
+            for name in (*OF_STEP, "next_obs", "actions", "extras", *["obs"] * (steps > 1)):
+                np.testing.assert_equal(getattr(rollout, name), getattr(expected, name), name)
+            assert_same(rollout.batch, expected.batch)
+        assert pool.stats()["restarts"] == 2
+        with pytest.raises(ZeroDivisionError):
+            pool.rollout(lambda batch, rng: 1 / 0, 5)
+        before = pool.stats()["nodes"]
+        pool.rollout(np.zeros((200, 4), int), 200)
+        for then, now in zip(before, pool.stats()["nodes"], strict=True):
+            assert now["messages"] == then["messages"] + 1
+            assert now["bytes_received"] - then["bytes_received"] < expected.obs[0].nbytes * 50
+        frozen = before[1]["actor_pid"]
+        os.kill(frozen, signal.SIGSTOP)
+        statuses = pool.rollout(policy, 3).engine_status
+        assert statuses.tolist() == [[0, 0, *[Status.COLLATERAL] * 2], [0] * 4, [0] * 4]
+        assert "no sign of life" in pool.panics()[-1].message
+        wait_until(lambda: not alive(frozen) and not alive(before[1]["server_pid"]))
 
 
 def test_simultaneous_agents_equal_a_local_pools_and_survive_a_loss(cluster):

@@ -1,0 +1,127 @@
+"""A rollout: what many steps of a pool showed, as arrays ``[steps, rows, ...]``."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from envloom.client.batch import Batch, IfAny, frame_of
+from envloom.shared.errors import StaleBatch
+from envloom.shared.spaces.leaves import assemble, leaves_of
+
+if TYPE_CHECKING:
+    from envloom.client.adapters.torch_batch import Tensors
+
+
+def _field(name: str, text: str) -> Any:
+    return property(lambda self: self._live().get(name), doc=text)
+
+
+class Rollout:
+    """What :meth:`Pool.rollout` returns. Entry ``[t, row]`` is that row's transition at step ``t``.
+
+    The arrays are views, valid until the next rollout. After that, reading a field raises
+    :class:`StaleBatch`, but **arrays already taken from it change without warning**.
+    """
+
+    __slots__ = ("_arrays", "_batch", "_has_masks", "_layout")
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], batch: Batch) -> None:
+        self._arrays: Mapping[str, np.ndarray] | None = arrays
+        self._batch, self._layout = batch, frame_of(batch).layout
+        self._has_masks = bool(frame_of(batch).mask_format)
+
+    rewards: NDArray[np.float32] = _field("rewards", "The reward of the seat that acted.")
+    terminated: NDArray[np.bool_] = _field("terminated", "The episode reached a terminal state.")
+    truncated: NDArray[np.bool_] = _field("truncated", "The episode was cut short, or faulted.")
+    valid: NDArray[np.bool_] = _field("valid", "The entry is a real transition to learn from.")
+    engine_status: NDArray[np.uint8] = _field("engine_status", "A :class:`Status` code.")
+    episode_return: NDArray[np.float64] = _field("episode_return", "Of the step's episode so far.")
+    episode_length: NDArray[np.uint32] = _field("episode_length", "Of the step's episode so far.")
+    actor: NDArray[np.int8] = _field("actor", "The seat that was to act on ``obs``.")
+    next_actor: NDArray[np.int8] = _field("next_actor", "The seat to act on ``next_obs``.")
+    seat_rewards: IfAny[np.float32] = _field("seat_rewards", "Every seat's reward, in a game.")
+
+    @property
+    def obs(self) -> Any:
+        """The observations on which the actions were chosen, nested as the space is."""
+        return self._nested("obs", self._layout.spec.observation_space)
+
+    @property
+    def actions(self) -> Any:
+        """Those actions, nested as the space is."""
+        return self._nested("actions", self._layout.spec.action_space)
+
+    @property
+    def next_obs(self) -> Any:
+        """The observations that followed. At an episode's end that is its last, not a reset's."""
+        return self._nested("next_obs", self._layout.spec.observation_space)
+
+    @property
+    def masks(self) -> IfAny[np.bool_]:
+        """The legal actions in ``obs``, as bools in every ``mask_format``; None without masks."""
+        return self._live()["masks"] if self._has_masks else None
+
+    @property
+    def next_masks(self) -> IfAny[np.bool_]:
+        """The same for ``next_obs``."""
+        return self._live()["next_masks"] if self._has_masks else None
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        """The info keys named in ``columns``."""
+        return self._under("column.")
+
+    @property
+    def extras(self) -> dict[str, np.ndarray]:
+        """What the policy returned beside its actions."""
+        return self._under("extra.")
+
+    @property
+    def batch(self) -> Batch:
+        """The pool's batch afterwards. It is a copy, so later steps do not make it stale."""
+        return self._batch
+
+    def copy(self) -> Rollout:
+        """A rollout that owns its data, never goes stale and can be pickled."""
+        return Rollout({name: x.copy() for name, x in self._live().items()}, self._batch.copy())
+
+    def torch(self, device: object = "cpu") -> Tensors:
+        """The same fields as torch tensors. On the CPU they share the rollout's memory."""
+        return importlib.import_module("envloom.client.adapters.torch_batch").Tensors(self, device)
+
+    def __len__(self) -> int:
+        return len(self.valid)
+
+    def __reduce__(self) -> tuple[type[Rollout], tuple[object, ...]]:
+        return Rollout, (dict(self._live()), self._batch)
+
+    def __repr__(self) -> str:
+        if self._arrays is None:
+            return "<stale Rollout>"
+        return "<Rollout of {} steps of {} rows>".format(*self.valid.shape)
+
+    def _live(self) -> Mapping[str, np.ndarray]:
+        if self._arrays is None:
+            raise StaleBatch(
+                "this rollout's shared memory has been reused: a rollout lasts until the next. "
+                "Keep one for longer with rollout.copy(), or pass copy=True."
+            )
+        return self._arrays
+
+    def _nested(self, name: str, space: Any) -> Any:
+        return assemble(space, [self._live()[f"{name}.{k}"] for k in range(len(leaves_of(space)))])
+
+    def _under(self, prefix: str) -> dict[str, np.ndarray]:
+        arrays = self._live()
+        return {
+            name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)
+        }
+
+
+def expire_rollout(rollout: Rollout) -> None:
+    rollout._arrays = None  # noqa: SLF001
