@@ -53,13 +53,23 @@ class Pool:
 
     @property
     def single_observation_space(self) -> Space:
-        """One row's observation space, as the env declares it."""
+        """One row's observation space, as the env declares it, or as ``pad`` has joined them."""
         return self._core.layout.spec.observation_space
 
     @property
     def single_action_space(self) -> Space:
         """One row's action space."""
         return self._core.layout.spec.action_space
+
+    @property
+    def observation_spaces(self) -> tuple[Space, ...]:
+        """Each row's own observation space, before any padding."""
+        return tuple(x.observation_space for x in self._core.layout.spec.own_spaces(self.env_ids))
+
+    @property
+    def action_spaces(self) -> tuple[Space, ...]:
+        """Each row's own action space, before any padding."""
+        return tuple(x.action_space for x in self._core.layout.spec.own_spaces(self.env_ids))
 
     @property
     def spec_hash(self) -> int:

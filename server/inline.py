@@ -36,7 +36,6 @@ from envloom.shared.memory.segment import create_sparse_segment
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Error, Fault
 from envloom.shared.protocol.stats import Stats
-from envloom.shared.spaces.spec import Spec
 
 
 @dataclass
@@ -109,7 +108,7 @@ class InlineServer:
             builder = Builder(launch.recipe)
         except Exception as error:
             raise start_error(error, f"loading {launch.recipe.name!r}") from None
-        specs: list[Spec] = []
+        whole = launch.pool_spec()
         for index, seat in enumerate(self.shards):
             words = self.control.progress[index]
             marker, beat = (words[x : x + 1].data for x in (control.MARKER, control.BEAT))
@@ -124,10 +123,10 @@ class InlineServer:
                     raise KeyboardInterrupt
                 raise answer.exception()
             seat.generators = global_generators.saved()
-            specs.append(pickle.loads(answer.spec))
-            launch.require_same_spaces(seat.envs.start, specs[-1], 0, specs[0])
+            whole.add(seat.envs, pickle.loads(answer.spec))
             built.append(functools.partial(kind, context, envs))
-        self.buffers = Buffers.scratch(MemoryLayout(specs[0], launch.options, launch.first_env_id))
+        builder.pad_to(spec := whole.spec())
+        self.buffers = Buffers.scratch(MemoryLayout(spec, launch.options, launch.first_env_id))
         self.recorder = FaultRecorder(launch, self.buffers, self.control, self.log)
         self._running = [make_shard(self.buffers) for make_shard in built]
         for shard in self._running:

@@ -41,6 +41,7 @@ class CommonOptions(TypedDict, total=False):
     env_kwargs: EnvKwargs | None
     wrappers: Wrappers
     batched: Flag
+    pad: Flag
     num_workers: Integer | None
     seed: Integer | None
     seeding: Seeding
@@ -93,6 +94,7 @@ class Options:
     env_kwargs: Any = _option(None, checks.keyword_dicts, "Passed to the env's constructor.")
     wrappers: Wrappers = _option((), checks.wrapper_list, "Wrappers, applied in order.")
     batched: bool = _option(False, boolean, "Make each shard one native vector env.")
+    pad: bool = _option(False, boolean, "Pad unlike agents and tasks to spaces that hold them all.")
     num_workers: int | None = _option(
         None, integer(1, MAX_WORKERS), "Worker processes. Default: the usable cores."
     )
@@ -164,6 +166,8 @@ class Options:
         if self.batch_size is not None and self.batch_size > self.num_envs:
             expected = f"at most num_envs ({self.num_envs})"
             raise ValueError(checks.wrong("batch_size", expected, self.batch_size))
+        if self.pad and self.batched:
+            raise ValueError("batched=True does not go with pad=True: that needs single envs")
         for name in ("pin", "memory_limit") if self.start_method == "inline" else ():
             if getattr(self, name):
                 raise ValueError(f"{name} is for worker processes: start_method='inline' has none")

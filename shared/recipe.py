@@ -20,6 +20,8 @@ import gymnasium
 
 from envloom.shared.options import Options
 from envloom.shared.packing import Packed, Packer, WouldBeCopied, parts_for
+from envloom.shared.pickling import by_value
+from envloom.shared.spaces.spec import Spec
 
 MAX_RECIPE = 1 << 29
 _NEVER_STORED = ("authkey", "originals_key", "seed_is_drawn")
@@ -58,6 +60,8 @@ class Recipe:
     sources: dict[str, str] = field(default_factory=dict)  # by file, the pickled code's lines
     holds_env: bool = False  # a callable has captured an env object
     drop_in: bool = False  # the envs were written for another library's vector env
+    pad: bool = False
+    padding: bytes = b""  # the pickled spaces of a whole pool, for a part of it to pad to
     unpicklable: str = ""  # why the pickles are empty, which only an inherited recipe allows
     seed_is_drawn: bool = False  # the user gave the pool none
     authkey: bytes = field(default=b"", repr=False)  # multiprocessing's
@@ -102,6 +106,7 @@ class Recipe:
             path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
             cwd=os.getcwd(),
             argv=list(map(str, sys.argv)),
+            pad=options.pad,
             seed_is_drawn=options.seed is None,
             authkey=bytes(multiprocessing.current_process().authkey),
             originals_key=_keep(given) if inherited else "",
@@ -125,6 +130,10 @@ class Recipe:
         some = replace(self, name=_name_of(tasks), tasks=tasks, makers=makers)
         some = replace(some, kwargs=cut(self.kwargs), originals_key="")
         return _with_parts(some, self.parts)
+
+    def padded_to(self, spec: Spec) -> Recipe:
+        """For envs that are to show the spaces of this spec's pool, without its other envs."""
+        return replace(self, padding=by_value(tuple(spec.joined))) if self.pad else self
 
     def stored(self) -> dict[str, Any]:
         """What a report holds of it."""

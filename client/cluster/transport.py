@@ -20,12 +20,13 @@ from envloom.client.cluster import rollouts
 from envloom.client.cluster.node_handle import LOOK_SECONDS, Frozen, NodeHandle, own_error
 from envloom.client.cluster.packing import PackedFrame
 from envloom.client.cluster.ray_session import import_ray
+from envloom.client.cluster.starting import start_nodes
 from envloom.client.cluster.stats import ClusterStats
 from envloom.client.cluster.worker_group import ROLL, Actions, Resumption
 from envloom.client.core.rollouts.arrays import Arrays, Request, Result
 from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
-from envloom.shared.errors import ServerGone, StartError
+from envloom.shared.errors import ServerGone
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.panic import Alert, Panic
@@ -118,19 +119,10 @@ class RayTransport:
         self._rung: dict[int, None] = {}  # groups that `finished` has yet to return
 
     def _open(self, launch: ResolvedLaunch) -> None:
-        for node in self._nodes:
-            node.place(None)
+        spec, started = start_nodes(launch, self._nodes)
+        self.layout = MemoryLayout(spec, launch.options)
         discovered = np.zeros(len(Discovered), np.uint32)
-        for node, reference in [(x, x.actor.describe.remote()) for x in self._nodes]:
-            try:
-                spec, rows, update = node.wait(reference)
-            except self._lost as error:
-                why = StartError(f"{node} could not start: {printable(str(error))}")
-                raise own_error(error) or why from None
-            layout = MemoryLayout(pickle.loads(spec), launch.options)
-            if not self._groups:
-                self.layout = layout
-            launch.require_same_spaces(node.envs[0], layout.spec, 0, self.layout.spec)
+        for node, (_, rows, update) in started.items():
             node.answered = True
             self._stats.hear(node, update)
             for group, (shard, pieces) in enumerate(zip(node.shards, rows, strict=True)):

@@ -200,7 +200,8 @@ class FaultRecorder:
         options = {**self.layout.options.plain(), "num_envs": max(len(envs), 1)}
         if self.layout.options.inherits:  # a replay has no learner to inherit from
             options["start_method"] = "template"
-        return Report(panic, options, self._launch.recipe.only(envs), episode, cannot_replay)
+        recipe = self._launch.recipe.only(envs).padded_to(self.layout.spec)
+        return Report(panic, options, recipe, episode, cannot_replay)
 
     def _last_action(self, env: int) -> Any:
         leaves = self._buffers.actions(range(env, env + 1))

@@ -40,6 +40,7 @@ from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Control, Stage
 from envloom.shared.memory.doorbell import ring
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
+from envloom.shared.memory.mailbox import dumps
 from envloom.shared.protocol import messages
 from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.launch import ResolvedLaunch
@@ -236,10 +237,9 @@ class Supervisor:
 
     def _lay_out(self) -> None:
         launch = self.launch
-        specs = [pickle.loads(shard.spec) for shard in self.shards]
-        for shard, spec in zip(self.shards, specs, strict=True):
-            launch.require_same_spaces(shard.envs.start, spec, 0, specs[0])
-        layout = MemoryLayout(specs[0], launch.options, launch.first_env_id)
+        spec = launch.join((shard.envs, pickle.loads(shard.spec)) for shard in self.shards)
+        self.shards[0].spec = dumps(spec)  # which workers and learners are told
+        layout = MemoryLayout(spec, launch.options, launch.first_env_id)
         self.buffers, self.buffer_files = Buffers.create(layout)
         self.recorder = FaultRecorder(launch, self.buffers, self.control, self.log)
         for shard in self.shards:

@@ -7,8 +7,10 @@ import importlib.util
 import multiprocessing
 import operator
 import os
+import pickle
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -17,13 +19,17 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
 
 from envloom.server.envs import OTHERS, register_bundled
+from envloom.server.instances.conversions import conversion_for, is_for_gymnasium
 from envloom.server.instances.neighbours import Neighbours
+from envloom.server.instances.padded import Padded
 from envloom.server.instances.unpacking import Unpacker
 from envloom.server.state import layers_of
 from envloom.server.tracebacks import remember_sources
 from envloom.shared.errors import Refused
 from envloom.shared.options import suggestion
 from envloom.shared.recipe import Recipe
+from envloom.shared.spaces.joining import RowSpaces
+from envloom.shared.spaces.spec import Spec
 
 WEISS = "weiss"
 Maker = Callable[..., Any] | EnvSpec
@@ -81,6 +87,8 @@ class Builder:
         self.name, self._recipe, self._originals = recipe.name, recipe, recipe.originals
         self.is_weiss = not recipe.makers and recipe.name == WEISS
         self._neighbours = Neighbours()
+        self.applied: list[Callable[[Any], Any]] = []  # to the latest env: wrappers, a conversion
+        self._padded: weakref.WeakSet[Padded] = weakref.WeakSet()
         register_bundled()
         if self._originals:
             makers, wrappers = self._originals.makers, self._originals.wrappers
@@ -96,6 +104,7 @@ class Builder:
             wrappers = self._unpacker.load(recipe.wrappers)
             self._register(recipe.registrations)
         self.wrappers = [_attribute(each) if isinstance(each, str) else each for each in wrappers]
+        self._target = RowSpaces(*pickle.loads(recipe.padding)) if recipe.padding else None
         self._unused = set(range(len(makers)))  # the callables that no env was built by
         self._makers: list[Maker] = []
         if self.is_weiss:
@@ -159,7 +168,23 @@ class Builder:
         if self._originals and _holds_any(built, self._originals.contested):
             kwargs = self._unpacker.load(_of_env(self._recipe.kwargs, env))
             built = _make(self._copy_of_maker(env), kwargs)
-        return self._finish(env, built)
+        built = self._finish(env, built)
+        return self._pad(built) if self._recipe.pad else built
+
+    def _pad(self, env: Any) -> Any:
+        if "pettingzoo" in sys.modules and not isinstance(env, gymnasium.Env):
+            from envloom.server.instances.pettingzoo import as_gymnasium
+
+            env = as_gymnasium(env, is_padded=True)
+        if isinstance(env, gymnasium.Env):  # anything else is about to be refused
+            self._padded.add(env := Padded(env, self._target))
+        return env
+
+    def pad_to(self, spec: Spec) -> None:
+        """The pool's spaces are known. They hold for the envs built so far, and for later ones."""
+        self._target = spec.joined
+        for env in self._padded:
+            env.pad_to(spec.joined)
 
     def _own_maker(self, env: int) -> Maker:
         """An env object that a callable has captured is new each time."""
@@ -189,10 +214,18 @@ class Builder:
         return _of_env(self._makers, env)
 
     def _finish(self, index: int, env: Any) -> Any:
+        self.applied = []
         for wrapper in self.wrappers:
-            env = wrapper(env)
+            env = wrapper(self._converted(env) if is_for_gymnasium(wrapper) else env)
+            self.applied.append(wrapper)
         self._neighbours.admit(index, env)
-        return env
+        return self._converted(env)
+
+    def _converted(self, env: Any) -> Any:
+        if (conversion := conversion_for(env)) is None:
+            return env
+        self.applied.append(conversion)
+        return conversion(env)
 
 
 def _make(maker: Maker, kwargs: dict[str, Any]) -> Any:

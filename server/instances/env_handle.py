@@ -16,6 +16,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from envloom.server.instances.padded import Padded
 from envloom.server.slots.generators import RAW, raw_state
 from envloom.server.state import Capturer, layers_of, load_state, renew_core
 from envloom.server.state.renewal import Remains
@@ -32,7 +33,7 @@ from envloom.shared.text import one_line
 
 logger = logging.getLogger("envloom.worker")
 
-_STATELESS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)  # as far as outlives an episode
+_STATELESS = (TimeLimit, OrderEnforcing, PassiveEnvChecker, Padded)  # as far as outlives an episode
 _TIME_LIMIT_STEP = TimeLimit.step  # before any env's module could replace it
 _DATA = (int, float, str, bytes, list, tuple, dict, set, np.ndarray, np.generic)
 _GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
@@ -46,8 +47,8 @@ class EnvHandle:
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.is_game = self.holds_game(env)
         self.core = getattr(env, "unwrapped", env)
+        self.is_game = self.holds_game(self.core)
         self.layers = [env]
         while self.layers[-1] is not self.core and hasattr(self.layers[-1], "env"):
             self.layers.append(self.layers[-1].env)
@@ -131,7 +132,7 @@ class EnvHandle:
             env.render_mode,
             time_limit=min(limits, default=None),
             seats=0 if foreign else int(self.find("num_seats") or 0),
-            agents=() if foreign else getattr(env, "simultaneous_agents", ()),
+            agents=() if foreign else getattr(self.core, "simultaneous_agents", ()),
             foreign=foreign,
         )
 

@@ -9,13 +9,28 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from envloom.shared.errors import SpecMismatch
 from envloom.shared.spaces.actions import route_actions
+from envloom.shared.spaces.joining import RowSpaces, advice
 from envloom.shared.spaces.leaves import array_leaves, describe
 
 
-def as_gymnasium(env: Any) -> Any:
-    if isinstance(env, AECEnv):
-        return TurnBased(env)
-    return Simultaneous(env) if isinstance(env, ParallelEnv) else env
+def as_gymnasium(env: Any, *, is_padded: bool = False) -> Any:
+    """Under a layer that pads, the agents may have unlike spaces."""
+    if not isinstance(env, (AECEnv, ParallelEnv)):
+        return env
+    adapter = TurnBased(env) if isinstance(env, AECEnv) else Simultaneous(env)
+    if not is_padded:
+        _require_same_spaces(list(env.possible_agents), adapter.own_spaces())
+    return adapter
+
+
+def _require_same_spaces(agents: list[Any], rows: list[RowSpaces]) -> None:
+    for agent, row in zip(agents[1:], rows[1:], strict=True):
+        for kind, own, first in zip(("observation", "action"), row[:2], rows[0][:2], strict=True):
+            if describe(own) != describe(first):
+                raise SpecMismatch(
+                    f"agents must share one {kind} space, but {agent!r} has {own} and "
+                    f"{agents[0]!r} has {first}. {advice(rows[0], row)}"
+                )
 
 
 class _Adapter(gymnasium.Env):
@@ -25,8 +40,8 @@ class _Adapter(gymnasium.Env):
         self.game = game
         self._agents = tuple(game.possible_agents)
         self._index = {agent: k for k, agent in enumerate(self._agents)}
-        self.observation_space = self._shared_space(game.observation_space, "observation")
-        self.action_space = self._shared_space(game.action_space, "action")
+        self.observation_space = game.observation_space(self._agents[0])
+        self.action_space = game.action_space(self._agents[0])
         self.metadata = dict(getattr(game, "metadata", {}))
         self.render_mode = getattr(game, "render_mode", None)
         self._layers = [game]
@@ -44,15 +59,9 @@ class _Adapter(gymnasium.Env):
         """PettingZoo's own keep nothing that outlives an episode."""
         return not all(type(x).__module__.startswith("pettingzoo.") for x in self._layers[:-1])
 
-    def _shared_space(self, space_of: Any, kind: str) -> gymnasium.Space:
-        first = space_of(self._agents[0])
-        for agent in self._agents[1:]:
-            if describe(space_of(agent)) != describe(first):
-                raise SpecMismatch(
-                    f"agents must share one {kind} space, but {agent!r} has {space_of(agent)} and "
-                    f"{self._agents[0]!r} has {first}. SuperSuit's pad wrappers make them equal."
-                )
-        return first
+    def own_spaces(self) -> list[RowSpaces]:
+        game = self.game
+        return [RowSpaces(game.observation_space(x), game.action_space(x)) for x in self._agents]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "game":
@@ -92,6 +101,9 @@ class TurnBased(_Adapter):
     @property
     def num_seats(self) -> int:
         return len(self._agents)
+
+    def seat_to_act(self) -> int:
+        return self._index[self.game.agent_selection]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self.game.reset(seed=seed, options=options)
@@ -148,7 +160,13 @@ class Simultaneous(_Adapter):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         live = {self._agents[k] for k in np.flatnonzero(self.outcome.live)}
-        routed = route_actions(self.action_space, self._agents, action, live)
+        return self._play(route_actions(self.action_space, self._agents, action, live))
+
+    def step_agents(self, actions: dict[int, Any]) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
+        """With each live agent's own action, by its index."""
+        return self._play({self._agents[k]: action for k, action in actions.items()})
+
+    def _play(self, routed: dict[Any, Any]) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         obs, infos = self._absorb(*self.game.step(routed))
         over = not self.outcome.live.any()
         truncated = over and bool(self.outcome.truncated.any())

@@ -42,6 +42,7 @@ from envloom.shared.memory.info_codec import InfoEncoder, Infos
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Fault, PendingFault, Recovery, RecoveryPlan
+from envloom.shared.spaces.padding import BadOutput, LackedAction
 from envloom.shared.spaces.spec import Spec
 
 MAX_REWARD = 3.4028234e38  # float32's
@@ -257,6 +258,8 @@ def saved_row(fault: PendingFault) -> dict[str, np.ndarray]:
 
 
 def step_status(error: BaseException) -> Status:
+    if isinstance(error, (LackedAction, BadOutput)):
+        return Status.ACTION_ERROR if isinstance(error, LackedAction) else Status.BAD_OUTPUT
     return Status.INVARIANT_VIOLATION if isinstance(error, AssertionError) else Status.PANIC
 
 

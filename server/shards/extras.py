@@ -237,7 +237,7 @@ class AgentExtras(Extras):
         )
 
     def after_step(self, before: Rows, out: Rows, i: int, handle: EnvHandle, info: Info) -> None:
-        fields, outcome = out.fields, handle.env.outcome
+        fields, outcome = out.fields, handle.core.outcome
         acted = fields["agent.valid"][i] = before.fields["needs_action"][i]
         fields["agent.rewards"][i] = _finite("rewards", outcome.rewards, acted.shape)
         fields["agent.rewards64"][i] = outcome.rewards
@@ -260,7 +260,7 @@ class AgentExtras(Extras):
     def after_reset(
         self, out: Rows, i: int, handle: EnvHandle, info: Info, *, stepped: bool
     ) -> None:
-        out.fields["needs_action"][i] = handle.env.outcome.live
+        out.fields["needs_action"][i] = handle.core.outcome.live
         for agent in range(len(self._layout.spec.agents)):
             if not stepped:
                 self._read(self._step_keys, out, (i, agent), info.get(agent, {}))

@@ -26,7 +26,7 @@ from envloom.shared import system
 TWIN = "_envloom_twin"  # in a renewed core: the newly built object whose attributes it shares
 NO_STATE = frozenset({
     *("metadata", "_metadata", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "env_fns"),
-    *("_cached_spec", TWIN),
+    *("_cached_spec", "_padding_plan", TWIN),
 })  # fmt: skip
 # dm_control's Physics keeps these for rendering, for indexing and as scratch space.
 PHYSICS_PARTS = frozenset({

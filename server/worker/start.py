@@ -161,6 +161,7 @@ class _Life:
         launch, recovery = self._context.launch, Recovery()
         plan = pickle.loads(attach.plan)
         layout = MemoryLayout(pickle.loads(attach.spec), launch.options, launch.first_env_id)
+        self._context.builder.pad_to(layout.spec)
         self._buffers = Buffers(layout, *attach.fds)
         self._standby.close_own(attach.fds)
         self._shard = self._kind(self._context, self._envs, self._buffers)
@@ -269,13 +270,12 @@ def _prepare_process(context: ShardContext, stack_file: int, generation: int) ->
 
 
 def build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built | Error:
-    specs, first = [], context.envs.start
+    whole, size = context.launch.pool_spec(), len(context.envs) if kind.batched else 1
     try:
         for i in range(len(envs.handles)):
             context.marker[0] = Stage.BUILD.mark(WHOLE_SHARD if kind.batched else i)
-            specs.append(kind.describe(context, envs[i]))
-            context.launch.require_same_spaces(first + i, specs[i], first, specs[0])
+            whole.add(context.envs[i : i + size], kind.describe(context, envs[i]))
         context.marker[0] = IDLE_MARK
-        return Built(dumps(specs[0]))
+        return Built(dumps(whole.spec()))
     except BaseException as error:
         return Error.of(start_error(error, f"building env {context.env_id(i)}"))

@@ -77,9 +77,10 @@ class MemoryLayout:
         if spec.autoreset:  # a vector env is checkpointed, so a short ring does
             return max(16, min(1000, 2 * _JOURNAL_BYTES // max(row * options.num_envs, 1)))
         step = (row + 8 * len(spec.obs_leaves)) * options.num_envs
-        if spec.time_limit:
-            return max(1, min(spec.time_limit, 1 << 20, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1)))
-        floor = min(1000, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1))
+        most = min(1 << 20, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1))
+        if spec.time_limit and not spec.some_unlimited:
+            return max(1, min(spec.time_limit, most))
+        floor = min(max(1000, spec.time_limit or 0), most)
         return max(1, floor, min(_JOURNAL_STEPS, _JOURNAL_BYTES // max(step, 1)))
 
     def regions(self) -> Iterator[Field]:

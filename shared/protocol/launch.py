@@ -7,15 +7,17 @@ import mmap
 import os
 import secrets
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import envloom
 from envloom.shared import limits, system
-from envloom.shared.errors import SpecMismatch, StartError
+from envloom.shared.errors import StartError
 from envloom.shared.options import Options, ResolvedOptions
 from envloom.shared.protocol import channel
 from envloom.shared.protocol.log_records import LogSettings
 from envloom.shared.recipe import Recipe
+from envloom.shared.spaces.pool_spec import PoolSpec
 from envloom.shared.spaces.spec import Spec
 
 _LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
@@ -84,13 +86,16 @@ class Launch:
 class ResolvedLaunch(Launch):
     options: ResolvedOptions
 
-    def require_same_spaces(self, env: int, spec: Spec, other_env: int, other: Spec) -> None:
-        if spec.identity(bounds=self.same_bounds) != other.identity(bounds=self.same_bounds):
-            raise SpecMismatch(
-                f"the envs of a pool must have the same spaces, but env {self.first_env_id + env} "
-                f"has {spec.summary()} and env {self.first_env_id + other_env} has "
-                f"{other.summary()}"
-            )
+    def pool_spec(self) -> PoolSpec:
+        pad, first = self.options.pad, self.first_env_id
+        return PoolSpec(pad=pad, same_bounds=self.same_bounds, first_env_id=first)
+
+    def join(self, parts: Iterable[tuple[range, Spec]]) -> Spec:
+        """The spec of all these envs. Raises SpecMismatch if they cannot share a pool."""
+        whole = self.pool_spec()
+        for envs, spec in parts:
+            whole.add(envs, spec)
+        return whole.spec()
 
 
 def server_command(launch_descriptor: int, *, private: bool = False) -> list[str]:

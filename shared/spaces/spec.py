@@ -7,6 +7,7 @@ from typing import Any
 from gymnasium import Space
 
 from envloom.shared.options import Autoreset
+from envloom.shared.spaces.joining import RowSpaces
 from envloom.shared.spaces.leaves import Leaf, describe, leaves_of
 
 
@@ -23,6 +24,11 @@ class Spec:
     columns: dict[str, str] = field(default_factory=dict)  # an engine's own
     engine_hash: int = 0
     foreign: bool = False  # a drop-in's env: what does not fit envloom's names is only passed on
+    some_unlimited: bool = False  # an env has no time limit; `time_limit` is the others' longest
+    masked: bool = False  # as in `RowSpaces`
+    # The envs' own spaces, where they may not be the pool's: one for all agents, or one for each.
+    variants: tuple[tuple[RowSpaces, ...], ...] = ()
+    variant_of: tuple[int, ...] = ()  # by env, if there are several
 
     @cached_property
     def obs_leaves(self) -> list[Leaf]:
@@ -31,6 +37,16 @@ class Spec:
     @cached_property
     def action_leaves(self) -> list[Leaf]:
         return leaves_of(self.action_space)
+
+    @property
+    def joined(self) -> RowSpaces:
+        return RowSpaces(self.observation_space, self.action_space, self.masked)
+
+    def own_spaces(self, envs: range) -> list[RowSpaces]:
+        """Of each row of these envs."""
+        variants, agents = self.variants or ((self.joined,),), len(self.agents) or 1
+        each = (variants[self.variant_of[env] if self.variant_of else 0] for env in envs)
+        return [row for rows in each for row in rows * (agents // len(rows))]
 
     def identity(self, *, bounds: bool = True) -> list[object]:
         """What the envs of one pool must share. ``bounds`` is about the observations' only."""
@@ -44,4 +60,5 @@ class Spec:
 
     def summary(self) -> str:
         agents = f", agents {self.agents}" if self.agents else ""
+        agents += f", {self.seats} seats" if self.seats else ""
         return f"observations {self.observation_space}, actions {self.action_space}{agents}"

@@ -88,6 +88,26 @@ class Scripted(gymnasium.Env):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def widened(obs, info):
+    mask = {"action_mask": np.append(info["action_mask"], [1, 1])} if "action_mask" in info else {}
+    return np.append(obs, [7.0, 7.0]), info | mask
+
+
+class Wide(Scripted):
+    """It observes two sevens more, and has two more actions, which are always legal."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (5,), np.float64)
+    action_space = gymnasium.spaces.Discrete(len(ACTIONS) + 2)
+
+    def reset(self, *, seed=None, options=None):
+        return widened(*super().reset(seed=seed, options=options))
+
+    def step(self, action):
+        obs, *outcome, info = super().step(action)
+        obs, info = widened(obs, info)
+        return obs, *outcome, info
+
+
 def vector(num_envs, seats, mode):
     envs = SyncVectorEnv(
         [partial(Scripted, seats)] * num_envs, autoreset_mode=AutoresetMode[mode.upper()]

@@ -2,7 +2,7 @@
 
 from pettingzoo import AECEnv, ParallelEnv
 
-from tests.conformance.envs import Scripted
+from tests.conformance.envs import Scripted, Wide, widened
 
 
 class Hosted:
@@ -69,3 +69,33 @@ class Together(Hosted, ParallelEnv):
         if result[2] or result[3]:
             self.agents = []
         return tuple(map(self.each, result))
+
+
+class SouthIsWide:
+    def observation_space(self, agent):
+        return (Wide if agent == "south" else Scripted).observation_space
+
+    def action_space(self, agent):
+        return (Wide if agent == "south" else Scripted).action_space
+
+
+class UnlikeTurns(SouthIsWide, Turns):
+    def show(self, *result):
+        super().show(*result)
+        self.infos["south"] = widened(self.obs, self.infos["south"])[1]
+
+    def observe(self, agent):
+        return widened(self.obs, {})[0] if agent == "south" else self.obs
+
+
+class UnlikeTogether(SouthIsWide, Together):
+    def reset(self, seed=None, options=None):
+        return self.widen(super().reset(seed, options))
+
+    def step(self, actions):
+        return self.widen(super().step(actions))
+
+    def widen(self, result):
+        obs, *_, infos = result
+        obs["south"], infos["south"] = widened(obs["south"], infos["south"])
+        return result

@@ -2,13 +2,14 @@
 
 import os
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
 
 import envloom
 from tests.conformance.envs import ACTIONS, DOOMED
-from tests.conformance.reference import Reference
+from tests.conformance.reference import Reference, padded
 from tests.conformance.table import SEED
 from tests.support import alive, wait_until
 
@@ -148,13 +149,18 @@ class Lockstep:
             return np.pad(values[row], (0, 2 - values.shape[1]))
         return values[row]
 
+    def promised(self, row):
+        env = row // self.kind.rows_per_env
+        fields = {**self.envs[env].row, "env_id": env}
+        return padded(fields, partial(self.kind.is_wide, row)) if self.kind.is_wide else fields
+
     def compare(self, call):
         self.calls += 1
         self.seeds.update(env.seed for env in self.envs)
         assert len(self.batch) == len(self.envs) * self.kind.rows_per_env
         for row in range(len(self.batch)):
             env = row // self.kind.rows_per_env
-            promised = {**self.envs[env].row, "env_id": env}
+            promised = self.promised(row)
             for name in filter(promised.__contains__, self.fields):
                 pair = self.read(name, row), promised[name]
                 if name.endswith("infos"):

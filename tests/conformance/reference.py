@@ -41,6 +41,30 @@ class ScriptedModel(Scripted):
         return rng.choice([0, 0, 1, 2, *legal])
 
 
+class ControlledModel(ScriptedModel):
+    def reset(self, *, seed, options):
+        if seed is not None:
+            self.np_random = np.random.RandomState(seed)
+        return super().reset()[0], {}
+
+    def info(self, name, reward):
+        return {}
+
+
+def padded(row, is_wide):
+    """A row of the scripted env, in a pool that also has its wide form.
+
+    `is_wide(actor)` says which of the two the row shows.
+    """
+    row = dict(row)
+    for prefix in "", "final_":
+        if f"{prefix}obs" in row:
+            wide = is_wide(row[f"{prefix}actor"])
+            row[f"{prefix}obs"] = np.append(row[f"{prefix}obs"], [7.0 * wide] * 2)
+            row[f"{prefix}masks"] = np.append(row[f"{prefix}masks"], [wide] * 2)
+    return row
+
+
 @functools.cache
 def weiss_engine(env_id):
     """Building one is slow, and a reset with a seed leaves nothing of the game before."""

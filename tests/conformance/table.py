@@ -1,7 +1,8 @@
 """The shard kinds and transports. Each joins the suite with one entry here.
 
-A transport that is `costly` runs each kind in one autoreset mode and one setup. To run them all,
-set ENVLOOM_CONFORMANCE=full, or to the name of one transport.
+A transport that is `costly` runs each kind in one autoreset mode and one setup, and so does a kind
+that is a `variant`. To run them all, set ENVLOOM_CONFORMANCE=full, or to the name of one transport
+or kind.
 """
 
 import contextlib
@@ -14,8 +15,8 @@ from functools import partial
 import pytest
 
 import envloom
-from tests.conformance.envs import Scripted, vector
-from tests.conformance.reference import FAULT_REWARD, ScriptedModel, WeissModel
+from tests.conformance.envs import Scripted, Wide, vector
+from tests.conformance.reference import FAULT_REWARD, ControlledModel, ScriptedModel, WeissModel
 
 MODES = ("same_step", "next_step", "disabled")
 SEED = 11
@@ -37,16 +38,28 @@ class Kind:
     refuses: tuple = ()  # options
     lacks: tuple = ()  # fields
     adds_to_infos: tuple = ()
+    is_wide: Callable | None = None  # under `pad`: from a row and its actor to whether it is
+    variant: tuple = ()  # for a kind that runs as another does: the transports that sample it
 
     @property
     def scripted(self):
-        return self.model is ScriptedModel
+        return issubclass(self.model, ScriptedModel)
 
 
 def game(name, seats, mode):
     return partial(getattr(importlib.import_module("tests.conformance.games"), name), seats)
 
 
+def tasks(seats, mode):
+    """The first worker, or node, has no env that is as wide as the pool."""
+    return [partial(kind, seats) for kind in (Scripted, Scripted, Scripted, Wide)]
+
+
+def controlled(seats, mode):
+    return importlib.import_module("tests.conformance.dm").Controlled
+
+
+PAD = {"pad": True}
 SEAT_FIELDS = ("actor", "last_actor", "final_actor", "seat_rewards")
 SCRIPT_FIELDS = ("infos", "final_infos", "events", "columns", "reward_components", "seat_rewards")
 
@@ -57,6 +70,10 @@ KINDS = (
     Kind("turns", partial(game, "Turns"), needs="pettingzoo", seats=2, takes_turns=True, adds_to_infos=("actor", "seat_rewards")),  # noqa: E501
     Kind("parallel", partial(game, "Together"), needs="pettingzoo", seats=0, rows_per_env=2, lacks=(*SEAT_FIELDS, "decision_kind")),  # noqa: E501
     Kind("weiss", lambda seats, mode: "weiss", {"env_kwargs": {"max_decisions": WeissModel.DECISIONS}, "columns": None}, needs="weiss_sim", model=WeissModel, seats=2, seeds_every_episode=True, lacks=SCRIPT_FIELDS),  # noqa: E501
+    Kind("padded_tasks", tasks, PAD, adds_to_infos=("action_mask",), is_wide=lambda row, actor: row == 3, variant=("local", "ray")),  # noqa: E501
+    Kind("padded_agents", partial(game, "UnlikeTogether"), PAD, needs="pettingzoo", seats=0, rows_per_env=2, lacks=(*SEAT_FIELDS, "decision_kind"), adds_to_infos=("action_mask",), is_wide=lambda row, actor: row % 2 == 1, variant=("local",)),  # noqa: E501
+    Kind("padded_turns", partial(game, "UnlikeTurns"), PAD, needs="pettingzoo", seats=2, takes_turns=True, adds_to_infos=("actor", "seat_rewards", "action_mask"), is_wide=lambda row, actor: actor == 1, variant=("local",)),  # noqa: E501
+    Kind("dm_env", controlled, needs="dm_control", model=ControlledModel, seats=0, lacks=("infos", "final_infos", "columns", "reward_components", "masks", "decision_kind", *SEAT_FIELDS), variant=("local",)),  # noqa: E501
 )
 # fmt: on
 
@@ -145,9 +162,11 @@ class Case:
 
 def all_cases():
     for transport in TRANSPORTS:
-        full = os.environ.get("ENVLOOM_CONFORMANCE") in ("full", transport.name)
         for k, kind in enumerate(KINDS):
-            lean = transport.costly and not full
+            full = os.environ.get("ENVLOOM_CONFORMANCE") in ("full", transport.name, kind.name)
+            lean = (transport.costly or kind.variant) and not full
+            if lean and kind.variant and transport.name not in kind.variant:
+                continue
             if lean and transport.sample and kind.name not in transport.sample:
                 continue
             for mode in [MODES[k % len(MODES)]] if lean else MODES:
@@ -162,6 +181,8 @@ def cases(*setups, scripted=True, where=lambda case: True):
     """Run a test in each case of these setups. With `scripted=False`, for every kind."""
     chosen = []
     for case in CASES:
+        if scripted and case.kind.variant and case.transport.has_nodes:
+            continue  # nodes differ from workers only in how they come to the pool's spaces
         if case.setup in setups and (case.kind.scripted or not scripted) and where(case):
             needs = case.kind.needs, case.transport.needs
             missing = [name for name in needs if not importlib.util.find_spec(name)]

@@ -151,7 +151,7 @@ def test_reward_components_may_be_a_dict(pools, case):
         run.step(e1="itemise")
 
 
-@cases("game")
+@cases("game", where=lambda case: "infos" not in case.kind.lacks)
 def test_a_dict_in_an_info_reaches_only_the_env_that_gave_it(pools, case):
     with pools.lockstep(case) as run:
         run.step(e1="offer", e2="mute")

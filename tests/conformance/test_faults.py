@@ -3,11 +3,23 @@
 import pytest
 
 import envloom
+from envloom.diagnosis.replay.replay import replay
 from tests.conformance.envs import FAULTS, FORBIDDEN
 from tests.conformance.lockstep import CORE
 from tests.conformance.table import cases
 
 each_fault = pytest.mark.parametrize("fault", FAULTS)
+
+
+@cases("game", where=lambda case: case.kind.variant and not case.transport.has_nodes)
+def test_a_fault_replays(pools, case):
+    with pools.lockstep(case) as run:
+        run.play(12)
+        run.begin_ended()
+        run.step()
+        run.step(e1="assertion")
+        result = replay(run.pool.panics()[-1].report_path)
+        assert result.recurred and result.playback.digests and not result.playback.difference
 
 
 @each_fault
@@ -75,7 +87,9 @@ def test_the_events_of_a_faulted_step_show_on_no_later_row(pools, case, fault):
         run.step()
 
 
-@cases("strict", where=lambda case: "check_actions" in case.options)
+@cases(
+    "strict", where=lambda case: "check_actions" in case.options and "masks" not in case.kind.lacks
+)
 def test_a_masked_action_is_a_fault_only_while_its_mask_lasts(pools, case):
     with pools.lockstep(case) as run:
         run.step("offer")

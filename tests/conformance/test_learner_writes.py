@@ -59,12 +59,14 @@ def test_a_restore_after_a_kill(pools, case):
 def test_obs_fingerprints(pools, case):
     with pools.lockstep(case, ["obs_fingerprints"], USUAL) as run:
         run.play(1)
-        hashes = [envloom.hash_bytes(env.row["obs"].tobytes()) for env in run.envs]
-        expected = [x for x in hashes for _ in range(case.kind.rows_per_env)]
+        rows = map(run.promised, range(len(run.batch)))
+        expected = [envloom.hash_bytes(row["obs"].tobytes()) for row in rows]
         run.expect("obs_fingerprints", run.pool.obs_fingerprints().tolist(), expected, "the pool")
 
 
-@cases("strict", where=lambda case: "check_actions" in case.options)
+@cases(
+    "strict", where=lambda case: "check_actions" in case.options and "masks" not in case.kind.lacks
+)
 def test_check_actions(pools, case):
     with pools.lockstep(case, ["engine_status"], ["masks"], spoils=True) as run:
         run.step("offer")

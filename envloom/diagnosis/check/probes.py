@@ -53,4 +53,4 @@ def gymnasium_warnings(env: Any, seed: int, actions: list[Any]) -> list[str]:
 
 def _is_plain(env: Any) -> bool:
     """Neither a batched simulator, nor a PettingZoo env in envloom's adapter."""
-    return isinstance(env, gymnasium.Env) and not EnvHandle.holds_game(env)
+    return isinstance(env, gymnasium.Env) and not EnvHandle.holds_game(env.unwrapped)

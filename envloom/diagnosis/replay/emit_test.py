@@ -1,6 +1,8 @@
 """Writing a report as a pytest file that needs the env and not envloom."""
 
+import contextlib
 import functools
+import inspect
 import os
 import pickle
 import subprocess
@@ -20,7 +22,9 @@ from envloom.diagnosis.replay.loading import Loading, anchor_for
 from envloom.diagnosis.replay.player import episode_of, options_of
 from envloom.diagnosis.replay.state_source import MODULES, state_parts
 from envloom.server.instances.builder import Builder
+from envloom.server.instances.conversions import Conversion
 from envloom.server.instances.env_handle import EnvHandle
+from envloom.server.instances.padded import Padded
 from envloom.server.state.survey import Survey
 from envloom.shared.env_state import EnvState
 from envloom.shared.errors import Refused
@@ -29,6 +33,7 @@ from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.options import Options
 from envloom.shared.spaces.leaves import entry_of
+from envloom.shared.spaces.padding import LackedAction
 
 HEADER = '"""Written by `envloom replay --emit-test`. It fails until the bug is fixed."""\n'
 
@@ -47,6 +52,16 @@ def holder(env, name):
     while name not in vars(env) and (inner := vars(env).get("env") or vars(env).get("aec_env")):
         env = inner
     return env
+"""
+
+_PADDED = """
+class Wrapper:
+    def __init__(self, env):
+        self.env = env
+
+
+class Padded(Wrapper):
+    \"\"\"A stand-in for the pool's outermost layer, which the captured state counts.\"\"\"
 """
 
 _CHECKS = """
@@ -122,6 +137,9 @@ while any(playing := [not (env.terminations[x] or env.truncations[x]) for x in e
 {_OBSERVE}
 if not any(playing):
     break""",
+)
+_PADDED_TURNS = _TURN_BASED._replace(
+    step=_TURN_BASED.step.replace("(action)", "(action[env.agent_selection])")
 )
 _EACH_OBS = "check_obs(gymnasium.spaces.Dict({{x: env.observation_space(x) for x in obs}}), obs)"
 _PARALLEL = _Dialect(
@@ -214,7 +232,11 @@ class _Writer:
         self._is_game, self._agents = handle.is_game, handle.spec().agents
         game = _PARALLEL if self._agents else _TURN_BASED
         self._dialect = game if self._is_game else _GYMNASIUM
+        self._paddings = handle.env.paddings() if isinstance(handle.env, Padded) else []
+        if self._paddings and self._dialect is _TURN_BASED:
+            self._dialect = _PADDED_TURNS
         self._needs_holder = False
+        self._classes: list[str] = []  # copies of envloom's own
         self.text = Literals()
 
     def source(self) -> str:
@@ -222,8 +244,11 @@ class _Writer:
         fatal = self._code in DEATHS
         parts = [self._actions(), _function("make_env", self._making())]
         parts.append(_function("play", self._playing()))
+        parts[1:1] = self._classes
         if self._needs_holder:
             parts.insert(1, _LAYERS)
+        if self._paddings and self._anchor.state is not None:
+            parts.insert(1, _PADDED)
         if self._code == Status.BAD_OUTPUT:
             self.text.modules |= {"gymnasium", "numpy"}
             parts[0] += f"\nALLOW_NAN = {self._options.allow_nan}"
@@ -252,9 +277,18 @@ class _Writer:
         return "\n\n".join(filter(None, blocks))
 
     def _as_the_env_takes(self, actions: Iterable[Any]) -> list[Any]:
-        if self._agents:
-            return [{x: entry_of(row, k) for k, x in enumerate(self._agents)} for row in actions]
-        return list(actions)
+        if self._agents or (self._is_game and self._paddings):
+            return list(map(self._by_agent, actions))
+        return [self._paddings[0].action(x) if self._paddings else x for x in actions]
+
+    def _by_agent(self, action: Any) -> dict[Any, Any]:
+        """Only the run tells who acts, but it is no agent that lacks the action."""
+        actions = {}
+        for k, agent in enumerate(self._handle.core.game.possible_agents):
+            own = entry_of(action, k) if self._agents else action
+            with contextlib.suppress(LackedAction):
+                actions[agent] = self._paddings[k].action(own) if self._paddings else own
+        return actions
 
     def _state(self) -> list[str]:
         if self._anchor.state is None:
@@ -270,7 +304,7 @@ class _Writer:
         ]
         self.text.modules |= MODULES
         recorded = state.names, state.data, list(survey.holders) if survey else [], lead_in
-        return state_parts(recorded, state.names[0] if self._is_game else None)
+        return state_parts(recorded, type(self._handle.core).__name__ if self._is_game else None)
 
     def _actions(self) -> str:
         actions = self._as_the_env_takes(x.action for x in self._script if isinstance(x, Step))
@@ -288,15 +322,25 @@ class _Writer:
             if self._anchor.state is None:  # a state has a layer for the checker
                 kwargs = {**kwargs, "disable_env_checker": True}  # as in a pool
             made = f"gymnasium.make({text.arguments([maker], kwargs)})"
-        wrapped = [f"env = {text(wrapper)}(env)" for wrapper in builder.wrappers]
-        return [f"env = {made}", *wrapped, "return env"]
+        return [f"env = {made}", *map(self._wrapping, builder.applied), "return env"]
+
+    def _wrapping(self, wrapper: Any) -> str:
+        if not isinstance(wrapper, Conversion):
+            return f"env = {self.text(wrapper)}(env)"
+        kind = wrapper.kind
+        if kind.__module__.startswith("envloom."):
+            self.text.modules |= {"gymnasium", "shimmy.utils.dm_env"}
+            self._classes.append(f"from typing import Any\n\n\n{inspect.getsource(kind)}")
+            return f"env = {kind.__name__}(env)"
+        arguments = filter(None, ["env=env", self.text.arguments((), wrapper.keywords)])
+        return f"env = {self.text(kind)}({', '.join(arguments)})"
 
     def _playing(self) -> list[str]:
         lines, calls = ["env = make_env()"], []
         if self._anchor.state is not None:
             lines += [
                 "names, state, holders, earlier_episodes = recorded()",
-                "stack = layered(env)",
+                "stack = Padded(layered(env))" if self._paddings else "stack = layered(env)",
                 "defaults = note_defaults(stack, holders)",
             ]
         loop = self._before_a_call(self._options.step_timeout)

@@ -5,6 +5,7 @@ import math
 from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.instances.padded import Padded
 from envloom.server.instances.side_effects import KeptLogs
 from envloom.server.shards.base import (
     Answers,
@@ -37,7 +38,8 @@ class SingleEnvs(Shard):
 
     @classmethod
     def describe(cls, context: ShardContext, handle: EnvHandle) -> Spec:
-        return handle.spec(foreign=context.launch.recipe.drop_in and not handle.is_game)
+        spec = handle.spec(foreign=context.launch.recipe.drop_in and not handle.is_game)
+        return handle.env.with_own_spaces(spec) if isinstance(handle.env, Padded) else spec
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)

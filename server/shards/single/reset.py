@@ -11,6 +11,7 @@ from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.info_codec import NUMBERS, Infos
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.protocol.messages import PendingFault
+from envloom.shared.spaces.padding import BadOutput
 from envloom.shared.speedups import store_clean
 
 ONWARD = Start()
@@ -75,6 +76,7 @@ class Resets:
                 returned = True
                 self._store(out, i, result, stepped)
             except BaseException as error:
+                returned = returned or isinstance(error, BadOutput)
                 code = Status.BAD_OUTPUT if returned else Status.RESET_ERROR
                 if not self._failed(
                     before, out, i, shard.record_fault(i, code, Stage.RESET, error)
