@@ -1,5 +1,6 @@
 """The two ways to get a pool: a private server, or a named one."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ from typing_extensions import Unpack
 
 from envloom.client.core.connection import Connection
 from envloom.client.core.local import LocalTransport
-from envloom.client.pool import Pool
+from envloom.client.core.pool_core import PoolCore
+from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import Integer, boolean, integer, optional, wrong
 from envloom.shared.options import MAX_ENVS, MakeOptions, Options
 from envloom.shared.protocol.launch import Launch
@@ -75,6 +77,16 @@ def _repeated(tasks: Any, num_envs: int) -> list[Any]:
 
 
 def open_private(launch: Launch) -> Pool:
+    def reopen(workers: int) -> PoolCore:
+        options = dataclasses.replace(launch.options, num_workers=workers)
+        return core_of(_start(dataclasses.replace(launch, options=options)))
+
+    pool = _start(launch)
+    core_of(pool).reopen = reopen
+    return pool
+
+
+def _start(launch: Launch) -> Pool:
     if launch.options.start_method == "inline":
         from envloom.client.core.inline import InlineTransport  # it loads the server's code
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -14,6 +14,7 @@ from envloom.client.batch import Batch
 from envloom.client.core import addressing
 from envloom.client.core.addressing import EnvIds, Seed
 from envloom.client.core.pool_core import PoolCore
+from envloom.client.core.states import checkpoint_of, get_states, load_checkpoint, set_states
 from envloom.client.core.transport import Transport
 from envloom.client.rollout import Rollout
 from envloom.shared.checks import Integer
@@ -21,6 +22,7 @@ from envloom.shared.faults.panic import Panic
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.protocol.stats import Stats
+from envloom.shared.saving.checkpoint import Checkpoint, StrPath
 
 if TYPE_CHECKING:
     from envloom.client.adapters.gymnasium_env import VectorEnv
@@ -188,6 +190,39 @@ class Pool:
     def render(self) -> list[Any]:
         """Each env's image. Pass ``render_mode`` in ``env_kwargs``."""
         return self._core.call_each("query", "render", (operator.methodcaller("render"), ()), None)
+
+    def get_state(self, env_ids: EnvIds | None = None) -> list[bytes]:
+        """For each env, all that it and its wrappers need to go on. It holds pickles.
+
+        Raises :class:`StateError` if a state would be incomplete.
+        """
+        return get_states(self._core, addressing.positions(env_ids, self._core.env_ids))
+
+    def set_state(self, states: Sequence[bytes], env_ids: EnvIds | None = None) -> Batch:
+        """Put each state into an env of its kind, which then goes on as the state's source would.
+
+        Returns a batch as a partial reset does. **A state is code: load only those you trust.**
+        """
+        return set_states(self._core, states, addressing.positions(env_ids, self._core.env_ids))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole pool as plain values, which ``torch.save`` and ``torch.load`` take."""
+        return checkpoint_of(self._core).plain()
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> Batch:
+        """Go on from what ``state_dict`` returned. Returns the batch that was current then.
+
+        With ``strict=False`` it loads what fits, and warns of the rest.
+        """
+        return load_checkpoint(self._core, Checkpoint.of_plain(state), strict=strict)
+
+    def save(self, path: StrPath) -> None:
+        """Write the whole pool to one file. An older file there is replaced whole, or stays."""
+        checkpoint_of(self._core).write(path)
+
+    def load(self, path: StrPath, *, strict: bool = True) -> Batch:
+        """``load_state_dict`` for a file of ``save``. **It is code: load only those you trust.**"""
+        return load_checkpoint(self._core, Checkpoint.read(path), strict=strict)
 
     def obs_fingerprints(self) -> np.ndarray:
         """uint64 per row: ``hash_bytes`` of its current observation, before any narrowing."""

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from envloom.shared.errors import ServerGone as ServerGone
     from envloom.shared.errors import SpecMismatch as SpecMismatch
     from envloom.shared.errors import StaleBatch as StaleBatch
+    from envloom.shared.errors import StateError as StateError
     from envloom.shared.events import Event as Event
     from envloom.shared.events import EventLog as EventLog
     from envloom.shared.faults.panic import Panic as Panic
@@ -59,7 +60,7 @@ _HOMES = {
     "shared.spaces.action_map": ("ActionMap",),
     "shared.errors": (
         *("EnvloomError", "EnvPanic", "FaultBudgetError"),
-        *("ServerGone", "SpecMismatch", "StaleBatch"),
+        *("ServerGone", "SpecMismatch", "StaleBatch", "StateError"),
     ),
     "shared.events": ("Event", "EventLog"),
     "shared.fingerprints": ("hash_bytes", "panic_fingerprint"),

@@ -20,7 +20,8 @@ from envloom.server.coordinator.fault_recorder import FaultRecorder
 from envloom.server.instances import global_generators
 from envloom.server.instances.builder import Builder
 from envloom.server.shards.base import Shard, ShardContext
-from envloom.server.worker.loop import carry_out
+from envloom.server.shards.saving.saver import Saver
+from envloom.server.worker.loop import answer_aside, carry_out
 from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.start import build_all, seed_generators, start_error, unbuilt_envs
 from envloom.shared import system
@@ -81,6 +82,22 @@ class _Interrupts:
 _interrupts = _Interrupts()
 
 
+@contextlib.contextmanager
+def _termination_held() -> Iterator[None]:
+    """A handler of SIGTERM may want to save, so it waits for the end of the command."""
+    handler, came = signal.getsignal(signal.SIGTERM), list[FrameType | None]()
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda _, frame: came.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        for frame in came[:1]:
+            handler(signal.SIGTERM, frame)
+
+
 class InlineServer:
     def __init__(self, launch: ResolvedLaunch) -> None:
         self.launch, options = launch, launch.options
@@ -131,6 +148,7 @@ class InlineServer:
         self._running = [make_shard(self.buffers) for make_shard in built]
         for shard in self._running:
             shard.take_stock(shard.episodes.committed[0])
+        self._savers = [Saver(shard, lambda: False) for shard in self._running]
         self.rollout_memory = memory = RolloutMemory(
             file := system.scratch_file("envloom-rollouts")
         )
@@ -155,7 +173,7 @@ class InlineServer:
         """Each of these shards' commands to its commit, or their rollouts to the end."""
         if self._cut_short:
             raise ServerGone("a command of this inline pool was cut short: make a new pool")
-        with _interrupts.held(), self._apart_from_learner():
+        with _termination_held(), _interrupts.held(), self._apart_from_learner():
             self._cut_short = True
             for index in workers:
                 seat = self.shards[index]
@@ -182,6 +200,8 @@ class InlineServer:
             took = time.perf_counter_ns() - began
             self.control.step_ns[index, seat.steps % control.TIMED_STEPS] = took
             seat.steps += 1
+        elif word & control.OPERATION_BITS == control.ASIDE:
+            answer_aside(self._savers[index], shard, word, self.buffers["asides"])
         else:
             request = self.buffers["requests"][index]
             if calls := carry_out(shard, word, request, self.buffers["replies"]):
@@ -215,5 +235,5 @@ class InlineServer:
         """The envs are let go of too, so that their files are flushed and their finalizers run."""
         with self._apart_from_learner():
             self._closing.close()
-        self._running = []
+        self._running, self._savers = [], []
         gc.collect()

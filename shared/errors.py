@@ -52,7 +52,7 @@ class StaleBatch(EnvloomError):
 
 
 class StateError(EnvloomError):
-    """A state cannot be read, or does not fit the env. The env is unchanged."""
+    """A state cannot be taken or read, or does not fit. The pool is unchanged."""
 
 
 class StartError(EnvloomError, RuntimeError):

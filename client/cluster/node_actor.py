@@ -21,7 +21,7 @@ from envloom.client.core.rollouts.arrays import Request
 from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.faults.reports import Report, read_report
-from envloom.shared.memory.control import Control
+from envloom.shared.memory.control import ASIDE, Control
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.protocol.stats import NodeStats, Stats
 
@@ -84,6 +84,11 @@ class NodeActor:
         if not self._groups:
             self._open()
         with self._group_locks[group]:
+            if operation == ASIDE:  # which changes nothing, and has no place in the sequence
+                if resumption:
+                    self._groups[group].resume(resumption)
+                answers = self._groups[group].carry_out(ASIDE, request)
+                return pickle.dumps((answers, resumption and self.update()), 5), {}
             # A learner that was interrupted cannot tell whether it had sent this.
             if self._answered[group][0] < sequence:
                 if resumption:

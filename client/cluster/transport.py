@@ -27,15 +27,16 @@ from envloom.client.core.rollouts.arrays import Arrays, Request, Result
 from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
 from envloom.shared.errors import ServerGone
-from envloom.shared.faults.call_log import CallLog
+from envloom.shared.faults.call_log import CallLog, as_settings
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.panic import Alert, Panic
-from envloom.shared.memory.control import CALL, STEP, STEP_SOME, Call, Reply, Requests
+from envloom.shared.memory.control import ASIDE, CALL, LOAD, STEP, STEP_SOME, Call, Reply, Requests
 from envloom.shared.memory.fields import Discovered, Phase
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.stats import Stats
+from envloom.shared.saving.saved_env import Put, SavedEnv, Unfit
 from envloom.shared.text import printable
 
 MAX_FAILED_STARTS = 3  # of one node in a row
@@ -67,6 +68,7 @@ class GroupState:
     done: int = 0
     flight: _Flight | None = None
     replies: list[Reply] = field(default_factory=list)
+    answers: list[bytes | Unfit | None] = field(default_factory=list)  # to an ASIDE
     rolled: tuple[Reply | None, rollouts.Packed] = field(default_factory=lambda: (None, {}))
     policy: tuple[int, int] | None = None  # the one that it has: the actor's generation, its key
     calls: CallLog = field(default_factory=CallLog)
@@ -75,6 +77,12 @@ class GroupState:
         for (env, call), reply in zip(calls.items(), self.replies, strict=True):
             if reply.worked and call.recorded and call.persists(returned_none=reply.data == _NONE):
                 self.calls.add(env, RecordedCall(0, 0, *call, True))
+
+    def take_settings(self, puts: Mapping[int, Put]) -> None:
+        for env, put in puts.items():
+            self.calls.forget(env)
+            for call in as_settings(SavedEnv.unpack(put.state).calls):
+                self.calls.add(env, call)
 
     def lighten(self, request: Request) -> Request:
         """Without the policy's structure, if the group has that."""
@@ -114,7 +122,7 @@ class RayTransport:
         self._whole = [self.frame(self.everyone)] * 2
         self.whole: Sequence[Frame] = self._whole
         self._commands = dict.fromkeys(self.everyone, _Command(0, 0, CALL, {}))
-        self._sequence = 0
+        self._sequence = self._asides = 0  # the second counts down
         self._spare: Arrays = {}
         self._rung: dict[int, None] = {}  # groups that `finished` has yet to return
 
@@ -163,6 +171,15 @@ class RayTransport:
         }
         self._commands.update(commands)  # in one step, which an interrupt cannot split
         self.nudge(list(requests))
+
+    def aside(self, requests: Requests) -> list[bytes | Unfit | None]:
+        self.wait_idle(self.everyone)
+        self._asides -= 1
+        self._commands.update(
+            {w: _Command(self._asides, self.slot(w), ASIDE, x) for w, x in requests.items()}
+        )
+        self.wait_idle(list(requests))
+        return [answer for worker in requests for answer in self._groups[worker].answers]
 
     def roll(self, request: Request) -> Result:
         agents = len(self.layout.spec.agents) or 1
@@ -266,11 +283,15 @@ class RayTransport:
             policy = command.request.policy
             state.policy = (flight.generation, policy.key) if policy and arrays else None
             node.bytes_received += rollouts.size_of(arrays)
+        elif command.operation == ASIDE:
+            state.answers = result
         elif command.operation == CALL:
             state.replies = result
             state.record(cast(Mapping[int, Call], command.request))
         else:
             state.rows = state.rows.after(result)
+            if command.operation == LOAD:
+                state.take_settings(command.request)
         self._rung[worker] = None
         state.generation, state.done, state.flight = flight.generation, command.sequence, None
         node.messages += 1

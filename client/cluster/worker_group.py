@@ -12,7 +12,18 @@ from envloom.client.core.connection import Connection
 from envloom.client.core.local import LocalTransport
 from envloom.client.core.rollouts.arrays import Request
 from envloom.client.core.transport import write_actions
-from envloom.shared.memory.control import CALL, RESET, RESUME, STEP, STEP_SOME, Call, Reply, Start
+from envloom.shared.memory.control import (
+    ASIDE,
+    CALL,
+    LOAD,
+    RESET,
+    RESUME,
+    STEP,
+    STEP_SOME,
+    Call,
+    Reply,
+    Start,
+)
 from envloom.shared.memory.mailbox import dumps
 
 ROLL = 0  # a whole rollout: a command for a group, though not for a worker
@@ -34,7 +45,7 @@ class WorkerGroup:
         self._envs = Addresses(transport.env_ids, transport.shards, synchronous=True, agents=False)
         self._packer = Packer(transport.layout)
 
-    def carry_out(self, operation: int, request: Any) -> FieldDeltas | list[Reply]:
+    def carry_out(self, operation: int, request: Any) -> FieldDeltas | list[Any]:
         """Return the changes to the rows, or a call's replies."""
         transport = self._transport
         if operation == STEP:
@@ -47,10 +58,12 @@ class WorkerGroup:
             transport.wait_idle(transport.everyone)
             return self.changes()
         # Every worker takes part in a reset, so that the group's rows stay in one slot.
-        requests = self._envs.by_worker(request, everyone=operation == RESET)
+        requests = self._envs.by_worker(request, everyone=operation in (RESET, LOAD))
+        if operation == ASIDE:
+            return transport.aside(requests)
         transport.ask(operation, requests)
         transport.wait_idle(list(requests))
-        if operation == RESET:
+        if operation != CALL:
             return self.changes()
         return [reply for worker in requests for reply in transport.reply(worker)]
 

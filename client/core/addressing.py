@@ -1,12 +1,12 @@
 """Which envs a call is for, and with which seeds."""
 
 from collections.abc import Mapping, Sequence, Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envloom.shared.checks import Integer, integer
-from envloom.shared.memory.control import Call, Requests, Start
+from envloom.shared.memory.control import Requests, Start
 from envloom.shared.options import MAX_SEED
 
 EnvIds = Integer | Sequence[Integer] | Set[Integer] | np.ndarray
@@ -99,10 +99,10 @@ class Addresses:
         index = slice(run.start, run.stop) if envs == list(run) else np.array(envs)
         return Address(workers, index, [self._own[env] for env in envs])
 
-    def by_worker(self, items: Mapping[int, Start | Call], *, everyone: bool) -> Requests:
+    def by_worker(self, items: Mapping[int, Any], *, everyone: bool) -> Requests:
         """Each worker's request: its envs' items, by index within its shard."""
         workers = range(len(self._shards)) if everyone else ()
-        requests: dict[int, dict[int, Start | Call]] = {worker: {} for worker in workers}
+        requests: dict[int, dict[int, Any]] = {worker: {} for worker in workers}
         for env in sorted(items):
             worker = self.worker_of[env]
             requests.setdefault(worker, {})[env - self._shards[worker].start] = items[env]

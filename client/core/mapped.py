@@ -11,10 +11,21 @@ from envloom.client.core.rollouts.orders import Orders
 from envloom.client.frames import Frame, GatheredFrame, JoinedFrame, SlotFrame
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import KEPT, Buffers
-from envloom.shared.memory.control import CALL, NEXT_COMMAND, RESET, Control, Reply, Requests
+from envloom.shared.memory.control import (
+    ASIDE,
+    CALL,
+    NEXT_ASIDE,
+    NEXT_COMMAND,
+    OPERATION_BITS,
+    RESET,
+    Control,
+    Reply,
+    Requests,
+)
 from envloom.shared.memory.doorbell import fence, order
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.memory.rollout import RolloutMemory
+from envloom.shared.saving.saved_env import Unfit
 
 _MAX_CACHED_FRAMES = 4096
 
@@ -65,6 +76,22 @@ class MappedTransport(abc.ABC):
         for worker, request in requests.items():
             self._requests[worker] = pickle.dumps(request)
         self.start(operation, list(requests))
+
+    def aside(self, requests: Requests) -> list[bytes | Unfit | None]:
+        if self._may_roll:
+            self._await_rollout()
+        self._await_commands(self.everyone)
+        cells, workers = self.buffers["asides"], list(requests)
+        words = [(self._command[w] & ~OPERATION_BITS) + NEXT_ASIDE | ASIDE for w in workers]
+        if max(words) >= self._sequence + NEXT_COMMAND:
+            self._sequence = max(words) // NEXT_COMMAND * NEXT_COMMAND
+        for worker, request in requests.items():
+            cells[2 * self._lease[worker]] = pickle.dumps(request, 5)
+        fence()
+        self._commands.put(workers, words)
+        fence()
+        self._await_commands(workers)
+        return [x for w in workers for x in pickle.loads(cells[2 * self._lease[w] + 1])]
 
     def roll(self, request: Request) -> Result:
         self._orders.place(request, [self.slot(worker) for worker in self.everyone])

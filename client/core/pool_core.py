@@ -6,7 +6,7 @@ import os
 import pickle
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -51,6 +51,8 @@ class PoolCore:
         self.refusal: str | None = None
         self.draws = 0  # the steps of rollouts since all envs were last seeded
         self._largest_rollout = 0
+        # For a private pool: starts the same with so many workers.
+        self.reopen: Callable[[int], PoolCore] | None = None
         nested = spec.agents or isinstance(spec.action_space, spaces.Dict | spaces.Tuple)
         only = None if nested else transport.actions[0]
         # Actions of this array's dtype and row shape need no more checks.
@@ -61,6 +63,24 @@ class PoolCore:
         if not self.refusal:  # a cluster's may be replaced
             self._server_pid = self.transport.server_pid
         return self._server_pid
+
+    def become(self, other: PoolCore) -> None:
+        """Go on with the other's server, in place of this one's."""
+        reopen = self.reopen
+        other.scheduler.faults, other.scheduler.copies = (
+            self.scheduler.faults,
+            self.scheduler.copies,
+        )
+        self.close()
+        other._close.detach()
+        vars(self).update(vars(other), reopen=reopen)
+        self._close = weakref.finalize(self, self.transport.close)
+
+    def has_begun(self) -> bool:
+        """Whether the envs have episodes. A served pool's may be from before this learner."""
+        if self.scheduler.was_reset:
+            return True
+        return Phase.UNSTARTED not in self.transport.frame(self.transport.everyone).per_env("phase")
 
     def check_open(self) -> None:
         if self.refusal:
@@ -132,7 +152,7 @@ class PoolCore:
         """``options`` has each env's own, pickled."""
         first_seed = None
         if not self.begin().was_reset:
-            if len(envs) != len(self.env_ids):
+            if len(envs) != len(self.env_ids) and not self.has_begun():
                 raise UsageError("the first reset must be of all envs")
             unstarted = self.transport.frame([0]).per_env("phase")[0] == Phase.UNSTARTED
             first_seed = self.layout.options.seed if unstarted else None

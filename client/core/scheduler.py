@@ -113,11 +113,11 @@ class StepScheduler:
         self._in_order()
         return self._deliver(sorted(workers))
 
-    def reset(self, requests: Requests, *, whole: bool) -> Batch:
+    def reset(self, requests: Requests, *, whole: bool, operation: int = RESET) -> Batch:
         workers = list(requests)
         if not (whole or self.interrupted or self.owed.keys().isdisjoint(workers)):
             raise UsageError("these envs are still stepping: call recv() before a partial reset")
-        return self.write_rows(RESET, requests)
+        return self.write_rows(operation, requests)
 
     def write_rows(self, operation: int, requests: Requests) -> Batch:
         """Give a command that makes a batch, and wait for it. Steps that were owed are dropped."""

@@ -12,6 +12,7 @@ from envloom.shared.memory.control import Reply, Requests
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.stats import Stats
+from envloom.shared.saving.saved_env import Unfit
 
 
 class Transport(Protocol):
@@ -42,7 +43,13 @@ class Transport(Protocol):
         """Give a command to some idle workers."""
 
     def ask(self, operation: int, requests: Requests) -> None:
-        """Give a RESET or a CALL, with each worker's own request."""
+        """Give any other command, with each worker's own request."""
+
+    def aside(self, requests: Requests) -> list[bytes | Unfit | None]:
+        """Each env's answer to an ASIDE, once all commands in flight are done.
+
+        A signal handler may call this in the midst of any other method.
+        """
 
     def roll(self, request: Request) -> Result:
         """A whole rollout of all workers, which are idle."""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
-import secrets
 import struct
 from collections.abc import Iterable
 from itertools import chain
@@ -15,6 +13,7 @@ import msgspec
 import numpy as np
 from blake3 import blake3
 
+from envloom.shared.atomic_file import DIGEST_BYTES, write_signed
 from envloom.shared.spaces.leaves import tree_leaves
 
 FORMAT_VERSION = 1
@@ -22,7 +21,6 @@ MAX_HEADER_BYTES = 2**20
 
 _MAGIC = b"ENVLOOMT"
 _PREFIX = struct.Struct("<8sII")  # magic, format version, header length
-_DIGEST_BYTES = 32
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -50,18 +48,7 @@ def write(path: Path, capacity: int, rows: int, oldest: int, tree: dict[str, Any
     parts = (part for leaf in tree_leaves(tree) for part in (leaf[oldest:rows], leaf[:oldest]))
     body = (_as_array(part).reshape(-1).view(np.uint8).data for part in parts)
     prefix = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header))
-    temporary, digest = path.with_name(f".envloom-{secrets.token_hex(8)}.tmp"), blake3()
-    try:
-        with open(temporary, "xb") as file:
-            for chunk in chain([memoryview(prefix + header)], body):
-                digest.update(chunk)
-                file.write(chunk)
-            file.write(digest.digest())
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_signed(path, chain([memoryview(prefix + header)], body))
 
 
 def read(path: Path, names: Iterable[str]) -> tuple[int, int, dict[str, Any]]:
@@ -81,7 +68,7 @@ def read(path: Path, names: Iterable[str]) -> tuple[int, int, dict[str, Any]]:
             )
         # Mapped, so that loading needs memory for one copy only.
         contents = np.asarray(np.memmap(file, np.uint8, "r"))
-    signed, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:].tobytes()
+    signed, digest = contents[:-DIGEST_BYTES], contents[-DIGEST_BYTES:].tobytes()
     if header_size > MAX_HEADER_BYTES or blake3(signed.data).digest() != digest:
         raise ValueError(f"{expected} a cut-off or damaged file")
     encoded, body = np.split(signed[_PREFIX.size :], [header_size])

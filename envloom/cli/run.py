@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
+import signal
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +13,11 @@ from typing import Any
 import click
 import numpy as np
 
+from envloom.cli.common.checkpoint_flags import checkpoint_of, checkpoint_options
 from envloom.cli.common.dashboard import print_signatures
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.cli.common.progress import live_progress
-from envloom.client.batch import frame_of
+from envloom.client.batch import Batch, frame_of
 from envloom.client.learning.sampling import RandomPolicy
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
@@ -32,6 +35,7 @@ _Show = Callable[[float, str], None]
 @click.option("--seconds", type=click.FloatRange(min=0), help=f"How long. Default: {_SECONDS:g}.")
 @click.option("--steps", type=click.IntRange(min=0), help="How many batches, in place of a time.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@checkpoint_options
 @pool_options(without=["batch_size", "copy"])
 def command(**flags: Any) -> None:
     """Step ENV with random actions, with live progress, and print a summary.
@@ -49,10 +53,12 @@ def command(**flags: Any) -> None:
         raise Refused("seconds: expected 0 or more but received nan")
     if steps is None and seconds is None:
         seconds = _SECONDS
+    saver = _Saver(*checkpoint_of(arguments))
     # What an env prints must not end up in the JSON.
     pool = open_private(dataclasses.replace(launch, prints_to_stderr=arguments["as_json"]))
     with pool, live_progress(launch.recipe.name) as show:
-        elapsed = _play(pool, launch.options.seed, steps, seconds, show)
+        elapsed = _play(pool, launch.options.seed, steps, seconds, show, saver)
+        saver.save(pool)
         stats = pool.stats()
     if arguments["as_json"]:
         speed = {"seconds": elapsed, "steps_per_second": stats["env_steps"] / elapsed}
@@ -61,12 +67,35 @@ def command(**flags: Any) -> None:
         _print_summary(stats, elapsed)
 
 
+class _Saver:
+    """With no path it does nothing, and SIGTERM ends the run as it would any."""
+
+    def __init__(self, path: str | None, every: float | None) -> None:
+        self._path, self._every, self.terminated = path, every or math.inf, False
+        self.due = time.perf_counter() + self._every
+        if path:
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+
+    def begin(self, pool: Pool) -> Batch:
+        return pool.load(self._path) if self._path and os.path.exists(self._path) else pool.reset()
+
+    def save(self, pool: Pool) -> None:
+        if self._path:
+            pool.save(self._path)
+            self.due = time.perf_counter() + self._every
+
+
 def _play(
-    pool: Pool, seed: int | None, steps: int | None, seconds: float | None, show: _Show
+    pool: Pool,
+    seed: int | None,
+    steps: int | None,
+    seconds: float | None,
+    show: _Show,
+    saver: _Saver,
 ) -> float:
     policy = RandomPolicy(pool.single_action_space, seed)
     resets_by_hand = core_of(pool).layout.options.autoreset == "disabled"
-    batch = pool.reset()
+    batch = saver.begin(pool)
     began = shown = time.perf_counter()
     taken = rows = 0
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the run early, with its summary
@@ -74,8 +103,10 @@ def _play(
             now = time.perf_counter()
             limits = ((taken, steps), (now - began, seconds))
             share = max(done / limit if limit else 1 for done, limit in limits if limit is not None)
-            if share >= 1:
+            if share >= 1 or saver.terminated:
                 break
+            if now >= saver.due:
+                saver.save(pool)
             if now - shown >= 0.1:
                 shown = now
                 show(share, f"{rows:,} steps, {rows / (now - began):,.0f} per second")

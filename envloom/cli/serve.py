@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from envloom.cli.common.checkpoint_flags import checkpoint_of, checkpoint_options
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.cli.common.servers import check_name
 from envloom.shared.protocol.launch import server_command, server_environment
@@ -16,15 +17,19 @@ from envloom.shared.protocol.launch import server_command, server_environment
 @click.option("--metrics-port", type=click.IntRange(0, 65535), help="Serve Prometheus metrics.")
 @click.option("--metrics-host", default="127.0.0.1", show_default=True, help="Where to bind them.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
+@checkpoint_options
 @pool_options()
 def command(**flags: Any) -> None:
     """Serve ENV under a name, until stopped. Learners attach with envloom.connect(NAME)."""
     arguments = pool_arguments(flags)
     name = check_name(click.get_current_context(), None, arguments["name"])
     port = arguments["metrics_port"]
+    checkpoint, every = checkpoint_of(arguments)
     launch = dataclasses.replace(
         launch_of(arguments),
         name=name,
+        checkpoint=checkpoint,
+        checkpoint_every=every,
         log_format=arguments["log_format"],
         metrics_address=None if port is None else (arguments["metrics_host"], port),
     )

@@ -80,7 +80,8 @@ class Streaks:
 
     def count(self, env: int, episode_index: int, clean_steps: int) -> int:
         episode, streak = self._last.get(env, (0, 0))
-        if episode_index > episode + 1 or clean_steps >= CLEAN_STEPS:
+        was_loaded = episode_index < episode + bool(clean_steps)  # with an earlier state
+        if was_loaded or episode_index > episode + 1 or clean_steps >= CLEAN_STEPS:
             streak = 0
         self._last[env] = episode_index, streak + 1
         return streak + 1

@@ -11,12 +11,15 @@ import time
 from collections.abc import Callable
 
 from envloom.server.coordinator import sessions, stats
+from envloom.server.coordinator.checkpoints import Checkpoints
 from envloom.server.coordinator.record_relay import RecordRelay
 from envloom.server.coordinator.sessions import Session
 from envloom.server.coordinator.supervisor import Supervisor, TemplateMain
+from envloom.server.terminating import SPREAD_SECONDS
 from envloom.shared import errors, limits, system
 from envloom.shared.faults.panic import Alert, explain, is_round
 from envloom.shared.faults.panic_log import PanicLog
+from envloom.shared.memory.control import COORDINATOR, TEMPLATE
 from envloom.shared.protocol import messages
 from envloom.shared.protocol.channel import Channel, readable
 from envloom.shared.protocol.endpoints import Listener
@@ -47,6 +50,9 @@ class Coordinator:
         self._deadline: float | None = None
         self._step_deadline: float | None = None
         self._stopping = False
+        self._terminated_at: float | None = None  # when a private server had SIGTERM
+        self._checkpoints: Checkpoints | None = None
+        self._leaving = False  # once the last checkpoint is saved
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the learner's thread may have had some
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._wakeup, waker = os.pipe()
@@ -54,7 +60,12 @@ class Coordinator:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda *_: None)
+                signal.signal(number, self._note_signal)
+
+    def _note_signal(self, number: int, _: object) -> None:
+        """At once, since the workers wait for it. The loop does the rest."""
+        if number == signal.SIGTERM:
+            self._supervisor.control.terminated[COORDINATOR] = 1
 
     def run(self, on_start: Callable[[], None]) -> None:
         """Serve until stopped. Raises what kept the pool from starting or going on."""
@@ -64,8 +75,12 @@ class Coordinator:
             try:
                 self._loop(lambda: self._supervisor.started)
                 if not self._stopping:
+                    self._resume()
+                if not self._stopping:
                     on_start()
                 self._loop(lambda: False)
+                if self._checkpoints and self._checkpoints.has_failed:
+                    raise errors.StateError("the last checkpoint was not saved")
             except errors.EnvloomError as error:
                 reason = error
                 self._stop(_ORPHANED_SECONDS)
@@ -85,12 +100,35 @@ class Coordinator:
                 session.channel.send(messages.Error.of(reason))
             self._records.finish(_LAST_WORDS_SECONDS)
 
+    def _resume(self) -> None:
+        def wait_until(done: Callable[[], bool]) -> None:
+            self._loop(done)
+            if self._stopping:
+                raise errors.ServerGone("the server was stopped as it resumed")
+
+        if path := self._launch.checkpoint:
+            checkpoints = Checkpoints(self._supervisor, path, self._launch.checkpoint_every)
+            checkpoints.resume(wait_until)
+            self._checkpoints = checkpoints
+
+    @property
+    def _is_open(self) -> bool:
+        return self._supervisor.started and bool(self._checkpoints or not self._launch.checkpoint)
+
     def _loop(self, finished: Callable[[], bool]) -> None:
         looked = time.monotonic()
         interval = self._supervisor.watchdog.interval
         while not finished() and not (self._stopping and self._supervisor.gone):
             self._poll(max(looked + interval - time.monotonic(), 0))
             now = time.monotonic()
+            if self._checkpoints and not self._stopping:
+                self._checkpoints.attend([session.workers for session in self._sessions])
+                if self._leaving and not self._checkpoints.is_saving:
+                    self._stop(None)
+            if self._terminated_at and now > self._terminated_at + SPREAD_SECONDS:
+                self._terminated_at = None
+                if not self._is_job_ending:
+                    self._stop(None)
             if self._deadline is not None and now > self._deadline:
                 return
             if self._step_deadline is not None and now > self._step_deadline:
@@ -106,7 +144,7 @@ class Coordinator:
         handlers[self._records.fileno()] = self._records.relay
         channels = self._supervisor.channels()
         # Until the pool is up, a client's greeting waits in its socket.
-        listening = self._supervisor.started
+        listening = self._is_open
         for session in self._sessions:
             if session.death is not None:
                 handlers[session.death] = functools.partial(self._drop, session)
@@ -138,8 +176,28 @@ class Coordinator:
             self._supervisor.reap()
         if not numbers - {signal.SIGCHLD}:
             return
-        logger.info("stopping" if not self._stopping else "stopping at once")
-        self._stop(0 if self._stopping else None)
+        if signal.SIGTERM in numbers and self._launch.owner and self._supervisor.started:
+            # If the whole job had it, the learner may want to save, and will then leave.
+            self._terminated_at = time.monotonic()
+        elif self._stopping or self._leaving:
+            logger.info("stopping at once")
+            self._stop(0)
+        else:
+            self._leave()
+
+    @property
+    def _is_job_ending(self) -> bool:
+        return bool(self._supervisor.control.terminated[TEMPLATE])
+
+    def _leave(self) -> None:
+        """Stop in good order."""
+        logger.info("stopping")
+        if self._checkpoints and not self._stopping:
+            self._leaving = True
+            self._supervisor.control.halt(range(len(self._supervisor.shards)))
+            self._checkpoints.begin()
+        else:
+            self._stop(None)
 
     def _stop(self, seconds: float | None) -> None:
         """With no limit, the step in flight still has its timeouts."""
@@ -178,7 +236,10 @@ class Coordinator:
         if session.workers:
             logger.info("learner %s left", session.pid)
             self._supervisor.control.halt(session.workers)
-        if session.owner:
+        if session.owner and self._is_job_ending:
+            self._stop(None)
+            self._step_deadline = time.monotonic() + _STEP_SECONDS
+        elif session.owner:
             self._stop(_ORPHANED_SECONDS)
 
     def _drop_the_dead(self) -> None:
@@ -193,7 +254,7 @@ class Coordinator:
         try:
             session.channel.fill()
             while session in self._sessions and not session.channel.sending:
-                message = session.channel.take() if self._supervisor.started else None
+                message = session.channel.take() if self._is_open else None
                 if message is None:
                     break
                 self._records.relay()
@@ -226,8 +287,7 @@ class Coordinator:
                     stats.snapshot(self._supervisor, workers, learners, uptime)
                 )
             case messages.Stop():
-                logger.info("stopping")
-                self._stop(None)
+                self._leave()
                 if session.owner:
                     self._step_deadline = time.monotonic() + _STEP_SECONDS
             case messages.Ping():

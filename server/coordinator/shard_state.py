@@ -47,6 +47,7 @@ class Process:
     hang: str = ""
     stopped: bool = False
     kill_at: float | None = None
+    saved: messages.Saved | None = None  # it waits for an answer to this
 
 
 @dataclass

@@ -175,6 +175,10 @@ class Supervisor:
                 self.control.notices[shard.index, control.LOST_STANDBY] = pid
                 self._call_attention(shard)
 
+    def call_attention(self) -> None:
+        for shard in self.shards:
+            self._call_attention(shard)
+
     def _call_attention(self, shard: ShardState) -> None:
         self.control.notices[shard.index, control.ATTENTION] = time.perf_counter_ns()
         ring(shard.bells.go_ring)
@@ -226,6 +230,8 @@ class Supervisor:
                     self._lay_out()
             case messages.Ready():
                 self._welcome(shard, process, message)
+            case messages.Saved():
+                process.saved = message
             case messages.NoStandby(reason):
                 shard.no_standby = reason
             case messages.Recycling():
@@ -362,6 +368,9 @@ class Supervisor:
         self, shard: ShardState, process: Process, pid: int, seconds: float
     ) -> None:
         owes_work = self._dismissed or process.leaving or (self.started and not process.ready)
+        if process.saved:
+            return
+        owes_work = owes_work or bool(self.control.notices[shard.index, control.SAVE])
         hang = self.watchdog.look(shard.index, pid, seconds, owes_work=owes_work)
         if hang:
             process.hung_at, process.hang, process.stopped = hang
@@ -374,8 +383,11 @@ class Supervisor:
         if self._dismissed:
             return
         self._dismissed = True
-        self.control.notices[:, control.LEAVE] = 1
+        self.control.notices[:, control.LEAVE], self.control.notices[:, control.SAVE] = 1, 0
         for shard in self.shards:
+            if shard.process and shard.process.saved:
+                shard.process.saved = None
+                shard.tell(messages.Done())
             self._call_attention(shard)
             if self.buffers is None and shard.process and shard.process.pid:
                 shard.tell(messages.Leave())

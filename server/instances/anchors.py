@@ -64,7 +64,7 @@ class Anchors:
         seed: int | None,
         options: bytes | None,
     ) -> None:
-        journal, began, state = self._journal, perf_counter(), None
+        began, state = perf_counter(), None
         if began >= self._rested[i] or handle.takes_snapshots:
             mark, self.marker[0] = self.marker[0], Stage.CAPTURE.mark(i)
             worked = thread_time()  # on a busy machine, the clock makes any capture look dear
@@ -75,9 +75,18 @@ class Anchors:
             self._due_time[i] = began + cost * _TIME_PER_CAPTURE * self._envs
         step = int(out.totals[_STEPS])
         self._due_step[i] = step + self._reach(step) if state and not handle.takes_snapshots else 0
-        side = int(journal.anchors[2 * i + before.anchor_side[i]][:1] == b"\0")
-        self._sides[i] = bytes([side])
         events = handle.latest_events if out.is_step and before.phase[i] <= Phase.FRESH else []
         anchor, place = handle.anchor(seed, options), out.own_steps(i)
         origin = Origin(place, out.episode_index[i], anchor, state, out.checksum[i], events)
-        journal.put_origin(2 * i + side, origin)
+        self._put_origin(before, i, origin)
+
+    def put(self, before: Rows, out: Rows, i: int, origin: Origin) -> None:
+        """For an env that is given a saved state. Its next reset will have an origin of its own."""
+        self.changed(i)
+        self._put_origin(before, i, origin)
+        self._journal.anchors[2 * i + out.anchor_side[i]] = self._sides[i]
+
+    def _put_origin(self, before: Rows, i: int, origin: Origin) -> None:
+        side = int(self._journal.anchors[2 * i + before.anchor_side[i]][:1] == b"\0")
+        self._sides[i] = bytes([side])
+        self._journal.put_origin(2 * i + side, origin)

@@ -10,7 +10,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -38,8 +38,13 @@ _TIME_LIMIT_STEP = TimeLimit.step  # before any env's module could replace it
 _DATA = (int, float, str, bytes, list, tuple, dict, set, np.ndarray, np.generic)
 _GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
 _GENERATOR_SEED = "_np_random_seed"
+_USUAL_BYTES, _MOST_BYTES = 16 << 20, 128 << 20  # of one attribute in a saved state
 _OUTLINED = 64  # values of each container
 _Outline = tuple[list[object], object]  # compared by identity, and by value
+
+
+class Midway(NamedTuple):
+    row: dict[str, bytes]
 
 
 class EnvHandle:
@@ -64,6 +69,7 @@ class EnvHandle:
         if self.holds_game(self.core) and self.core.has_foreign_wrappers:
             self.is_bare = False
         self.remains: Remains | None = None  # of a crashed core, from its closing to its renewal
+        self.was_reset = False
         self.call_left_a_trace = False  # on the core
         self._set_by_calls: set[str] = set()  # the core's attributes
         self._capturer: Capturer | None = None
@@ -154,12 +160,33 @@ class EnvHandle:
         if not hasattr(self.env, "__dict__"):  # a native engine, which its shard restores
             return
         try:
-            self._capturer, self._limit = Capturer(self.env) if limit else None, limit
+            self._capturer, self._limit = Capturer(self.env), limit
         except Exception as error:
             _warn_uncaptured(error)
 
+    def give_up_captures(self) -> None:
+        self._capturer = None
+
+    def kind(self) -> tuple[tuple[str, ...], str]:
+        """The class names of its layers, and its id if it has one."""
+        layers = layers_of(self.env) if hasattr(self.env, "__dict__") else [self.env]
+        name = getattr(getattr(self.core, "__dict__", {}).get("spec"), "id", "")
+        return tuple(type(layer).__name__ for layer in layers), str(name)
+
+    def whole_state(self) -> EnvState:
+        """For the learner, who waits for it however large it is."""
+        if self._capturer is None:
+            raise StateError("an earlier attempt to capture it failed, or ended its worker")
+        state = self._capturer.capture(limit=self._limit or _USUAL_BYTES)
+        omissions = (x for layer in state.layers for x in layer.left_out)
+        if any(x.is_loss and x.kind is OmissionKind.TOO_LARGE for x in omissions):
+            return self._capturer.capture(limit=_MOST_BYTES)
+        return state
+
     def capture(self, *, generators: bool = False, whole: bool = False) -> bytes | None:
         """None if it cannot be done, or with ``whole`` if the core is not in it."""
+        if not self._limit:
+            return None
         try:
             state = self._capturer and self._capturer.capture(
                 limit=self._limit, generators=generators
@@ -207,6 +234,7 @@ class EnvHandle:
         return Anchor(seed, options, generator).pack()
 
     def reset(self, seed: Seed, options: bytes | None) -> Any:
+        self.was_reset = True
         if options is not None:
             return self.env.reset(seed=seed, options=pickle.loads(options))
         if self._needs_options:
@@ -214,16 +242,18 @@ class EnvHandle:
         return self.env.reset(seed=seed)  # many envs written for Stable-Baselines3 take no more
 
     def reset_from(self, packed: bytes, episode_seed: int, beat: memoryview | None = None) -> Any:
-        """Make the reset that an anchor was taken before, on a new env."""
+        """Make the reset that an anchor was taken before. For one from midway, return its row."""
         anchor = Anchor.unpack(packed)
         self.lead_up_to(anchor, episode_seed, beat)
-        return self.reset(anchor.seed, anchor.options)
+        return Midway(anchor.midway) if anchor.midway else self.reset(anchor.seed, anchor.options)
 
     def lead_up_to(self, anchor: Anchor, episode_seed: int, beat: memoryview | None = None) -> None:
         """All before that reset. ``beat`` is raised at each call, for a watchdog to see."""
         beat = np.zeros(1, np.int64).data if beat is None else beat
-        if self.needs_a_first_reset(anchor):
-            self.reset(episode_seed, anchor.first_reset.options)
+        if not (self.was_reset and anchor.state) and self.needs_a_first_reset(anchor):
+            # The options that a reset may need are not known from midway.
+            with contextlib.suppress(*[Exception] * bool(anchor.midway)):
+                self.reset(episode_seed, anchor.first_reset.options)
             self.drain_events()
             beat[0] += 1
         if anchor.state is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.side_effects import KeptLogs
 from envloom.server.state import close_core
+from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.text import one_line
 
@@ -14,7 +15,8 @@ logger = logging.getLogger("envloom.worker")
 
 class LiveEnvs:
     def __init__(self, count: int, build: Callable[[int], EnvHandle], capture_limit: int) -> None:
-        """With a ``capture_limit`` of 0, no state is ever captured."""
+        """With a ``capture_limit`` of 0, a state is captured only when the learner asks."""
+        self.log = CallLog(count)  # as the coordinator's, for saved states
         self.handles: list[EnvHandle | None] = [None] * count
         self.calls: dict[int, list[RecordedCall]] = {}  # for each env to get when it is built
         self.crashed: set[int] = set()  # these get a new core with their next reset
@@ -26,7 +28,7 @@ class LiveEnvs:
         handle = self.handles[i]
         if handle is None:
             handle = self._build(i)
-            if self._capture_limit and i not in self.uncapturable:
+            if i not in self.uncapturable:
                 handle.prepare_captures(self._capture_limit)
             self.handles[i] = handle
             self.crashed.discard(i)
@@ -47,8 +49,18 @@ class LiveEnvs:
         return handle
 
     def note_call(self, i: int, call: RecordedCall) -> None:
+        self.log.add(i, call)
         if call.persistent and i in self.crashed:
             self.calls.setdefault(i, []).append(call)
+
+    def take_calls(self, calls: dict[int, list[RecordedCall]], overflowed: dict[int, int]) -> None:
+        """The coordinator's record, in a worker that replaces another."""
+        self.calls = {i: [x for x in each if x.persistent] for i, each in calls.items()}
+        self.log = CallLog(len(self.handles))
+        for i, each in calls.items():
+            for call in each:
+                self.log.add(i, call)
+        self.log.overflowed |= overflowed
 
     def discard(self, i: int) -> None:
         handle, self.handles[i] = self.handles[i], None

@@ -1,17 +1,19 @@
 """What every shard kind has: its envs, rows and journal, and its line to the coordinator."""
 
 import abc
+import inspect
 import os
 import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.shards import loading
 from envloom.server.shards.extras import AgentExtras, Extras
 from envloom.server.slots.derived_fields import derivations
 from envloom.server.slots.episodes import Episodes
@@ -19,13 +21,15 @@ from envloom.server.slots.journal import Journal
 from envloom.server.slots.obs_writer import ObsWriter
 from envloom.server.slots.rows import NO_ROWS, Rows
 from envloom.server.slots.transitions import Event
+from envloom.server.state.results import dumps_result
 from envloom.server.tracebacks import cause_of_exception, format_exception
-from envloom.shared.errors import EnvloomError
+from envloom.shared.errors import EnvloomError, StateError
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
+    LOAD,
     OPERATION_BITS,
     RESET,
     STEP,
@@ -43,6 +47,7 @@ from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Fault, PendingFault, Recovery, RecoveryPlan
 from envloom.shared.spaces.padding import BadOutput, LackedAction
+from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.spaces.spec import Spec
 
 MAX_REWARD = 3.4028234e38  # float32's
@@ -51,7 +56,18 @@ LOSS = PendingFault(Status.COLLATERAL, Stage.RESTORE)
 MAX_RESETS, _MOST_RESETS = 16, 100  # of one env in one command, and under a small budget
 _STEPS, _HELD = int(Total.STEPS), int(Total.HELD)
 
+CURE = "Give that class snapshot() and restore(snapshot) methods that cover it."
+
 Answers = tuple[list[Reply], list[tuple[int, RecordedCall]]]
+
+
+class Way(NamedTuple):
+    """What brings another env to where one stands."""
+
+    data: bytes
+    calls: list[RecordedCall]
+    replays: bool
+    lost: dict[str, str]  # why each of these attributes of the core is not in it
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,7 @@ class Shard(abc.ABC):
     """A kind says how to build and step its envs. ``Episodes`` says what follows from that."""
 
     batched = False  # whether one simulator holds all the envs
+    needs_trials = True  # whether a saved state may miss something
 
     @classmethod
     @abc.abstractmethod
@@ -123,6 +140,17 @@ class Shard(abc.ABC):
     def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
         """A reply for each call, and what the journal is to record."""
 
+    @abc.abstractmethod
+    def way_to(self, rows: Rows, i: int, *, by_replay: bool) -> Way:
+        """Raises StateError. Without ``by_replay`` it takes steps only if it must."""
+
+    @abc.abstractmethod
+    def load(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> list[int]:
+        """Their rows are in ``out``. Returns those that loaded: the rest have begun anew."""
+
+    def pend(self, i: int, fault: PendingFault) -> None:
+        self.pending[WHOLE_SHARD if self.batched else i] = fault
+
     def lose(self, rows: Rows, envs: Iterable[int]) -> set[int]:
         """Have their next rows say that they lost their state. Returns those that will."""
         envs = {i for i in envs if rows.phase[i] <= Phase.BROKEN and i not in self.pending}
@@ -135,7 +163,7 @@ class Shard(abc.ABC):
     def go_on(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
         """The envs have been brought to ``rows``, as far as ``recovery`` says."""
         self.pending |= plan.pending
-        self.envs.calls = {i: [x for x in calls if x.persistent] for i, calls in plan.calls.items()}
+        self.envs.take_calls(plan.calls, {i: rows.episode_index[i] for i in plan.overflowed})
         if self.batched and recovery.lost:
             recovery.lost = dict.fromkeys(range(self.size), next(iter(recovery.lost.values())))
         recovery.lost = {i: x for i, x in recovery.lost.items() if rows.phase[i] != Phase.UNSTARTED}
@@ -144,8 +172,12 @@ class Shard(abc.ABC):
         recovery.restored = 0 if WHOLE_SHARD in spoilt else self.size - len(spoilt)
         self.take_stock(rows)
 
-    def carry_out(self, word: int, request: dict[Any, Any]) -> None:
-        """A command that writes a slot. The worker's loop has a quicker way for a step."""
+    def carry_out(self, word: int, request: dict[Any, Any]) -> list[tuple[int, RecordedCall]]:
+        """A command that writes a slot. The worker's loop has a quicker way for a step.
+
+        Returns the calls that the journal is to record.
+        """
+        calls = []
         before, out = self.episodes.committed[1 - (word & 1)], self.episodes.slots[word & 1]
         operation = word & OPERATION_BITS
         if operation == STEP_SOME and not request["moving"]:
@@ -154,12 +186,15 @@ class Shard(abc.ABC):
             self.step_some(before, out, request["moving"])
         elif operation in (STEP, STEP_SOME):
             self.step(before, out)
+        elif operation == LOAD:
+            calls = loading.load(self, before, out, request)
         else:
             (self._reset if operation == RESET else self._resume)(before, out, request)
         for derive in self.derivations:
             derive(out)
         out.sat_out = NO_ROWS
         self.episodes.keep(out)
+        return calls
 
     def reset_failure(self, before: Rows, out: Rows, i: int) -> Event:
         """Without a budget to end it, a reset that always fails would never return."""
@@ -177,7 +212,7 @@ class Shard(abc.ABC):
             self._recorders[before.slot](int(before.totals[_STEPS]) % self.journal.entries)
         self.episodes.open_step(before, out)
         if every := self.options.fingerprint_every:
-            self.extras.due = out.totals[_STEPS] % every == 0
+            self.extras.due = (out.totals[_STEPS] + out.totals[Total.EARLIER_STEPS]) % every == 0
             for kind in ("state", "events", "mask"):
                 out.fields[f"{kind}_fingerprint"].fill(0)
 
@@ -197,7 +232,8 @@ class Shard(abc.ABC):
                 due[i] = start
                 if start.base is not None:
                     index = 0 if phase == Phase.UNSTARTED else before.episode_index[i] + 1
-                    out.fields["seed_origin"][i] = np.array([start.base, index], np.uint64)
+                    origin = start.base, index, self.context.env_id(i)
+                    out.fields["seed_origin"][i] = np.array(origin, np.uint64)
         self.restart(before, out, due)
 
     def _resume(self, before: Rows, out: Rows, fields: dict[str, np.ndarray]) -> None:
@@ -212,8 +248,8 @@ class Shard(abc.ABC):
 
     def own_seed(self, out: Rows, i: int) -> int:
         """The seed of an episode that does not go on from the env's random stream."""
-        base, origin = out.fields["seed_origin"][i].tolist()
-        return episode_seed(base, self.context.env_id(i), out.episode_index[i] - origin)
+        base, origin, env_id = out.fields["seed_origin"][i].tolist()
+        return episode_seed(base, env_id, out.episode_index[i] - origin)
 
     def leave_if_forked(self, error: BaseException) -> None:
         """A child that the user's code forked has unwound into our loop."""
@@ -265,7 +301,10 @@ def step_status(error: BaseException) -> Status:
 
 def reply_with(call: Call, result: object) -> Reply:
     try:
-        return Reply(True, dumps(result))
+        return Reply(True, dumps_result(result))
+    except StateError as error:
+        # Some libraries ask for a method only to learn that it is there.
+        return Reply(True, dumps(result)) if inspect.ismethod(result) else failed_reply(error)
     except Exception as error:
         return failed_reply(TypeError(f"the value of {call.name!r} cannot be pickled: {error}"))
 

@@ -88,6 +88,16 @@ class Extras:
     def follow(self, other: "Extras") -> None:
         self.active = self._discovered[Discovered.EXTRAS] = other.active
 
+    def discovered(self) -> list[int]:
+        return self._discovered.tolist()
+
+    def discover(self, found: list[int]) -> None:
+        """What a saved state's pool had found out about its envs."""
+        for k, value in enumerate(found[: len(Discovered)]):
+            if value > self._discovered[k] and (k != Discovered.MASKS or self._layout.mask_width):
+                self._discovered[k] = value
+        self.active = self.active or bool(found[Discovered.EXTRAS])
+
     def notice(self, infos: Iterable[Info]) -> None:
         """Become active if one of these infos calls for it."""
         if not all(map(self._waking.isdisjoint, infos)):

@@ -13,6 +13,21 @@ from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
 
 ABANDONED = "a worker died or hung over rebuilding it"
+# What a wrapper's constructor starts again. Its generator, or its place in a file, is state.
+STARTED_ANEW = {
+    f"cannot be pickled: a {kind}"
+    for kind in (
+        "Thread",
+        "Timer",
+        "Event",
+        "ThreadPoolExecutor",
+        "Popen",
+        "Process",
+        "socket",
+        "Connection",
+        "TemporaryDirectory",
+    )
+}
 _PLAIN_NAMES = {
     "checksum": "masks, columns, state_bytes(), or an episode's last obs, rewards or flags",
     **dict.fromkeys(("phase", "terminated", "truncated"), "flags"),

@@ -54,7 +54,8 @@ def _pack_masks(out: Rows) -> None:
 
 
 def _fingerprint_masks(layout: MemoryLayout, discovered: np.ndarray, out: Rows) -> None:
-    due = out.is_step and out.totals[Total.STEPS] % layout.options.fingerprint_every == 0
+    steps = out.totals[Total.STEPS] + out.totals[Total.EARLIER_STEPS]
+    due = out.is_step and steps % layout.options.fingerprint_every == 0
     if not (due and discovered[Discovered.MASKS]):
         return
     mask_format = layout.options.mask_format

@@ -52,6 +52,14 @@ class History(TypedDict):
     book: dict[str, np.ndarray]  # the rows' own numbers
 
 
+class Loaded(NamedTuple):
+    """Of an env that was given a saved state, and has begun no episode since."""
+
+    played: Episode  # from its origin's anchor up to that state
+    skipped: int  # the episode's steps before that anchor
+    owes_a_fault: bool
+
+
 class Origin(NamedTuple):
     """An env's last captured state, and the reset that it was captured before."""
 
@@ -61,6 +69,7 @@ class Origin(NamedTuple):
     state: bytes | None
     checksum: int
     events: list[Event]  # that the row showed along with the reset's
+    loaded: Loaded | None = None  # then the step, the checksum and the events are that state's
 
 
 class NotJournalled(Exception):
@@ -72,7 +81,6 @@ class Journal:
         layout = buffers.layout
         self.size, self.spare = layout.journal_size, layout.journal_spare
         self.entries = self.size + self.spare + 1
-        self._first_env_id = layout.first_env_id + layout.shards[worker].start
         self._reseeds = layout.options.seeding == "episode"
         self.shown: list[tuple[str, np.ndarray]] = []  # the rings of what the envs showed
         self._envs = len(layout.shards[worker])
@@ -182,6 +190,8 @@ class Journal:
         """All that leads to the reset of env ``i``'s episode, which has had so many steps."""
         if (origin := self.origin(rows, i)) is None:
             return self._anchor(rows, i)
+        if origin.loaded:
+            return Anchor.unpack(origin.anchor)._replace(state=origin.state).pack()
         *earlier, _ = self._episodes(
             rows, i, origin, rows.steps_into_episode(i) if steps is None else steps
         )
@@ -193,6 +203,8 @@ class Journal:
 
     def episode(self, rows: Rows, i: int, calls: list[RecordedCall], *, in_flight: bool) -> Episode:
         """Env ``i``'s episode up to the committed ``rows``, or with the step after them too."""
+        if (origin := self.origin(rows, i)) and origin.loaded:
+            return self._since_loaded(rows, i, origin, calls, in_flight)[0]
         steps = rows.steps_into_episode(i)
         return self.stretch(rows, self.anchor_of(rows, i), steps, i, calls, in_flight)
 
@@ -202,26 +214,42 @@ class Journal:
         """The episodes since env ``i``'s state was captured. The first one's anchor has it."""
         origin = self.origin(rows, i)
         assert origin is not None
+        if origin.loaded:
+            return origin, [self._since_loaded(rows, i, origin, calls, False)]
         played = self._episodes(rows, i, origin, rows.steps_into_episode(i))
         played[-1] = dataclasses.replace(played[-1][0], calls=calls), played[-1][1]
         return origin, played
 
-    def _episodes(self, rows: Rows, i: int, origin: Origin, steps: int) -> list[Played]:
-        self._require(steps)
+    def _since_loaded(
+        self, rows: Rows, i: int, origin: Origin, calls: list[RecordedCall], in_flight: bool
+    ) -> Played:
+        assert origin.loaded is not None
+        first, entries = origin.loaded.played, self._entries_since(rows, i, origin, in_flight)
+        anchor = Anchor.unpack(origin.anchor)._replace(state=origin.state).pack()
+        later = self._read(entries, anchor, i, shifted(calls, origin.loaded.skipped))
+        rewards = [*[None] * first.steps, *self._rewards[entries[1:], i].tolist(), None]
+        return (_joined(first, later) if first.steps else later), rewards
+
+    def _entries_since(self, rows: Rows, i: int, origin: Origin, in_flight: bool) -> np.ndarray:
+        """Those in which the env stepped."""
         now = rows.own_steps(i)
         if now - origin.step >= self.entries:
             raise NotJournalled("its last episode is no longer in the journal")
-        entries = np.arange(origin.step, now) % self.entries
-        entries = entries[self._phases[entries, i] <= Phase.FRESH]
+        entries = np.arange(origin.step, now + in_flight) % self.entries
+        return entries[self._phases[entries, i] <= Phase.FRESH]
+
+    def _episodes(self, rows: Rows, i: int, origin: Origin, steps: int) -> list[Played]:
+        self._require(steps)
+        entries = self._entries_since(rows, i, origin, False)
         groups = np.split(entries, np.flatnonzero(self._phases[entries, i] == Phase.FRESH))[1:]
         groups += [entries[:0]] * (rows.episode_index[i] - origin.episode + 1 - len(groups))
-        base, first = rows.fields["seed_origin"][i].tolist()
+        base, first, env_id = rows.fields["seed_origin"][i].tolist()
         played = []
         for index, group in enumerate(groups, origin.episode):
             if index == origin.episode:
                 anchor = Anchor.unpack(full_anchor(origin.anchor))._replace(state=origin.state)
             else:
-                seed = episode_seed(base, self._first_env_id + i, index - first)
+                seed = episode_seed(base, env_id, index - first)
                 anchor = Anchor(seed if self._reseeds else None, None)
             # An entry has the reward of the step before. A reset may have cleared the last one.
             rewards = [*self._rewards[group[1:], i].tolist(), None]
@@ -236,10 +264,16 @@ class Journal:
             playing = [phase <= Phase.FRESH for phase in rows.phase]
             anchors = [self.anchor_of(rows, i) for i in range(self._envs) if playing[i]]
             steps = [rows.steps_into_episode(i) * playing[i] for i in range(self._envs)]
+        actions = self.stretch(rows, b"", max(steps), slice(None), [], False).actions
+        for i in () if self._is_vector else np.flatnonzero(steps).tolist():
+            # An engine's game that was loaded had its first moves elsewhere.
+            for earlier in Anchor.unpack(self._anchor(rows, i)).lead_in:
+                start = max(steps) - steps[i]
+                actions[0][start : start + earlier.steps, i] = earlier.actions[0]
         return {
             "anchors": anchors,
             "steps": steps,
-            "actions": self.stretch(rows, b"", max(steps), slice(None), [], False).actions,
+            "actions": actions,
             "book": {name: rows.fields[name].copy() for name in _PROGRESS},
         }
 
@@ -278,6 +312,20 @@ class Journal:
             for _, ring, weights in self._digests
         ]
         return Episode(anchor, len(entries), actions, digests, calls)
+
+
+def shifted(calls: list[RecordedCall], skipped: int) -> list[RecordedCall]:
+    """For an episode that is played from midway."""
+    return [call._replace(step=max(call.step - skipped, 0)) for call in calls]
+
+
+def _joined(first: Episode, later: Episode) -> Episode:
+    def both(one: Values, other: Values) -> Values:
+        return one + other if isinstance(one, list) else np.concatenate([one, other])
+
+    actions = list(map(both, first.actions, later.actions))
+    digests = list(map(both, first.digests, later.digests))
+    return Episode(later.anchor, first.steps + later.steps, actions, digests, later.calls)
 
 
 def _record_pickles(ring: Mailboxes, leaf: Mailboxes, entry: int) -> None:

@@ -4,7 +4,6 @@ It carries out the same commands by the same code, into memory of its own, and t
 that they showed with the journal and the committed rows.
 """
 
-import dataclasses
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -23,9 +22,9 @@ from envloom.server.shards.restore import (
     diverged,
     shown_fields,
 )
+from envloom.server.shards.scratch import double_of
 from envloom.server.slots.rows import Rows
 from envloom.shared import system
-from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import CALL, IDLE_MARK, OPERATION_BITS, STEP, STEP_SOME, Stage
 from envloom.shared.memory.fields import Lifetime, Phase, Total, Values
 from envloom.shared.protocol.messages import Fault, PendingFault, RecoveryPlan
@@ -108,20 +107,11 @@ def catch_up(
         """It was reported the first time. If it is new, the comparison finds it."""
         return bool(answers[fault.index]) and answers[fault.index].popleft()
 
-    marker = cast(memoryview, _Restoring(shard.marker))
-    context = dataclasses.replace(
-        shard.context, marker=marker, record_fault=record_fault, catches_up=True
-    )
-    again = type(shard)(context, shard.envs, Buffers.scratch(shard.layout))
-    again.extras.follow(shard.extras)
-    again.pending = {i: fault for i, fault in shard.pending.items() if i not in plan.abandoned}
     abandoned = np.isin(range(shard.size), list(plan.abandoned))
     phases = np.where(abandoned, Phase.RETIRED, point.fields["phase"])  # so they are passed over
-    for out in again.episodes.slots:
-        again.episodes.load(out, slice(None), point.fields | {"phase": phases})
-        out.totals[:] = np.array(point.totals).data
-        again.episodes.keep(out)
-    again.take_stock(again.episodes.committed[point.slot])
+    marker = cast(memoryview, _Restoring(shard.marker))
+    again = double_of(shard, point.fields | {"phase": phases}, point.totals, marker, record_fault)
+    again.pending = {i: fault for i, fault in shard.pending.items() if i not in plan.abandoned}
 
     truth = shard.episodes.committed[done & 1]
     steps = range(int(point.totals[Total.STEPS]), int(truth.totals[Total.STEPS]))

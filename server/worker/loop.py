@@ -3,8 +3,10 @@
 import os
 import pickle
 from time import perf_counter_ns
+from typing import Any
 
 from envloom.server.shards.base import Shard, failed_reply
+from envloom.server.shards.saving.saver import Saver
 from envloom.server.worker.catch_up import Command
 from envloom.server.worker.placement import Placement
 from envloom.server.worker.rollouts import Rollouts
@@ -25,10 +27,11 @@ from envloom.shared.memory.control import (
     Control,
 )
 from envloom.shared.memory.doorbell import Poller, fence, order, ring
-from envloom.shared.memory.fields import Total
+from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import Called
+from envloom.shared.protocol.messages import Called, Saved
+from envloom.shared.saving.saved_env import Take, Unfit
 from envloom.shared.speedups import copy_all
 from envloom.shared.system import current_core
 
@@ -47,6 +50,7 @@ class Worker:
         self._shard, self._control, self._link, self._upkeep = shard, words, link, upkeep
         self._index = shard.context.worker
         self._requests, self._replies = buffers["requests"], buffers["replies"]
+        self._asides, self._saver = buffers["asides"], Saver(shard, upkeep.standby.can_fork)
 
     def serve(self, go_bell: int, done_bell: int) -> None:
         # After a sleep the caches are cold, and a line here costs several times what it would in
@@ -99,7 +103,10 @@ class Worker:
                 seen = notices[attention]
                 if order:
                     order()
-                if notices[control.LEAVE] and command[0] != last:
+                if notices[control.SAVE]:
+                    self._save(last)
+                    seen = -1
+                elif notices[control.LEAVE] and command[0] != last:
                     seen = -1
                 elif notices[control.LEAVE] or not upkeep.attend(shard, last, busy):
                     return
@@ -117,8 +124,20 @@ class Worker:
                     os.read(go_bell, 4096)
                 asleep[index] = 0
 
+    def _save(self, last: int) -> None:
+        """For a served pool's checkpoint."""
+        rows, envs = self._shard.episodes.committed[last & 1], range(self._shard.size)
+        answers: list[Any] = [None] * len(envs)
+        if Phase.UNSTARTED not in rows.phase:
+            answers = self._saver.answer(rows, dict.fromkeys(envs, Take(whole_pool=True)))
+        self._link.send(Saved(pickle.dumps(answers, 5)))
+        self._link.receive()
+
     def _carry_out(self, word: int) -> None:
         """Any command but a step."""
+        if word & control.OPERATION_BITS == control.ASIDE:
+            answer_aside(self._saver, self._shard, word, self._asides)
+            return
         shard, request = self._shard, self._requests[self._index]
         rows = shard.episodes.committed[self._control.done(self._index) & 1]
         self._upkeep.log(Command(word, int(rows.totals[Total.STEPS]), request))
@@ -126,13 +145,22 @@ class Worker:
             self._link.send(Called(word, pickle.dumps(calls, 5)))
 
 
+def answer_aside(saver: Saver, shard: Shard, word: int, cells: Mailboxes) -> None:
+    cell = 2 * shard.context.worker
+    answers = saver.answer(shard.episodes.committed[word & 1], pickle.loads(cells[cell]))
+    try:
+        cells[cell + 1] = pickle.dumps(answers, 5)
+    except ValueError as error:
+        too_large = Unfit(f"one worker's states are too large to send: {error}. Use more workers.")
+        cells[cell + 1] = pickle.dumps([too_large] * len(answers))
+
+
 def carry_out(
     shard: Shard, word: int, request: bytes, outbox: Mailboxes
 ) -> list[tuple[int, RecordedCall]]:
     """Any command but a step. Returns the calls that the journal is to record."""
     if word & control.OPERATION_BITS != CALL:
-        shard.carry_out(word, pickle.loads(request))
-        return []
+        return shard.carry_out(word, pickle.loads(request))
     index = shard.context.worker
     replies, calls = shard.call(shard.episodes.committed[word & 1], pickle.loads(request), word)
     try:

@@ -129,6 +129,10 @@ class Standby:
         point, self.point = self.point, None
         self._forget(point)
 
+    def can_fork(self) -> bool:
+        """Whether a copy of this process would have all that its envs hold."""
+        return self._obstacle(self.open_files()) is None
+
     def _obstacle(self, files: OpenFiles) -> str | None:
         if threads := needed_threads():
             return f"its envs hold a thread ({threads[0]})"

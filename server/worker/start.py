@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from setproctitle import setproctitle
 
-from envloom.server import exiting
+from envloom.server import exiting, terminating
 from envloom.server.instances import global_generators
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
@@ -128,6 +128,7 @@ class _Life:
         marker, beat = (self._control.progress[index, x : x + 1].data for x in (MARKER, BEAT))
         marker[0] = IDLE_MARK
         announce_records(self._control)
+        terminating.outlive_the_jobs(self._control, index)
         own = shard_ranges(options.num_envs, options.num_workers)[index]
         self._context = context = ShardContext(
             launch, builder, index, own, marker, beat, self._record_fault
@@ -190,7 +191,7 @@ class _Life:
         self._envs.uncapturable = plan.uncapturable
         for i in plan.uncapturable:
             if handle := self._envs.handles[i]:
-                handle.prepare_captures(0)
+                handle.give_up_captures()
         return self._go_on(plan, Recovery(lost), pending)
 
     def _go_on(

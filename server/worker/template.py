@@ -13,7 +13,7 @@ import warnings
 
 from setproctitle import setproctitle
 
-from envloom.server import exiting
+from envloom.server import exiting, terminating
 from envloom.server.instances.builder import Builder
 from envloom.server.logs import forward_records
 from envloom.server.processes import close_all_but, end_children, fork, reap, spawn
@@ -95,8 +95,7 @@ class _Template:
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        # A service manager signals every process. The coordinator then ends us in good order.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        terminating.witness(words)  # the coordinator ends us in good order
 
     def serve(self) -> None:
         """Until it is told to leave."""

@@ -8,6 +8,7 @@ MAX_CALLS = 1024  # per env, of earlier episodes
 MAX_EPISODE_CALLS, _POOL_CALLS = 1 << 16, 1 << 20  # past these only the persistent ones are kept
 MAX_CALL_BYTES = 16 << 20
 MAX_REPEATS = 256  # of one method's calls among the settings
+FORGET = RecordedCall(-1, 0, "forget", "", b"", False)  # the env is given another's state and calls
 
 
 class CallLog:
@@ -35,7 +36,13 @@ class CallLog:
         earlier = _persistent([call for call in calls if call.episode < episode])
         return earlier + [call for call in calls if call.episode >= episode]
 
+    def forget(self, env: int) -> None:
+        self._calls.pop(env, None), self._bytes.pop(env, None), self.overflowed.pop(env, None)
+
     def add(self, env: int, call: RecordedCall) -> None:
+        if call.kind == FORGET.kind:
+            self.forget(env)
+            return
         calls = self._calls[env]
         full = len(calls) >= self._room or self._bytes[env] > MAX_CALL_BYTES
         if full and calls[-1].episode == call.episode:
@@ -45,6 +52,11 @@ class CallLog:
             self._bytes[env] = 0
         calls.append(call)
         self._bytes[env] += len(call.payload)
+
+
+def as_settings(calls: list[RecordedCall]) -> list[RecordedCall]:
+    """Those that outlive an episode, as if they had been made before the first."""
+    return [call._replace(episode=-1, step=0) for call in _persistent(calls)]
 
 
 def _persistent(calls: list[RecordedCall]) -> list[RecordedCall]:

@@ -56,6 +56,8 @@ class Anchor(NamedTuple):
     snapshot: Any = None  # the env's own, in reports of version 1
     state: bytes | None = None  # a packed ``EnvState``, from before the lead-in
     lead_in: tuple[EarlierEpisode, ...] = ()
+    # With this, no reset follows: the state is from within the episode, and this is its row there.
+    midway: dict[str, bytes] | None = None
 
     @property
     def first_reset(self) -> Anchor | EarlierEpisode:
@@ -64,7 +66,8 @@ class Anchor(NamedTuple):
 
     def pack(self) -> bytes:
         """A pickle of a plain tuple: reports store it, so it names nothing of envloom."""
-        return pickle.dumps((*self[:5], tuple(map(tuple, self.lead_in))), 5)
+        midway = () if self.midway is None else (self.midway,)
+        return pickle.dumps((*self[:5], tuple(map(tuple, self.lead_in)), *midway), 5)
 
     @classmethod
     def unpack(cls, packed: bytes) -> Anchor:

@@ -106,6 +106,7 @@ class Buffers:
             ids[:] = np.arange(len(ids)) + layout.first_env_id
             buffers[f"{slot}/spec_hash"].fill(layout.spec_hash)
             buffers[f"{slot}/seed_origin"][:, 0] = layout.options.seed or 0
+            buffers[f"{slot}/seed_origin"][:, 2] = ids
             if layout.spec.agents:
                 buffers[f"{slot}/agent_id"][:] = np.arange(len(layout.spec.agents))
         return buffers, descriptors

@@ -18,12 +18,14 @@ from envloom.shared.memory.fields import Field
 
 TIMED_STEPS = 256
 
-# A command is `sequence << 8 | operation << 1 | slot`. After it, `slot` holds the current rows.
+# A command is `sequence << 24 | asides << 8 | operation | slot`. After it, `slot` holds the rows.
 # RESUME puts back the rows of a lost cluster node, whose episodes the next step shows as lost.
 # STEP_SOME's request has, under "moving", the envs that step. The others are held.
-STEP, RESET, CALL, RESUME, STEP_SOME = 2, 4, 6, 8, 10
+# ASIDE only reads states, and may come from a signal handler in the midst of giving another
+# command. So it counts on from the worker's last word, and stays below the next sequence.
+STEP, RESET, CALL, RESUME, STEP_SOME, ASIDE, LOAD = 2, 4, 6, 8, 10, 12, 14
 OPERATION_BITS = 0xFE
-NEXT_COMMAND = 1 << 8
+NEXT_ASIDE, NEXT_COMMAND = 1 << 8, 1 << 24
 
 # The words of `Control.progress`, which the worker writes.
 DONE = 0
@@ -40,6 +42,10 @@ LOST_STANDBY = 2  # the pid of the last one that died
 ATTENTION = 3  # changes when there is something to look at
 ROLLOUT = 4  # the number of the last one that was ordered
 HALT = 5  # the number of one that is to end early
+SAVE = 6  # 1 while a served pool's coordinator wants the states for a checkpoint
+
+# The words of `Control.terminated`, each set when that process has had SIGTERM.
+COORDINATOR, TEMPLATE = 0, 1
 
 # The words of `Control.places`.
 CORE = 0  # where the worker ran lately
@@ -131,7 +137,7 @@ class Reply(NamedTuple):
 
 
 # For each worker, its envs' parts of a command, by index within the shard; or fields.
-Requests = Mapping[int, Mapping[int, Start | Call] | Mapping[str, Any]]
+Requests = Mapping[int, Mapping[Any, Any]]
 
 
 @dataclass(frozen=True)
@@ -145,12 +151,14 @@ class Control:
     step_ns: np.ndarray  # [worker, TIMED_STEPS], a ring of the latest commands' durations
     alerts: np.ndarray  # [1], raised by the coordinator when it has news for a learner
     renewal: np.ndarray  # [1], the command after which a worker last asked all to fork
+    terminated: np.ndarray  # [2]
 
     @staticmethod
     def regions(workers: int) -> Regions:
         shapes = {"progress": 32, "notices": 16, "places": 16, "step_ns": TIMED_STEPS}
         fields = [Field(name, np.uint64, (workers, words)) for name, words in shapes.items()]
         singles = [Field(name, np.uint64, (1,)) for name in ("alerts", "renewal")]
+        singles.append(Field("terminated", np.uint8, (2,)))
         fields += [Field(name, np.uint8, (workers,)) for name in ("asleep", "awaited")]
         return Regions([*fields, Field("commands", np.uint64, (workers,)), *singles])
 

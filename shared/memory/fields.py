@@ -40,6 +40,7 @@ class Total(IntEnum):
     EVENT_OVERFLOWS = 6
     ANCHORED_AT = 7  # STEPS when a vector env, which has one anchor for all its envs, got it
     HELD = 8  # how many times an env sat out one of the STEPS
+    EARLIER_STEPS = 9  # of the run that a checkpoint came from
 
 
 class Discovered(IntEnum):
@@ -117,7 +118,7 @@ def slot_fields(
     yield Field("phase", np.uint8, fill=Phase.UNSTARTED, readonly=True)
     yield Field("anchor_side", np.uint8)  # which of the env's two anchors is its episode's
     yield Field("checksum", np.uint32)  # of what the env has shown that the journal does not hold
-    yield Field("seed_origin", np.uint64, (2,))  # the last seed given, and in which episode
+    yield Field("seed_origin", np.uint64, (3,))  # the last seed given, in which episode, to whom
     yield Field("held", np.int64)  # how many of its shard's steps the env has sat out
     for key, name in columns.items():
         dtype = np.dtype(name)

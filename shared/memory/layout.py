@@ -96,6 +96,7 @@ class MemoryLayout:
             yield Field(f"{slot}/reset_infos", OPAQUE, (workers,), inline=4088)
         yield Field("requests", OPAQUE, (workers,), inline=4088)
         yield Field("replies", OPAQUE, (workers,), inline=4088)
+        yield Field("asides", OPAQUE, (2 * workers,), inline=4088)  # a request, and its reply
         yield Field("orders", OPAQUE, (workers,), inline=504)
         yield Field("outcomes", OPAQUE, (workers,), inline=504)
         yield Field("discovered", np.uint32, (len(Discovered),))

@@ -49,6 +49,8 @@ class Launch:
     prints_to_stderr: bool = False  # for a private server: its envs' standard output
     log_format: str = "text"
     metrics_address: tuple[str, int] | None = None
+    checkpoint: str | None = None  # a served pool's file
+    checkpoint_every: float | None = None
     owner: tuple[int, int] | None = None  # a private server's learner: its pid and socket
     log_settings: LogSettings | None = None  # its learner's, which then gets the envs' records
 

@@ -211,4 +211,10 @@ class Recycling(Message):
     farewell: bytes  # pickled
 
 
+class Saved(Message):
+    """For a served pool's checkpoint. The worker then waits for a ``Done``."""
+
+    answers: bytes  # a pickle of each env's
+
+
 class Leave(Message): ...

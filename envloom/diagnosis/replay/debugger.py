@@ -79,8 +79,10 @@ def _play_up_to_the_fault(
             continue
         if isinstance(item, Reset):
             anchor = Anchor.unpack(anchor_for(loading, item.anchor, report.recipe))
-            handle.lead_up_to(anchor, panic.episode_seed)
-            call = functools.partial(handle.reset, anchor.seed, anchor.options)
+            call = functools.partial(handle.lead_up_to, anchor, panic.episode_seed)
+            if not anchor.midway:
+                call()
+                call = functools.partial(handle.reset, anchor.seed, anchor.options)
         else:
             call = functools.partial(handle.env.step, item.action)
         if episode.steps == (0 if isinstance(item, Reset) else item.number + 1):

@@ -165,7 +165,7 @@ def emit_test(
     with built_here(report, "--emit-test") as (builder, handle):
         write = functools.partial(_Writer, report, options_of(report, timeout), builder, handle)
         whole = Anchor.unpack(anchor_for(loading, episode.anchor, report.recipe))
-        anchor = whole._replace(state=None, lead_in=())
+        anchor = whole if whole.midway else whole._replace(state=None, lead_in=())
         if whole.state or panic.code == Status.BAD_OUTPUT:
             run = _try(write(anchor, is_trial=True))
             if whole.state and not _fails_alike(run, report):
@@ -390,6 +390,8 @@ class _Writer:
         elif snapshot is not None:
             lines.append(f"env.unwrapped.restore_state({text(snapshot)})")
         lines += self._before_a_call(self._options.reset_timeout)
+        if anchor.midway:
+            return lines
         arguments = text.arguments((), _reset_arguments(seed, options))
         return lines + self._dialect.reset.format(arguments).splitlines()
 

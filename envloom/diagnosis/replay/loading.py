@@ -42,9 +42,8 @@ def _take_out(
     history = pickle.loads(packed)
     if not isinstance(history, dict):
         anchor = Anchor.unpack(packed)
-        return anchor.state, lambda state: anchor._replace(
-            state=state, lead_in=anchor.lead_in if state else ()
-        ).pack()
+        bare = packed if anchor.midway else anchor._replace(state=None, lead_in=()).pack()
+        return anchor.state, lambda state: anchor._replace(state=state).pack() if state else bare
     reset, pickled, *rest = pickle.loads(history["anchors"][0])
 
     def put_back(state: bytes | None) -> bytes:

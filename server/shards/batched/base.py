@@ -35,12 +35,14 @@ from envloom.server.shards.restore import (
 from envloom.server.slots.journal import History
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
+from envloom.shared.faults.call_log import as_settings
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Call, Stage, Start
 from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.protocol.messages import Farewell, PendingFault, Recovery, RecoveryPlan
+from envloom.shared.saving.saved_env import SavedEnv
 
 
 class ShardFault(Exception):
@@ -78,6 +80,37 @@ class BatchedShard(Shard):
     @abc.abstractmethod
     def answer(self, call: Call) -> list[Any]:
         """A result for each env."""
+
+    @abc.abstractmethod
+    def bring_to(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> None:
+        """Give the simulator all its envs' states, and the journal the way to them."""
+
+    def load(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> list[int]:
+        fault = self.pending.pop(WHOLE_SHARD, None)
+        if not (fault and fault.row):  # else a worker has died over it
+            self.marker[0] = Stage.RESET.mark(WHOLE_SHARD)
+            try:
+                handle, calls = self.envs.for_reset(0), saved[0].calls
+                if calls != as_settings(self.envs.log.of(0, 1 << 62)):
+                    apply_calls(handle, calls)
+                self.bring_to(before, out, saved)
+                self.envs.calls[0], self.marker[0] = list(calls), IDLE_MARK
+                self.envs.crashed |= {0} if saved[0].crashed else set()
+                return list(saved)
+            except BaseException as error:
+                fault = self.record_fault(WHOLE_SHARD, Status.RESET_ERROR, Stage.RESET, error)
+        again = self.episodes.apply_each(
+            before, out, self.all, Event.RESET_FAILED, fault.code, retire=fault.retire
+        )
+        self.restart(before, out, dict.fromkeys(again.tolist(), Start()))
+        return []
+
+    def require_rows(self, leaves: list[np.ndarray], out: Rows) -> None:
+        """The simulator shows these observations, which must be those of the rows."""
+        playing = np.flatnonzero(out.phases <= Phase.FRESH)
+        for new, old in zip(leaves, out.obs, strict=True):
+            if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
+                raise NotRestored(diverged("obs"))
 
     def fault(self, code: Status, stage: Stage, error: BaseException) -> ShardFault:
         culprits = getattr(error, "bad_rows", None)
@@ -209,11 +242,9 @@ class BatchedShard(Shard):
             self.envs[0].load(last)
             return
         self.beat()
-        history, playing = self.journal.history(rows), np.flatnonzero(rows.phases <= Phase.FRESH)
+        history = self.journal.history(rows)
         self._outcomes = self.journal.outcomes(rows, max(history["steps"]))
-        for new, old in zip(self.restore(history, None), rows.obs, strict=True):
-            if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
-                raise NotRestored(diverged("obs"))
+        self.require_rows(self.restore(history, None), rows)
 
     def check_step(self, step: int, rewards: Any, ended: np.ndarray) -> None:
         """Hold a step of ``restore`` to what the journal has of it."""

@@ -8,15 +8,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envloom.server.instances.env_handle import EnvHandle, Seed
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
-from envloom.server.shards.base import MAX_REWARD, ShardContext, step_status
+from envloom.server.shards.base import CURE, MAX_REWARD, ShardContext, Way, step_status
 from envloom.server.shards.batched.base import BatchedShard
 from envloom.server.shards.extras import Info, split_infos
 from envloom.server.slots.generators import full_anchor
-from envloom.server.slots.journal import History
+from envloom.server.slots.journal import History, NotJournalled
 from envloom.server.slots.obs_writer import has_nan
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
-from envloom.shared.errors import Refused
+from envloom.shared.errors import Refused, StateError
+from envloom.shared.faults.call_log import as_settings
 from envloom.shared.faults.episode import Anchor
 from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import hash_bytes
@@ -26,6 +27,7 @@ from envloom.shared.memory.fields import Phase, Total, Values
 from envloom.shared.memory.info_codec import Infos
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.options import Autoreset
+from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import assemble, leaves_of
 from envloom.shared.spaces.spec import Spec
@@ -298,9 +300,11 @@ class VectorShard(BatchedShard):
     def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
         # Version 1 of reports has the first two, and its checkpoint is a pickle of the env.
         stored = pickle.loads(history["anchors"][0])
-        anchor, pickled, state, partial = stored + (None,) * (4 - len(stored))
+        anchor, pickled, state, partial, loaded = stored + (None,) * (5 - len(stored))
         handle, seed = self.envs[0], int(history["book"]["episode_seed"][0])
-        if pickled:
+        if loaded:
+            obs = self._restore_loaded(state, loaded, seed)
+        elif pickled:
             self.envs.discard(0)
             handle = self.envs.handles[0] = VectorHandle(pickle.loads(pickled))
             apply_calls(handle, [x for x in self.envs.calls.get(0, []) if x.kind != "call"])
@@ -329,6 +333,49 @@ class VectorShard(BatchedShard):
                 raise
             raise self.fault(Status.BAD_OUTPUT, Stage.RESET, error) from None
         return leaves
+
+    def _restore_loaded(
+        self, state: bytes | None, loaded: tuple[History | None, list[np.ndarray]], seed: int
+    ) -> Any:
+        """A saved state is a capture with its observations, or else a history."""
+        earlier, leaves = loaded
+        if earlier:
+            outcomes, self._outcomes = self._outcomes, None
+            leaves, self._outcomes = self.restore(earlier, None), outcomes
+        elif state:
+            if not self.envs[0].was_reset:
+                self.envs[0].reset(seed, None)
+            self.envs[0].load(state)
+        return assemble(self.layout.spec.observation_space, leaves)
+
+    def way_to(self, rows: Rows, i: int, *, by_replay: bool) -> Way:
+        """The first env's state has it all."""
+        if i:
+            return Way(b"", [], False, {})
+        state, calls = self.envs[0].whole_state(), as_settings(self.envs.log.of(0, 1 << 62))
+        if not (by_replay or state.lost):
+            return Way(dumps((state.pack(), None)), calls, False, {})
+        try:
+            if not (self._handle.is_ale and self._handle.is_bare) and state.lost:
+                raise NotJournalled("a reset may not bring that back")
+            return Way(dumps((None, self.journal.history(rows))), calls, True, {})
+        except NotJournalled as error:
+            what = next((f"{name} {why}" for name, why in state.lost.items()), "")
+            raise StateError(
+                f"{what or 'a capture misses something'}, so it has to be played again from its "
+                f"last whole reset, but {error}. Use single envs, or raise journal_size. Or: {CURE}"
+            ) from None
+
+    def bring_to(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> None:
+        state, earlier = pickle.loads(saved[0].way)
+        loaded = earlier, [] if earlier else [leaf.copy() for leaf in out.obs]
+        self._set_anchor(before, out, dumps((None, None, state, False, loaded)))
+        obs, leaves = (
+            self._restore_loaded(state, loaded, out.episode_seed[0]),
+            self.layout.spec.obs_leaves,
+        )
+        self.require_rows([leaf.pick(obs, "obs") for leaf in leaves], out)
+        self._changed = False
 
     def answer(self, call: Call) -> list[Any]:
         if call.kind == "fingerprint" and call.name == "state":

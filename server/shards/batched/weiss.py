@@ -12,17 +12,19 @@ from gymnasium.spaces import Box, Discrete
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.shards.base import FORBIDDEN, ShardContext, event_of, step_status
+from envloom.server.shards.base import FORBIDDEN, ShardContext, Way, event_of, step_status
 from envloom.server.shards.batched.base import BatchedShard
-from envloom.server.slots.journal import History
+from envloom.server.slots.journal import History, NotJournalled
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
-from envloom.shared.errors import Refused
-from envloom.shared.faults.episode import Anchor
+from envloom.shared.errors import Refused, StateError
+from envloom.shared.faults.call_log import as_settings
+from envloom.shared.faults.episode import Anchor, EarlierEpisode
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Call, Stage, Start
-from envloom.shared.memory.fields import Discovered, Phase
+from envloom.shared.memory.fields import Discovered, Phase, Total
+from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.spaces.spec import Spec
 
 _CONSTRUCTORS = {"train": "new_rl_train", "eval": "new_rl_eval", "debug": "new_debug"}
@@ -37,6 +39,8 @@ class EngineFault(Exception):
 
 
 class WeissShard(BatchedShard):
+    needs_trials = False  # a game is its seed and its moves
+
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
         options, builder = context.launch.options, context.builder
@@ -69,6 +73,7 @@ class WeissShard(BatchedShard):
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
         self._reset_out = self._step_out = weiss_sim.BatchOutMinimal(self.size)
+        self._history: tuple[float, Any] = (-1, None)  # of the last rows that were saved
         self._debug = self.options.layout == "debug" or bool(self.options.event_capacity)
         if self._debug:
             self._step_out = weiss_sim.BatchOutDebug(self.size, self.options.event_capacity)
@@ -198,6 +203,32 @@ class WeissShard(BatchedShard):
         if out:
             self._store_decision(out, engine, slice(None))
         return [engine.obs]
+
+    def way_to(self, rows: Rows, i: int, *, by_replay: bool) -> Way:
+        key = rows.totals[Total.COMMANDS]
+        try:
+            if self._history[0] != key:
+                self._history = key, self.journal.history(rows)
+        except NotJournalled as error:
+            raise StateError(f"a game is saved as its moves, but {error}") from None
+        history = self._history[1]
+        (actions,) = history["actions"]
+        moves = actions[len(actions) - history["steps"][i] :, i]
+        return Way(moves.tobytes(), as_settings(self.envs.log.of(0, 1 << 62)), True, {})
+
+    def bring_to(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> None:
+        moves = [np.frombuffer(saved[i].way, self.actions[0].dtype) for i in range(self.size)]
+        actions = np.zeros((max(map(len, moves)), self.size), self.actions[0].dtype)
+        for i, own in enumerate(moves):
+            actions[len(actions) - len(own) :, i] = own
+            if self.journal.size:
+                earlier = EarlierEpisode(None, None, len(own), [own])
+                out.anchor_side[i] = side = 1 - before.anchor_side[i]
+                anchor = Anchor(out.episode_seed[i], None, lead_in=(earlier,))
+                self.journal.anchors[2 * i + side] = anchor.pack()
+        book = {"episode_seed": out.fields["episode_seed"]}
+        history = History(anchors=[], steps=[*map(len, moves)], actions=[actions], book=book)
+        self.require_rows(self.restore(history, None), out)
 
     def answer(self, call: Call) -> list[Any]:
         pool = self.envs[0].env

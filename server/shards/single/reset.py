@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from envloom.server.instances.env_handle import Midway
 from envloom.server.shards.base import saved_row
 from envloom.server.shards.single.envs import SingleEnvs
 from envloom.server.slots.rows import Rows
+from envloom.server.slots.saved_rows import row_values
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import Stage, Start, idle_after
-from envloom.shared.memory.fields import Phase
+from envloom.shared.memory.fields import Lifetime, Phase
 from envloom.shared.memory.info_codec import NUMBERS, Infos
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.protocol.messages import PendingFault
@@ -73,6 +75,10 @@ class Resets:
                     if resume
                     else handle.reset(seed, options)
                 )
+                if resume and isinstance(result, Midway):
+                    episodes.load(out, i, row_values(shard.layout, out, result.row))
+                    out.clear(Lifetime.BATCH, i)
+                    return
                 returned = True
                 self._store(out, i, result, stepped)
             except BaseException as error:
@@ -87,6 +93,12 @@ class Resets:
                 shard.marker[0] = _AFTER_RESET | i
                 episodes.begin(out, i)
                 return
+
+    def fail(self, before: Rows, out: Rows, i: int, error: BaseException) -> None:
+        """A state did not load, so the env begins anew."""
+        fault = self._shard.record_fault(i, Status.RESET_ERROR, Stage.RESET, error)
+        if self._failed(before, out, i, fault):
+            self.begin(before, out, i, ONWARD, False)
 
     def _store(self, out: Rows, i: int, result: Any, stepped: bool) -> None:
         if type(result) is not tuple or len(result) != 2:

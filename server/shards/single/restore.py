@@ -4,12 +4,20 @@ import contextlib
 from collections import Counter
 from typing import Any
 
-from envloom.server.instances.env_handle import EnvHandle
+from envloom.server.instances.env_handle import EnvHandle, Midway
 from envloom.server.instances.live_envs import apply_calls
 from envloom.server.shards.base import Shard
-from envloom.server.shards.restore import Deadline, NotRestored, differences, diverged, shown_fields
+from envloom.server.shards.restore import (
+    STARTED_ANEW,
+    Deadline,
+    NotRestored,
+    differences,
+    diverged,
+    shown_fields,
+)
 from envloom.server.slots.journal import NotJournalled, Origin, Played
 from envloom.server.slots.rows import Rows
+from envloom.server.slots.saved_rows import row_values
 from envloom.shared.env_state import EnvState, OmissionKind
 from envloom.shared.faults.call_log import MAX_REPEATS
 from envloom.shared.faults.episode import Anchor, Episode, RecordedCall, Reset
@@ -17,22 +25,6 @@ from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Lifetime, Phase
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.spaces.casting import one_number
-
-# What a wrapper's constructor starts again. Its generator, or its place in a file, is state.
-_STARTED_ANEW = {
-    f"cannot be pickled: a {kind}"
-    for kind in (
-        "Thread",
-        "Timer",
-        "Event",
-        "ThreadPoolExecutor",
-        "Popen",
-        "Process",
-        "socket",
-        "Connection",
-        "TemporaryDirectory",
-    )
-}
 
 
 class Workbench:
@@ -80,6 +72,8 @@ class Restorer:
         origin, episodes = self._shard.journal.episodes(rows, i, self._calls)
         if origin.step + rows.held[i] < earliest_step:
             raise NotJournalled
+        if origin.loaded and origin.loaded.owes_a_fault and origin.step == rows.own_steps(i):
+            raise NotRestored("it had been lost before its state was saved")
         self._judge(origin.state, leaks=leaks)
         self._out.checksum[i], self._applied = origin.checksum, 0
         faulted = rows.phase[i] in (Phase.BROKEN, Phase.RETIRED)
@@ -109,16 +103,27 @@ class Restorer:
                     self._handle.load(origin.state)
             elif isinstance(item, Reset):
                 self._reset(item.anchor, origin)
+                self._pass_load(origin, 0)
             else:
                 self._check_before_step(episode, item.number)
                 if not (stops_at_fault and item.number == episode.steps - 1):
                     self._step(item.action, rewards[item.number])
+                self._pass_load(origin, item.number + 1)
+
+    def _pass_load(self, origin: Origin | None, steps: int) -> None:
+        """The checksum of a state that was loaded reaches further back than this replay."""
+        if origin and origin.loaded and steps == origin.loaded.played.steps:
+            self._out.checksum[self._i], self._handle.latest_events = origin.checksum, origin.events
 
     def _reset(self, anchor: bytes, origin: Origin | None) -> None:
         handle, out, i = self._handle, self._out, self._i
         if origin:
             events = origin.events
-            obs, info = handle.reset_from(anchor, self._rows.episode_seed[i])
+            result = handle.reset_from(anchor, self._rows.episode_seed[i])
+            if isinstance(result, Midway):
+                self._go_on_from(row_values(self._shard.layout, out, result.row))
+                return
+            obs, info = result
         elif self._ended:
             events = handle.latest_events * self._shard.layout.same_step
             obs, info = handle.reset(*Anchor.unpack(anchor)[:2])
@@ -128,6 +133,13 @@ class Restorer:
         self._shard.writer.store(out.obs, i, obs)
         self._bench.extras.after_reset(out, i, handle, info or {}, stepped=False)
         handle.latest_events = events + handle.latest_events
+
+    def _go_on_from(self, row: dict[str, Any]) -> None:
+        phase = row.pop("phase")
+        for name, value in row.items():
+            self._out.fields[name][self._i] = value
+        self._total = self._out.episode_return[self._i] * (phase != Phase.FRESH)
+        self._ended = bool(phase == Phase.ENDED)
 
     def _check_before_step(self, episode: Episode, number: int) -> None:
         if self._ended:
@@ -178,7 +190,7 @@ class Restorer:
                 if omission.kind is OmissionKind.TOO_LARGE:
                     is_spared = leaks
                 else:
-                    is_spared = layer is layers[-1] or omission.reason in _STARTED_ANEW
+                    is_spared = layer is layers[-1] or omission.reason in STARTED_ANEW
                 if not is_spared:
                     raise NotRestored(f"its state was not captured whole: {what}")
                 self._bench.remarks.add(f"an env was restored in part: {what}")

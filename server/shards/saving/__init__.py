@@ -1,0 +1,1 @@
+"""Taking the states of a shard's envs, and checking them, for all shard kinds alike."""

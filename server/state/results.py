@@ -1,0 +1,46 @@
+"""Pickling what a call returns. ``EzPickle`` would turn a live env into a newly built one."""
+
+import io
+import pickle
+import sys
+from typing import Any
+
+from gymnasium.utils import EzPickle
+
+from envloom.server.state import Capturer, EnvState, StateError, load_state
+from envloom.shared.pickling import ScriptPickler
+
+
+def _true_copy(value: EzPickle) -> tuple[Any, ...]:
+    state = Capturer(value).capture(limit=sys.maxsize)
+    for name, why in state.lost.items():
+        raise StateError(
+            f"a copy of this {type(value).__name__} would be a newly built one, since {name} "
+            f"{why}. Ask for single attributes, or use get_state()."
+        )
+    return _rebuild, (type(value), value.__getstate__(), state.pack())
+
+
+def _rebuild(kind: type[EzPickle], arguments: dict[str, Any], state: bytes) -> EzPickle:
+    value = kind.__new__(kind)
+    value.__setstate__(arguments)
+    load_state(value, EnvState.unpack(state))
+    return value
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return _true_copy(value) if isinstance(value, EzPickle) else NotImplemented
+
+
+class _ByValuePickler(ScriptPickler):
+    def reducer_override(self, value: Any) -> Any:
+        return _true_copy(value) if isinstance(value, EzPickle) else super().reducer_override(value)
+
+
+def dumps_result(result: object) -> bytes:
+    try:
+        _Pickler(file := io.BytesIO(), 5).dump(result)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        _ByValuePickler(file := io.BytesIO()).dump(result)
+    return file.getvalue()

@@ -1,0 +1,1 @@
+"""Saved states and checkpoints: their formats, and the requests that carry them."""
