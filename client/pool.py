@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -27,6 +29,9 @@ from envloom.shared.saving.checkpoint import Checkpoint, StrPath
 if TYPE_CHECKING:
     from envloom.client.adapters.gymnasium_env import VectorEnv
     from envloom.client.adapters.sb3 import VecEnv
+    from envloom.client.adapters.tianshou_env import TianshouEnv
+    from envloom.client.adapters.torchrl_env import TorchRLEnv
+    from envloom.client.learning.evaluation import Evaluation
 
 
 class Pool:
@@ -170,6 +175,21 @@ class Pool:
             raise ValueError(f"timeout: expected 0 or more seconds but received {timeout!r}")
         return self._core.begin(wait=False).collect(timeout)
 
+    def evaluate(
+        self,
+        policy: Callable[[Batch, np.random.Generator], Any],
+        episodes: Integer,
+        *,
+        seed: Integer = 0,
+        video: str | os.PathLike[str] | None = None,
+    ) -> Evaluation:
+        """Play exactly so many episodes, episode ``k`` from ``reset(seed=seed + k)``.
+
+        The policy runs in this process. ``video`` names a folder for a video of each episode.
+        """
+        evaluation = importlib.import_module("envloom.client.learning.evaluation")
+        return evaluation.evaluate(self, policy, episodes, seed=seed, video=video)
+
     def call(
         self, name: str, /, *args: Any, env_ids: EnvIds | None = None, **kwargs: Any
     ) -> list[Any]:
@@ -187,9 +207,10 @@ class Pool:
         """Set an attribute on the wrapper or env that has it. It is set again after a rebuild."""
         self._core.call_each("set", name, value, env_ids)
 
-    def render(self) -> list[Any]:
-        """Each env's image. Pass ``render_mode`` in ``env_kwargs``."""
-        return self._core.call_each("query", "render", (operator.methodcaller("render"), ()), None)
+    def render(self, env_ids: EnvIds | None = None) -> list[Any]:
+        """The image of each env, or of those named. Pass ``render_mode`` in ``env_kwargs``."""
+        query = operator.methodcaller("render"), ()
+        return self._core.call_each("query", "render", query, env_ids)
 
     def get_state(self, env_ids: EnvIds | None = None) -> list[bytes]:
         """For each env, all that it and its wrappers need to go on. It holds pickles.
@@ -260,6 +281,14 @@ class Pool:
     def as_sb3(self) -> VecEnv:
         """This pool as a Stable-Baselines3 ``VecEnv``. It needs ``autoreset="same_step"``."""
         return envloom.VecEnv(self)
+
+    def as_torchrl(self) -> TorchRLEnv:
+        """This pool as a batched ``torchrl.envs.EnvBase``."""
+        return importlib.import_module("envloom.client.adapters.torchrl_env").TorchRLEnv(self)
+
+    def as_tianshou(self) -> TianshouEnv:
+        """This pool as a Tianshou vector env."""
+        return importlib.import_module("envloom.client.adapters.tianshou_env").TianshouEnv(self)
 
     def close(self) -> None:
         """Stop a private server, or leave a named one. Batches and views stay readable."""

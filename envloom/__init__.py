@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from envloom.client.adapters.sb3 import VecEnv as VecEnv
     from envloom.client.batch import Batch as Batch
     from envloom.client.cluster import make_cluster as make_cluster
+    from envloom.client.learning.evaluation import Evaluation as Evaluation
     from envloom.client.learning.ring_batch import RingBatch as RingBatch
     from envloom.client.learning.sampling import sample_legal as sample_legal
     from envloom.client.learning.transition_store import Transitions as Transitions
@@ -50,6 +51,7 @@ _HOMES = {
     "client.batch": ("Batch",),
     "client.cluster": ("make_cluster",),
     "client.adapters.gymnasium_env": ("VectorEnv", "make_vec"),
+    "client.learning.evaluation": ("Evaluation",),
     "client.make": ("connect", "make"),
     "client.pool": ("Pool",),
     "client.learning.ring_batch": ("RingBatch",),
