@@ -1,8 +1,10 @@
 """Telling the learner of faults: a warning per signature, counts after that, and errors."""
 
+import contextlib
 import logging
 import pickle
 from collections import Counter
+from collections.abc import Iterator
 
 from envloom.shared.errors import EnvPanic, FaultBudgetError, RemoteTraceback
 from envloom.shared.faults.panic import MAX_SIGNATURES, Alert, Panic, explain, is_round
@@ -15,6 +17,7 @@ class FaultPolicy:
     def __init__(self, on_fault: str) -> None:
         self._collected: list[Panic] | None = None
         self._raises = on_fault == "raise"
+        self._contains = False
         self._counts: Counter[str] = Counter()
         self.latest: list[Panic] = []  # those that came with the last alerts
 
@@ -22,6 +25,16 @@ class FaultPolicy:
         """Log and raise no more. The list that is returned grows by each command's panics."""
         self._collected = []
         return self._collected
+
+    @contextlib.contextmanager
+    def contained(self) -> Iterator[None]:
+        """Log and do not raise, for a caller that accounts for each fault in its own result."""
+        before = self._contains
+        try:
+            self._contains = True
+            yield
+        finally:
+            self._contains = before
 
     def hear(self, alerts: list[Alert]) -> EnvPanic | FaultBudgetError | None:
         """Log the alerts, and return the error that the call in hand must raise, if any."""
@@ -37,6 +50,8 @@ class FaultPolicy:
                 continue
             self.latest.append(panic)
             self._log(panic)
+            if self._contains:
+                continue
             if alert.streak and not isinstance(error, FaultBudgetError):
                 error = FaultBudgetError(
                     f"env {panic.env_id} has faulted {alert.streak} times in a row, past "

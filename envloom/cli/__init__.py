@@ -9,8 +9,8 @@ from envloom.shared.errors import EnvloomError
 from envloom.shared.text import printable
 
 _NAMES = (
-    "run", "serve", "status", "top", "stop", "panics", "replay", "clean", "check", "stress",
-    "bench",
+    "run", "evaluate", "serve", "status", "top", "stop", "panics", "replay", "clean", "check",
+    "stress", "bench",
 )  # fmt: skip
 
 

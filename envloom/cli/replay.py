@@ -11,6 +11,7 @@ import click
 from envloom.cli.common.streams import stdout_to_stderr
 from envloom.diagnosis.replay.debugger import debug
 from envloom.diagnosis.replay.emit_test import HEADER, emit_test
+from envloom.diagnosis.replay.filming import check_filmable, film
 from envloom.diagnosis.replay.loading import Loading
 from envloom.diagnosis.replay.player import episode_of
 from envloom.diagnosis.replay.replay import Replay, replay
@@ -39,6 +40,11 @@ _SECONDS = click.FloatRange(min=0.001)
     help="Write a pytest file that needs only the env. Default: test_fault_FINGERPRINT.py.",
 )
 @click.option("--output", "-o", type=click.Path(dir_okay=False), help="Save the shrunk report.")
+@click.option(
+    "--video",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the episode up to the fault, as .mp4, .webm or .gif.",
+)
 @click.option("--timeout", type=_SECONDS, help="Seconds for a step or reset. Default: the run's.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def command(
@@ -48,6 +54,7 @@ def command(
     shrink_seconds: float,
     test_file: str | None,
     output: str | None,
+    video: Path | None,
     timeout: float | None,
     as_json: bool,
 ) -> None:
@@ -70,6 +77,9 @@ def command(
     _refuse_to_overwrite(output, None)
     test_path = None if test_file is None else _test_path(test_file, report)
     _refuse_to_overwrite(test_path, HEADER)
+    if video:
+        _refuse_to_overwrite(video, None)
+        check_filmable(report, video)
 
     def say(text: str) -> None:
         click.echo(printable(text), err=as_json)
@@ -87,6 +97,9 @@ def command(
             if warning:
                 say(warning)
             summary["test_file"] = str(test_path)
+        if video:
+            played = report if result.recurred else _up_to_the_fault(result)
+            summary["video"] = _film(played, video, result.loading, say)
     if debugs and result.playback.panic:
         played = report if result.recurred else _up_to_the_fault(result)
         debug(played, result.playback.panic, say, result.loading)
@@ -180,6 +193,7 @@ def _summary(result: Replay) -> dict[str, object]:
         "state_loaded": result.loading.value,
         "shrunk": None,
         "test_file": None,
+        "video": None,
     }
 
 
@@ -204,11 +218,27 @@ def _shrink(
     return shrunk.report, summary
 
 
+def _film(report: Report, path: Path, loading: Loading, say: Callable[[str], None]) -> str | None:
+    if not episode_of(report).steps:
+        say("There is no video: the fault came in the reset, before anything could be shown.")
+        return None
+
+    def write(path: Path) -> None:
+        playback = film(report, path, loading)
+        if playback.panic:
+            say(f"The video ends early, at another fault: {playback.panic}")
+        if playback.difference:
+            say(f"From step {playback.difference.step} on, the video differs from the record.")
+
+    _save(path, write, say)
+    return str(path)
+
+
 def _save(path: str | Path, write: Callable[[Path], object], say: Callable[[str], None]) -> None:
     try:
         write(Path(path))
     except OSError as error:
-        raise Refused(f"cannot write {path}: {error.strerror}") from None
+        raise Refused(f"cannot write {path}: {error.strerror or error}") from None
     say(f"Wrote {path}")
 
 

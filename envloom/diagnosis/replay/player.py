@@ -7,7 +7,7 @@ import dataclasses
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,6 +105,7 @@ class EpisodePlayer:
         self._report, self._pool, self._core = report, pool, core_of(pool)
         self._panics = self._core.scheduler.faults.collect()
         self._spec = spec = self._core.layout.spec
+        self.metadata = spec.metadata
         self._rows = pool.num_envs * (len(spec.agents) or 1)
         self._arrays = [(k, leaf) for k, leaf in enumerate(spec.obs_leaves) if not leaf.opaque]
         self._refuse_other_spaces(episode := episode_of(report))
@@ -134,8 +135,11 @@ class EpisodePlayer:
             with pool:
                 yield cls(report, pool, loading)
 
-    def play(self, episode: Episode) -> Playback:
-        """Play up to the first fault, or to the end of the episode or of its actions."""
+    def play(self, episode: Episode, watch: Callable[[Pool, int], bool] | None = None) -> Playback:
+        """Play up to the first fault, or to the end of the episode or of its actions.
+
+        ``watch`` is called before each step with the count so far, and says whether to take it.
+        """
         pool, panic, playback = self._pool, self._report.panic, Playback()
         self._panics.clear()
         one_env = not is_of_a_shard(self._report)
@@ -148,6 +152,8 @@ class EpisodePlayer:
                 frame = frame_of(self._core.start_episodes(starts))
             else:
                 self._compare(frame, episode, playback)
+                if watch and not watch(pool, playback.steps):
+                    break
                 frame = frame_of(pool.step(self._batch_of(item.action)))
                 playback.steps += 1
                 if one_env and (frame.per_env("terminated")[0] or frame.per_env("truncated")[0]):

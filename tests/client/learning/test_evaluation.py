@@ -1,0 +1,300 @@
+import io
+import os
+import signal
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import envloom
+from envloom.shared.errors import UsageError
+from tests.support import serving
+from tests.support.evaluation_envs import Dice, brightness, by_obs, dice_by_obs, outcome, plain_loop
+from tests.support.fault_envs import Unrepeatable
+from tests.support.inline_pools import closing_inline_pools, inline  # noqa: F401
+
+MODES = ["same_step", "next_step", "disabled"]
+
+
+def first_legal(batch, rng):
+    return batch.masks.argmax(axis=1)
+
+
+@pytest.mark.parametrize("autoreset", MODES)
+@pytest.mark.parametrize(("size", "seeding"), [(1, "stream"), (4, "episode"), (32, "stream")])
+def test_the_episodes_are_those_of_a_plain_loop(autoreset, size, seeding):
+    with inline(Dice, size, autoreset=autoreset, seeding=seeding) as pool:
+        for episodes in 3, 45:
+            result = pool.evaluate(by_obs, episodes, seed=7)
+            assert outcome(result) == dice_by_obs(episodes, 7) and not result.faulted.any()
+        assert pool.step(by_obs(pool.reset(), None)).valid.all()
+
+
+def test_each_env_plays_its_share_whatever_the_lengths():
+    with inline(Dice, 3, autoreset="disabled") as pool:
+        pool.evaluate(by_obs, 8, seed=10)
+        assert pool.get_attr("seeds") == [[10, 13, 16], [11, 14, 17], [12, 15]]
+
+
+def test_infos_and_events_reach_the_policy_though_other_envs_are_reset():
+    def by_info(batch, rng):
+        return [info.get("hint", 0) for info in batch.infos]
+
+    def by_event(batch, rng):
+        return [int(x[-1].payloads[0]) if (x := batch.events(i)) else 0 for i in range(len(batch))]
+
+    expected = plain_loop(Dice(), lambda _, info: info["hint"], 20)
+    with inline(Dice, 4, event_capacity=4) as pool:
+        assert outcome(pool.evaluate(by_info, 20)) == expected
+        assert outcome(pool.evaluate(by_event, 20)) == expected
+
+
+def test_a_ready_first_lease_is_exact_though_steps_are_under_way():
+    with (
+        serving("tests.support.evaluation_envs:Dice", "-n", 6, "-w", 3),
+        envloom.connect("test", num_envs=2),
+        envloom.connect("test", num_envs=4, batch_size=2) as pool,
+    ):
+        assert pool.env_ids == range(2, 6)
+        pool.send(by_obs(pool.reset(), None))
+        batch = pool.recv()
+        pool.send(by_obs(batch, None), batch.env_id)
+        assert outcome(pool.evaluate(by_obs, 21)) == dice_by_obs(21)
+        pool.send(by_obs(pool.reset(), None))
+        assert len(pool.recv()) == 2
+
+
+@pytest.mark.parametrize("autoreset", MODES)
+@pytest.mark.parametrize("on_fault", ["restart", "raise", "retire"])
+def test_a_fault_marks_its_own_episode_and_no_other(autoreset, on_fault):
+    faults = {(1, 2): "exception", (6, "reset"): "exception", (3, "after"): "exception"}
+    options = {"autoreset": autoreset, "on_fault": on_fault, "env_kwargs": {"faults": faults}}
+    with inline(Dice, 4, fault_reward=-100.0, **options) as pool:
+        result = pool.evaluate(by_obs, 20)
+    returns, lengths = map(np.array, dice_by_obs(20))
+    whole = ~result.faulted
+    assert np.flatnonzero(result.faulted).tolist() == [1, 6]
+    assert result.returns[whole].tolist() == returns[whole].tolist()
+    assert result.lengths[whole].tolist() == lengths[whole].tolist()
+    assert result.lengths[[1, 6]].tolist() == [2, 0]
+    assert result.mean == returns[whole].mean()
+
+
+def test_the_pool_raises_again_afterwards_and_the_budget_ends_no_evaluation():
+    faults = {(seed, 1): "exception" for seed in range(5)}
+    options = {"autoreset": "disabled", "on_fault": "raise", "fault_budget": 1}
+    with inline(Dice, 1, env_kwargs={"faults": faults}, **options) as pool:
+        assert pool.evaluate(by_obs, 7).faulted.tolist() == [True] * 5 + [False] * 2
+        pool.reset(seed=0)
+        with pytest.raises(envloom.EnvPanic):
+            pool.step([0])
+
+
+def test_with_every_env_retired_the_rest_is_not_made_up():
+    options = {"on_fault": "retire", "env_kwargs": {"faults": {(2, 1): "exception"}}}
+    with inline(Dice, 1, **options) as pool, pytest.raises(UsageError, match="2 of 5 episodes"):
+        pool.evaluate(by_obs, 5)
+
+
+def test_crashes_cost_their_episodes_and_ctrl_c_costs_nothing():
+    def interrupted(batch, rng):
+        if batch.decision_id.any():
+            signal.raise_signal(signal.SIGINT)
+        return by_obs(batch, rng)
+
+    faults = {(2, 2): "segfault", (5, "reset"): "segfault"}
+    with envloom.make(Dice, 4, num_workers=1, env_kwargs={"faults": faults}) as pool:
+        for policy, error in (interrupted, KeyboardInterrupt), (lambda *_: 1 / 0, ArithmeticError):
+            with pytest.raises(error):
+                pool.evaluate(policy, 12)
+        result = pool.evaluate(by_obs, 12)
+    assert np.flatnonzero(result.faulted).tolist() == [2, 5]
+    expected = np.delete(dice_by_obs(12)[0], [2, 5])
+    assert result.returns[~result.faulted].tolist() == expected.tolist()
+
+
+def test_an_episode_lost_to_anothers_crash_is_marked():
+    def policy(batch, rng):
+        if batch.episode_seed.tolist() == [0, 1] and batch.decision_id[0] == 3:
+            os.kill(pool.worker_pids[0], signal.SIGKILL)
+        return [0, 0]
+
+    with envloom.make(Unrepeatable, 2, num_workers=1) as pool:
+        result = pool.evaluate(policy, 4)
+    assert result.faulted.tolist() == [True, True, False, False] and result.mean == 50
+
+
+def test_the_interval_is_students_over_the_whole_episodes():
+    def of(returns):
+        values = np.array([*returns, np.full(np.shape(returns)[1:], 1e9)])
+        return envloom.Evaluation(
+            values, np.ones(len(values), int), values.reshape(len(values), -1)[:, 0] == 1e9
+        )
+
+    for count, t in (2, 12.7062), (3, 4.30265), (11, 2.22814), (1001, 1.96234):
+        values = np.arange(count, dtype=float)
+        margin = t * values.std(ddof=1) / count**0.5
+        assert of(values).interval == pytest.approx(
+            values.mean() + margin * np.array([-1, 1]), 1e-5
+        )
+    assert of([3.0]).interval == (-np.inf, np.inf)
+    assert np.isnan([of([]).mean, *of([]).interval]).all()
+    vectors = of([[0.0, 5.0], [2.0, 5.0]])
+    assert vectors.mean.tolist() == [1, 5]
+    np.testing.assert_allclose(vectors.interval, [[-11.7062, 5], [13.7062, 5]], 1e-5)
+    assert "3 episodes, 1 faulted" in repr(vectors)
+
+
+class Hybrid(gymnasium.ActionWrapper):
+    action_space = spaces.Tuple([spaces.Discrete(3), spaces.Dict(add=spaces.Discrete(2))])
+
+    def action(self, action):
+        return action[0] + action[1]["add"]
+
+
+def test_extras_are_told_apart_from_actions_that_look_like_them():
+    def hybrid(batch, rng):
+        return by_obs(batch, rng), {"add": np.zeros(len(batch), int)}
+
+    def with_extras(policy):
+        return lambda batch, rng: (policy(batch, rng), {"value": np.ones(len(batch), int)})
+
+    with inline(Dice, 4) as plain, inline(Dice, 4, wrappers=[Hybrid]) as nested:
+        for pool, policy in (plain, by_obs), (nested, hybrid):
+            assert outcome(pool.evaluate(policy, 9)) == dice_by_obs(9)
+            assert outcome(pool.evaluate(with_extras(policy), 9)) == dice_by_obs(9)
+
+
+def test_a_torch_module_runs_without_gradients_and_repeats():
+    torch = pytest.importorskip("torch")
+
+    class Sampler(torch.nn.Linear):
+        def forward(self, batch, rng):
+            logits = super().forward(batch.torch().obs.float())
+            assert not logits.requires_grad
+            return torch.multinomial(logits.softmax(1), 1)[:, 0], {"logits": logits}
+
+    policy = Sampler(1, 3)
+    with inline(Dice, 4) as pool:
+        before = torch.get_rng_state()
+        first = pool.evaluate(policy, 9)
+        assert torch.equal(torch.get_rng_state(), before) and torch.is_grad_enabled()
+        torch.rand(1)
+        assert outcome(pool.evaluate(policy, 9)) == outcome(first)
+
+
+def test_a_random_policy_repeats_on_as_many_envs():
+    def random(batch, rng):
+        return rng.integers(3, size=len(batch))
+
+    with inline(Dice, 4) as pool, inline(Dice, 4, autoreset="disabled") as other:
+        assert outcome(pool.evaluate(random, 9)) == outcome(other.evaluate(random, 9))
+
+
+def test_a_turn_based_game_has_a_return_for_each_seat():
+    from envloom.server.envs.leduc import LeducPoker
+
+    def last_legal(batch, rng):
+        return 2 - batch.masks[:, ::-1].argmax(axis=1)
+
+    game, expected = LeducPoker(), np.zeros((15, 2))
+    for k in range(15):
+        game.reset(seed=k)
+        over = False
+        while not over:
+            *_, over, _, info = game.step(np.flatnonzero(game.action_masks())[-1])
+            expected[k] += info["seat_rewards"]
+    with inline("envloom/Leduc-v0", 4, check_actions=True) as pool:
+        result = pool.evaluate(last_legal, 15)
+    assert expected.any() and result.seat_returns.tolist() == expected.tolist()
+
+
+def test_simultaneous_agents_have_a_return_each():
+    spread = pytest.importorskip("mpe2.simple_spread_v4")
+    game, expected = spread.parallel_env(max_cycles=4), np.zeros((5, 3))
+    for k in range(5):
+        obs, _ = game.reset(seed=k)
+        while game.agents:
+            obs, rewards, *_ = game.step({agent: x[:5].argmax() for agent, x in obs.items()})
+            expected[k] += list(rewards.values())
+    with inline(spread.parallel_env, 3, env_kwargs={"max_cycles": 4}) as pool:
+        result = pool.evaluate(lambda batch, rng: batch.obs[:, :5].argmax(axis=1), 5)
+    assert result.agent_returns.tolist() == expected.tolist()
+    np.testing.assert_allclose(result.returns, expected.sum(axis=1))
+    assert result.lengths.tolist() == [4] * 5
+
+
+def test_weiss_sim_plays_the_same_games_in_any_shard():
+    pytest.importorskip("weiss_sim")
+    results = []
+    for size, autoreset in (2, "same_step"), (4, "disabled"):
+        with inline("weiss", size, autoreset=autoreset, env_kwargs={"max_decisions": 40}) as pool:
+            results.append(pool.evaluate(first_legal, 7))
+    assert outcome(results[0]) == outcome(results[1])
+    assert not any(result.faulted.any() for result in results)
+
+
+def test_bad_input_is_refused_before_any_reset(tmp_path):
+    with inline("CartPole-v1", 4, batched=True) as pool, pytest.raises(ValueError, match="batched"):
+        pool.evaluate(by_obs, 4)
+    with inline(Dice, 4) as pool:
+        for error, match, arguments, keywords in [
+            (TypeError, "policy", (None, 4), {}),
+            (ValueError, "episodes", (by_obs, 0), {}),
+            (ValueError, "seed", (by_obs, 4), {"seed": -1}),
+            (TypeError, "folder", (by_obs, 4), {"video": True}),
+            (ValueError, "rgb_array", (by_obs, 4), {"video": tmp_path}),
+        ]:
+            with pytest.raises(error, match=match):
+                pool.evaluate(*arguments, **keywords)
+        assert pool.get_attr("seeds") == [[]] * 4
+        with pytest.raises(ValueError, match=r"expected shape \(4,\)"):
+            pool.evaluate(lambda batch, rng: [0], 1)
+
+
+def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    with inline(Dice, 4) as pool:
+        pool.evaluate(by_obs, 5)
+        assert capsys.readouterr() == ("", "")
+        monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+        monkeypatch.setenv("TERM", "xterm")
+        pool.evaluate(by_obs, 5)
+    assert "5/5" in terminal.getvalue()
+
+
+def test_render_asks_only_the_envs_that_are_named():
+    with inline(Dice, 4, env_kwargs={"render_mode": "rgb_array"}) as pool:
+        pool.reset()
+        pool.step([0], env_ids=[3])
+        assert [image.max() for image in pool.render([3, 1])] == [25, 0]
+        assert pool.get_attr("renders") == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(("autoreset", "last"), [("same_step", 0), ("next_step", 1)])
+def test_each_episode_gets_its_video_and_idle_envs_do_not_render(tmp_path, autoreset, last):
+    pytest.importorskip("imageio_ffmpeg")
+    with inline(Dice, 4, autoreset=autoreset, env_kwargs={"render_mode": "rgb_array"}) as pool:
+        result = pool.evaluate(by_obs, 2, video=tmp_path / "new")
+        assert pool.get_attr("renders") == [*(result.lengths + last), 0, 0]
+    assert outcome(result) == dice_by_obs(2)
+    assert [path.name for path in result.videos] == ["episode-0000.mp4", "episode-0001.mp4"]
+    for path, length in zip(result.videos, result.lengths, strict=True):
+        assert brightness(path) == list(range(length + last))
+
+
+def test_a_crash_in_render_is_a_fault_and_an_exception_is_raised(tmp_path):
+    pytest.importorskip("imageio_ffmpeg")
+    faults = {(0, "render"): "segfault", (2, "render"): "exception"}
+    kwargs = {"render_mode": "rgb_array", "faults": faults}
+    with envloom.make(Dice, 2, num_workers=1, env_kwargs=kwargs) as pool:
+        result = pool.evaluate(by_obs, 2, video=tmp_path)
+        assert result.faulted.tolist() == [True, False] and result.videos[0] is None
+        assert brightness(result.videos[1]) == list(range(result.lengths[1]))
+        with pytest.raises(RuntimeError, match="planted"):
+            pool.evaluate(by_obs, 1, seed=2, video=tmp_path)
