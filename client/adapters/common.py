@@ -45,11 +45,11 @@ def refuse_options(given: object) -> None:
         raise TypeError(f"an open pool has its options already, but received {given!r:.80}")
 
 
-def refuse_misfits(pool: Pool, library: str) -> None:
+def refuse_misfits(pool: Pool, library: str, *, takes_agents: bool = False) -> None:
     """Both libraries take every row of every step for one env's transition."""
     core = core_of(pool)
     core.check_open()
-    if pool.agents:
+    if pool.agents and not takes_agents:
         raise ValueError(
             f"{library} has a row per env: expected one agent at a time but received "
             f"{len(pool.agents)} simultaneous agents. Step this pool directly."
@@ -109,10 +109,10 @@ def fault_infos(pool: Pool, batch: Batch) -> dict[int, dict[str, Any]]:
         (panic.env_id, panic.code): panic
         for panic in reversed(core_of(pool).scheduler.faults.latest)
     }
-    faults = {}
+    faults, env_ids = {}, batch.env_id
     for row in np.flatnonzero(codes).tolist():
         status = Status(codes[row])
-        panic = panics.get((pool.env_ids[row], status))
+        panic = panics.get((int(env_ids[row]), status))
         fault = {"status": status, "panic": panic, "valid": bool(batch.valid[row])}
         faults[row] = {FAULT_KEY: fault}
     return faults

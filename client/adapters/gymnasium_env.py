@@ -22,7 +22,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from typing_extensions import Unpack
 
-from envloom.client.adapters import common
+from envloom.client.adapters import agent_rows, common
 from envloom.client.adapters.gymnasium_infos import VectorInfos, vector_infos
 from envloom.client.batch import Batch, frame_of
 from envloom.client.core.addressing import Seed
@@ -53,7 +53,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     """Takes the place of ``gymnasium.vector.AsyncVectorEnv``, with the same arguments.
 
     A fault truncates that env's episode and shows in ``infos["envloom_fault"]``. With
-    ``on_fault="raise"``, the env's own exception is raised instead.
+    ``on_fault="raise"``, the env's own exception is raised instead. Each of a PettingZoo env's
+    simultaneous agents is a row, and the attribute ``num_envs`` counts rows.
 
     Args:
         env_fns: A callable for each env.
@@ -131,11 +132,12 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             raise RuntimeError(f"{error}{hint if same else ''}") from error
 
     def _attach(self, pool: Pool) -> None:
-        common.refuse_misfits(pool, "A Gymnasium vector env")
+        common.refuse_misfits(pool, "A Gymnasium vector env", takes_agents=True)
         self.pool, self._core = pool, core_of(pool)
         layout, observation_mode = self._core.layout, self.observation_mode
         self._pending: _Pending | None = None
-        self.num_envs = pool.num_envs
+        self._has_agents, self._rows_per_env = bool(pool.agents), len(pool.agents) or 1
+        self.num_envs = pool.num_envs * self._rows_per_env
         self.autoreset_mode = AutoresetMode[str(layout.options.autoreset).upper()]
         self.metadata = {**layout.spec.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = layout.spec.render_mode
@@ -145,7 +147,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if observation_mode == "same":
             self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         elif observation_mode == "different":
-            self.observation_space = batch_differing_spaces(pool.get_attr("observation_space"))
+            self.observation_space = batch_differing_spaces(self.get_attr("observation_space"))
         elif isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
 
@@ -221,12 +223,16 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         elif len(values) != self.num_envs:
             raise ValueError(wrong("values", f"{self.num_envs}, one per env,", len(values)))
         else:
-            self._core.call({i: Call("set", name, dumps_by_value(x)) for i, x in enumerate(values)})
+            calls = [Call("set", name, dumps_by_value(value)) for value in values]
+            by_env = calls[:: self._rows_per_env]
+            if agent_rows.for_each_row(by_env, self._rows_per_env) != calls:
+                raise ValueError(wrong("values", "the same for all the agents of an env", values))
+            self._core.call(dict(enumerate(by_env)))
 
     def render(self) -> tuple[Any, ...]:
         """Each env's image."""
         self._require_idle("render")
-        return tuple(self.pool.render())
+        return tuple(agent_rows.for_each_row(self.pool.render(), self._rows_per_env))
 
     def close_extras(
         self, timeout: float | None = None, terminate: bool = False, **_: object
@@ -297,17 +303,21 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             raise _timed_out("step", timeout) from None
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return tuple(self._core.call_each("call", name, (args, kwargs), None))
+        results = self._core.call_each("call", name, (args, kwargs), None)
+        return tuple(agent_rows.for_each_row(results, self._rows_per_env))
 
     def _prepare_reset(self, seed: Seed, options: Any) -> Callable[[], tuple[Any, VectorInfos]]:
         """Check the arguments now, and return the reset to run."""
+        envs, width = list(range(self.pool.num_envs)), self._rows_per_env
         if isinstance(seed, (int, np.integer)):
-            seed = range(int(seed), int(seed) + self.num_envs)  # a lease's ids do not start at 0
-        if seed is not None and len(seed) != self.num_envs:
+            seed = range(int(seed), int(seed) + len(envs))  # a lease's ids do not start at 0
+        elif seed is not None and len(seed) != self.num_envs:
             raise ValueError(f"seed: expected {self.num_envs} seeds but received {len(seed)}")
-        envs = list(range(self.num_envs))
+        elif seed is not None:
+            seed = seed[::width]  # an env gets its first agent's
         if options is not None and "reset_mask" in options:
-            envs = _marked(options.pop("reset_mask"), self.num_envs)  # Gymnasium pops it too
+            rows = _marked(options.pop("reset_mask"), self.num_envs)  # Gymnasium pops it too
+            envs = agent_rows.whole_envs(rows, width, "options['reset_mask']")
         seeds = None if seed is None else [seed[env] for env in envs]
         pickled = [None if options is None else dumps_by_value(options)] * len(envs)
 
@@ -315,7 +325,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             batch = common.raising_env_errors(self._core.reset, envs, seeds, pickled)
             infos = vector_infos(batch, self._add_info, stepped=False)
             for row, fault in common.fault_infos(self.pool, batch).items():
-                if row in envs:  # the others repeat their last step's status
+                if row // width in envs:  # the others repeat their last step's status
                     self._add_info(infos, fault, row)
             return self._observations(batch), infos
 
@@ -326,8 +336,11 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def _step_result(self, batch: Batch) -> _Step:
         frame, infos = frame_of(batch), {}
-        terminated, truncated = frame.terminated.copy(), frame.truncated.copy()
-        if not frame.is_quiet() or (
+        if self._has_agents:
+            terminated, truncated = agent_rows.endings(frame)
+        else:
+            terminated, truncated = frame.terminated.copy(), frame.truncated.copy()
+        if self._has_agents or not frame.is_quiet() or (
             frame.layout.same_step and (1 in terminated.tobytes() + truncated.tobytes())
         ):
             infos = vector_infos(batch, self._add_info, stepped=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from envloom.client.adapters import agent_rows
 from envloom.client.adapters.common import single_observations
 from envloom.client.batch import Batch, frame_of
 from envloom.shared.memory.info_codec import decode_infos, decode_table
@@ -18,6 +19,8 @@ _Blob = tuple[int, bytes, "np.ndarray | None"]
 def vector_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInfos:
     """``add_info`` is Gymnasium's own rule for one env's dict."""
     frame = frame_of(batch)
+    if frame.layout.spec.agents:
+        return _agent_infos(batch, add_info, stepped=stepped)
     of_steps = frame.info_blobs("step_infos") if stepped else []
     of_resets: list[_Blob] = [(*blob, None) for blob in frame.info_blobs("reset_infos")]
     ended = batch.terminated | batch.truncated if stepped and frame.layout.same_step else None
@@ -25,14 +28,32 @@ def vector_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInf
         return _merge([(*blob, None) for blob in of_steps] + of_resets, frame.size, add_info)
 
     infos = _merge([(*blob, ~ended) for blob in of_steps] + of_resets, frame.size, add_info)
+    final_info = _merge([(*blob, ended) for blob in of_steps], frame.size, add_info)
+    return infos | _finals(batch, ended, final_info)
+
+
+def _finals(batch: Batch, ended: np.ndarray, final_info: VectorInfos) -> VectorInfos:
     rows = ended.nonzero()[0].tolist()
-    final_obs = np.empty(frame.size, object)
+    final_obs = np.empty(len(ended), object)
     for row, obs in zip(rows, single_observations(batch, rows, final=True), strict=True):
         final_obs[row] = obs
-    final_info = _merge([(*blob, ended) for blob in of_steps], frame.size, add_info)
-    infos.update(final_obs=final_obs, _final_obs=ended)
-    infos.update(final_info=final_info, _final_info=ended.copy())
-    return infos
+    finals: VectorInfos = {"final_obs": final_obs, "_final_obs": ended}
+    return finals | {"final_info": final_info, "_final_info": ended.copy()}
+
+
+def _agent_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInfos:
+    frame = frame_of(batch)
+    ended = np.logical_or(*agent_rows.endings(frame)) & (stepped and frame.layout.same_step)
+    of_steps = agent_rows.row_infos(frame, "step_infos") if stepped else {}
+    by_row = {row: info for row, info in of_steps.items() if not ended[row]}
+    by_row |= agent_rows.row_infos(frame, "reset_infos")
+    for row in agent_rows.absent(frame).nonzero()[0].tolist():
+        by_row.setdefault(row, {})[agent_rows.ABSENT_KEY] = True
+    infos = _add_each(by_row, add_info)
+    if not ended.any():
+        return infos
+    final_info = _add_each({row: x for row, x in of_steps.items() if ended[row]}, add_info)
+    return infos | _finals(batch, ended, final_info)
 
 
 def _merge(blobs: list[_Blob], size: int, add_info: AddInfo) -> VectorInfos:
@@ -45,7 +66,11 @@ def _merge(blobs: list[_Blob], size: int, add_info: AddInfo) -> VectorInfos:
         for i, info in decode_infos(data).items()
         if wanted is None or wanted[start + i]
     }
-    infos = {}
+    return _add_each(by_row, add_info)
+
+
+def _add_each(by_row: dict[int, dict[Any, Any]], add_info: AddInfo) -> VectorInfos:
+    infos: VectorInfos = {}
     for row in sorted(by_row):  # the first env that has a key decides its dtype
         infos = add_info(infos, by_row[row], row)
     return infos

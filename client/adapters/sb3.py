@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from typing_extensions import Unpack
 
-from envloom.client.adapters import common
+from envloom.client.adapters import agent_rows, common
 from envloom.client.batch import Batch, frame_of
 from envloom.client.make import describe_launch
 from envloom.client.pool import Pool, core_of
@@ -34,7 +34,8 @@ class VecEnv(_Base):
     """Takes the place of ``SubprocVecEnv``, also as the ``vec_env_cls`` of ``make_vec_env``.
 
     A fault truncates that env's episode and shows in its ``info["envloom_fault"]``. With
-    ``on_fault="raise"``, the env's own exception is raised instead.
+    ``on_fault="raise"``, the env's own exception is raised instead. Each of a PettingZoo env's
+    simultaneous agents is a row, and ``num_envs`` and ``indices`` count rows.
 
     Args:
         env_fns: A callable for each env.
@@ -62,7 +63,7 @@ class VecEnv(_Base):
             common.open_for_adapter(launch, self._attach, same_bounds=False)
 
     def _attach(self, pool: Pool) -> None:
-        common.refuse_misfits(pool, "Stable-Baselines3")
+        common.refuse_misfits(pool, "Stable-Baselines3", takes_agents=True)
         self._core = core_of(pool)
         layout = self._core.layout
         if not layout.same_step:
@@ -74,17 +75,26 @@ class VecEnv(_Base):
         self._latest: Batch | None = None
         self._called_since = False  # a call or a set_attr may have changed the masks
         self._nested_actions = any(leaf.path for leaf in layout.spec.action_leaves)
-        super().__init__(pool.num_envs, pool.single_observation_space, pool.single_action_space)
+        self._has_agents, self._rows_per_env = bool(pool.agents), len(pool.agents) or 1
+        rows = pool.num_envs * self._rows_per_env
+        super().__init__(rows, pool.single_observation_space, pool.single_action_space)
         self.metadata = dict(layout.spec.metadata)
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """At the next reset, env ``i`` gets ``seed + i``. Returns each row's env's seed."""
+        by_env = super().seed(seed)[: self.pool.num_envs]
+        self._seeds = agent_rows.for_each_row(by_env, self._rows_per_env)
+        return self._seeds
 
     def reset(self) -> Any:
         """Reset every env, with what ``seed`` and ``set_options`` were last given."""
-        options = [dumps_by_value(each) if each else None for each in self._options]
-        envs = list(range(self.num_envs))
-        batch = common.raising_env_errors(self._core.reset, envs, self._seeds, options)
+        firsts = slice(None, None, self._rows_per_env)  # an env gets its first agent's
+        options = [dumps_by_value(each) if each else None for each in self._options[firsts]]
+        envs = list(range(self.pool.num_envs))
+        batch = common.raising_env_errors(self._core.reset, envs, self._seeds[firsts], options)
         self._reset_seeds()
         self._reset_options()
-        self.reset_infos = self._infos_of_reset(batch, envs)
+        self.reset_infos = self._infos_of_reset(batch, range(self.num_envs))
         return self._take(batch)
 
     def step(self, actions: Any) -> _Step:
@@ -122,9 +132,12 @@ class VecEnv(_Base):
         return self._call("get", attr_name, None, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
-        """Set an attribute on each env's outermost wrapper, as Stable-Baselines3 does."""
+        """Set an attribute on each env's outermost wrapper, as Stable-Baselines3 does.
+
+        With simultaneous agents, it is set on the layer of the game that has it.
+        """
         self._called_since = True
-        self._call("set_outer", attr_name, value, indices)
+        self._call("set" if self._has_agents else "set_outer", attr_name, value, indices)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
@@ -133,7 +146,7 @@ class VecEnv(_Base):
         if method_name == _MASKS and not (method_args or method_kwargs):
             masks = self._shared_masks()
             if masks is not None and (
-                (not self._called_since and _all_fit(masks)) or not self._envs_have(_MASKS)
+                self._has_agents or (not self._called_since and _all_fit(masks)) or not self._envs_have(_MASKS)
             ):
                 return list(masks[self._positions(indices)])
         if method_name == "reset":
@@ -162,7 +175,11 @@ class VecEnv(_Base):
         return all(self._call("query", "has_attr", (has, ()), None))
 
     def _shared_masks(self) -> np.ndarray | None:
-        return None if self._latest is None else frame_of(self._latest).dense_masks()
+        if self._latest is None or (masks := frame_of(self._latest).dense_masks()) is None:
+            return None
+        if self._has_agents:  # a policy must be able to sample the action that is ignored
+            return masks | ~self._latest.needs_action[:, None]
+        return masks
 
     def _positions(self, indices: _Indices) -> list[int]:
         everyone = range(self.num_envs)
@@ -175,20 +192,24 @@ class VecEnv(_Base):
             raise IndexError(wrong("indices", f"below {self.num_envs}", chosen)) from None
 
     def _call(self, kind: str, name: str, payload: object, indices: _Indices) -> list[Any]:
-        ids = [self.pool.env_ids[position] for position in self._positions(indices)]
+        ids = [self.pool.env_ids[row // self._rows_per_env] for row in self._positions(indices)]
+        if self._has_agents:  # one call answers for all the agents of an env
+            once = list(dict.fromkeys(ids))
+            results = dict(zip(once, self._core.call_each(kind, name, payload, once), strict=True))
+            return [results[env] for env in ids]
         rounds = [ids] if len(set(ids)) == len(ids) else [[each] for each in ids]
         return [x for some in rounds for x in self._core.call_each(kind, name, payload, some)]
 
     def _reset_some(
-        self, envs: list[int], seed: int | None = None, options: Any = None
+        self, rows: list[int], seed: int | None = None, options: Any = None
     ) -> list[Any]:
         """What each env's own ``reset`` returns. It goes through the pool, which must know."""
-        once = list(dict.fromkeys(envs))
+        once = agent_rows.whole_envs(rows, self._rows_per_env, "indices")
         pickled = [None if options is None else dumps_by_value(options)] * len(once)
         batch = common.raising_env_errors(self._core.reset, once, [seed] * len(once), pickled)
         self._latest = batch
-        observations = common.single_observations(batch, envs, final=False)
-        return list(zip(observations, self._infos_of_reset(batch, envs), strict=True))
+        observations = common.single_observations(batch, rows, final=False)
+        return list(zip(observations, self._infos_of_reset(batch, rows), strict=True))
 
     def _batched(self, actions: Any) -> Any:
         """Stable-Baselines3 gives each env's whole action in turn, and the pool takes parts."""
@@ -201,21 +222,25 @@ class VecEnv(_Base):
         obs = common.observations(batch, copy=not self._core.scheduler.copies)
         return OrderedDict(obs) if type(obs) is dict else obs
 
-    def _infos_of_reset(self, batch: Batch, envs: list[int]) -> list[dict[str, Any]]:
-        given = frame_of(batch).env_infos("reset_infos")
+    def _infos_of_reset(self, batch: Batch, rows: Iterable[int]) -> list[dict[str, Any]]:
+        given = agent_rows.row_infos(frame_of(batch), "reset_infos")
+        for row in agent_rows.absent(frame_of(batch)).nonzero()[0] if self._has_agents else ():
+            given.setdefault(row, {})[agent_rows.ABSENT_KEY] = True
         faults = common.fault_infos(self.pool, batch)
-        return [{**given.get(env, {}), **faults.get(env, {})} for env in envs]
+        return [{**given.get(row, {}), **faults.get(row, {})} for row in rows]
 
     def _step_result(self, batch: Batch) -> _Step:
         frame = frame_of(batch)
-        terminated, quiet = frame.terminated, frame.is_quiet()
-        dones = terminated | frame.truncated
+        terminated, truncated, quiet = frame.terminated, frame.truncated, frame.is_quiet()
+        if self._has_agents:
+            terminated, truncated = agent_rows.endings(frame)
+        dones = terminated | truncated
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(len(dones))]
-        for row, info in () if quiet else frame.env_infos("step_infos").items():
+        for row, info in () if quiet else agent_rows.row_infos(frame, "step_infos").items():
             info["TimeLimit.truncated"] = False
             infos[row] = info
         if ended := dones.nonzero()[0].tolist():
-            of_resets = {} if quiet else frame.env_infos("reset_infos")
+            of_resets = {} if quiet else agent_rows.row_infos(frame, "reset_infos")
             finals = common.single_observations(batch, ended, final=True)
             for row, obs in zip(ended, finals, strict=True):
                 infos[row]["TimeLimit.truncated"] = not terminated[row]
@@ -223,6 +248,8 @@ class VecEnv(_Base):
                 self.reset_infos[row] = of_resets.get(row, {})
         for row, fault in () if quiet else common.fault_infos(self.pool, batch).items():
             infos[row].update(fault)
+        for row in agent_rows.absent(frame).nonzero()[0] if self._has_agents else ():
+            infos[row][agent_rows.ABSENT_KEY] = True
         return self._take(batch), frame.rewards.copy(), dones, infos
 
 
