@@ -72,8 +72,7 @@ class Frame(abc.ABC):
         """An entry per row, which is per agent where there are agents; None if not laid out."""
         if name in self._rows:
             return self._rows[name]
-        fields, agents = self.layout.slot_fields, len(self.layout.spec.agents)
-        field = (agents and fields.get(f"agent.{name}")) or fields.get(name)
+        field, agents = self.layout.shown(name), len(self.layout.spec.agents)
         if field is None:
             return None
         rows = self.per_env(field.name)

@@ -18,11 +18,11 @@ from envloom.client.core.addressing import EnvIds, Seed
 from envloom.client.core.pool_core import PoolCore
 from envloom.client.core.states import checkpoint_of, get_states, load_checkpoint, set_states
 from envloom.client.core.transport import Transport
+from envloom.client.per_env import pickled_options
 from envloom.client.rollout import Rollout
 from envloom.shared.checks import Integer
 from envloom.shared.faults.panic import Panic
 from envloom.shared.fingerprints import hash_bytes
-from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.protocol.stats import Stats
 from envloom.shared.saving.checkpoint import Checkpoint, StrPath
 
@@ -69,6 +69,11 @@ class Pool:
         return self._core.layout.spec.action_space
 
     @property
+    def reward_space(self) -> Space | None:
+        """One row's, where rewards are vectors; else None."""
+        return self._core.layout.spec.reward_space
+
+    @property
     def observation_spaces(self) -> tuple[Space, ...]:
         """Each row's own observation space, before any padding."""
         return tuple(x.observation_space for x in self._core.layout.spec.own_spaces(self.env_ids))
@@ -102,12 +107,12 @@ class Pool:
         Args:
             seed: Env ``i`` gets ``seed + i``; or a list with a seed or None for each env reset.
                 With none, the first reset uses the pool's seed and later ones go on from there.
-            options: Passed to each env's ``reset``.
+            options: Passed to each env's ``reset``. It, or any of its entries, may be a
+                :class:`PerEnv`.
             env_ids: The envs to reset. The others keep their rows, which are then not ``valid``.
         """
         envs = addressing.positions(env_ids, self._core.env_ids)
-        pickled = None if options is None else dumps_by_value(options)
-        return self._core.reset(envs, seed, [pickled] * len(envs))
+        return self._core.reset(envs, seed, pickled_options(options, len(envs)))
 
     def step(self, actions: Any, env_ids: EnvIds | None = None) -> Batch:
         """Step the envs, and return the next batch: ``send``, then ``recv``.
@@ -196,6 +201,7 @@ class Pool:
         """Call a method of each env, found through its wrappers, and return the results.
 
         An attribute that is not callable is returned as it is. If an env raises, so does this.
+        An argument that is a :class:`PerEnv` gives each env its own value.
         """
         return self._core.call_each("call", name, (args, kwargs), env_ids)
 
@@ -204,7 +210,11 @@ class Pool:
         return self._core.call_each("get", name, None, env_ids)
 
     def set_attr(self, name: str, value: Any, env_ids: EnvIds | None = None) -> None:
-        """Set an attribute on the wrapper or env that has it. It is set again after a rebuild."""
+        """Set an attribute on the wrapper or env that has it. It is set again after a rebuild.
+
+        A dotted name reaches into objects and dicts. A name that is not there is set with a
+        warning. The value may be a :class:`PerEnv`.
+        """
         self._core.call_each("set", name, value, env_ids)
 
     def render(self, env_ids: EnvIds | None = None) -> list[Any]:

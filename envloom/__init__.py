@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from envloom.client.learning.transition_store import TransitionStore as TransitionStore
     from envloom.client.make import connect as connect
     from envloom.client.make import make as make
+    from envloom.client.per_env import PerEnv as PerEnv
     from envloom.client.pool import Pool as Pool
     from envloom.client.rollout import Rollout as Rollout
     from envloom.shared.errors import EnvloomError as EnvloomError
@@ -53,6 +54,7 @@ _HOMES = {
     "client.adapters.gymnasium_env": ("VectorEnv", "make_vec"),
     "client.learning.evaluation": ("Evaluation",),
     "client.make": ("connect", "make"),
+    "client.per_env": ("PerEnv",),
     "client.pool": ("Pool",),
     "client.learning.ring_batch": ("RingBatch",),
     "client.rollout": ("Rollout",),

@@ -170,6 +170,28 @@ FUNCTION(account) {
     return PyBool_FromLong(suspect);
 }
 
+FUNCTION(count_episodes) {
+    EXPECT(2);
+    PyObject **arrays = &PyTuple_GET_ITEM(args[0], 0);
+    double *totals = DATA(arrays[2]);
+    int one = PyLong_Check(args[1]);
+    Py_ssize_t only = one ? PyLong_AsSsize_t(args[1]) : 0;
+    Py_ssize_t width = PyArray_DIM((PyArrayObject *)arrays[3], 1);
+    PyArrayObject *rows = (PyArrayObject *)args[1];
+    for (Py_ssize_t k = 0; k < (one ? 1 : PyArray_DIM(rows, 0)); k++) {
+        Py_ssize_t i = one
+            ? only : *(npy_intp *)(PyArray_BYTES(rows) + k * PyArray_STRIDE(rows, 0));
+        double total = ((double *)DATA(arrays[0]))[i], length = ((uint32_t *)DATA(arrays[1]))[i];
+        double *row = (double *)DATA(arrays[3]) + i * width;
+        totals[2] += 1, totals[3] += total, totals[4] += length;
+        if (row[1] == totals[1]) continue;
+        double *place = row + 4 + 2 * (Py_ssize_t)row[0] % (width - 4);
+        row[1] = totals[1], place[0] = total, place[1] = length;
+        row[0] += 1, row[2] += total, row[3] += length;
+    }
+    Py_RETURN_NONE;
+}
+
 /* Copies an observation that is an array of the row's own dtype and shape. */
 static int store(PyObject *row_object, PyObject *obs_object) {
     PyArrayObject *row = (PyArrayObject *)row_object, *obs = (PyArrayObject *)obs_object;
@@ -337,7 +359,7 @@ FUNCTION(pack_rows) {
 static PyMethodDef methods[] = {
     METHOD(fence), METHOD(publish), METHOD(poll_word), METHOD(all_zero),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
-    METHOD(digest), METHOD(step_envs), METHOD(pack_rows), {NULL},
+    METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 

@@ -105,6 +105,22 @@ def account(before: Arrays, out: Arrays, floats: list[np.ndarray], /) -> bool:
         return not rewards.dot(rewards) < 1e76 or any(np.isnan(x.dot(x)) for x in floats)
 
 
+def count_episodes(arrays: Arrays, rows: int | np.ndarray, /) -> None:
+    """Add the episodes that ended in these rows to the totals, and to the rows of the book.
+
+    Such a row has a count, the step of the last entry, and the sums of returns and lengths. Then
+    comes a ring of the latest returns and lengths. A step that is taken again is entered once.
+    """
+    returns, lengths, totals, book = arrays
+    for i in [rows] if isinstance(rows, int) else rows.tolist():
+        row, figures = book[i], (returns[i], lengths[i])
+        totals[2:5] += (1, *figures)
+        if row[1] != totals[1]:
+            place = 4 + int(2 * row[0]) % (len(row) - 4)
+            row[1], row[place : place + 2] = totals[1], figures
+            row[:4] += (1, 0, *figures)
+
+
 def step_envs(
     indices: list[int],
     steppers: list[Stepper],
@@ -153,7 +169,7 @@ def pack_rows(
 
 _TWINS = (
     *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
-    *("store_clean", "account", "step_envs", "pack_rows"),
+    *("store_clean", "account", "count_episodes", "step_envs", "pack_rows"),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False

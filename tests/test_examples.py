@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import runpy
+import subprocess
 import sys
 
 import numpy as np
@@ -69,3 +70,21 @@ def test_ppo_reaches_its_target_while_workers_are_killed(run, capsys):
         run("ppo", "--target", 80, "--steps", 60_000, "--kill-every", 1)
     assert not ended.value.code and run.curve[-1] >= 80
     assert re.search(r"kills [1-9]", capsys.readouterr().out)
+
+
+def test_ppo_on_rollouts_learns_and_resumes_after_a_kill_to_the_same_weights(tmp_path):
+    pytest.importorskip("torch")
+    command = [sys.executable, ROOT / "examples/rollout_ppo.py", "--target", "60"]
+    whole = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    command += ["--checkpoint", tmp_path / "ppo.pt"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as stopped:
+        stopped.stdout.readline(), stopped.stdout.readline()
+        stopped.kill()
+    rest = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert rest[-1] == whole[-1] and 1 < len(rest) < len(whole)
+
+
+def test_planning_keeps_the_pole_up(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["plan", "--steps", "120"])
+    runpy.run_path(str(ROOT / "examples/plan.py"), run_name="__main__")
+    assert "stood for 120 steps" in capsys.readouterr().out

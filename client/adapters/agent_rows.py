@@ -23,9 +23,10 @@ def endings(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     return over & (frame.terminated | ~frame.truncated), over & frame.truncated
 
 
-def absent(frame: Frame) -> np.ndarray:
+def absent(frame: Frame) -> list[int]:
     """The rows whose next action is ignored, though their env plays on."""
-    return ~frame.per_row("needs_action") & (frame.per_row("phase") <= Phase.FRESH)
+    playing = frame.per_row("phase") <= Phase.FRESH
+    return np.flatnonzero(playing & ~frame.per_row("needs_action")).tolist()
 
 
 def row_infos(frame: Frame, kind: str) -> dict[int, dict[Any, Any]]:

@@ -24,9 +24,11 @@ from typing_extensions import Unpack
 
 from envloom.client.adapters import agent_rows, common
 from envloom.client.adapters.gymnasium_infos import VectorInfos, vector_infos
+from envloom.client.adapters.saving import Saving
 from envloom.client.batch import Batch, frame_of
 from envloom.client.core.addressing import Seed
 from envloom.client.make import describe_launch
+from envloom.client.per_env import pickled_options
 from envloom.client.pool import Pool, core_of
 from envloom.shared import system
 from envloom.shared.checks import Integer, integer, wrong
@@ -34,6 +36,7 @@ from envloom.shared.errors import SpecMismatch
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.options import AdapterOptions, MakeOptions, Options
+from envloom.shared.saving.checkpoint import Checkpoint
 
 _ObservationMode = str | tuple[gymnasium.Space, gymnasium.Space]
 _Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, VectorInfos]
@@ -49,7 +52,7 @@ class _Pending:
     given_up: bool = False  # its wait timed out or was interrupted
 
 
-class VectorEnv(gymnasium.vector.VectorEnv):
+class VectorEnv(gymnasium.vector.VectorEnv, Saving):
     """Takes the place of ``gymnasium.vector.AsyncVectorEnv``, with the same arguments.
 
     A fault truncates that env's episode and shows in ``infos["envloom_fault"]``. With
@@ -144,6 +147,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self.single_action_space = pool.single_action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self.single_observation_space = pool.single_observation_space
+        if pool.reward_space is not None:  # one row's, as in MO-Gymnasium's vector envs
+            self.reward_space = pool.reward_space
         if observation_mode == "same":
             self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         elif observation_mode == "different":
@@ -260,6 +265,18 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _checkpoint(self) -> Checkpoint:
+        if self._pending and self._pending.future:  # its thread is inside the pool
+            self._require_idle("save")
+        return super()._checkpoint()
+
+    def _load(self, checkpoint: Checkpoint, strict: bool) -> Any:
+        self._require_idle("load")
+        return super()._load(checkpoint, strict)
+
+    def _go_on(self, batch: Batch, checkpoint: Checkpoint) -> Any:
+        return self._observations(batch)
+
     def _require_open(self) -> None:
         if self.closed:
             raise misuse.ClosedEnvironmentError("this vector env is closed")
@@ -315,11 +332,11 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             raise ValueError(f"seed: expected {self.num_envs} seeds but received {len(seed)}")
         elif seed is not None:
             seed = seed[::width]  # an env gets its first agent's
-        if options is not None and "reset_mask" in options:
+        if isinstance(options, dict) and "reset_mask" in options:
             rows = _marked(options.pop("reset_mask"), self.num_envs)  # Gymnasium pops it too
             envs = agent_rows.whole_envs(rows, width, "options['reset_mask']")
         seeds = None if seed is None else [seed[env] for env in envs]
-        pickled = [None if options is None else dumps_by_value(options)] * len(envs)
+        pickled = pickled_options(options, len(envs))
 
         def reset() -> tuple[Any, VectorInfos]:
             batch = common.raising_env_errors(self._core.reset, envs, seeds, pickled)
@@ -340,8 +357,10 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             terminated, truncated = agent_rows.endings(frame)
         else:
             terminated, truncated = frame.terminated.copy(), frame.truncated.copy()
-        if self._has_agents or not frame.is_quiet() or (
-            frame.layout.same_step and (1 in terminated.tobytes() + truncated.tobytes())
+        if (
+            self._has_agents
+            or not frame.is_quiet()
+            or (frame.layout.same_step and (1 in terminated.tobytes() + truncated.tobytes()))
         ):
             infos = vector_infos(batch, self._add_info, stepped=True)
             for row, fault in common.fault_infos(self.pool, batch).items():

@@ -47,7 +47,7 @@ def _agent_infos(batch: Batch, add_info: AddInfo, *, stepped: bool) -> VectorInf
     of_steps = agent_rows.row_infos(frame, "step_infos") if stepped else {}
     by_row = {row: info for row, info in of_steps.items() if not ended[row]}
     by_row |= agent_rows.row_infos(frame, "reset_infos")
-    for row in agent_rows.absent(frame).nonzero()[0].tolist():
+    for row in agent_rows.absent(frame):
         by_row.setdefault(row, {})[agent_rows.ABSENT_KEY] = True
     infos = _add_each(by_row, add_info)
     if not ended.any():

@@ -13,11 +13,11 @@ import numpy as np
 from envloom.client.adapters import common
 from envloom.client.batch import Batch, frame_of
 from envloom.client.frames import Frame
+from envloom.client.per_env import pickled_options
 from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import EnvPanic, FaultBudgetError, UsageError
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.fields import Phase
-from envloom.shared.memory.mailbox import dumps_by_value
 
 
 class Decision(NamedTuple):
@@ -87,7 +87,7 @@ class ManualResets:
         due = [env for env in envs if env not in waiting or seed_of[env] is not None]
         statuses = np.zeros(len(self.everyone), np.uint8)
         if due:
-            pickled = [None if options is None else dumps_by_value(options)] * len(due)
+            pickled = pickled_options(options, len(due))
             given = [seed_of[env] for env in due]
             frame = self._run(
                 lambda frame: self._note_reset(frame, due), self._core.reset, due, given, pickled

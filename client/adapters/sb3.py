@@ -1,5 +1,6 @@
 """A pool as a Stable-Baselines3 vector env, and the drop-in for ``SubprocVecEnv``."""
 
+import pickle
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,12 +11,15 @@ import numpy as np
 from typing_extensions import Unpack
 
 from envloom.client.adapters import agent_rows, common
+from envloom.client.adapters.saving import Saving
 from envloom.client.batch import Batch, frame_of
 from envloom.client.make import describe_launch
+from envloom.client.per_env import pickled_options
 from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import wrong
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.options import VecEnvOptions
+from envloom.shared.saving.checkpoint import Checkpoint
 from envloom.shared.spaces.actions import from_rows
 
 try:
@@ -30,7 +34,7 @@ _Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 _MASKS = "action_masks"
 
 
-class VecEnv(_Base):
+class VecEnv(_Base, Saving):
     """Takes the place of ``SubprocVecEnv``, also as the ``vec_env_cls`` of ``make_vec_env``.
 
     A fault truncates that env's episode and shows in its ``info["envloom_fault"]``. With
@@ -120,7 +124,7 @@ class VecEnv(_Base):
             message = f"images need render_mode='rgb_array', and it is {self.render_mode!r}"
             warnings.warn(message, stacklevel=2)
             return [None] * self.num_envs
-        return self.pool.render()
+        return agent_rows.for_each_row(self.pool.render(), self._rows_per_env)
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has it. ``action_masks`` stands for a mask given in any way."""
@@ -146,7 +150,9 @@ class VecEnv(_Base):
         if method_name == _MASKS and not (method_args or method_kwargs):
             masks = self._shared_masks()
             if masks is not None and (
-                self._has_agents or (not self._called_since and _all_fit(masks)) or not self._envs_have(_MASKS)
+                self._has_agents
+                or (not self._called_since and _all_fit(masks))
+                or not self._envs_have(_MASKS)
             ):
                 return list(masks[self._positions(indices)])
         if method_name == "reset":
@@ -167,6 +173,18 @@ class VecEnv(_Base):
             return False
 
         return self._call("query", "env_is_wrapped", (is_wrapped, ()), indices)
+
+    def _checkpoint(self) -> Checkpoint:
+        checkpoint = super()._checkpoint()
+        checkpoint.adapter = dumps_by_value((self._seeds, self._options, self.reset_infos))
+        return checkpoint
+
+    def _go_on(self, batch: Batch, checkpoint: Checkpoint) -> Any:
+        self._reset_seeds()  # this process's own, which its next reset must not get
+        self._reset_options()
+        if checkpoint.adapter and len(checkpoint.envs) == self.pool.num_envs:
+            self._seeds, self._options, self.reset_infos = pickle.loads(checkpoint.adapter)
+        return self._take(batch)
 
     def _envs_have(self, name: str) -> bool:
         def has(env: Any) -> bool:  # local, so that it travels without this module
@@ -205,7 +223,7 @@ class VecEnv(_Base):
     ) -> list[Any]:
         """What each env's own ``reset`` returns. It goes through the pool, which must know."""
         once = agent_rows.whole_envs(rows, self._rows_per_env, "indices")
-        pickled = [None if options is None else dumps_by_value(options)] * len(once)
+        pickled = pickled_options(options, len(once))
         batch = common.raising_env_errors(self._core.reset, once, [seed] * len(once), pickled)
         self._latest = batch
         observations = common.single_observations(batch, rows, final=False)
@@ -224,7 +242,7 @@ class VecEnv(_Base):
 
     def _infos_of_reset(self, batch: Batch, rows: Iterable[int]) -> list[dict[str, Any]]:
         given = agent_rows.row_infos(frame_of(batch), "reset_infos")
-        for row in agent_rows.absent(frame_of(batch)).nonzero()[0] if self._has_agents else ():
+        for row in agent_rows.absent(frame_of(batch)) if self._has_agents else ():
             given.setdefault(row, {})[agent_rows.ABSENT_KEY] = True
         faults = common.fault_infos(self.pool, batch)
         return [{**given.get(row, {}), **faults.get(row, {})} for row in rows]
@@ -248,7 +266,7 @@ class VecEnv(_Base):
                 self.reset_infos[row] = of_resets.get(row, {})
         for row, fault in () if quiet else common.fault_infos(self.pool, batch).items():
             infos[row].update(fault)
-        for row in agent_rows.absent(frame).nonzero()[0] if self._has_agents else ():
+        for row in agent_rows.absent(frame) if self._has_agents else ():
             infos[row][agent_rows.ABSENT_KEY] = True
         return self._take(batch), frame.rewards.copy(), dones, infos
 

@@ -62,7 +62,7 @@ class TorchRLEnv(EnvBase):
             observed[_MASK] = specs.Binary(shape=(size, layout.mask_width), dtype=torch.bool)
         self.observation_spec = observed
         self.full_action_spec = self._composite(self._action_keys, spec.action_leaves)
-        self.reward_spec = specs.Unbounded((size, *(layout.slot_fields["rewards"].shape or (1,))))
+        self.reward_spec = specs.Unbounded((size, *(spec.reward_shape or (1,))))
         flags = {key: specs.Categorical(2, (size, 1), dtype=torch.bool) for key in _FLAGS}
         self.full_done_spec = specs.Composite(flags, shape=[size])
         self.is_closed = False

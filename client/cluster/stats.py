@@ -18,7 +18,16 @@ from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.layout import shard_ranges
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.stats import NodeStats, Stats, WorkerStats, step_stats
+from envloom.shared.protocol.stats import (
+    EpisodeSums,
+    NodeStats,
+    Stats,
+    WorkerStats,
+    recent_stats,
+    step_stats,
+    summed,
+    sums_behind,
+)
 from envloom.shared.text import clip
 
 _LOST_NODE = f"{hash_bytes(b'a node was lost'):016x}"
@@ -32,6 +41,7 @@ class ClusterStats:
         self.alerts: deque[Alert] = deque(maxlen=MAX_RECENT)
         self._copies: dict[Path | None, Path | None] = {}  # each report, by its path on the node
         self._past: Counter[str] = Counter()  # the counts of servers that were lost
+        self._past_tasks: list[tuple[str, EpisodeSums]] = []
 
     def hear(self, node: NodeHandle, update: NodeUpdate, *, current: bool = True) -> None:
         for panic in update.panics:
@@ -50,6 +60,7 @@ class ClusterStats:
         self._past += _counts(node) + Counter(
             panics=1, lost_nodes=1, collateral=episodes, state_lost=len(node.envs)
         )
+        self._past_tasks += [(task, EpisodeSums(0, *x[1:4])) for task, x in _task_sums(node)]
         headline, _, details = why.partition("\n")
         panic = Panic(
             *(NO_ENV, 0, 0, self._past["lost_nodes"]),
@@ -79,6 +90,9 @@ class ClusterStats:
             own = node.stats["workers"] if node.stats else []  # none while it starts again
             workers += [{**x, "worker": first + x["worker"], "node": node.index} for x in own]
             first += node.groups[-1].stop
+        tasks: dict[str, list[EpisodeSums]] = {task: [] for task in self._launch.recipe.tasks}
+        for task, sums in [*self._past_tasks, *(x for node in nodes for x in _task_sums(node))]:
+            tasks[task].append(sums)
         server = next((node.stats for node in nodes if node.stats), None)
         return {
             "name": server["name"] if server else "",
@@ -90,6 +104,7 @@ class ClusterStats:
             "uptime_seconds": time.monotonic() - self._began,
             "learners": [os.getpid()],
             **step_stats(totals, list(map(len, shard_ranges(options.num_envs, len(totals))))),
+            **recent_stats({task: summed(parts) for task, parts in tasks.items()}),
             "panics": counts["panics"],
             "panics_by_status": dict(self._log.by_status),
             "restarts": counts["restarts"],
@@ -115,6 +130,11 @@ class ClusterStats:
 
 def _counts(node: NodeHandle) -> Counter[str]:
     return Counter({key: x for key, x in (node.stats or {}).items() if type(x) is int})
+
+
+def _task_sums(node: NodeHandle) -> list[tuple[str, EpisodeSums]]:
+    tasks = node.stats["tasks"] if node.stats else {}
+    return [(task, sums_behind(each)) for task, each in tasks.items()]
 
 
 def _node_stats(node: NodeHandle) -> NodeStats:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -18,6 +19,7 @@ from envloom.client.core.fault_policy import remote_error
 from envloom.client.core.rollouts.requests import request_for
 from envloom.client.core.scheduler import StepScheduler
 from envloom.client.core.transport import Transport, write_actions
+from envloom.client.per_env import pickled_payloads
 from envloom.client.rollout import Rollout
 from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import EnvloomError, UsageError
@@ -151,6 +153,10 @@ class PoolCore:
     ) -> Batch:
         """``options`` has each env's own, pickled."""
         first_seed = None
+        if self.layout.is_batched:
+            workers = [self.addresses.worker_of[env] for env in envs]
+            if len(set(zip(workers, options, strict=True))) > len(set(workers)):
+                raise ValueError("options: a batched env takes one value for all its shard's envs")
         if not self.begin().was_reset:
             if len(envs) != len(self.env_ids) and not self.has_begun():
                 raise UsageError("the first reset must be of all envs")
@@ -175,14 +181,20 @@ class PoolCore:
             raise TypeError(f"name: expected a string but received {name!r:.80}")
         if kind == "call" and name in ("step", "reset", "close"):
             raise ValueError(f"call({name!r}) would bypass the pool: use pool.{name}()")
-        call = Call(kind, name, dumps_by_value(payload))
-        return self.call(dict.fromkeys(addressing.positions(env_ids, self.env_ids), call))
+        envs = addressing.positions(env_ids, self.env_ids)
+        payloads = zip(envs, pickled_payloads(kind, payload, len(envs)), strict=True)
+        return self.call({env: Call(kind, name, own) for env, own in payloads})
 
     def call(self, calls: dict[int, Call]) -> list[Any]:
         """Each env's own call, by its position. The results are in the same order."""
         replies = self.begin().call(self.addresses.by_worker(calls, everyone=False))
         by_env = dict(zip(sorted(calls), replies, strict=True))
-        return [self._result(env, call, by_env[env]) for env, call in calls.items()]
+        results = [self._result(env, call, by_env[env]) for env, call in calls.items()]
+        if not any(call.kind.startswith("set") for call in calls.values()):
+            return results
+        for warning in dict.fromkeys(filter(None, results)):
+            warnings.warn(printable(warning), stacklevel=4)
+        return [None] * len(results)
 
     def _result(self, env: int, call: Call, reply: Reply) -> Any:
         if reply.worked and reply.data is not None:

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 from envloom.client.core.connection import Connection
 from envloom.shared.memory import control
@@ -24,7 +24,6 @@ _WINDOW_SECONDS = 5.0
 _MEAN_GAP = 0.005  # between two samples
 _SLOWEST = 5
 _LEAST_SAMPLES = 3  # fewer say nothing about an env
-_Mean = Literal["mean_return", "mean_length"]
 
 
 class SlowEnv(TypedDict):
@@ -37,8 +36,6 @@ class SlowEnv(TypedDict):
 class View(Stats):
     window_seconds: float
     steps_per_second: float
-    recent_return: float | None
-    recent_length: float | None
     env_share: float
     bottleneck: str | None
     slowest_envs: list[SlowEnv]
@@ -93,8 +90,6 @@ class Watcher(AbstractContextManager["Watcher"]):
             **now,
             "window_seconds": _seconds(then, now),
             "steps_per_second": (now["env_steps"] - then["env_steps"]) / _seconds(then, now),
-            "recent_return": _recent_mean(then, now, "mean_return"),
-            "recent_length": _recent_mean(then, now, "mean_length"),
             "env_share": env_share,
             "bottleneck": side if now["learners"] else None,
             "slowest_envs": list(self._slowest(tally, then, now)),
@@ -144,10 +139,3 @@ class Watcher(AbstractContextManager["Watcher"]):
 
 def _seconds(then: Stats, now: Stats) -> float:
     return now["uptime_seconds"] - then["uptime_seconds"]
-
-
-def _recent_mean(then: Stats, now: Stats, key: _Mean) -> float | None:
-    episodes = now["episodes"] - then["episodes"]
-    if episodes <= 0:
-        return None
-    return ((now[key] or 0.0) * now["episodes"] - (then[key] or 0.0) * then["episodes"]) / episodes

@@ -134,13 +134,13 @@ class _Run:
         self.finished = 0
 
         fields = layout.slot_fields
-        self._returns = np.zeros((count, *fields["episode_return"].shape))
+        self._returns = np.zeros((count, *layout.spec.reward_shape))
         self._lengths, self._faulted = np.zeros(count, np.int64), np.zeros(count, bool)
         self._shares: dict[str, np.ndarray] = {}  # of each episode's return, by the rewards' field
         if layout.spec.seats:
             self._shares["seat_rewards"] = np.zeros((count, *fields["seat_rewards"].shape))
         if layout.spec.agents:
-            shape = count, len(layout.spec.agents), *fields["agent.rewards64"].shape
+            shape = count, len(layout.spec.agents)
             self._shares["agent.rewards64"] = np.zeros(shape)
 
     def result(self) -> Evaluation:
@@ -216,7 +216,8 @@ class _Run:
     def _count_step(self, frame: Frame) -> None:
         field = frame.per_env
         envs, episodes = np.array(list(self._playing)), np.array(list(self._playing.values()))
-        self._returns[episodes] = field("episode_return")[envs]
+        prefix = "vector." if frame.layout.spec.reward_shape else ""
+        self._returns[episodes] = field(f"{prefix}episode_return")[envs]
         self._lengths[episodes] = field("episode_length")[envs]
         for name, totals in self._shares.items():
             totals[episodes] += field(name)[envs]

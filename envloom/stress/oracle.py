@@ -6,7 +6,7 @@ must show it.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -66,12 +66,31 @@ class Oracle:
             actions += self._sent[twin]
         return actions
 
-    def after_step(self, rows: Sequence[Row]) -> None:
-        """Check the rows that came from a step."""
+    def subset(self, random: np.random.Generator) -> list[int]:
+        """Some envs that can step without the others."""
+        twins = self._twins(self._twin_of)
+        return [env for twin in twins if random.random() < 0.6 for env in twin.envs]
+
+    def after_step(self, rows: Sequence[Row], held: Container[int] = ()) -> None:
+        """Check the rows that came from a step, which the ``held`` envs sat out."""
         for twin, own in self._by_twin(rows):
-            if twin not in self._sent:
+            if twin.envs[0] in held:
+                self._compare(twin, own, twin.reset((), own))
+            elif twin not in self._sent:
                 raise Discrepancy(f"env {twin.envs[0]} returned a row twice")
-            self._compare(twin, own, twin.step(self._sent.pop(twin), own))
+            else:
+                self._compare(twin, own, twin.step(self._sent.pop(twin), own))
+
+    def after_rollout(self, steps: Iterable[tuple[list[int], list[Row]]]) -> None:
+        """Check each step's rows, in the fields that they have."""
+        for actions, rows in steps:
+            remaining = iter(actions)
+            for twin, own in self._by_twin(rows):
+                due = twin.step(list(itertools.islice(remaining, len(own))), own)
+                known = [{k: x[k] for k in x if k in y} for x, y in zip(due, own, strict=True)]
+                self._compare_rows(own, known)
+        for env in self._twin_of:
+            self.ledger.refuse_unshown(env)
 
     def after_call(self, request: Request, env_ids: Iterable[int], received: Any) -> None:
         """``received`` is what the pool returned, or the exception that it raised."""
@@ -117,6 +136,11 @@ class Oracle:
             yield twin, own
 
     def _compare(self, twin: Twin, rows: list[Row], due: list[Row]) -> None:
+        self._compare_rows(rows, due)
+        for env in twin.envs:
+            self.ledger.refuse_unshown(env)
+
+    def _compare_rows(self, rows: list[Row], due: list[Row]) -> None:
         self.rows += len(rows)
         for row, expected in zip(rows, due, strict=True):
             for name, value in expected.items():
@@ -127,8 +151,6 @@ class Oracle:
                         f"expected {value!s:.120} but received {given!s:.120} "
                         f"(status {row['engine_status']})"
                     )
-        for env in twin.envs:
-            self.ledger.refuse_unshown(env)
 
 
 def _size(twin: Twin) -> int:

@@ -1,5 +1,6 @@
 """A learner with random actions, calls and settings, which shows the oracle all that it does."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,10 +12,13 @@ from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import EnvloomError, ServerGone
 from envloom.shared.options import Options
 from envloom.stress.oracle import Oracle, rows_of
+from envloom.stress.rollouts import noting_policy, steps_of
 from envloom.stress.signaller import Signaller
 from envloom.stress.twins import Request, Row
 
 _CALLS = 0.15  # of the steps, which come after a call or a setting
+_SUBSETS, _ROLLOUTS = 0.15, 0.1  # of a synchronous pool's commands
+_LONGEST_ROLLOUT, _MOST_ROWS = 12, 4096  # its panics must fit among those that a server keeps
 _REQUESTS = [
     *[
         Request("set_attr", "level", (0,)),  # the core's
@@ -38,6 +42,9 @@ class Player:
         self._connection = cast(LocalTransport, core.transport).connection
         self._random = np.random.default_rng(options.seed)
         self._calls = _CALLS * calls
+        self._rollouts = _ROLLOUTS * (calls and options.autoreset != "disabled")
+        self._policy = noting_policy()
+        self.commands: Counter[str] = Counter()
         self._heard = 0
         self._stepping = 0
 
@@ -49,7 +56,13 @@ class Player:
             progress(count)
             if self._random.random() < self._calls:
                 self._call(ready)
-            ready = self._step(ready)
+            draw = self._random.random() if self._options.batch_size is None else 1
+            if draw < _SUBSETS:
+                self._step_some()
+            elif draw < _SUBSETS + self._rollouts:
+                self._roll_out()
+            else:
+                ready = self._step(ready)
         # A last step of every worker, after which each death has been dealt with.
         self._drain()
         self._step(everyone)
@@ -83,6 +96,20 @@ class Player:
             return self._take(self._pool.step(actions))
         self._pool.send(actions, np.repeat(envs, len(actions) // len(envs)))
         return self._take(self._pool.recv())
+
+    def _step_some(self) -> None:
+        envs, everyone = self._oracle.subset(self._random), list(self._pool.env_ids)
+        actions = np.array(self._oracle.choose(envs, self._random), np.int64)
+        self._oracle.after_step(self._read(self._pool.step(actions, envs)), {*everyone} - {*envs})
+        self.commands["subsets"] += 1
+        self._revive(everyone)
+
+    def _roll_out(self) -> None:
+        longest = min(_LONGEST_ROLLOUT, _MOST_ROWS // self._pool.num_envs)
+        rollout = self._pool.rollout(self._policy, self._random.integers(longest) + 1)
+        self._read(rollout.batch)
+        self._oracle.after_rollout(steps_of(rollout, same_step=rollout.batch.final_obs is not None))
+        self.commands["rollouts"] += 1
 
     def _drain(self) -> None:
         while self._stepping > 0:

@@ -50,6 +50,8 @@ class Outcome:
 
     seed: int
     rows: int = 0
+    subsets: int = 0
+    rollouts: int = 0
     faults: int = 0
     worker_deaths: int = 0
     signals_sent: int = 0
@@ -104,8 +106,9 @@ def _run_pool(
             oracle = Oracle(launch.options, setup.twin, core_of(pool).layout.shards)
             patience = plan.patience + 20 * plan.timeout
             with _signaller(pool, setup, plan, patience) as signaller:
+                player = Player(pool, launch.options, oracle, signaller, calls=is_ours)
                 try:
-                    Player(pool, launch.options, oracle, signaller, calls=is_ours).play(
+                    player.play(
                         setup.faults, lambda n: progress("faults", outcome.faults + n, plan.faults)
                     )
                     doomed = signaller.workers | set(map(int, os.listdir(roll)))
@@ -120,6 +123,8 @@ def _run_pool(
                     hang = f"the pool hung: no batch came for {patience:g} s"
                     outcome.problems.append(hang if signaller.hung else str(error))
     outcome.rows += oracle.rows
+    outcome.subsets += player.commands["subsets"]
+    outcome.rollouts += player.commands["rollouts"]
     outcome.signals_sent += signaller.sent.total()
     _add(outcome.signals, signaller.sent)
     return oracle.ledger

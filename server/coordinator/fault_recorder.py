@@ -34,7 +34,7 @@ class FaultRecorder:
     def __init__(
         self, launch: ResolvedLaunch, buffers: Buffers, words: Control, log: PanicLog
     ) -> None:
-        self._launch, self._buffers, self._control, self._log = launch, buffers, words, log
+        self._launch, self.buffers, self._control, self._log = launch, buffers, words, log
         self.layout = buffers.layout
         workers = range(len(self.layout.shards))
         self._slots = [[Rows(buffers, slot, worker) for slot in (0, 1)] for worker in workers]
@@ -172,7 +172,7 @@ class FaultRecorder:
         return retire
 
     def _episode(self, worker: int, rows: Rows, blamed: Blame) -> Episode:
-        journal, i = Journal(self._buffers, worker), blamed.env
+        journal, i = Journal(self.buffers, worker), blamed.env
         assert i is not None
         if blamed.stage == Stage.CALL:
             raise NotJournalled(
@@ -204,7 +204,7 @@ class FaultRecorder:
         return Report(panic, options, recipe, episode, cannot_replay)
 
     def _last_action(self, env: int) -> Any:
-        leaves = self._buffers.actions(range(env, env + 1))
+        leaves = self.buffers.actions(range(env, env + 1))
         return json_value(assemble(self.layout.spec.action_space, map(_action_value, leaves)))
 
 

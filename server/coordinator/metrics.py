@@ -36,6 +36,7 @@ logger = logging.getLogger("envloom.server")
 
 MAX_SCRAPERS = 32
 MAX_SIGNATURES = 50  # the first ones, so that no series ever gives way to a new one
+MAX_TASKS = 100
 _SILENCE_SECONDS = 5.0  # from a scraper, or from the coordinator
 _FRESH_SECONDS = 0.25  # a flood of scrapes asks the coordinator no more often than this
 
@@ -153,6 +154,12 @@ def _pool_families(stats: Stats) -> Iterator[Metric]:
     lengths = (stats["mean_length"] or 0.0) * stats["episodes"]
     yield _family("gauge", "episode_returns", "The sum of ended episodes' returns.", returns)
     yield _family("counter", "episode_steps", "The sum of their lengths.", round(lengths))
+    recent = {} if stats["recent_return"] is None else {(): stats["recent_return"]}
+    yield _family("gauge", "recent_return", "The mean return of the latest episodes.", recent)
+    tasks = list(stats["tasks"].items())[:MAX_TASKS]
+    by_task = {(one_line(k),): x["recent_return"] for k, x in tasks if x["recent_episodes"]}
+    text = f"The same for each of the first {MAX_TASKS} tasks."
+    yield _family("gauge", "task_recent_return", text, by_task, "task")
     # Every status from the start: Prometheus sees no increase in a series that begins at 1.
     faults = [s.name for s in Status if s not in (Status.OK, Status.COLLATERAL, Status.RETIRED)]
     by_status = {(status,): stats["panics_by_status"].get(status, 0) for status in faults}
@@ -181,7 +188,7 @@ def _worker_families(workers: list[WorkerStats]) -> Iterator[Metric]:
 
 
 def _family(
-    kind: str, name: str, text: str, values: float | Mapping[Any, float], *labels: str
+    kind: str, name: str, text: str, values: float | Mapping[Any, Any], *labels: str
 ) -> Metric:
     """``values`` is one number, or with ``labels`` a number for each tuple of their values."""
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily

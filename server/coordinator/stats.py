@@ -8,12 +8,13 @@ from typing import Protocol
 import numpy as np
 
 from envloom.server.coordinator.fault_recorder import FaultRecorder
+from envloom.server.slots.episode_book import sums_by_task
 from envloom.shared import system
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.memory import control
 from envloom.shared.memory.fields import Total
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.stats import Stats, WorkerStats, step_stats
+from envloom.shared.protocol.stats import Stats, WorkerStats, recent_stats, step_stats
 
 
 class _Shard(Protocol):
@@ -41,6 +42,10 @@ def snapshot(
     launch, log, counts = supervisor.launch, supervisor.log, supervisor.counts
     totals = np.array([supervisor.recorder.committed(worker).totals for worker in workers])
     each = [_worker(supervisor, index, row) for index, row in zip(workers, totals, strict=True)]
+    envs = range(supervisor.shards[workers[0]].envs.start, supervisor.shards[workers[-1]].envs.stop)
+    tasks = launch.recipe.tasks
+    tasks = tasks[envs.start : envs.stop] if len(tasks) > 1 else tasks
+    book = supervisor.recorder.buffers.part("episode_book", envs)
     return {
         "name": launch.name or "",
         "env": launch.recipe.name,
@@ -51,6 +56,7 @@ def snapshot(
         "uptime_seconds": uptime,
         "learners": learners,
         **step_stats(totals, [worker["num_envs"] for worker in each]),
+        **recent_stats(sums_by_task(book, tasks)),
         "panics": sum(log.by_worker[worker] for worker in workers),
         "panics_by_status": dict(log.by_status),
         "restarts": counts["restarts"],

@@ -16,6 +16,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.padded import Padded
 from envloom.server.slots.generators import RAW, raw_state
 from envloom.server.state import Capturer, layers_of, load_state, renew_core
@@ -337,24 +338,14 @@ class EnvHandle:
         if call.kind == "fingerprint":
             return self._fingerprint(call.name)
         if call.kind == "get":
-            return self._get(call.name)
+            return get_attribute(self.env, call.name)
         payload = pickle.loads(call.payload)
         if call.kind == "query":
             return payload[0](self.env, *payload[1])
         if call.kind == "call":
-            found = self._get(call.name)
+            found = get_attribute(self.env, call.name)
             return found(*payload[0], **payload[1]) if callable(found) else found
-        if call.kind == "set" and hasattr(self.env, "set_wrapper_attr"):
-            self.env.set_wrapper_attr(call.name, payload)
-        else:
-            holders = [x for x in self.layers if call.kind == "set" and hasattr(x, call.name)]
-            setattr((holders or self.layers)[0], call.name, payload)
-        return None
-
-    def _get(self, name: str) -> Any:
-        if hasattr(self.env, "get_wrapper_attr"):
-            return self.env.get_wrapper_attr(name)
-        return getattr(next((x for x in self.layers if hasattr(x, name)), self.core), name)
+        return set_attribute(self.env, call.name, payload, outermost=call.kind == "set_outer")
 
     def close(self) -> None:
         with contextlib.suppress(BaseException):  # the other envs must still be closed

@@ -46,8 +46,8 @@ from envloom.shared.memory.info_codec import InfoEncoder, Infos
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Fault, PendingFault, Recovery, RecoveryPlan
-from envloom.shared.spaces.padding import BadOutput, LackedAction
 from envloom.shared.saving.saved_env import SavedEnv
+from envloom.shared.spaces.padding import BadOutput, LackedAction
 from envloom.shared.spaces.spec import Spec
 
 MAX_REWARD = 3.4028234e38  # float32's

@@ -20,7 +20,7 @@ from envloom.shared.saving.saved_env import Put, SavedEnv, Shown
 if TYPE_CHECKING:
     from envloom.server.shards.base import Shard
 
-_REWARDS = ("rewards", "rewards64", "agent.rewards", "agent.rewards64", "seat_rewards")
+_REWARDS = {f"{x}rewards{y}" for x in ("", "agent.", "vector.", "seat_") for y in ("", "64")}
 
 
 def load(

@@ -29,7 +29,8 @@ STARTED_ANEW = {
     )
 }
 _PLAIN_NAMES = {
-    "checksum": "masks, columns, state_bytes(), or an episode's last obs, rewards or flags",
+    "checksum": "masks, columns, reward vectors, state_bytes(), or an episode's last obs, rewards "
+    "or flags",
     **dict.fromkeys(("phase", "terminated", "truncated"), "flags"),
 }
 
@@ -39,7 +40,7 @@ class NotRestored(Exception):
 
 
 def diverged(field: str) -> str:
-    name = field.removeprefix("agent.").removesuffix("64")
+    name = field.removeprefix("agent.").removeprefix("vector.").removesuffix("64")
     what = "obs" if name.startswith("obs.") else _PLAIN_NAMES.get(name, name)
     return f"it did not repeat itself when replayed (in {what}); `envloom check` says why"
 

@@ -8,16 +8,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from envloom.server.slots.reward_vectors import with_vectors
 from envloom.server.slots.rows import Index, Rows, bytes_of
 from envloom.server.slots.transitions import Event, Shows, transition
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Lifetime, Phase, Total
 from envloom.shared.memory.mailbox import HEADER, Mailboxes
-from envloom.shared.speedups import Arrays, Pairs, account, copy_all
+from envloom.shared.speedups import Arrays, Pairs, account, copy_all, count_episodes
 
 # Plain values: an enum member costs a lookup at each use.
-_EPISODES, _RETURN, _LENGTH = int(Total.EPISODES), int(Total.RETURN), int(Total.LENGTH)
 _STEPS, _COMMANDS, _UNSTARTED = int(Total.STEPS), int(Total.COMMANDS), int(Phase.UNSTARTED)
 _CARRIED = ("episode_index", "anchor_side", "checksum")
 _SELDOM_CHANGED = ("episode_seed", "seed_origin", "held")
@@ -47,6 +47,13 @@ class Episodes:
         ]
         # By slot: count a step and its rewards. True if a reward or observation may be no number.
         self.account = [functools.partial(account, *self._counts_of(slot)) for slot in (0, 1)]
+        if layout.spec.reward_shape:
+            self.account = [
+                functools.partial(with_vectors, plain, self.committed[1 - slot], self.slots[slot])
+                for slot, plain in enumerate(self.account)
+            ]
+        book = buffers.part("episode_book", envs)
+        self._counted = [(x.returns, x.lengths, np.asarray(x.totals), book) for x in self.slots]
 
     def _counts_of(self, slot: int) -> tuple[Arrays, Arrays, list[np.ndarray]]:
         before, out = self.committed[1 - slot], self.slots[slot]
@@ -124,15 +131,7 @@ class Episodes:
 
     def finish(self, out: Rows, rows: Index) -> bool:
         """``apply`` for the usual end of an episode."""
-        totals = out.totals
-        if isinstance(rows, int):
-            totals[_EPISODES] += 1
-            totals[_RETURN] += out.episode_return[rows]
-            totals[_LENGTH] += out.episode_length[rows]
-        else:
-            totals[_EPISODES] += len(rows)
-            totals[_RETURN] += np.add.reduce(out.returns[rows])
-            totals[_LENGTH] += np.add.reduce(out.lengths[rows])
+        count_episodes(self._counted[out.slot], rows)
         if out.finals:
             out.keep_finals(rows)
         self._phases[out.slot][rows] = self._finished_phase
@@ -226,4 +225,8 @@ class Episodes:
             for total, gain in ("return", each * reward), ("length", each * paid):
                 name = f"{prefix}episode_{total}"
                 fields[name][rows] = then[name][rows] * (phase == Phase.RUNNING) + gain
+        if self._layout.spec.reward_shape:
+            fields["vector.rewards"][rows] = fields["vector.rewards64"][rows] = reward
+            so_far = then["vector.episode_return"][rows] * (phase == Phase.RUNNING)
+            fields["vector.episode_return"][rows] = so_far + reward
         out.keep_finals(rows)

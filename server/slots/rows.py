@@ -87,7 +87,9 @@ class Rows:
 
     @cached_property
     def outputs(self) -> tuple[list[Values], np.ndarray, np.ndarray, np.ndarray]:
-        return self.obs_rows, self.rewards64, self.fields["terminated"], self.fields["truncated"]
+        """For ``step_envs``, which leaves a result to the shard wherever an env has no row."""
+        rows = [None] * len(self.phase) if self._layout.spec.reward_shape else self.obs_rows
+        return rows, self.rewards64, self.fields["terminated"], self.fields["truncated"]
 
     def check_ending(self, i: int) -> None:
         """Add an episode's last step to the checksum, since a reset takes it out of the row."""

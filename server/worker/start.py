@@ -1,5 +1,6 @@
 """A new worker's way to its loop: setting up the process, then building or restoring its envs."""
 
+import dataclasses
 import faulthandler
 import functools
 import gc
@@ -16,6 +17,7 @@ from envloom.server import exiting, terminating
 from envloom.server.instances import global_generators
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.instances.reward_space import RewardSpaces
 from envloom.server.logs import announce_records
 from envloom.server.shards import shard_kind
 from envloom.server.shards.base import Shard, ShardContext, crashed_envs
@@ -272,10 +274,14 @@ def _prepare_process(context: ShardContext, stack_file: int, generation: int) ->
 
 def build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built | Error:
     whole, size = context.launch.pool_spec(), len(context.envs) if kind.batched else 1
+    rewards = RewardSpaces(context.beat)
     try:
         for i in range(len(envs.handles)):
             context.marker[0] = Stage.BUILD.mark(WHOLE_SHARD if kind.batched else i)
-            whole.add(context.envs[i : i + size], kind.describe(context, envs[i]))
+            spec = kind.describe(context, envs[i])
+            if (space := rewards.of(envs[i], batched=kind.batched)) is not None:
+                spec = dataclasses.replace(spec, reward_space=space)
+            whole.add(context.envs[i : i + size], spec)
         context.marker[0] = IDLE_MARK
         return Built(dumps(whole.spec()))
     except BaseException as error:

@@ -29,7 +29,10 @@ class Phase(IntEnum):
 
 
 class Total(IntEnum):
-    """A shard's running totals. They sit in the slot, so that they commit with it."""
+    """A shard's running totals. They sit in the slot, so that they commit with it.
+
+    ``count_episodes`` in the speedups relies on the numbers of STEPS to LENGTH.
+    """
 
     COMMANDS = 0  # steps and resets
     STEPS = 1
@@ -107,6 +110,10 @@ def slot_fields(
         yield batch(f"{prefix}valid", bool, per_agent=each)
         yield step(f"{prefix}episode_return", np.float64, per_agent=each, readonly=True)
         yield step(f"{prefix}episode_length", np.uint32, per_agent=each, readonly=True)
+    if shape := spec.reward_shape:  # batches show these, and the fields above hold their sums
+        yield step("vector.rewards", np.float32, shape)
+        yield step("vector.rewards64", np.float64, shape, readonly=True)
+        yield step("vector.episode_return", np.float64, shape, readonly=True)
     yield step("engine_status", np.uint8)
     yield step("last_actor", np.int8, readonly=True)
     yield decision("decision_kind", np.int8, fill=-1, readonly=True)

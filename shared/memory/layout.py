@@ -16,6 +16,7 @@ from envloom.shared.spaces.masks import MAX_ID_ACTIONS, MaskShape
 from envloom.shared.spaces.spec import Spec
 
 MAX_MASK_WIDTH = 1 << 20
+RECENT_EPISODES = 100  # at least so many are behind `recent_return`
 _JOURNAL_BYTES = 16 << 20  # for envs with no time limit
 _JOURNAL_BYTES_WITH_LIMIT = 256 << 20
 _SPARE_BYTES, _SPARE_STEPS = 64 << 20, 8192
@@ -67,6 +68,11 @@ class MemoryLayout:
         shape = [options.layout, options.mask_format, sorted(self.columns.items())]
         self.spec_hash = hash_bytes(msgpack.packb([spec.identity(), shape]))
 
+    def shown(self, name: str) -> Field | None:
+        """The field that a batch shows under this name."""
+        fields = self.slot_fields
+        return fields.get(f"agent.{name}") or fields.get(f"vector.{name}") or fields.get(name)
+
     def _action_bytes(self) -> int:
         leaves = self.spec.action_leaves
         row = sum(64 if x.opaque else x.dtype.itemsize * math.prod(x.shape) for x in leaves)
@@ -104,6 +110,8 @@ class MemoryLayout:
     def server_regions(self) -> Iterator[Field]:
         """What no batch shows: the server's own copies of fields, and the journal."""
         yield from (self._in_both_slots("kept", x) for x in self.slot_fields.values() if x.has_copy)
+        recent = -(-RECENT_EPISODES // self.options.num_envs)
+        yield Field("episode_book", np.float64, (self.options.num_envs, 4 + 2 * recent))
         if self.journal_size:
             for worker, shard in enumerate(self.shards):
                 yield from self._journal_regions(f"journal.{worker}", len(shard))

@@ -1,6 +1,7 @@
 """The keys of ``Pool.stats``, which docs/operations.md explains."""
 
-from typing import TypedDict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -53,7 +54,35 @@ class StepStats(TypedDict):
     event_overflows: int
 
 
-class Stats(StepStats, _ClusterStats):
+class EpisodeSums(NamedTuple):
+    """Of some envs: over all their ended episodes, and over the latest."""
+
+    envs: float = 0
+    episodes: float = 0
+    returns: float = 0
+    lengths: float = 0
+    recent_episodes: float = 0
+    recent_returns: float = 0
+    recent_lengths: float = 0
+
+
+class TaskStats(TypedDict):
+    num_envs: int
+    episodes: int
+    mean_return: float | None
+    mean_length: float | None
+    recent_episodes: int
+    recent_return: float | None
+    recent_length: float | None
+
+
+class RecentStats(TypedDict):
+    recent_return: float | None
+    recent_length: float | None
+    tasks: dict[str, TaskStats]
+
+
+class Stats(StepStats, RecentStats, _ClusterStats):
     name: str
     env: str
     pid: int
@@ -76,15 +105,48 @@ class Stats(StepStats, _ClusterStats):
 
 def step_stats(totals: np.ndarray, sizes: list[int]) -> StepStats:
     """From each worker's totals and number of envs."""
-    summed = totals.sum(axis=0)
-    episodes = int(summed[Total.EPISODES])
+    total = totals.sum(axis=0)
+    episodes = int(total[Total.EPISODES])
     return {
         "num_envs": sum(sizes),
         "num_workers": len(sizes),
-        "env_steps": int(totals[:, Total.STEPS] @ sizes - summed[Total.HELD]),
+        "env_steps": int(totals[:, Total.STEPS] @ sizes - total[Total.HELD]),
         "episodes": episodes,
-        "mean_return": float(summed[Total.RETURN] / episodes) if episodes else None,
-        "mean_length": float(summed[Total.LENGTH] / episodes) if episodes else None,
-        "i16_overflows": int(summed[Total.I16_OVERFLOWS]),
-        "event_overflows": int(summed[Total.EVENT_OVERFLOWS]),
+        "mean_return": float(total[Total.RETURN] / episodes) if episodes else None,
+        "mean_length": float(total[Total.LENGTH] / episodes) if episodes else None,
+        "i16_overflows": int(total[Total.I16_OVERFLOWS]),
+        "event_overflows": int(total[Total.EVENT_OVERFLOWS]),
+    }
+
+
+def recent_stats(tasks: Mapping[str, EpisodeSums]) -> RecentStats:
+    whole = _task_stats(summed(tasks.values()))
+    return {
+        "recent_return": whole["recent_return"],
+        "recent_length": whole["recent_length"],
+        "tasks": {task: _task_stats(sums) for task, sums in tasks.items()},
+    }
+
+
+def summed(parts: Iterable[EpisodeSums]) -> EpisodeSums:
+    return EpisodeSums(*map(sum, zip(*parts, strict=True)))
+
+
+def sums_behind(task: TaskStats) -> EpisodeSums:
+    count, recent = task["episodes"], task["recent_episodes"]
+    every = (count * (x or 0) for x in (task["mean_return"], task["mean_length"]))
+    latest = (recent * (x or 0) for x in (task["recent_return"], task["recent_length"]))
+    return EpisodeSums._make([task["num_envs"], count, *every, recent, *latest])
+
+
+def _task_stats(sums: EpisodeSums) -> TaskStats:
+    count, recent = int(sums.episodes), int(sums.recent_episodes)
+    return {
+        "num_envs": int(sums.envs),
+        "episodes": count,
+        "mean_return": sums.returns / count if count else None,
+        "mean_length": sums.lengths / count if count else None,
+        "recent_episodes": recent,
+        "recent_return": sums.recent_returns / recent if recent else None,
+        "recent_length": sums.recent_lengths / recent if recent else None,
     }

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from envloom.shared.options import Autoreset
 from envloom.shared.spaces.joining import RowSpaces
@@ -29,6 +29,11 @@ class Spec:
     # The envs' own spaces, where they may not be the pool's: one for all agents, or one for each.
     variants: tuple[tuple[RowSpaces, ...], ...] = ()
     variant_of: tuple[int, ...] = ()  # by env, if there are several
+    reward_space: spaces.Box | None = None  # where rewards are vectors
+
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        return () if self.reward_space is None else self.reward_space.shape
 
     @cached_property
     def obs_leaves(self) -> list[Leaf]:
@@ -56,9 +61,11 @@ class Spec:
             self.seats,
             [repr(agent) for agent in self.agents],
             self.engine_hash,
+            *self.reward_shape,
         ]
 
     def summary(self) -> str:
         agents = f", agents {self.agents}" if self.agents else ""
         agents += f", {self.seats} seats" if self.seats else ""
+        agents += f", rewards of shape {self.reward_shape}" if self.reward_shape else ""
         return f"observations {self.observation_space}, actions {self.action_space}{agents}"

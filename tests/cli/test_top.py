@@ -98,14 +98,25 @@ def test_an_env_that_hangs_is_named_before_its_timeout(pool, tmp_path):
 
 
 def test_recent_returns_leave_out_the_episodes_before(pool):
-    pool.step([RAISE, WIN, WIN, WIN])
     with Watcher(name_of(pool), 60) as watcher:
         assert watcher.watch(0.01)["recent_return"] is None
-        pool.step([PASS] * 4)
-        pool.step([WIN] * 4)
+        pool.step([RAISE, WIN, WIN, WIN])
+        for _ in range(25):  # a hundred episodes
+            pool.step([PASS] * 4)
+            pool.step([WIN] * 4)
         view = watcher.watch(0.01)
     assert (view["recent_return"], view["recent_length"]) == pytest.approx((5, 2))
     assert view["mean_length"] < 2
+
+
+def test_tasks_are_shown_with_their_returns():
+    with envloom.make(["CartPole-v1", "MountainCar-v0"], pad=True, num_workers=1) as pool:
+        pool.reset()
+        pool.rollout(lambda batch, rng: [0, 0], 200)
+        with Watcher(name_of(pool), 60) as watcher, Console(width=100).capture() as shown:
+            shown._console.print(dashboard(watcher.watch(0.01), height=24))
+    (line,) = [x for x in shown.get().splitlines() if x.startswith("MountainCar-v0")]
+    assert line.split()[1:] == ["1", "1", "-200.00", "-200.00"]
 
 
 def test_off_a_terminal_it_prints_one_view_with_panics_by_signature(pool):

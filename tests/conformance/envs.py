@@ -114,3 +114,14 @@ def vector(num_envs, seats, mode):
     )
     envs.num_seats = seats
     return envs
+
+
+OBJECTIVES = np.array([2.0, -1.5, 0.5])  # which add up to one
+
+
+class Objectives(Scripted):
+    reward_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward * OBJECTIVES, *rest

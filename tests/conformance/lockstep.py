@@ -9,7 +9,7 @@ import pytest
 
 import envloom
 from tests.conformance.envs import ACTIONS, DOOMED
-from tests.conformance.reference import Reference, padded
+from tests.conformance.reference import Reference, padded, with_objectives
 from tests.conformance.table import SEED
 from tests.support import alive, wait_until
 
@@ -152,6 +152,7 @@ class Lockstep:
     def promised(self, row):
         env = row // self.kind.rows_per_env
         fields = {**self.envs[env].row, "env_id": env}
+        fields = with_objectives(fields) if self.kind.has_objectives else fields
         return padded(fields, partial(self.kind.is_wide, row)) if self.kind.is_wide else fields
 
     def compare(self, call):

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 
 from envloom import Status
-from tests.conformance.envs import ACTIONS, HARMLESS, Scripted
+from tests.conformance.envs import ACTIONS, HARMLESS, OBJECTIVES, Scripted
 
 IN_STEP = {
     "exception": Status.PANIC,
@@ -63,6 +63,12 @@ def padded(row, is_wide):
             row[f"{prefix}obs"] = np.append(row[f"{prefix}obs"], [7.0 * wide] * 2)
             row[f"{prefix}masks"] = np.append(row[f"{prefix}masks"], [wide] * 2)
     return row
+
+
+def with_objectives(row):
+    """A fault's reward goes to each objective whole."""
+    fault = FAULT_REWARD * (row["rewards"] == FAULT_REWARD)
+    return row | {x: (row[x] - fault) * OBJECTIVES + fault for x in ("rewards", "episode_return")}
 
 
 @functools.cache

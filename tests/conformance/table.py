@@ -15,7 +15,7 @@ from functools import partial
 import pytest
 
 import envloom
-from tests.conformance.envs import Scripted, Wide, vector
+from tests.conformance.envs import Objectives, Scripted, Wide, vector
 from tests.conformance.reference import FAULT_REWARD, ControlledModel, ScriptedModel, WeissModel
 
 MODES = ("same_step", "next_step", "disabled")
@@ -39,6 +39,7 @@ class Kind:
     lacks: tuple = ()  # fields
     adds_to_infos: tuple = ()
     is_wide: Callable | None = None  # under `pad`: from a row and its actor to whether it is
+    has_objectives: bool = False
     variant: tuple = ()  # for a kind that runs as another does: the transports that sample it
 
     @property
@@ -73,6 +74,7 @@ KINDS = (
     Kind("padded_tasks", tasks, PAD, adds_to_infos=("action_mask",), is_wide=lambda row, actor: row == 3, variant=("local", "ray")),  # noqa: E501
     Kind("padded_agents", partial(game, "UnlikeTogether"), PAD, needs="pettingzoo", seats=0, rows_per_env=2, lacks=(*SEAT_FIELDS, "decision_kind"), adds_to_infos=("action_mask",), is_wide=lambda row, actor: row % 2 == 1, variant=("local",)),  # noqa: E501
     Kind("padded_turns", partial(game, "UnlikeTurns"), PAD, needs="pettingzoo", seats=2, takes_turns=True, adds_to_infos=("actor", "seat_rewards", "action_mask"), is_wide=lambda row, actor: actor == 1, variant=("local",)),  # noqa: E501
+    Kind("objectives", lambda seats, mode: Objectives, seats=0, has_objectives=True, variant=("local", "ray")),  # noqa: E501
     Kind("dm_env", controlled, needs="dm_control", model=ControlledModel, seats=0, lacks=("infos", "final_infos", "columns", "reward_components", "masks", "decision_kind", *SEAT_FIELDS), variant=("local",)),  # noqa: E501
 )
 # fmt: on

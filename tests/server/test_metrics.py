@@ -58,6 +58,8 @@ def test_metrics_count_what_the_pool_did_and_listen_on_loopback_only():
         ("env_steps_total",): 6,
         ("episodes_total",): stats["episodes"],
         ("episode_returns",): 10,
+        ("recent_return",): 5,
+        ("task_recent_return", stats["env"]): 5,
         ("restarts_total",): 1,
         ("panics_total", "PANIC"): 1,
         ("panics_total", "CRASH"): 1,

@@ -48,6 +48,20 @@ def test_one_row_is_copied_or_cleared(data, shape, row):
     assert compiled == python
 
 
+@given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 2))), max_size=12))
+def test_episodes_are_counted_alike_and_once_in_a_step(steps):
+    state = np.arange(3) / 4, np.arange(3, dtype="u4") + 1, np.zeros(10), np.zeros((3, 8))
+    totals, entered = state[2], set()
+    for is_new, ended in [(True, set()), *steps]:
+        totals[1] += is_new
+        rows = min(ended) if len(ended) == 1 else np.array(sorted(ended), np.intp)
+        _, (compiled, python) = both("count_episodes", state, rows)
+        assert compiled == python
+        speedups.count_episodes(state, rows)
+        entered |= {(totals[1], row) for row in ended}
+    assert state[3][:, 0].sum() == len(entered)
+
+
 @given(st.data(), st.integers(1, 20), st.sampled_from(["f2", "f4", "f8", ">f4"]))
 def test_counts_are_equal_and_no_bad_number_is_missed(data, rows, obs_dtype):
     def some(dtype, **more):

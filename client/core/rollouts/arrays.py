@@ -58,8 +58,9 @@ def entries(layout: MemoryLayout) -> list[Entry]:
     for name, field in decision_fields(layout).items():
         fields[name] = fields[f"next_{name}"] = field
     found = [
-        (name, np.dtype(field.dtype).str, field.shape)
-        for name, field in zip(fields, map(layout.slot_fields.__getitem__, fields.values()))  # noqa: B905
+        (name, np.dtype(shown.dtype).str, shown.shape)
+        for name, source in fields.items()
+        if (shown := layout.shown(source))
     ]
     leaves = enumerate(layout.spec.action_leaves)
     return found + [(f"actions.{k}", leaf.dtype.str, leaf.shape) for k, leaf in leaves]

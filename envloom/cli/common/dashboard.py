@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from envloom.client.core.watcher import SlowEnv, View
-from envloom.shared.protocol.stats import SignatureSummary, WorkerStats
+from envloom.shared.protocol.stats import SignatureSummary, TaskStats, WorkerStats
 from envloom.shared.text import one_line
 
 HISTORY = 30  # rates in the sparkline
@@ -27,13 +27,17 @@ def dashboard(view: View, rates: Sequence[float] = (), height: int | None = None
     workers = view["workers"]
     groups = sorted(view["signatures"], key=lambda group: -group["count"])
     parts = [_summary(view, rates)]
-    worker_rows, group_rows = len(workers), len(groups)
+    tasks = list(view["tasks"].items()) if len(view["tasks"]) > 1 else []
+    worker_rows, group_rows, task_rows = len(workers), len(groups), len(tasks)
     if height is not None:
-        room = max(height - _FIXED_LINES - len(view["slowest_envs"]), 4)
+        room = height - _FIXED_LINES - len(view["slowest_envs"]) - 2 * bool(tasks)
+        task_rows = min(task_rows, max(room // 3, 2))
+        room = max(room - task_rows, 4)
         group_rows = min(group_rows, max(room - worker_rows, room // 3, 2))
         worker_rows = min(worker_rows, room - group_rows)
     if worker_rows < len(workers):
         workers = sorted(workers, key=lambda worker: -worker["load"])
+    parts += _section(_tasks, tasks, task_rows, "tasks")
     parts += _section(_workers, workers, worker_rows, "workers")
     parts += _section(_slowest, view["slowest_envs"], len(view["slowest_envs"]), "envs")
     parts += _section(_panics, groups, group_rows, "signatures")
@@ -133,6 +137,20 @@ def _episodes(view: View) -> str:
     if view["recent_return"] is not None:
         text += f"; lately {view['recent_return']:,.2f} in {view['recent_length']:,.0f} steps"
     return text
+
+
+def _tasks(tasks: list[tuple[str, TaskStats]]) -> Table:
+    table = plain_table("task", ">envs", ">episodes", ">mean return", ">lately")
+    for name, task in tasks:
+        table.add_row(
+            Text(one_line(name, 40)),
+            *(Text(f"{count:,}") for count in (task["num_envs"], task["episodes"])),
+            *(
+                Text("-" if mean is None else f"{mean:,.2f}")
+                for mean in (task["mean_return"], task["recent_return"])
+            ),
+        )
+    return table
 
 
 def _workers(workers: list[WorkerStats]) -> Table:

@@ -13,7 +13,7 @@ from envloom.shared.text import one_line
 
 _KEPT_BYTES = 512  # a larger value is kept as its hash
 _FLAGS = ("engine_status", "terminated", "truncated", "agent.terminated", "agent.truncated")
-_REWARDS = ("agent.rewards64", "seat_rewards", "rewards64")
+_REWARDS = ("agent.rewards64", "vector.rewards64", "seat_rewards", "rewards64")
 _DECISION = ("masks", "actor", "needs_action", "decision_kind", "decision_id")
 _FINGERPRINTS = ("mask_fingerprint", "events_fingerprint", "state_fingerprint")
 
@@ -69,7 +69,11 @@ def first_divergence(one: Moment, other: Moment, step: int) -> Divergence | None
     for env, (fields, others) in enumerate(zip(one, other, strict=True)):
         for label, value in fields.items():
             if not _same(value, others[label]):
-                name = label.removeprefix("agent.").replace("rewards64", "rewards")
+                name = (
+                    label.removeprefix("agent.")
+                    .removeprefix("vector.")
+                    .replace("rewards64", "rewards")
+                )
                 return Divergence(env, step, name, _contrast(value, others[label]))
     return None
 

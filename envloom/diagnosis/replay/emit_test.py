@@ -3,17 +3,19 @@
 import contextlib
 import functools
 import inspect
+import keyword
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from envloom.diagnosis.replay.debugger import built_here
@@ -21,10 +23,12 @@ from envloom.diagnosis.replay.literals import Literals
 from envloom.diagnosis.replay.loading import Loading, anchor_for
 from envloom.diagnosis.replay.player import episode_of, options_of
 from envloom.diagnosis.replay.state_source import MODULES, state_parts
+from envloom.server.instances.attributes import get_attribute
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.conversions import Conversion
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.padded import Padded
+from envloom.server.instances.reward_space import RewardSpaces
 from envloom.server.state.survey import Survey
 from envloom.shared.env_state import EnvState
 from envloom.shared.errors import Refused
@@ -83,9 +87,14 @@ def check_obs(space, obs):
             assert (stored == obs).all(), f"{space.dtype} cannot hold {obs}"
 
 
-def check_reward(reward):
-    reward = reward.item() if isinstance(reward, numpy.ndarray) else reward
-    assert abs(float(reward)) <= 3.4028234e38, f"expected a finite reward but received {reward}"
+def check_reward(reward, shape=None):
+    if shape is not None:
+        assert numpy.shape(reward) == shape, f"expected rewards of {shape} but received {reward}"
+        parts = numpy.ravel(reward)
+    else:
+        parts = [reward.item() if isinstance(reward, numpy.ndarray) else reward]
+    for part in parts:
+        assert abs(float(part)) <= 3.4028234e38, f"expected a finite reward but received {reward}"
 """
 
 _IN_A_CHILD = """
@@ -235,6 +244,9 @@ class _Writer:
         self._paddings = handle.env.paddings() if isinstance(handle.env, Padded) else []
         if self._paddings and self._dialect is _TURN_BASED:
             self._dialect = _PADDED_TURNS
+        if rewards := RewardSpaces(np.zeros(1, np.int64).data).of(handle, batched=False):
+            step = self._dialect.step.replace("(reward)", f"(reward, {rewards.shape})")
+            self._dialect = self._dialect._replace(step=step)
         self._needs_holder = False
         self._classes: list[str] = []  # copies of envloom's own
         self.text = Literals()
@@ -425,8 +437,11 @@ class _Writer:
 
     def _call(self, call: RecordedCall) -> str:
         value = pickle.loads(call.payload)
+        nested = self._nested(call.name)
+        if nested and call.kind != "call":
+            return f"{nested} = {self.text(value)}"
         if call.kind == "call":
-            found = self._attribute(call.name)
+            found = nested or self._attribute(call.name)
             is_data = not callable(self._handle.find(call.name, callable))
             return found if is_data else f"{found}({self.text.arguments(*value)})"
         if call.kind == "set" and not self._is_game:
@@ -434,6 +449,24 @@ class _Writer:
         self._needs_holder |= call.kind == "set"
         target = f"holder(env, {call.name!r})" if call.kind == "set" else "env"
         return f"setattr({target}, {call.name!r}, {self.text(value)})"
+
+    def _nested(self, name: str) -> str | None:
+        """The expression for a dotted name, if it leads anywhere."""
+        first, *rest = name.split(".")
+        source, path = self._attribute(first), first
+        for part in rest:
+            try:
+                holder = get_attribute(self._handle.env, path)
+            except AttributeError:
+                return None
+            if isinstance(holder, Mapping) and (part in holder or not hasattr(holder, part)):
+                source += f"[{part!r}]"
+            elif part.isidentifier() and not keyword.iskeyword(part):
+                source += f".{part}"
+            else:
+                return None
+            path += f".{part}"
+        return source if rest else None
 
 
 def _reset_arguments(seed: Seed, options: bytes | None) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from envloom.server.shards.restore import (
     why_not_restored,
 )
 from envloom.server.slots.journal import History
+from envloom.server.slots.reward_vectors import sums_of
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
 from envloom.shared.faults.call_log import as_settings
@@ -252,7 +253,7 @@ class BatchedShard(Shard):
             return
         then, (before, after) = self._outcomes[0][step + 1], self._outcomes[1][step : step + 2]
         rows = np.flatnonzero((before <= Phase.FRESH) & (after < Phase.BROKEN))
-        if (np.asarray(rewards, np.float64)[rows] != then[rows]).any():
+        if (sums_of(rewards)[rows] != then[rows]).any():
             raise NotRestored(diverged("rewards"))
         if (ended[rows] != np.isin(after[rows], (Phase.FRESH, Phase.ENDED))).any():
             raise NotRestored(diverged("phase"))

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.env_handle import EnvHandle, Seed
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
 from envloom.server.shards.base import CURE, MAX_REWARD, ShardContext, Way, step_status
@@ -14,6 +15,7 @@ from envloom.server.shards.extras import Info, split_infos
 from envloom.server.slots.generators import full_anchor
 from envloom.server.slots.journal import History, NotJournalled
 from envloom.server.slots.obs_writer import has_nan
+from envloom.server.slots.reward_vectors import store_vectors
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
 from envloom.shared.errors import Refused, StateError
@@ -40,12 +42,16 @@ class VectorHandle(EnvHandle):
         """A vector env that holds single envs passes on what it does not have itself."""
         if not self.passes_on(call):
             return super()._invoke(call)
+        if call.kind == "get" and "." in call.name and hasattr(self.core, "envs"):
+            return [get_attribute(env, call.name) for env in self.core.envs]
         if call.kind == "get":
             return self.core.get_attr(call.name)
         payload = pickle.loads(call.payload)
         if call.kind == "call":
             return self.core.call(call.name, *payload[0], **payload[1])
-        return self.core.set_attr(call.name, [payload] * self.core.num_envs)
+        if not hasattr(self.core, "envs"):  # they are in other processes
+            return self.core.set_attr(call.name, [payload] * self.core.num_envs)
+        return [set_attribute(x, call.name, payload, outermost=False) for x in self.core.envs]
 
     @property
     def is_ale(self) -> bool:
@@ -64,7 +70,8 @@ class VectorHandle(EnvHandle):
 
     def passes_on(self, call: Call) -> bool:
         named = call.kind in ("get", "call", "set", "set_outer")
-        return named and hasattr(self.core, "call") and self.find(call.name, self) is self
+        first = call.name.partition(".")[0]
+        return named and hasattr(self.core, "call") and self.find(first, self) is self
 
 
 class VectorShard(BatchedShard):
@@ -140,6 +147,8 @@ class VectorShard(BatchedShard):
     ) -> None:
         """The env has reset some rows already. They go through the same events as any others."""
         fields, shape, episodes, extras = out.fields, (self.size,), self.episodes, self.extras
+        if self.layout.spec.reward_shape:
+            rewards = store_vectors(out, rewards)
         out.rewards64[...] = exact_array(rewards, out.rewards64.dtype, shape, "rewards")
         fields["terminated"][...] = exact_array(ended, _BOOL, shape, "terminated")
         fields["truncated"][...] = exact_array(cut, _BOOL, shape, "truncated")

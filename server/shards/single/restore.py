@@ -16,6 +16,7 @@ from envloom.server.shards.restore import (
     shown_fields,
 )
 from envloom.server.slots.journal import NotJournalled, Origin, Played
+from envloom.server.slots.reward_vectors import store_vector
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import row_values
 from envloom.shared.env_state import EnvState, OmissionKind
@@ -151,7 +152,8 @@ class Restorer:
     def _step(self, action: Any, reward: float | None) -> None:
         out, i = self._out, self._i
         obs, given, terminated, truncated, info = self._handle.env.step(action)
-        out.reward[i] = one_number(given)
+        is_vector = self._shard.layout.spec.reward_shape
+        out.reward[i] = store_vector(out, i, given) if is_vector else one_number(given)
         if reward not in (None, out.reward[i]):
             raise NotRestored(diverged("rewards"))
         self._total, self._ended = self._total + out.reward[i], bool(terminated or truncated)

@@ -29,6 +29,7 @@ from envloom.server.shards.base import (
 from envloom.server.shards.single import states
 from envloom.server.shards.single.envs import SingleEnvs
 from envloom.server.shards.single.reset import ONWARD, Resets
+from envloom.server.slots.reward_vectors import store_vector
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import PLAYING, Event
 from envloom.shared.faults.status import Status
@@ -56,6 +57,7 @@ class SingleShard(SingleEnvs):
         self._handlers = [
             (partial(self._take, x), partial(self._raised, x)) for x in self.episodes.slots
         ]
+        self._has_vectors = bool(self.layout.spec.reward_shape)
         self._checks_nan = not self.options.allow_nan
         self._checks_actions = self.options.check_actions
         leaves = self.layout.spec.action_leaves
@@ -136,6 +138,8 @@ class SingleShard(SingleEnvs):
         """Store a step's result, of whatever types."""
         try:
             obs, reward, terminated, truncated, info = result
+            if self._has_vectors:
+                reward = store_vector(out, i, reward)
             out.reward[i] = reward if type(reward) is float else one_number(reward)
             self.writer.store_row(out, i, obs)  # at once, since the env may reuse its array
             if terminated or truncated:
@@ -214,7 +218,8 @@ class SingleShard(SingleEnvs):
         if self._checks_nan:
             self.writer.refuse_nan(out.obs, i)
         if not abs(out.reward[i]) <= MAX_REWARD:
-            raise ValueError(f"reward: expected a finite float32 but received {out.reward[i]}")
+            given = out.fields["vector.rewards64"][i] if self._has_vectors else out.reward[i]
+            raise ValueError(f"reward: expected a finite float32 but received {given}")
 
     def _fail(self, out: Rows, i: int, code: Status, error: BaseException) -> None:
         self.pending[i] = self.record_fault(i, code, Stage.STEP, error)

@@ -272,13 +272,6 @@ def test_what_has_no_faithful_mapping_is_refused(arguments, error, words):
         envloom.VectorEnv([Counter] * 2, **arguments)
 
 
-def test_simultaneous_agents_are_refused_and_the_pool_stays_open():
-    with envloom.make("envloom/Swarm-v0", 1) as pool:
-        with pytest.raises(ValueError, match="8 simultaneous agents"):
-            pool.as_gymnasium()
-        assert len(pool.reset()) == 8
-
-
 @pytest.mark.parametrize("env", ["CartPole-v1", gymnasium.spec("CartPole-v1")], ids=["id", "spec"])
 def test_make_vec_can_run_a_vector_entry_point(env):
     with envloom.make_vec(env, 4, "vector_entry_point", num_workers=2) as envs:

@@ -137,6 +137,8 @@ def test_trajectories_and_counters_equal_a_local_pools(cluster):
         assert stats.keys() >= expected.keys()
         for key in ("env_steps", "episodes", "mean_return", "mean_length", "seed", "num_envs"):
             assert stats[key] == expected[key]
+        assert stats["tasks"]["Walk"] == pytest.approx(expected["tasks"]["Walk"])
+        assert stats["recent_return"] == pytest.approx(expected["recent_return"])
 
         envs, local_envs = pool.as_gymnasium(), local.as_gymnasium()
         np.testing.assert_equal(envs.reset(seed=1), local_envs.reset(seed=1))
@@ -176,6 +178,11 @@ def test_rollouts_and_subsets_equal_a_local_pools_through_a_kill_and_a_freeze(cl
                 np.testing.assert_equal(getattr(rollout, name), getattr(expected, name), name)
             assert_same(rollout.batch, expected.batch)
         assert pool.stats()["restarts"] == 2
+        for source, target in (local, pool), (pool, local):  # a checkpoint goes either way
+            batch = source.step([0] * 4)
+            assert_same(target.load_state_dict(source.state_dict()), batch)
+            for _ in range(5):
+                assert_same(*(x.step([0] * 4) for x in (pool, local)))
         with pytest.raises(ZeroDivisionError):
             pool.rollout(lambda batch, rng: 1 / 0, 5)
         before = pool.stats()["nodes"]

@@ -1,0 +1,49 @@
+"""Whether an env's rewards are vectors.
+
+A ``reward_space`` does not settle that: a wrapper that weighs the objectives into one number
+leaves it in place. So a fork takes one step and looks. Only if that fails is it guessed.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from gymnasium import RewardWrapper, spaces
+
+from envloom.server.instances.env_handle import EnvHandle
+from envloom.server.instances.sandbox import Finding, in_a_fork
+
+_SECONDS = 60.0
+
+
+class RewardSpaces:
+    """It looks once at each kind of env."""
+
+    def __init__(self, beat: memoryview) -> None:
+        self._beat = beat
+        self._shapes: dict[object, tuple[int, ...]] = {}
+
+    def of(self, handle: EnvHandle, *, batched: bool) -> spaces.Box | None:
+        """None for numbers."""
+        declared = handle.find("single_reward_space") or handle.find("reward_space")
+        if handle.is_game or not isinstance(declared, spaces.Box):
+            return None
+        if (key := (handle.kind(), declared.shape)) not in self._shapes:
+            found = dict(in_a_fork(lambda: _first_reward(handle), self._beat, _SECONDS))
+            guess = () if any(map(_may_weigh, handle.layers)) else declared.shape
+            self._shapes[key] = found["shape"][batched:] if "shape" in found else guess
+        shape = self._shapes[key]
+        if math.prod(shape) <= 1:
+            return None
+        return declared if shape == declared.shape else spaces.Box(-np.inf, np.inf, shape)
+
+
+def _may_weigh(layer: object) -> bool:
+    return isinstance(layer, RewardWrapper) or type(layer).__name__ == "LinearReward"
+
+
+def _first_reward(handle: EnvHandle) -> Iterator[tuple[float, Finding]]:
+    handle.reset(0, None)
+    space = handle.env.action_space
+    space.seed(0)
+    yield 0, ("shape", np.shape(handle.env.step(space.sample())[1]))

@@ -1,0 +1,33 @@
+"""Checkpoints and rollouts. The calls of `run` before and after are compared with the reference."""
+
+import numpy as np
+
+from tests.checkpoints.playing import seen
+from tests.conformance.table import cases
+from tests.support.rollouts import assert_rollout_is, stepped
+
+
+@cases("game", scripted=False, where=lambda case: case.kind.variant or case.mode == "next_step")
+def test_a_checkpoint_takes_the_pool_back_and_a_kill_after_it_costs_nothing(pools, case):
+    with pools.lockstep(case, ("obs", "rewards", "episode_return", "masks", "valid")) as run:
+        run.play(7)
+        state, then = run.pool.state_dict(), seen(run.batch)
+        run.pool.reset(seed=99)
+        run.batch = run.pool.load_state_dict(state)
+        assert seen(run.batch) == then
+        if case.transport.has_workers:
+            run.kill_worker()
+        run.play(12)
+
+
+@cases("game", where=lambda case: case.mode != "disabled")
+def test_a_rollout_equals_its_steps(pools, case):
+    def policy(batch, rng):
+        return np.where(batch.decision_id % 3 == 2, 3, batch.decision_id % 3)  # "win" comes third
+
+    with pools.lockstep(case, ()) as run:
+        entries, _ = stepped(run.pool, run.pool.reset(seed=5), policy, 14)
+        run.pool.reset(seed=5)
+        rollout = run.pool.rollout(policy, 14)
+        assert_rollout_is(rollout, entries)
+        assert rollout.terminated.any()
