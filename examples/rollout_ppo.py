@@ -118,8 +118,9 @@ with envloom.make(args.env, ENVS, seed=args.seed, start_method="fork") as pool:
         if args.checkpoint:
             save()
         seconds = time.monotonic() - began
+        pace = (steps - resumed_at) / seconds
         print(
-            f"{steps:>9,} steps  {seconds:5.1f} s  {(steps - resumed_at) / seconds:>7,.0f} steps/s  "
+            f"{steps:>9,} steps  {seconds:5.1f} s  {pace:>7,.0f} steps/s  "
             f"mean return {sum(returns) / max(len(returns), 1):6.1f}",
             flush=True,
         )

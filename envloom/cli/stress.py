@@ -105,7 +105,8 @@ def _print_outcome(outcome: Outcome) -> None:
     click.echo(
         f"\nseed {outcome.seed}: {outcome.faults:,} faults, {outcome.worker_deaths:,} of them "
         f"worker deaths, and {outcome.rows:,} rows checked in {outcome.play_seconds:.0f} s, "
-        f"over {len(outcome.setups)} pools"
+        f"over {len(outcome.setups)} pools, with {outcome.subsets:,} steps of subsets and "
+        f"{outcome.rollouts:,} rollouts"
     )
     if outcome.replayed:
         click.echo(

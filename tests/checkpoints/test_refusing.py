@@ -26,7 +26,8 @@ inline = partial(make, start_method="inline")
 )
 def test_a_state_that_would_miss_something_is_refused(env, words):
     with make(env) as pool:
-        _, batch = play_on(pool, pool.reset(), 12)
+        play_on(pool, pool.reset(), 5)  # steps that no replay from the next reset brings back
+        _, batch = play_on(pool, pool.reset(seed=1), 12)
         with pytest.raises(StateError, match=words):
             pool.get_state([1])
         assert pool.step([0, 0]).valid.all() and not pool.panics()

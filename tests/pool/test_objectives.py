@@ -24,7 +24,7 @@ def first_action(batch, rng):
     return (batch.decision_id % 3 == 2) * 2 + 1  # down, down, right
 
 
-@pytest.mark.parametrize("name", [TREASURE, "minecart-v0", "mo-hopper-v5"])
+@pytest.mark.parametrize("name", [TREASURE, "resource-gathering-v0", "mo-hopper-v5"])
 def test_rows_equal_a_plain_loop_through_a_kill(name):
     envs = [mo.make(name) for _ in range(2)]
     totals = [0.0, 0.0]

@@ -52,6 +52,12 @@ def test_a_short_run_passes(tmp_path, kind, autoreset, standby, batch_size):
     assert outcome.rows > faults
 
 
+def test_a_run_has_subsets_and_rollouts(tmp_path):
+    pool = {"autoreset": "next_step", "batch_size": None, "standby": True}
+    outcome = run_stress(plan(tmp_path, 300, "single", None, **pool))
+    assert outcome.problems == [] and outcome.subsets and outcome.rollouts
+
+
 @pytest.mark.parametrize(
     ("kind", "standby"), [("single", False), ("vector", False), ("single", True)]
 )

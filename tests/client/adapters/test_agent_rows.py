@@ -5,7 +5,7 @@ import pytest
 
 import envloom
 
-spread = pytest.importorskip("mpe2.simple_spread_v3").parallel_env
+spread = pytest.importorskip("mpe2.simple_spread_v4").parallel_env
 INLINE = {"start_method": "inline"}
 
 
@@ -70,7 +70,7 @@ def test_an_agent_that_is_out_is_marked_and_its_row_ends_with_its_env():
                 envloom.sample_legal(batch, rng=len(seen)) if batch.masks is not None else [0] * 8
             )
             before, batch = batch.episode_index[0], pool.step(actions)
-            obs, _, terminated, truncated, infos = envs.step(actions)
+            _, _, terminated, truncated, infos = envs.step(actions)
             absent = infos.get("envloom_absent", np.zeros(8, bool))
             assert np.array_equal(absent, ~batch.needs_action)
             assert (terminated | truncated).tolist() == [batch.episode_index[0] > before] * 8
