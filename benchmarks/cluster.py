@@ -1,11 +1,11 @@
 """make_cluster on two raylets of this machine, against a Ray actor per env and the local pool.
 
-It ends by printing the measured section of docs/cluster.md.
+It ends by printing the tables of docs/cluster.md.
 """
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle
@@ -15,12 +15,13 @@ import gymnasium
 import ray
 from figures import installed, positive, race_parser, show
 from loopback_ray import loopback_cluster
+from rollouts import STEPS, rollout_step
 
 import envloom
 from envloom.bench.actions import draw_actions
-from envloom.bench.contestants.ours import native, pool_step
+from envloom.bench.contestants.ours import make_pool, pool_step
 from envloom.bench.machine import this_machine
-from envloom.bench.timing import PLAY_SECONDS, Play, Score, race, timed
+from envloom.bench.timing import PLAY_SECONDS, Play, Score, Step, race, timed
 from envloom.bench.workloads import Workload
 from envloom.server.envs.idle import IdleEnv
 from envloom.shared.system import usable_cores
@@ -29,6 +30,10 @@ NODES = 2
 # What the estimate assumes.
 NODE_CORES = 8
 LINK_BYTES_PER_SECOND = 10e9 / 8
+WAYS: dict[str, Callable[[envloom.Pool], Step]] = {
+    "step": pool_step,
+    "rollout": partial(rollout_step, steps=STEPS),
+}
 
 
 class BusyEnv(IdleEnv):
@@ -74,11 +79,12 @@ def actor_per_env(workload: Workload, space: Any) -> Iterator[Play]:
 
 @dataclasses.dataclass(frozen=True)
 class Measured:
-    workload: Workload
+    title: str
     against_local: Score
     local_rate: float
-    bytes_per_env: float  # both ways, without Ray's own framing
-    cpu_per_message: float  # of the learner, Ray's threads included
+    bytes_per_step: float  # of one env, both ways, without Ray's own framing
+    cpu_per_step: float  # of the learner, Ray's threads included
+    cpu_share: float  # the learner's, of all the cores
 
 
 def open_cluster(workload: Workload) -> envloom.Pool:
@@ -86,22 +92,21 @@ def open_cluster(workload: Workload) -> envloom.Pool:
 
 
 def traffic(pool: envloom.Pool) -> tuple[int, int]:
-    nodes = pool.stats()["nodes"]
-    sizes = (node["bytes_sent"] + node["bytes_received"] for node in nodes)
-    return sum(node["messages"] for node in nodes), sum(sizes)
+    stats = pool.stats()
+    return stats["env_steps"], sum(x["bytes_sent"] + x["bytes_received"] for x in stats["nodes"])
 
 
-def measure(workload: Workload, rounds: int) -> Measured:
-    with native(workload) as local, open_cluster(workload) as pool:
-        play = partial(timed, pool_step(pool))
-        result = race(local, {"cluster": play}, rounds)
-        before, began = traffic(pool), time.process_time()
-        play(rounds * PLAY_SECONDS)
-        cpu = time.process_time() - began
-        messages, size = (now - then for now, then in zip(traffic(pool), before, strict=True))
-    env_steps = messages * workload.num_envs / NODES
-    score = result.scores["cluster"]
-    return Measured(workload, score, result.reference_rate, size / env_steps, cpu / messages)
+def measure(workload: Workload, way: str, rounds: int) -> Measured:
+    with make_pool(workload) as local, open_cluster(workload) as pool:
+        reference, play = (partial(timed, WAYS[way](each)) for each in (local, pool))
+        result = race(reference, {"cluster": play}, rounds)
+        before, began, cpu = traffic(pool), time.perf_counter(), time.process_time()
+        play(2 * rounds * PLAY_SECONDS)
+        cpu, seconds = time.process_time() - cpu, time.perf_counter() - began
+        steps, size = (now - then for now, then in zip(traffic(pool), before, strict=True))
+    costs = size / steps, cpu / steps, cpu / seconds / usable_cores()
+    title = f"`{workload.name}` | {way}"
+    return Measured(title, result.scores["cluster"], result.reference_rate, *costs)
 
 
 def against_actors(workload: Workload, rounds: int) -> tuple[Score, float]:
@@ -115,47 +120,41 @@ def ratio(score: Score) -> str:
 
 
 def measured_row(x: Measured) -> str:
-    rate = x.against_local.steps_per_second
     return (
-        f"| `{x.workload.name}` | {rate:,.0f} | {x.local_rate:,.0f} | {ratio(x.against_local)} "
-        f"| {1e3 * x.workload.num_envs / rate:.2f} | {x.bytes_per_env:,.0f} "
-        f"| {1e3 * x.cpu_per_message:.2f} |"
+        f"| {x.title} | {x.against_local.steps_per_second:,.0f} | {ratio(x.against_local)} "
+        f"| {x.bytes_per_step:,.0f} | {1e6 * x.cpu_per_step:,.1f} | {x.cpu_share:.1%} |"
     )
 
 
-def estimated_row(x: Measured) -> str:
+def calculated_row(x: Measured) -> str:
     node_rate = NODE_CORES * x.local_rate / usable_cores()
-    limits = {
-        "the learner's CPU": x.workload.num_envs / NODES / x.cpu_per_message,
-        "the link": LINK_BYTES_PER_SECOND / x.bytes_per_env,
-    }
-    first = min(limits, key=limits.__getitem__)
-    cells = " | ".join(f"{float(f'{rate:.2g}'):,.0f}" for rate in (node_rate, *limits.values()))
-    return f"| `{x.workload.name}` | {cells} | {limits[first] / node_rate:.1f} | {first} |"
+    limits = 1 / x.cpu_per_step, LINK_BYTES_PER_SECOND / x.bytes_per_step
+    rates = (node_rate, *limits, min(limits) / node_rate)
+    return f"| {x.title} | {' | '.join(f'{two_digits(rate):,.10g}' for rate in rates)} |"
 
 
-def markdown(rows: list[Measured], idle: Measured, comparison: str) -> str:
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def markdown(rows: list[Measured], comparison: str) -> str:
     machine = this_machine()
     return "\n".join(
         [
-            f"Measured on two raylets of one machine: {machine.cpu}, {machine.cores} cores, "
-            f"Python {machine.python}, Ray {ray.__version__}. Rates are env steps per second, and "
-            "ratios are medians with their quartiles.",
+            f"{machine.cpu}, {machine.cores} cores, Python {machine.python}, Ray {ray.__version__}",
             "",
-            "| workload | cluster | local pool | ratio | ms per step | bytes per env step, `b` "
-            "| learner's CPU ms per message, `c` |",
+            "| workload | by | env steps/s | over a local pool | bytes, `b` | learner's µs, `c` "
+            "| learner's share of the CPU |",
             "|---|---|---|---|---|---|---|",
-            *map(measured_row, [*rows, idle]),
+            *map(measured_row, rows),
             "",
             comparison,
             "",
-            f"**An estimate, not a measurement**, for nodes of {NODE_CORES} such cores, messages "
-            f"of the sizes above, and a {LINK_BYTES_PER_SECOND * 8 / 1e9:g} Gbit/s link:",
+            f"Calculated for nodes of {NODE_CORES} cores and {LINK_BYTES_PER_SECOND * 8e-9:g} Gbit/s:",
             "",
-            "| workload | one node, `k / t` | learner's limit, `n / c` | link's limit, `B / b` "
-            "| nodes that fill it | first limit |",
+            "| workload | by | one node, `k / t` | learner, `1 / c` | link, `B / b` | nodes |",
             "|---|---|---|---|---|---|",
-            *map(estimated_row, rows),
+            *map(calculated_row, rows),
         ]
     )
 
@@ -176,10 +175,10 @@ def main() -> None:
 
     with loopback_cluster([max(usable_cores() // NODES, 1)] * NODES) as cluster:
         ray.init(cluster.address, log_to_driver=False)
-        rows = [measure(workload, args.rounds) for workload in workloads.values()]
-        idle = measure(Workload("idle-2", "envloom.server.envs.idle:IdleEnv", NODES), args.rounds)
+        rows = [measure(workloads.pop(busy.name), "step", args.rounds)]
         score = rows[0].against_local
-        show(f"{rows[0].workload.name}, of the local pool", ratio(score), "0.8", score.ratio >= 0.8)
+        show(f"{busy.name}, of the local pool", ratio(score), "0.8", score.ratio >= 0.8)
+        rows += [measure(x, way, args.rounds) for x in workloads.values() for way in WAYS]
         comparison = "One Ray actor per env was not measured: MuJoCo is missing."
         if cheetah := workloads.get("cheetah-64"):  # last, since idle actors use some CPU too
             score, rate = against_actors(cheetah, args.rounds)
@@ -188,7 +187,7 @@ def main() -> None:
                 f"On `{cheetah.name}` the cluster is {ratio(score)} times as fast as one Ray actor "
                 f"per env: {score.steps_per_second:,.0f} against {rate:,.0f}."
             )
-    print(f"\n{markdown(rows, idle, comparison)}")
+    print(f"\n{markdown(rows, comparison)}")
 
 
 if __name__ == "__main__":

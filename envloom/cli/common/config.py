@@ -20,7 +20,10 @@ MAX_CONFIG = 16 << 20
 
 OPTION_FIELDS = {field.name: field for field in dataclasses.fields(Options)}
 # One file may serve several commands, and each takes the keys that it has flags for.
-_COMMAND_KEYS = ("env", "name", "seconds", "steps", "metrics_port", "metrics_host", "log_format")
+_COMMAND_KEYS = (
+    *("env", "name", "seconds", "steps", "metrics_port", "metrics_host", "log_format"),
+    *("checkpoint", "checkpoint_every"),
+)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -46,6 +49,10 @@ def read_config(path: Path) -> dict[str, Any]:
         entries = value if is_list(value) else [value]
         if key == "env" and not all(isinstance(x, str) for x in entries):
             raise Refused(f"{path}: {wrong('env', 'an id or a list of ids', value)}")
+        if key == "checkpoint":
+            if not isinstance(value, str):
+                raise Refused(f"{path}: {wrong(key, 'a path', value)}")
+            config[key] = str(path.parent / Path(value).expanduser())
         if (field := OPTION_FIELDS.get(key)) is None:
             continue
         if isinstance(value, str) and value.lower() == "none" and "None" in str(field.type):
