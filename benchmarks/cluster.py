@@ -150,7 +150,7 @@ def markdown(rows: list[Measured], comparison: str) -> str:
             "",
             comparison,
             "",
-            f"Calculated for nodes of {NODE_CORES} cores and {LINK_BYTES_PER_SECOND * 8e-9:g} Gbit/s:",
+            f"Calculated for {NODE_CORES} cores a node and {LINK_BYTES_PER_SECOND:g} bytes/s:",
             "",
             "| workload | by | one node, `k / t` | learner, `1 / c` | link, `B / b` | nodes |",
             "|---|---|---|---|---|---|",

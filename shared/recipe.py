@@ -8,8 +8,11 @@ import functools
 import multiprocessing
 import operator
 import os
+import pickle
 import secrets
 import sys
+import sysconfig
+import types
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -25,6 +28,7 @@ from envloom.shared.spaces.spec import Spec
 
 MAX_RECIPE = 1 << 29
 _NEVER_STORED = ("authkey", "originals_key", "seed_is_drawn")
+_LIBRARIES = sysconfig.get_path("purelib")
 _NAMED_TASKS = 3
 _Entry = TypeVar("_Entry")
 
@@ -141,6 +145,7 @@ class Recipe:
             x.name: getattr(self, x.name)
             for x in fields(self)
             if x.name not in _NEVER_STORED
+            and (x.name != "tasks" or self.tasks != [self.name])
             and (getattr(self, x.name) or x.default is x.default_factory is MISSING)
         }
 
@@ -245,8 +250,22 @@ def _registrations(packer: Packer, ids: set[str]) -> dict[str, bytes]:
         spec.entry_point = _from_main(spec.entry_point)
         spec.vector_entry_point = _from_main(spec.vector_entry_point)
         try:
+            if name not in ids and _is_a_librarys_function(spec.entry_point):
+                spec.entry_point = functools.partial(_call_pickled, by_value(spec.entry_point))
             found[name] = _pack(packer, [spec], f"the registration of {name}")[0].data
-        except TypeError:
+        except (TypeError, pickle.PicklingError):
             if name in ids:  # any other matters only if an env asks for it
                 raise
     return found
+
+
+def _is_a_librarys_function(entry_point: object) -> bool:
+    """Loading one imports its library, such as dm_control, which most pools have no use for."""
+    function = getattr(entry_point, "func", entry_point)
+    return isinstance(function, types.FunctionType) and (
+        function.__code__.co_filename.startswith(_LIBRARIES)
+    )
+
+
+def _call_pickled(function: bytes, /, **kwargs: Any) -> Any:
+    return pickle.loads(function)(**kwargs)

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import tempfile
@@ -19,6 +20,15 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
+def pytest_runtest_setup():
+    """An inline pool's close collects garbage, which with torch loaded takes a quarter second."""
+    gc.freeze()
+
+
+def pytest_runtest_teardown():
+    gc.unfreeze()
 
 
 @contextlib.contextmanager

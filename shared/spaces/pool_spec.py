@@ -38,8 +38,8 @@ class PoolSpec:
         both = f"env {env} has {spec.summary()} and env {self._first_env} has {first.summary()}"
         if _within(spec, first.joined).identity() != first.identity():
             raise SpecMismatch(
-                "the envs of a pool must have the same spaces, agents, seats and shape of rewards. "
-                f"pad=True joins only observations and actions, but {both}"
+                "the envs of a pool must have the same spaces, agents and seats, and rewards of "
+                f"one shape. pad=True joins only observations and actions, but {both}"
             )
         if self._pad:
             try:

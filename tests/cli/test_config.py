@@ -30,6 +30,12 @@ def options_from(*arguments):
     ).return_value
 
 
+def test_a_checkpoints_path_is_relative_to_the_file(tmp_path):
+    (tmp_path / "pool.toml").write_text('checkpoint = "envs"\ncheckpoint_every = 5\n')
+    expected = {"checkpoint": str(tmp_path / "envs"), "checkpoint_every": 5}
+    assert read_config(tmp_path / "pool.toml") == expected
+
+
 def test_a_version_1_file_is_read():
     assert options_from("--config", VERSION_1) == Options(
         num_envs=3,

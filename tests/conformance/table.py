@@ -74,7 +74,7 @@ KINDS = (
     Kind("padded_tasks", tasks, PAD, adds_to_infos=("action_mask",), is_wide=lambda row, actor: row == 3, variant=("local", "ray")),  # noqa: E501
     Kind("padded_agents", partial(game, "UnlikeTogether"), PAD, needs="pettingzoo", seats=0, rows_per_env=2, lacks=(*SEAT_FIELDS, "decision_kind"), adds_to_infos=("action_mask",), is_wide=lambda row, actor: row % 2 == 1, variant=("local",)),  # noqa: E501
     Kind("padded_turns", partial(game, "UnlikeTurns"), PAD, needs="pettingzoo", seats=2, takes_turns=True, adds_to_infos=("actor", "seat_rewards", "action_mask"), is_wide=lambda row, actor: actor == 1, variant=("local",)),  # noqa: E501
-    Kind("objectives", lambda seats, mode: Objectives, seats=0, has_objectives=True, variant=("local", "ray")),  # noqa: E501
+    Kind("objectives", lambda seats, mode: Objectives, seats=0, has_objectives=True, lacks=("seat_rewards",), variant=("local",)),  # noqa: E501
     Kind("dm_env", controlled, needs="dm_control", model=ControlledModel, seats=0, lacks=("infos", "final_infos", "columns", "reward_components", "masks", "decision_kind", *SEAT_FIELDS), variant=("local",)),  # noqa: E501
 )
 # fmt: on
@@ -171,12 +171,22 @@ def all_cases():
                 continue
             if lean and transport.sample and kind.name not in transport.sample:
                 continue
-            for mode in [MODES[k % len(MODES)]] if lean else MODES:
+            modes = MODES[:2] if kind.variant else MODES  # a rollout needs one of those two
+            for mode in [modes[k % len(modes)]] if lean else MODES:
                 for setup in ["game"] if lean else SETUPS:
                     yield Case(transport, kind, mode, setup)
 
 
 CASES = list(all_cases())
+
+
+def is_asked_for(case):
+    return os.environ.get("ENVLOOM_CONFORMANCE") in ("full", case.transport.name, case.kind.name)
+
+
+def is_sampled(case):
+    """For tests that Ray changes little in: it runs just one kind, unless it is asked for."""
+    return not case.transport.has_nodes or case.kind.name == "single" or is_asked_for(case)
 
 
 def cases(*setups, scripted=True, where=lambda case: True):

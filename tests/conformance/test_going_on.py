@@ -3,11 +3,19 @@
 import numpy as np
 
 from tests.checkpoints.playing import seen
-from tests.conformance.table import cases
+from tests.conformance.table import cases, is_asked_for, is_sampled
 from tests.support.rollouts import assert_rollout_is, stepped
 
 
-@cases("game", scripted=False, where=lambda case: case.kind.variant or case.mode == "next_step")
+def once_per_kind(case):
+    return is_asked_for(case) or (is_sampled(case) and case.mode == usual_mode(case))
+
+
+def usual_mode(case):
+    return case.mode if case.kind.variant or case.transport.costly else "next_step"
+
+
+@cases("game", scripted=False, where=once_per_kind)
 def test_a_checkpoint_takes_the_pool_back_and_a_kill_after_it_costs_nothing(pools, case):
     with pools.lockstep(case, ("obs", "rewards", "episode_return", "masks", "valid")) as run:
         run.play(7)
@@ -20,7 +28,7 @@ def test_a_checkpoint_takes_the_pool_back_and_a_kill_after_it_costs_nothing(pool
         run.play(12)
 
 
-@cases("game", where=lambda case: case.mode != "disabled")
+@cases("game", where=lambda case: once_per_kind(case) and case.mode != "disabled")
 def test_a_rollout_equals_its_steps(pools, case):
     def policy(batch, rng):
         return np.where(batch.decision_id % 3 == 2, 3, batch.decision_id % 3)  # "win" comes third

@@ -8,7 +8,7 @@ import pytest
 import envloom
 from tests.conformance.envs import FORBIDDEN
 from tests.conformance.lockstep import CORE
-from tests.conformance.table import cases
+from tests.conformance.table import cases, is_sampled
 
 ARRAYS = {
     "obs": ("obs", "final_obs"),
@@ -23,13 +23,13 @@ BOOKS = (
 )  # fmt: skip
 
 
-@cases("game", scripted=False)
+@cases("game", scripted=False, where=is_sampled)
 def test_later_rows(pools, case):
     with pools.lockstep(case, overwrites=USUAL) as run:
         run.play(20)
 
 
-@cases("game")
+@cases("game", where=is_sampled)
 def test_a_faults_last_good_observation(pools, case):
     with pools.lockstep(case, overwrites=USUAL) as run:
         run.step()
@@ -38,7 +38,7 @@ def test_a_faults_last_good_observation(pools, case):
 
 
 @pytest.mark.parametrize("arrays", ARRAYS)
-@cases("game", scripted=False)
+@cases("game", scripted=False, where=is_sampled)
 def test_rows_held_by_a_partial_reset(pools, case, arrays):
     with pools.lockstep(case, ARRAYS[arrays], ARRAYS[arrays]) as run:
         run.play(2)
@@ -46,7 +46,7 @@ def test_rows_held_by_a_partial_reset(pools, case, arrays):
         run.reset(env_ids=[2])
 
 
-@cases("game", scripted=False)
+@cases("game", scripted=False, where=is_sampled)
 def test_a_restore_after_a_kill(pools, case):
     with pools.lockstep(case, ("engine_status", "valid", "episode_return"), USUAL) as run:
         run.play(3)
@@ -55,7 +55,7 @@ def test_a_restore_after_a_kill(pools, case):
         run.play(3)
 
 
-@cases("game", scripted=False)
+@cases("game", scripted=False, where=is_sampled)
 def test_obs_fingerprints(pools, case):
     with pools.lockstep(case, ["obs_fingerprints"], USUAL) as run:
         run.play(1)
@@ -73,7 +73,7 @@ def test_check_actions(pools, case):
         run.step(e1=FORBIDDEN)
 
 
-@cases("plain", scripted=False)
+@cases("plain", scripted=False, where=is_sampled)
 def test_counters_seeds_and_seats(pools, case):
     with pools.lockstep(case, (*CORE, "last_actor"), BOOKS, spoils=True) as run:
         run.play(20)

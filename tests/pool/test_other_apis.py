@@ -130,3 +130,16 @@ def test_the_ids_of_other_packages_need_no_import(env, needs, monkeypatch):
     monkeypatch.setitem(sys.modules, needs, None)
     with pytest.raises(StartError, match=f"{needs} is not installed. Run: pip install"):
         envloom.make(env, 1, **INLINE)
+
+
+def test_a_library_that_only_registered_envs_is_not_imported_by_the_server():
+    pytest.importorskip("dm_control"), pytest.importorskip("shimmy")
+
+    def nested():
+        env = gymnasium.make("CartPole-v1")
+        env.has = lambda: "dm_control" in sys.modules
+        env.build = lambda: gymnasium.make("dm_control/cartpole-balance-v0").action_space.shape
+        return env
+
+    with envloom.make(nested, 1) as pool:
+        assert [pool.call(name)[0] for name in ("has", "build", "has")] == [False, (1,), True]

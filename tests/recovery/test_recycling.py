@@ -71,7 +71,7 @@ def test_a_box2d_episode_that_has_outgrown_the_journal_is_lost_and_says_so(caplo
     pytest.importorskip("Box2D")
     leak = functools.partial(Leak, where="global")
     with make(stacks.lander) as reference:
-        limit = limit_above(reference)
+        limit = limit_above(reference) - 25_000_000  # well before a lander comes down
     with make(
         stacks.lander,
         env_kwargs={"length": 500},

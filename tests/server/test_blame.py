@@ -29,6 +29,7 @@ POINTS = {
     Stage.CLOSE: (Status.CRASH, Status.TIMEOUT, False),
     Stage.CAPTURE: (Status.CRASH, Status.TIMEOUT, False),
     Stage.IMPORT: (Status.CRASH, Status.TIMEOUT, False),
+    Stage.POLICY: (Status.CRASH, Status.TIMEOUT, False),
     Stage.IDLE: (Status.CRASH, Status.TIMEOUT, False),
 }
 

@@ -73,4 +73,7 @@ def test_a_service_manager_may_signal_every_process(tmp_path):
         start_a_long_step(pool, tmp_path)
         for pid in [*descendants(server.pid), server.pid]:
             os.kill(pid, signal.SIGTERM)
+        await_log(server, "stopping")
+        (tmp_path / "go").touch()
         assert server.wait(30) == 0
+        assert pool.recv().valid.all() and closed_envs(tmp_path) == 4

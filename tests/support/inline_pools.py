@@ -1,7 +1,5 @@
 """For modules that open many inline pools. Import the fixture along with `inline`."""
 
-import gc
-
 import pytest
 
 import envloom
@@ -17,9 +15,6 @@ def inline(env, num_envs, **options):
 
 @pytest.fixture(autouse=True)
 def closing_inline_pools():
-    """Each close collects garbage, which with torch loaded takes a quarter of a second."""
-    gc.freeze()
     yield
     while _opened:
         _opened.pop().close()
-    gc.unfreeze()

@@ -115,7 +115,7 @@ class SingleEnvs(Shard):
         try:
             if i in plan.overflowed:
                 raise NotJournalled("its episode had more calls than the journal keeps")
-            earliest = plan.farewell.earliest_replay if plan.farewell and last else 0
+            earliest = plan.farewell.earliest_replay if plan.farewell and last else None
             restorer.replay(earliest, leaks=bool(plan.farewell))
         except NotJournalled:
             if not last:

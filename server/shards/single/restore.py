@@ -64,14 +64,18 @@ class Restorer:
         has_all_calls = max(repeats.values(), default=0) < MAX_REPEATS
         return self._handle.is_bare and not self._handle.takes_snapshots and has_all_calls
 
-    def replay(self, earliest_step: float, *, leaks: bool) -> None:
+    def replay(self, earliest_step: float | None, *, leaks: bool) -> None:
         """Load the state, and play the episodes since, checking all that they showed.
 
         With ``leaks``, an attribute that was too large to capture is what had to go.
+        ``earliest_step`` is given where the caller has a later state to fall back on.
         """
         rows, i = self._rows, self._i
         origin, episodes = self._shard.journal.episodes(rows, i, self._calls)
-        if origin.step + rows.held[i] < earliest_step:
+        is_uncaptured = origin.state is None and not self._handle.is_bare
+        if earliest_step is not None and (
+            is_uncaptured or origin.step + rows.held[i] < earliest_step
+        ):
             raise NotJournalled
         if origin.loaded and origin.loaded.owes_a_fault and origin.step == rows.own_steps(i):
             raise NotRestored("it had been lost before its state was saved")

@@ -148,7 +148,12 @@ def test_an_episode_lost_to_a_partial_reset_of_its_shard_is_not_valid():
         def reset(self, *, seed=None, options=None):
             return super().reset(seed=seed)
 
-    envs = ours(lambda n: ResetsAll([Counter] * n, autoreset_mode="SameStep"), 2, batched=True)
+    envs = ours(
+        lambda n: ResetsAll([Counter] * n, autoreset_mode="SameStep"),
+        2,
+        batched=True,
+        num_workers=1,
+    )
     envs.reset()
     envs.step([0, 0])
     envs.reset([0])

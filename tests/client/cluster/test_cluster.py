@@ -360,7 +360,7 @@ def test_a_loss_found_by_a_partial_reset_is_shown_by_the_next_step(cluster):
 
 def test_ready_first_passes_a_stuck_worker_of_the_same_node_and_survives_a_loss(cluster, tmp_path):
     gate = tmp_path / "open"
-    kwargs = [{"gate": str(gate)}, {}, {}, {}]
+    kwargs = [{"gate": str(gate)}, *[{"length": 10**9}] * 3]
     with envloom.make_cluster(Walk, 4, env_kwargs=kwargs, batch_size=1) as pool:
         batch = pool.reset()
         seen = {env: [] for env in range(4)}

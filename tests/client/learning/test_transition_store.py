@@ -1,4 +1,5 @@
 import base64
+import errno
 import json
 import os
 import struct
@@ -349,7 +350,7 @@ class TestSavedFiles:
 
     def test_a_failed_save_leaves_the_old_file_and_nothing_else(self, path, monkeypatch):
         def full_disk(descriptor):
-            raise OSError("No space left on device")
+            raise OSError(errno.ENOSPC, "No space left on device")
 
         monkeypatch.setattr(os, "fsync", full_disk)
         with pytest.raises(OSError, match="No space"):
