@@ -18,7 +18,7 @@ from envloom.shared.text import printable
 from envloom.stress.run import MAX_ENVS, Outcome, Plan, run_stress
 from envloom.stress.setups import KINDS, kinds_for
 
-_STAGES = ("step", "reset", "call", "capture", "build", "restore", "idle")
+_STAGES = ("step", "reset", "call", "capture", "build", "restore", "policy", "idle")
 
 
 @click.command("stress", context_settings={"show_default": True})
