@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 from figures import chosen, compare, positive, print_table, race_parser
 
 import envloom
@@ -22,7 +23,8 @@ TURN_SECONDS = 0.5  # so that a rival's turn is about as long as a rollout
 def rollout_step(pool: envloom.Pool, steps: int) -> Step:
     """The policy picks among actions that were drawn beforehand."""
     pool.reset()
-    table = draw_actions(pool.single_action_space, pool.num_envs)
+    # As one array: a policy is pickled at each call, and a list of a thousand takes 10 ms.
+    table = np.stack(draw_actions(pool.single_action_space, pool.num_envs))
 
     def policy(batch, rng):
         return table[rng.integers(len(table))][: len(batch)]

@@ -92,6 +92,18 @@ FUNCTION(record) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(copy_step) {
+    EXPECT(2);
+    Py_ssize_t step = PyLong_AsSsize_t(args[1]);
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
+        PyObject **pair = &PyTuple_GET_ITEM(PyList_GET_ITEM(args[0], k), 0);
+        PyArrayObject *target = (PyArrayObject *)pair[0];
+        char *place = PyArray_BYTES(target) + step * PyArray_STRIDE(target, 0);
+        memcpy(place, DATA(pair[1]), size_of(pair[1]));
+    }
+    Py_RETURN_NONE;
+}
+
 FUNCTION(copy_row) {
     EXPECT(2);
     Py_ssize_t i = PyLong_AsSsize_t(args[1]);
@@ -359,7 +371,8 @@ FUNCTION(pack_rows) {
 static PyMethodDef methods[] = {
     METHOD(fence), METHOD(publish), METHOD(poll_word), METHOD(all_zero),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
-    METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows), {NULL},
+    METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows),
+    METHOD(copy_step), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 

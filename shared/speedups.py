@@ -67,6 +67,12 @@ def record(rings: Pairs, entry: int, /) -> None:
         ring[start : start + len(source)] = source
 
 
+def copy_step(pairs: list[tuple[np.ndarray, np.ndarray]], step: int, /) -> None:
+    """Copy each source, which is not empty, to that step of its target."""
+    for target, source in pairs:
+        target[step] = source
+
+
 def copy_row(pairs: list[tuple[Any, Any]], i: int, /) -> None:
     """Copy row ``i`` of each source array to its target. A source of None gives zeros."""
     for target, source in pairs:
@@ -169,7 +175,7 @@ def pack_rows(
 
 _TWINS = (
     *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
-    *("store_clean", "account", "count_episodes", "step_envs", "pack_rows"),
+    *("store_clean", "account", "count_episodes", "step_envs", "pack_rows", "copy_step"),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False

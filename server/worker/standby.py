@@ -12,7 +12,7 @@ import signal
 import socket
 import threading
 from collections import deque
-from time import perf_counter_ns
+from time import perf_counter_ns, thread_time_ns
 
 import numpy as np
 from setproctitle import getproctitle, setproctitle
@@ -57,6 +57,8 @@ class Standby:
         self.point: ForkPoint | None = None
         self.period_ns = 100_000_000  # of work between two renewals
         self.calm_period_ns = self.period_ns  # the same, were there no deaths
+        # All workers renew at once, so each waits for the others' forks too.
+        self._workers_per_core = len(words.commands) / system.usable_cores()
         self._fork_ns: deque[int] = deque(maxlen=5)
         self._deaths = deque([perf_counter_ns()], maxlen=5)  # when, after the worker's start
         self._logged = 0
@@ -143,10 +145,11 @@ class Standby:
         return files.obstacle and f"its envs hold {files.obstacle}"
 
     def _fork(self) -> None:
-        began = perf_counter_ns()
+        began, used = perf_counter_ns(), thread_time_ns()
         pid = system.fork_sibling()
         if pid:
-            self._fork_ns.append(perf_counter_ns() - began)
+            shared = int((thread_time_ns() - used) * self._workers_per_core)
+            self._fork_ns.append(max(perf_counter_ns() - began, shared))
             self.period_ns = self._period()
             self._register(pid)
             return

@@ -48,6 +48,15 @@ def test_one_row_is_copied_or_cleared(data, shape, row):
     assert compiled == python
 
 
+@given(st.data(), st.sampled_from([(1,), (2,), (1, 3), (2, 3, 5)]), st.integers(0, 2))
+def test_a_step_is_copied_into_its_own_rows_only(data, shape, step):
+    source, whole = data.draw(arrays("i2", shape)), np.full((3, 4, *shape[1:]), 7, "i2")
+    expected, rows = whole.copy(), slice(1, 1 + len(source))
+    speedups.copy_step([(whole[:, rows], source)], step)
+    speedups.IN_PYTHON["copy_step"]([(expected[:, rows], source)], step)
+    assert np.array_equal(whole, expected)
+
+
 @given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 2))), max_size=12))
 def test_episodes_are_counted_alike_and_once_in_a_step(steps):
     state = np.arange(3) / 4, np.arange(3, dtype="u4") + 1, np.zeros(10), np.zeros((3, 8))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import pickle
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from envloom.client.frames import SlotFrame
 from envloom.shared.memory.buffers import KEPT, Buffers
 from envloom.shared.memory.rollout import Order, Outcome, RolloutMemory
 from envloom.shared.spaces.actions import is_by_entity, read_actions
+from envloom.shared.speedups import all_zero, copy_step
 
 
 class Details(NamedTuple):
@@ -37,6 +40,7 @@ class ShardActor:
         own, envs = range(worker, worker + 1), layout.shards[worker]
         self._shown = [SlotFrame(buffers, slot, own) for slot in (0, 1)]
         self._kept = [SlotFrame(buffers, slot + KEPT, own) for slot in (0, 1)]
+        self._flags = [[x.terminated.data, x.truncated.data] for x in self._kept]
         self._env_ids = [layout.first_env_id + env for env in envs]
         rows, leaves = self._kept[0].num_rows, layout.spec.action_leaves
         pairs = zip(buffers.actions(envs), leaves, strict=True)
@@ -53,15 +57,30 @@ class ShardActor:
         plan = Plan(details.weights_end, *self._size, arrays.entries(layout))
         own, self._end = self._own_part(plan), plan.end
         decisions = arrays.decision_fields(layout).items()
-        self._before = [(own[name], field) for name, field in decisions]
+        self._before = self._recorders([(own[name], field) for name, field in decisions])
         self._following = [(own[f"next_{name}"], field) for name, field in decisions]
-        self._after = self._following + [(own[name], name) for name in arrays.step_fields(layout)]
+        of_step = [(own[name], name) for name in arrays.step_fields(layout)]
+        self._after = self._recorders(self._following + of_step)
         self._taken = [own[f"actions.{k}"] for k in range(len(self._actions))]
         self._extras: Arrays | None = None
         self._is_first = True
         if details.policy_key is not None:
             self._load_policy(details)
             self._draws = Draws(details.seed, self._env_ids[0])
+
+    def _recorders(self, wanted: list[tuple[np.ndarray, str]]) -> list[Callable[[int], None]]:
+        """By slot, what copies these fields into a step of their arrays."""
+
+        def afresh(frame: SlotFrame, step: int) -> None:
+            for target, field in wanted:
+                target[step] = frame.per_row(field)
+
+        if self._layout.spec.agents:  # whose rows repeat some fields, and so are no views
+            return [partial(afresh, frame) for frame in self._kept]
+        return [
+            partial(copy_step, [(x, frame.per_row(field)) for x, field in wanted if x.size])
+            for frame in self._kept
+        ]
 
     def _own_part(self, plan: Plan) -> Arrays:
         whole = plan.arrays(self._memory.take(self._order.lease, plan.end))
@@ -81,18 +100,14 @@ class ShardActor:
 
     def record(self, step: int, slot: int) -> None:
         frame = self._kept[slot]
-        for target, field in self._after:
-            target[step] = frame.per_row(field)
-        if self._layout.same_step and len(
-            ended := (frame.terminated | frame.truncated).nonzero()[0]
-        ):
+        self._after[slot](step)
+        if self._layout.same_step and not all_zero(self._flags[slot]):
+            ended = (frame.terminated | frame.truncated).nonzero()[0]
             for target, field in self._following:
                 target[step, ended] = frame.per_row(f"final_{field}")[ended]
 
     def act(self, step: int, slot: int) -> None:
-        frame = self._kept[slot]
-        for target, field in self._before:
-            target[step] = frame.per_row(field)
+        self._before[slot](step)
         if self._details.policy_key is not None:
             self._ask_policy(step, slot)
         for target, taken in zip(self._actions, self._taken, strict=True):
