@@ -252,8 +252,9 @@ class Supervisor:
             self._attach(shard)
 
     def _welcome(self, shard: ShardState, process: Process, message: messages.Ready) -> None:
-        process.ready, process.innocent, shard.deaths_unready, shard.farewell = True, False, 0, None
-        process.adopted = system.parent_of(process.pid or 0) == os.getpid()
+        process.ready, shard.deaths_unready, shard.farewell = True, 0, None
+        process.adopted = message.parent == os.getpid()
+        process.innocent &= not process.adopted
         limit = self.launch.options.memory_limit
         if limit is not None and message.memory > int(limit):
             if not self.started:

@@ -214,7 +214,7 @@ class _Life:
             upkeep.hurry()
         if plan and plan.reached >= 0:
             upkeep.unmute_after(self._shard, plan.reached, rewound=self._is_promoted)
-        self._link.send(Ready(recovery, upkeep.fix_memory_limit()))
+        self._link.send(Ready(recovery, upkeep.fix_memory_limit(), os.getppid()))
         return Worker(self._shard, self._buffers, self._control, self._link, upkeep, self._rollouts)
 
     def _committed(self) -> Rows:

@@ -185,6 +185,7 @@ class Attach(Message):
 class Ready(Message):
     recovery: Recovery
     memory: int
+    parent: int  # which it dies with; by the time this is read, it may have another
 
 
 class Fault(Message):

@@ -11,6 +11,7 @@ import pytest
 
 import envloom
 from envloom import Status
+from envloom.client.pool import core_of
 from envloom.shared import system
 from envloom.shared.faults.panic import NO_ENV
 from tests.support import alive, descendants, wait_until
@@ -96,6 +97,33 @@ def test_a_killed_template_is_replaced_and_no_episode_is_lost(caplog):
         assert_undisturbed(pool.step(act(pool)), 2)
         assert "template died" in caplog.text
         assert pool.step(act(pool, e0="abort")).engine_status.tolist() == [Status.CRASH, 0, 0, 0]
+        assert len(pool.panics()) == 1
+
+
+@pytest.mark.parametrize("standby", [True, False])
+def test_a_worker_that_was_just_ready_is_not_blamed_for_its_template(tmp_path, standby):
+    gate = tmp_path / "gate"
+    with make(Gated, env_kwargs={"gate": gate}, standby=standby) as pool:
+        pool.reset()
+        pool.step(act(pool))
+        words, old = core_of(pool).transport.control, psutil.Process(pool.worker_pids[0])
+        coordinator, template, done = psutil.Process(pool.server_pid), old.parent(), words.done(0)
+        gate.touch()
+        old.kill()
+        wait_until(lambda: (pid := pool.worker_pids[0]) != old.pid and is_waiting(gate, pid))
+        workers = pool.worker_pids
+        pool.send(act(pool))
+        coordinator.suspend()  # so that it hears the worker only after the template has died
+        try:
+            wait_until(lambda: system.is_stopped(coordinator.pid))
+            gate.unlink()
+            wait_until(lambda: words.done(0) > done)
+            template.kill()
+            wait_until(lambda: not any(map(alive, workers)))
+        finally:
+            coordinator.resume()
+        assert_undisturbed(pool.recv(), 2)
+        assert_undisturbed(pool.step(act(pool)), 3)
         assert len(pool.panics()) == 1
 
 
