@@ -42,6 +42,7 @@ BATCHES_PER_SECOND = 35
 RAISE_SHARE, CRASH_SHARE = 0.1, 0.0002
 MEMORY_SLACK = 512 << 10
 LEAST_SAMPLES = 9
+TRIES_PER_SAMPLE = 5
 
 Samples = dict[str, list[tuple[int, int, int]]]  # by process: its pid, memory and descriptors
 
@@ -136,13 +137,26 @@ def visit(number: int, rng: random.Random, watcher: Watcher) -> None:
 
 def sample(samples: Samples, server: int, others: dict[str, int]) -> None:
     """Workers go by their number, so that a leak which replacements inherit shows too."""
+    found = {}
+    for _ in range(TRIES_PER_SAMPLE):  # a renewal ends one standby and begins another
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found = snapshot(server, others)
+            if not any(name.startswith("a second") for name in found):
+                break
+        time.sleep(0.1)
+    for name, figures in found.items():
+        samples[name].append(figures)
+
+
+def snapshot(server: int, others: dict[str, int]) -> dict[str, tuple[int, int, int]]:
     processes = {name: psutil.Process(pid) for name, pid in others.items()}
     for process in (psutil.Process(server), *psutil.Process(server).children(recursive=True)):
         title = " ".join(process.cmdline()).removeprefix("envloom ").partition(" [")[0]
         processes[f"a second {title}" if title in processes else title] = process
-    for name, process in processes.items():
-        memory = process.memory_info()
-        samples[name].append((process.pid, memory.rss - memory.shared, process.num_fds()))
+    return {
+        name: (each.pid, (memory := each.memory_info()).rss - memory.shared, each.num_fds())
+        for name, each in processes.items()
+    }
 
 
 def judge(samples: Samples) -> bool:
