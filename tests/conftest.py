@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import tempfile
+from fnmatch import fnmatchcase
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,6 +21,12 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
+def pytest_itemcollected(item):
+    for mark in item.iter_markers("thorough_cases"):
+        if any(fnmatchcase(item.callspec.id, pattern) for pattern in mark.args):
+            item.add_marker("thorough")
 
 
 def pytest_runtest_setup():

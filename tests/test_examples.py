@@ -45,6 +45,7 @@ def run(monkeypatch, tmp_path):
     ],
     ids=["ppo", "sb3_ppo", "dqn", "self_play", "swarm"],
 )
+@pytest.mark.thorough_cases("dqn", "self_play", "sb3_ppo")
 def test_an_example_learns_but_not_from_rows_that_faulted(
     run, monkeypatch, capsys, caplog, name, needs, steps, gain, shows
 ):

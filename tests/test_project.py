@@ -60,6 +60,7 @@ def test_a_wheel_has_one_top_level_name_and_runs_outside_the_checkout(checkout, 
         ("lint-imports", "import envloom.server.main", "envloom.client.planted -> envloom.server"),
     ],
 )
+@pytest.mark.thorough_cases("mypy-*")
 def test_the_checks_see_a_fault_planted_in_the_client(checkout, tool, fault, complaint):
     (checkout / "client" / "planted.py").write_text(fault + "\n")
     checked = run(os.path.join(os.path.dirname(sys.executable), tool), cwd=checkout)
@@ -70,6 +71,7 @@ def test_the_checks_see_a_fault_planted_in_the_client(checkout, tool, fault, com
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
+@pytest.mark.thorough_cases("cluster.md")
 def test_the_code_in_the_docs_runs(page, tmp_path):
     code = "\n".join(BLOCK.findall(page.read_text()))
     needs = {**{name: name for name in OPTIONAL}, "make_cluster": "ray", "weiss": "weiss_sim"}

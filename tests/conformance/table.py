@@ -189,6 +189,18 @@ def is_sampled(case):
     return not case.transport.has_nodes or case.kind.name == "single" or is_asked_for(case)
 
 
+def is_thorough(case):
+    """Single envs run in every mode. Other kinds take each setup in one mode, and few go to Ray."""
+    if case.kind.name == "single" or case.kind.variant or is_asked_for(case):
+        return False
+    if case.transport.costly:
+        return case.transport.has_nodes
+    if case.kind.name == "batched" and case.setup == "game":  # it has its own code for each mode
+        return False
+    turn = KINDS.index(case.kind) + list(SETUPS).index(case.setup)
+    return case.mode != MODES[turn % len(MODES)]
+
+
 def cases(*setups, scripted=True, where=lambda case: True):
     """Run a test in each case of these setups. With `scripted=False`, for every kind."""
     chosen = []
@@ -198,6 +210,8 @@ def cases(*setups, scripted=True, where=lambda case: True):
         if case.setup in setups and (case.kind.scripted or not scripted) and where(case):
             needs = case.kind.needs, case.transport.needs
             missing = [name for name in needs if not importlib.util.find_spec(name)]
-            skip = pytest.mark.skipif(bool(missing), reason=f"needs {missing}")
-            chosen.append(pytest.param(case, id=str(case), marks=skip))
+            marks = [pytest.mark.skipif(bool(missing), reason=f"needs {missing}")]
+            if is_thorough(case):
+                marks.append(pytest.mark.thorough)
+            chosen.append(pytest.param(case, id=str(case), marks=marks))
     return pytest.mark.parametrize("case", chosen)

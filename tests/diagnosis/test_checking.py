@@ -30,6 +30,7 @@ def answers(checkup):
     ],
     ids=["text", "turns", "agents", "batched"],
 )
+@pytest.mark.thorough_cases("agents", "turns")
 def test_sound_envs_pass(env, options):
     checkup = checkup_of(env, 60, **options)
     assert checkup.ok and not checkup.warnings, checkup

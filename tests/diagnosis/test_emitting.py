@@ -50,6 +50,7 @@ def emitted(report, folder):
     ("how", "evidence"),
     [("raise", "KeyError"), ("segfault", "Segmentation fault"), ("hang", "Timeout (")],
 )
+@pytest.mark.thorough_cases("hang-*")
 def test_pytest_fails_on_the_file_until_the_bug_is_fixed(report_of, tmp_path, how, evidence):
     assert_fails_until_fixed(emitted(report_of(how), tmp_path), evidence, "-m", "pytest")
 

@@ -76,6 +76,7 @@ def test_statistics_and_a_curriculum_come_back_in_every_mode(tmp_path, stage, se
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
+@pytest.mark.thorough_cases("dm_control-*", "breakout-*")
 def test_a_stack_replays_and_so_does_its_test(tmp_path, env, needs):
     pytest.importorskip(needs)
     report = report_from(env, tmp_path)

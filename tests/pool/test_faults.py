@@ -267,6 +267,7 @@ def test_the_log_has_one_warning_per_signature_and_then_counts(caplog):
     assert "SIGSEGV" in other
 
 
+@pytest.mark.thorough
 def test_a_bug_that_keeps_firing_takes_bounded_memory_disk_and_log(tmp_path, caplog):
     envs, steps = 200, 60
     with make(Scripted, envs, fault_budget=None, report_dir=tmp_path) as pool:

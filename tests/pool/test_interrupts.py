@@ -87,6 +87,7 @@ def test_an_interrupted_call_reached_every_env_or_none_and_stepping_goes_on(pool
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.thorough_cases("disabled-*")
 def test_calls_and_a_reset_follow_an_interrupt(pool, call):
     for line in each_interruption(pool, call):
         assert pool.get_attr("label") == [None] * ENVS, line

@@ -39,6 +39,7 @@ LOST = Status.COLLATERAL
         ("ALE/Pong-v5", {}),
     ],
 )
+@pytest.mark.thorough_cases("ALE/*", "HalfCheetah-*")
 def test_shard_mates_survive_kill_9_bit_exactly_in_first_and_later_episodes(env, options):
     length = 30 if "Pong" in env else 12  # Pong's first steps ignore the actions
     kills = {length // 2, length, length + 1, 2 * length + length // 2, 3 * length - 1}
@@ -153,6 +154,7 @@ def test_an_env_that_hangs_in_its_replay_is_given_up(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["exception", "segfault", "sleep"])
+@pytest.mark.thorough_cases("sleep")
 def test_a_constructor_that_fails_once_in_a_recovery_costs_only_its_own_episode(tmp_path, kind):
     fuse = tmp_path / "fuse"
     with make(env_kwargs=[{"fuse": fuse}, {}, {}, {}], start_timeout=4, standby=False) as pool:

@@ -74,6 +74,7 @@ def assert_same_decision(batch, direct, layout="minimal", mask_format="dense"):
     ]
     + [("minimal_nomask", "dense")],
 )
+@pytest.mark.thorough_cases("minimal-[bi]*", "minimal_i16-[di]*", "debug-[db]*")
 def test_fields_equal_the_engines_own(layout, mask_format):
     debug = {"event_capacity": 8, "fingerprint_every": 3} if layout == "debug" else {}
     rng = np.random.default_rng(0)
@@ -116,6 +117,7 @@ def assert_same_debug_fields(batch, stepped, ended, mask_format):
         assert batch.mask_fingerprint[going].tolist() == stepped.mask_fingerprint[going].tolist()
 
 
+@pytest.mark.thorough
 def test_a_thousand_games_have_no_illegal_action():
     rng = np.random.default_rng(1)
     with envloom.make("weiss", 256, seed=0, check_actions=True) as pool:

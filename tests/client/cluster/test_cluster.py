@@ -198,6 +198,7 @@ def test_rollouts_and_subsets_equal_a_local_pools_through_a_kill_and_a_freeze(cl
         wait_until(lambda: not alive(frozen) and not alive(before[1]["server_pid"]))
 
 
+@pytest.mark.thorough
 def test_simultaneous_agents_equal_a_local_pools_and_survive_a_loss(cluster):
     pytest.importorskip("pettingzoo")
     options = {"seed": 0, "num_workers": 2}
@@ -322,6 +323,7 @@ def test_under_next_step_lost_rows_end_first_and_reset_a_step_later(cluster):
         assert alive(pool.server_pid)
 
 
+@pytest.mark.thorough
 def test_a_batched_env_equals_a_local_pools_and_survives_a_loss(cluster):
     options = {"seed": 0, "num_workers": 2, "batched": True}
     with (
@@ -342,6 +344,7 @@ def test_a_batched_env_equals_a_local_pools_and_survives_a_loss(cluster):
         assert pool.step(zeros(pool)).valid[4:].all()
 
 
+@pytest.mark.thorough
 def test_a_loss_found_by_a_partial_reset_is_shown_by_the_next_step(cluster):
     with envloom.make_cluster(Walk, 2, num_nodes=1, autoreset="disabled") as pool:
         pool.reset()
@@ -358,6 +361,7 @@ def test_a_loss_found_by_a_partial_reset_is_shown_by_the_next_step(cluster):
         assert pool.step(zeros(pool)).obs[:, 0].tolist() == [2, 1]
 
 
+@pytest.mark.thorough
 def test_ready_first_passes_a_stuck_worker_of_the_same_node_and_survives_a_loss(cluster, tmp_path):
     gate = tmp_path / "open"
     kwargs = [{"gate": str(gate)}, *[{"length": 10**9}] * 3]
@@ -401,6 +405,7 @@ def test_a_step_can_time_out_or_be_interrupted_and_is_taken_once(cluster, tmp_pa
     wait_until(lambda: not any(map(alive, pids)), what="the end of the stuck workers")
 
 
+@pytest.mark.thorough
 def test_a_dead_raylets_envs_wait_for_room_and_then_move(cluster):
     @ray.remote(num_cpus=1)
     class Tenant:
@@ -440,6 +445,7 @@ def test_a_dead_raylets_envs_wait_for_room_and_then_move(cluster):
             cluster.add_node(num_cpus=2)
 
 
+@pytest.mark.thorough
 def test_an_env_that_cannot_start_says_why(cluster):
     with pytest.raises(envloom.EnvloomError, match="CartPole-v1") as raised:
         envloom.make_cluster("CartPol-v1", 1)
@@ -448,6 +454,7 @@ def test_an_env_that_cannot_start_says_why(cluster):
         envloom.make_cluster([Walk, Echo])
 
 
+@pytest.mark.thorough
 def test_a_node_that_cannot_start_again_says_why(cluster, tmp_path):
     licence = tmp_path / "licence"
     licence.write_text("9")
