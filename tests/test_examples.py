@@ -45,7 +45,7 @@ def run(monkeypatch, tmp_path):
     ],
     ids=["ppo", "sb3_ppo", "dqn", "self_play", "swarm"],
 )
-@pytest.mark.thorough_cases("dqn", "self_play", "sb3_ppo")
+@pytest.mark.thorough_cases("dqn", "self_play", "sb3_ppo", "swarm")
 def test_an_example_learns_but_not_from_rows_that_faulted(
     run, monkeypatch, capsys, caplog, name, needs, steps, gain, shows
 ):
@@ -73,6 +73,7 @@ def test_ppo_reaches_its_target_while_workers_are_killed(run, capsys):
     assert re.search(r"kills [1-9]", capsys.readouterr().out)
 
 
+@pytest.mark.thorough
 def test_ppo_on_rollouts_learns_and_resumes_after_a_kill_to_the_same_weights(tmp_path):
     pytest.importorskip("torch")
     command = [sys.executable, ROOT / "examples/rollout_ppo.py", "--target", "60"]

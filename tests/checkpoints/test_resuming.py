@@ -33,7 +33,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "mode"), CASES)
-@pytest.mark.thorough_cases("breakout-*", "minigrid-*", "weiss-*")
+@pytest.mark.thorough_cases(
+    "breakout-*", "minigrid-*", "weiss-*", "turn-based-*", "simultaneous-*", "vector-*"
+)
 def test_another_pool_goes_on_from_a_file_exactly_and_through_a_kill(name, mode, tmp_path):
     with (
         open_pool(name, num_envs=3, autoreset=mode) as first,
@@ -59,6 +61,7 @@ def test_another_pool_goes_on_from_a_file_exactly_and_through_a_kill(name, mode,
 
 
 @pytest.mark.parametrize("name", ["ant", "breakout-preprocessed", "minigrid"])
+@pytest.mark.thorough_cases("breakout-*")
 def test_one_state_makes_all_envs_follow_its_source(name):
     common.STACKS[name]().close()  # or it is skipped
     with make(common.STACKS[name], 3, num_workers=2, seeding="episode") as pool:

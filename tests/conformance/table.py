@@ -190,12 +190,12 @@ def is_sampled(case):
 
 
 def is_thorough(case):
-    """Single envs run in every mode. Other kinds take each setup in one mode, and few go to Ray."""
-    if case.kind.name == "single" or case.kind.variant or is_asked_for(case):
+    """Every run leaves out Ray, and takes most setups of a kind in one mode only."""
+    if is_asked_for(case):
         return False
-    if case.transport.costly:
+    if case.transport.costly or case.kind.variant:
         return case.transport.has_nodes
-    if case.kind.name == "batched" and case.setup == "game":  # it has its own code for each mode
+    if case.kind.name in ("single", "batched") and case.setup in ("game", "plain"):
         return False
     turn = KINDS.index(case.kind) + list(SETUPS).index(case.setup)
     return case.mode != MODES[turn % len(MODES)]

@@ -48,7 +48,7 @@ def test_under_episode_seeding_each_episode_begins_from_the_seed_that_it_shows(p
         assert len(run.seeds) > 3 * case.num_envs
 
 
-@cases("strict", where=lambda case: case.kind.refuses and case.mode == "next_step")
+@cases("strict", where=lambda case: case.kind.refuses)
 def test_an_option_that_the_kind_cannot_honour_is_refused_by_name(pools, case):
     values = SETUPS["game"] | SETUPS["strict"]
     for name in case.kind.refuses:

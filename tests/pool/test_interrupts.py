@@ -81,6 +81,7 @@ def assert_steps_in_order(pool):
         ("stats", [[2, 2, 2]]),
     ],
 )
+@pytest.mark.thorough_cases("disabled-*")
 def test_an_interrupted_call_reached_every_env_or_none_and_stepping_goes_on(pool, call, outcomes):
     for line in each_interruption(pool, call):
         assert assert_steps_in_order(pool) in outcomes, line

@@ -63,7 +63,12 @@ def test_workers_go_to_sleep_when_no_command_comes_and_wake_for_the_next():
             assert pool.step(np.zeros(6, int)).obs[:, 0].tolist() == [step] * 6
 
 
-def test_polls_that_run_out_become_rare_and_one_that_pays_ends_the_pause():
+def test_polls_that_run_out_become_rare_and_one_that_pays_ends_the_pause(monkeypatch):
+    # One look and no clock: a real poll also runs out when another process takes the core.
+    monkeypatch.setattr(
+        "envloom.shared.memory.doorbell._poll_any", lambda word, past, _: word[0] > past
+    )
+
     class Word:
         value = looks = 0
 

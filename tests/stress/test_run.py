@@ -41,6 +41,7 @@ def one_pool(monkeypatch):
         ("weiss", "next_step", True, None),
     ],
 )
+@pytest.mark.thorough_cases("weiss-*", "parallel-*")
 def test_a_short_run_passes(tmp_path, kind, autoreset, standby, batch_size):
     pytest.importorskip(setups.KINDS[kind].needs)
     pool = {"autoreset": autoreset, "standby": standby, "batch_size": batch_size}

@@ -303,6 +303,7 @@ def test_a_lost_node_is_marked_and_goes_on_with_its_settings_and_new_episodes(cl
         assert (stats["env_steps"], stats["lost_nodes"], stats["collateral"]) == (32, 1, 2)
 
 
+@pytest.mark.thorough
 def test_under_next_step_lost_rows_end_first_and_reset_a_step_later(cluster):
     kwargs = [{"length": 2}, {"length": 9}]
     options = {"num_nodes": 1, "num_workers": 1, "env_kwargs": kwargs, "autoreset": "next_step"}

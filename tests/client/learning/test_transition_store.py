@@ -258,6 +258,7 @@ def test_a_refused_batch_changes_nothing():
 
 
 @pytest.mark.parametrize("capacity", [3, 10, 1000])
+@pytest.mark.thorough_cases("1000")
 def test_the_latest_transitions_survive_a_save_and_more_can_follow(tmp_path, capacity):
     store, everything = TransitionStore(capacity), TransitionStore(1000)
     for each in store, everything:
