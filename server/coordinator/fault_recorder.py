@@ -98,7 +98,7 @@ class FaultRecorder:
 
     def _episode_of_calls(self, rows: Rows, i: int) -> int:
         if self.layout.is_batched:
-            return int(rows.totals[Total.COMMANDS])
+            return rows.shard_age()
         return -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
 
     def distrusts_standby(self, worker: int) -> bool:

@@ -136,6 +136,14 @@ class Rows:
         """The shard's steps that env ``i`` took part in, which is its place in the journal."""
         return int(self.totals[_STEPS]) - int(self.held[i])
 
+    def shard_age(self) -> int:
+        """Grows with each step, and each reset of an env here, but not when others are reset.
+
+        A batched shard has no one episode, so this places its calls.
+        """
+        begun = np.count_nonzero(self.phases != Phase.UNSTARTED)
+        return int(self.totals[_STEPS]) + int(self.fields["episode_index"].sum()) + int(begun)
+
     def obs_bytes(self, i: int) -> bytes:
         return b"".join(x[i] if isinstance(x, Mailboxes) else x[i].tobytes() for x in self.obs)
 

@@ -214,13 +214,16 @@ class BatchedShard(Shard):
 
     def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
         calls = plan.calls.get(0, [])
-        since = [call for call in calls if call.episode == rows.totals[Total.COMMANDS]]
+        age = rows.shard_age()
+        since = [call for call in calls if call.episode == age]  # which no anchor holds yet
         self.envs.calls[0] = [call for call in calls if call.persistent and call not in since]
         self._deadline = Deadline(self.options.restore_timeout, self.context.beat)
         self.marker[0] = Stage.RESTORE.mark(WHOLE_SHARD)
         try:
             if plan.abandoned:
                 raise NotRestored(ABANDONED)
+            if plan.overflowed:
+                raise NotRestored("it had more calls since its last step than the journal keeps")
             with KeptLogs() as logs:
                 bare = self.envs[0].is_bare
                 failed = WHOLE_SHARD in plan.pending or min(rows.phase) >= Phase.BROKEN
@@ -279,8 +282,7 @@ class BatchedShard(Shard):
             self.marker[0] = IDLE_MARK
         recorded = []
         if self.envs[0].acts(call):
-            # It has no one episode, so its calls are placed by the shard's own counts.
-            place = int(rows.totals[Total.COMMANDS]), int(rows.totals[Total.STEPS])
+            place = rows.shard_age(), int(rows.totals[Total.STEPS])
             persists = call.persists(
                 returned_none=results[0] is None or self.envs[0].call_left_a_trace
             )

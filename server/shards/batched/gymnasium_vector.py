@@ -226,7 +226,8 @@ class VectorShard(BatchedShard):
             due = self.episodes.apply_each(before, out, others, Event.RESET_ASKED)
             starts = starts | dict.fromkeys(due.tolist(), Start())
         super().restart(before, out, starts)
-        self._anchor_if_broken(before, out)
+        if starts:  # else its age is the same, and the latest calls would be made twice
+            self._anchor_if_broken(before, out)
 
     def note_seeds(self, out: Rows, starts: dict[int, Start]) -> list[int | None]:
         seeds, first = (
