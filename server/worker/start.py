@@ -188,6 +188,7 @@ class _Life:
         self._upkeep.promoted()
         done = self._control.done(self._context.worker)
         pending, lost = catch_up(self._shard, self._standby.point, done, plan)
+        gc.collect()  # the double's buffers, or each later standby would inherit them
         crashed = crashed_envs(plan) | plan.abandoned
         self._envs.crashed |= {0} if self._kind.batched and crashed else crashed
         self._envs.uncapturable = plan.uncapturable
