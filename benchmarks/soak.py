@@ -141,7 +141,8 @@ def sample(samples: Samples, server: int, others: dict[str, int]) -> None:
     for _ in range(TRIES_PER_SAMPLE):  # a renewal ends one standby and begins another
         with contextlib.suppress(psutil.NoSuchProcess):
             found = snapshot(server, others)
-            if not any(name.startswith("a second") for name in found):
+            ending = "" in found  # a process that exits loses its title
+            if not (ending or any(name.startswith("a second") for name in found)):
                 break
         time.sleep(0.1)
     for name, figures in found.items():
