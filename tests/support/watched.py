@@ -51,7 +51,8 @@ class Obedient(gymnasium.Env):
                 self._wait()
             elif action == NEW_BUG:
                 raise type(f"Bug{time.monotonic_ns()}", (Exception,), {})()
-        return np.full(1, self.steps, np.float32), 5.0 * (action == WIN), action == WIN, False, {}
+        won = action == WIN and self.hostile != "step"  # or random actions might miss its fault
+        return np.full(1, self.steps, np.float32), 5.0 * won, won, False, {}
 
     def complain(self):
         raise RuntimeError(HOSTILE)
