@@ -11,15 +11,15 @@ import os
 import pickle
 import secrets
 import sys
-import sysconfig
 import types
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, TypeGuard, TypeVar
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from envloom.shared.options import Options
 from envloom.shared.packing import Packed, Packer, WouldBeCopied, parts_for
@@ -28,7 +28,8 @@ from envloom.shared.spaces.spec import Spec
 
 MAX_RECIPE = 1 << 29
 _NEVER_STORED = ("authkey", "originals_key", "seed_is_drawn")
-_LIBRARIES = sysconfig.get_path("purelib")
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_PLAIN = {str, int, float, bool, type(None)}
 _NAMED_TASKS = 3
 _Entry = TypeVar("_Entry")
 
@@ -244,14 +245,17 @@ def _pack(packer: Packer, values: Sequence[Any], what: str) -> list[Packed]:
 
 def _registrations(packer: Packer, ids: set[str]) -> dict[str, bytes]:
     """The learner's Gymnasium registry: a callable, or an env inside an env, may use any of it."""
-    found = {}
+    found, pickled = {}, functools.cache(by_value)
     for name, spec in list(gymnasium.registry.items()):
+        if _is_plain(spec):  # as hundreds are, for which the packer would take ten times as long
+            found[name] = pickle.dumps(spec, 5)
+            continue
         spec = copy.copy(spec)
         spec.entry_point = _from_main(spec.entry_point)
         spec.vector_entry_point = _from_main(spec.vector_entry_point)
         try:
             if name not in ids and _is_a_librarys_function(spec.entry_point):
-                spec.entry_point = functools.partial(_call_pickled, by_value(spec.entry_point))
+                spec.entry_point = _loaded_when_called(spec.entry_point, pickled)
             found[name] = _pack(packer, [spec], f"the registration of {name}")[0].data
         except (TypeError, pickle.PicklingError):
             if name in ids:  # any other matters only if an env asks for it
@@ -259,13 +263,30 @@ def _registrations(packer: Packer, ids: set[str]) -> dict[str, bytes]:
     return found
 
 
-def _is_a_librarys_function(entry_point: object) -> bool:
-    """Loading one imports its library, such as dm_control, which most pools have no use for."""
-    function = getattr(entry_point, "func", entry_point)
-    return isinstance(function, types.FunctionType) and (
-        function.__code__.co_filename.startswith(_LIBRARIES)
+def _is_plain(spec: EnvSpec) -> bool:
+    """Whether an entry holds only numbers and strings, and none that names the script."""
+    values = {**vars(spec), "kwargs": None, "additional_wrappers": None}.values()
+    return (
+        (type(spec), type(spec.kwargs), spec.additional_wrappers) == (EnvSpec, dict, ())
+        and _PLAIN.issuperset(map(type, (*values, *spec.kwargs, *spec.kwargs.values())))
+        and "__main__:" not in f"{spec.entry_point}{spec.vector_entry_point}"
     )
 
 
-def _call_pickled(function: bytes, /, **kwargs: Any) -> Any:
-    return pickle.loads(function)(**kwargs)
+def _is_a_librarys_function(entry_point: object) -> bool:
+    """Loading one imports its library, such as dm_control, which most pools have no use for."""
+    function = getattr(entry_point, "func", entry_point)
+    return isinstance(function, types.FunctionType) and not _LIBRARY_FOLDERS.isdisjoint(
+        function.__code__.co_filename.split(os.sep)
+    )
+
+
+def _loaded_when_called(function: Any, pickled: Callable[[Any], bytes]) -> Callable[..., Any]:
+    if type(function) is functools.partial:  # many share one function, which is slow to pickle
+        inner = _loaded_when_called(function.func, pickled)
+        function = functools.partial(inner, *function.args, **function.keywords)
+    return functools.partial(_call_pickled, pickled(function))
+
+
+def _call_pickled(function: bytes, /, *args: Any, **kwargs: Any) -> Any:
+    return pickle.loads(function)(*args, **kwargs)
