@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from envloom.shared.errors import SpecMismatch as SpecMismatch
     from envloom.shared.errors import StaleBatch as StaleBatch
     from envloom.shared.errors import StateError as StateError
+    from envloom.shared.errors import UsageError as UsageError
     from envloom.shared.events import Event as Event
     from envloom.shared.events import EventLog as EventLog
     from envloom.shared.faults.panic import Panic as Panic
@@ -64,7 +65,7 @@ _HOMES = {
     "shared.spaces.action_map": ("ActionMap",),
     "shared.errors": (
         *("EnvloomError", "EnvPanic", "FaultBudgetError"),
-        *("ServerGone", "SpecMismatch", "StaleBatch", "StateError"),
+        *("ServerGone", "SpecMismatch", "StaleBatch", "StateError", "UsageError"),
     ),
     "shared.events": ("Event", "EventLog"),
     "shared.fingerprints": ("hash_bytes", "panic_fingerprint"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -11,16 +10,14 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from blake3 import blake3
 
-from envloom.shared.atomic_file import DIGEST_BYTES, write_signed
+from envloom.shared.envelope import Envelope, file_name
 from envloom.shared.spaces.leaves import tree_leaves
 
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 2**20
 
-_MAGIC = b"ENVLOOMT"
-_PREFIX = struct.Struct("<8sII")  # magic, format version, header length
+_ENVELOPE = Envelope(b"ENVLOOMT", FORMAT_VERSION, "a file of saved transitions", ValueError)
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -47,32 +44,17 @@ def write(path: Path, capacity: int, rows: int, oldest: int, tree: dict[str, Any
         raise ValueError(f"expected {expected} but these spaces need {len(header):,}")
     parts = (part for leaf in tree_leaves(tree) for part in (leaf[oldest:rows], leaf[:oldest]))
     body = (_as_array(part).reshape(-1).view(np.uint8).data for part in parts)
-    prefix = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header))
-    write_signed(path, chain([memoryview(prefix + header)], body))
+    _ENVELOPE.write(path, chain([len(header).to_bytes(4, "little"), header], body), private=False)
 
 
 def read(path: Path, names: Iterable[str]) -> tuple[int, int, dict[str, Any]]:
     """The capacity, the number of rows and the arrays, which are those ``names`` of a store."""
-    expected = f"expected saved transitions in {path} but received"
-    with open(path, "rb") as file:
-        prefix = file.read(_PREFIX.size)
-        if not _MAGIC.startswith(prefix[: len(_MAGIC)]):
-            raise ValueError(f"{expected} another format")
-        if len(prefix) < _PREFIX.size:
-            raise ValueError(f"{expected} a cut-off or damaged file")
-        _, version, header_size = _PREFIX.unpack(prefix)
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"expected format version {FORMAT_VERSION} in {path} but received {version}: "
-                "upgrade envloom to read it"
-            )
-        # Mapped, so that loading needs memory for one copy only.
-        contents = np.asarray(np.memmap(file, np.uint8, "r"))
-    signed, digest = contents[:-DIGEST_BYTES], contents[-DIGEST_BYTES:].tobytes()
-    if header_size > MAX_HEADER_BYTES or blake3(signed.data).digest() != digest:
-        raise ValueError(f"{expected} a cut-off or damaged file")
-    encoded, body = np.split(signed[_PREFIX.size :], [header_size])
+    _, contents = _ENVELOPE.read(path)
+    header_size = int.from_bytes(contents[:4], "little")
+    encoded, body = np.split(np.frombuffer(contents[4:], np.uint8), [header_size])
     try:
+        if header_size > MAX_HEADER_BYTES:
+            raise ValueError(f"more than {MAX_HEADER_BYTES:,} bytes")
         header = msgspec.json.decode(encoded.data, type=_Header)
         if header.rows > header.capacity:
             raise ValueError(f"{header.rows} rows in a capacity of {header.capacity}")
@@ -80,7 +62,7 @@ def read(path: Path, names: Iterable[str]) -> tuple[int, int, dict[str, Any]]:
         if header.rows and not (isinstance(tree, dict) and {*tree, "next_masks"} == {*names}):
             raise ValueError("other fields than those of a transition")
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{expected} a malformed header: {error}") from error
+        raise ValueError(f"{file_name(path)} has a malformed header: {error}") from error
     return header.capacity, header.rows, tree
 
 

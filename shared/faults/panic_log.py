@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from envloom.shared.faults.panic import MAX_SIGNATURES, Alert, Panic, is_round, replay_command
-from envloom.shared.faults.reports import Report, write_report
+from envloom.shared.faults.reports import Report, encode_report
+from envloom.shared.file_writer import write_new_file
 from envloom.shared.options import Options
 from envloom.shared.text import one_line
 
@@ -68,7 +69,6 @@ class PanicLog:
         self._recent: deque[tuple[int, int, Panic]] = deque()  # with serial and worker
         self._firsts: list[tuple[int, int, Panic]] = []
         self._characters = 0
-        self._written: Counter[tuple[str, int]] = Counter()
         self._warnings: Counter[str] = Counter()
 
     def add(self, worker: int, panic: Panic, report: Callable[[], Report | None]) -> Panic:
@@ -94,14 +94,12 @@ class PanicLog:
         return panic
 
     def _write(self, worker: int, panic: Panic, report: Report | None) -> Path | None:
-        # An env that crashes in a call before its next episode has begun repeats a fingerprint.
-        key = panic.signature, panic.fingerprint
-        count = self._written[key] = self._written[key] + 1
-        repeat = f"-{count}" if count > 1 else ""
-        path = self.folder / f"{panic.signature}{repeat}-{panic.fingerprint:016x}.json"
+        path = self.folder / f"{panic.signature}-{panic.fingerprint:016x}.json"
         try:
             if report:
-                write_report(report, path)
+                contents = [encode_report(report)]
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                path = write_new_file(path, contents, private=True, number_at=len(panic.signature))
                 if self._claims_folder:
                     self._claim_folder(worker)
                 return path

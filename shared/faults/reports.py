@@ -10,7 +10,6 @@ import json
 import os
 import platform
 import re
-import tempfile
 import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +23,7 @@ import numpy as np
 from envloom.shared.errors import Refused
 from envloom.shared.faults.episode import Episode, RecordedCall
 from envloom.shared.faults.panic import Panic, panic_from_plain, panic_to_plain
+from envloom.shared.file_writer import write_file
 from envloom.shared.memory.control import Stage
 from envloom.shared.memory.fields import Values
 from envloom.shared.recipe import Recipe
@@ -72,7 +72,14 @@ class _StoredReport(msgspec.Struct):
 
 
 def write_report(report: Report, path: Path) -> None:
-    """Write the whole file or none of it, readable by its owner alone. Raises OSError."""
+    """Write a report under a name that the user has given. Raises OSError."""
+    contents = encode_report(report)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_file(path, [contents], private=True)
+
+
+def encode_report(report: Report) -> bytes:
+    """The contents of a report's file. Raises OSError if they are too large."""
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -88,15 +95,7 @@ def write_report(report: Report, path: Path) -> None:
     text = json.dumps(document, default=_encode, indent=1) + "\n"
     if len(text) > MAX_REPORT:
         raise OSError(errno.EFBIG, f"a report may have at most {MAX_REPORT:,} bytes")
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".part")
-    try:
-        with open(descriptor, "w", encoding="ascii") as file:
-            file.write(text)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+    return text.encode("ascii")
 
 
 def read_report(path: str | os.PathLike[str]) -> Report:

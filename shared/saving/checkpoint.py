@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import struct
-from pathlib import Path
 from typing import Any
 
 import msgspec
-from blake3 import blake3
 
-from envloom.shared.atomic_file import DIGEST_BYTES, write_signed
+from envloom.shared.envelope import Envelope, file_name
 from envloom.shared.errors import StateError
+from envloom.shared.file_writer import StrPath
 from envloom.shared.memory.layout import MemoryLayout
-from envloom.shared.text import one_line
 
 FORMAT, VERSION = "envloom-checkpoint", 1
-_MAGIC = b"ENVLOOMC"
-_PREFIX = struct.Struct("<8sI")
-StrPath = str | os.PathLike[str]
+_ENVELOPE = Envelope(b"ENVLOOMC", VERSION, "an envloom checkpoint", StateError)
 
 
 class Checkpoint(msgspec.Struct, kw_only=True):
@@ -39,7 +33,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     def of_plain(cls, plain: Any) -> Checkpoint:
         if not isinstance(plain, dict) or plain.get("format") != FORMAT:
             raise StateError(f"expected what state_dict returned but received {plain!r:.80}")
-        _require_version(plain.get("version"), "the state")
+        _ENVELOPE.check_version(plain.get("version"), "the state")
         try:
             return msgspec.convert(plain, cls, builtin_types=[bytes])
         except msgspec.ValidationError as error:
@@ -62,31 +56,13 @@ class Checkpoint(msgspec.Struct, kw_only=True):
         ]
 
     def write(self, path: StrPath) -> None:
-        write_signed(Path(path), [_PREFIX.pack(_MAGIC, VERSION), msgspec.msgpack.encode(self)])
+        _ENVELOPE.write(path, [msgspec.msgpack.encode(self)], private=True)
 
     @classmethod
     def read(cls, path: StrPath) -> Checkpoint:
         """Unpickles nothing."""
-        name = one_line(os.fspath(path), 4096)
-        with open(path, "rb") as file:
-            prefix = file.read(_PREFIX.size)
-            if not _MAGIC.startswith(prefix[: len(_MAGIC)]):
-                raise StateError(f"{name} is not an envloom checkpoint")
-            rest = memoryview(file.read())
-        if len(prefix) == _PREFIX.size:
-            _require_version(_PREFIX.unpack(prefix)[1], name)
-        body = rest[:-DIGEST_BYTES]
-        if blake3(prefix).update(body).digest() != rest[-DIGEST_BYTES:]:
-            raise StateError(f"{name} is cut off or damaged")
+        _, body = _ENVELOPE.read(path)
         try:
             return msgspec.msgpack.decode(body, type=cls)
         except msgspec.DecodeError as error:
-            raise StateError(f"{name} is malformed: {error}") from None
-
-
-def _require_version(version: object, what: str) -> None:
-    if version != VERSION:
-        raise StateError(
-            f"{what} has version {version!r:.20}, and this envloom reads version {VERSION}. "
-            "If it is newer, upgrade envloom; if not, it is damaged."
-        )
+            raise StateError(f"{file_name(path)} is malformed: {error}") from None

@@ -6,14 +6,13 @@ import enum
 from typing import NamedTuple
 
 import msgspec
-from blake3 import blake3
 
+from envloom.shared.envelope import Envelope
 from envloom.shared.errors import StateError
 from envloom.shared.faults.episode import RecordedCall
 
 VERSION = 1
-_HEAD = b"ENVLOOMS" + bytes([VERSION])
-_DIGEST_BYTES = 16
+_ENVELOPE = Envelope(b"ENVLOOMS", VERSION, "a state from get_state", StateError)
 
 
 class Kind(msgspec.Struct, frozen=True):
@@ -54,19 +53,12 @@ class SavedEnv(msgspec.Struct, frozen=True):
     generators: bytes = b""  # the worker's global ones, with its first env
 
     def pack(self) -> bytes:
-        body = msgspec.msgpack.encode(self)
-        return b"".join((_HEAD, blake3(body).digest(_DIGEST_BYTES), body))
+        return _ENVELOPE.pack(msgspec.msgpack.encode(self))
 
     @classmethod
     def unpack(cls, packed: bytes) -> SavedEnv:
         """Unpickles nothing."""
-        if not packed.startswith(_HEAD[:-1]) or len(packed) < len(_HEAD):
-            raise StateError("these bytes are not a state from get_state")
-        if (version := packed[len(_HEAD) - 1]) != VERSION:
-            raise StateError(f"the state has version {version}, but this envloom reads {VERSION}")
-        body = memoryview(packed)[len(_HEAD) + _DIGEST_BYTES :]
-        if blake3(body).digest(_DIGEST_BYTES) != packed[len(_HEAD) : len(_HEAD) + _DIGEST_BYTES]:
-            raise StateError("the state is cut off or damaged")
+        _, body = _ENVELOPE.unpack(packed, "the value")
         try:
             return msgspec.msgpack.decode(body, type=cls)
         except msgspec.DecodeError as error:

@@ -315,15 +315,15 @@ class TestSavedFiles:
     def test_every_cut_is_noticed(self, path):
         for size in reversed(range(len(VERSION_1))):
             os.truncate(path, size)
-            with pytest.raises(ValueError, match="cut-off or damaged"):
+            with pytest.raises(ValueError, match="cut off or damaged"):
                 TransitionStore.load(path)
 
     @pytest.mark.parametrize(
         ("contents", "message"),
         [
-            (b"PK\x03\x04 a zip archive", "another format"),
-            (VERSION_1[:8] + b"\x02" + VERSION_1[9:], "received 2: upgrade envloom"),
-            (VERSION_1[:-40] + b"\xee" + VERSION_1[-39:], "cut-off or damaged"),
+            (b"PK\x03\x04 a zip archive", "not a file of saved transitions"),
+            (VERSION_1[:8] + b"\x02" + VERSION_1[9:], "version 2.*upgrade envloom"),
+            (VERSION_1[:-40] + b"\xee" + VERSION_1[-39:], "cut off or damaged"),
         ],
         ids=["foreign", "newer", "damaged"],
     )
