@@ -91,6 +91,11 @@ class Batch:
         return frame.first_obs if frame.layout.plain_obs else frame.observations()
 
     @property
+    def actions(self) -> Any:
+        """The action that led to each row, nested as the space is; 0 where there was no step."""
+        return self._frame.actions()
+
+    @property
     def final_obs(self) -> Any:
         """Under ``same_step``, the last observation where an episode ended; other rows are junk."""
         return self._frame.observations(final=True) if self._frame.layout.same_step else None

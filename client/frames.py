@@ -43,6 +43,7 @@ class _Kept:
 class Frame(abc.ABC):
     """Some envs' slot fields, by their names in the layout."""
 
+    timelines_by_id: np.ndarray | None = None  # the pool's, which it replaces and never changes
     # What every learner reads on every step.
     rewards, terminated, truncated = _Kept("rewards"), _Kept("terminated"), _Kept("truncated")
     first_obs, rewards64 = _Kept("obs.0"), _Kept("rewards64")
@@ -107,6 +108,27 @@ class Frame(abc.ABC):
             parts.append(rows.copy() if copy else rows)
         return assemble(self.layout.spec.observation_space, parts)
 
+    def actions(self) -> Any:
+        """The actions that led to the rows, nested as the space is."""
+        spec = self.layout.spec
+        parts = [
+            self._unpickled(f"actions.{k}", final=False)
+            if leaf.opaque
+            else self.per_row(f"actions.{k}")
+            for k, leaf in enumerate(spec.action_leaves)
+        ]
+        return assemble(spec.action_space, parts)
+
+    @property
+    def timelines(self) -> np.ndarray:
+        """A number for each env, which changes when the learner resets it or gives it a state.
+
+        Within one timeline, an episode and a step name one decision. No two pools share one.
+        """
+        if self.timelines_by_id is None:
+            return np.zeros(self.size, np.uint64)
+        return self.timelines_by_id[self.per_env("env_id")]
+
     def _unpickled(self, name: str, *, final: bool) -> Any:
         if name not in self.decoded:
             wanted = self.terminated | self.truncated | (not final)
@@ -163,7 +185,9 @@ class Frame(abc.ABC):
             else:
                 arrays[name] = values.copy()
         info_blobs = {kind: self.info_blobs(kind) for kind in INFO_KINDS}
-        return OwnedFrame(self.layout, self.discovered.copy(), arrays, info_blobs)
+        owned = OwnedFrame(self.layout, self.discovered.copy(), arrays, info_blobs)
+        owned.timelines_by_id = self.timelines_by_id
+        return owned
 
 
 class SlotFrame(Frame):
@@ -187,7 +211,7 @@ class SlotFrame(Frame):
         values = self._views.get(name)
         if values is None:
             values = self._views[name] = self.buffers.part(f"{self._slot}/{name}", self._envs)
-            if self.layout.slot_fields[name].readonly:
+            if self.layout.slot_fields[name].readonly and isinstance(values, np.ndarray):
                 values.flags.writeable = False
         return values
 

@@ -5,8 +5,11 @@ is given until all is in order again, and the next call then takes stock from sh
 """
 
 import contextlib
+import secrets
 import time
 from collections.abc import Sequence
+
+import numpy as np
 
 from envloom.client.batch import STALE, Batch, expire, frame_of
 from envloom.client.core.fault_policy import FaultPolicy, remote_error
@@ -38,6 +41,7 @@ class StepScheduler:
         self._alerts_seen = transport.alerts[0]
         self._handed_out: list[dict[int, Batch]] = [{}, {}]  # by slot and worker
         self._rollout: Rollout | None = None
+        self._timelines = np.full(transport.env_ids.stop, secrets.randbits(64), np.uint64)
 
     def step_everyone(self) -> Batch:
         """``start``, ``collect`` and ``deliver`` in one, for the usual synchronous step."""
@@ -57,6 +61,7 @@ class StepScheduler:
         self._next_slot, self.fast_path_ok, self.interrupted = 1 - slot, True, False
         if self.copies or transport.alerts[0] != self._alerts_seen:
             return self._deliver(transport.everyone)
+        transport.whole[slot].timelines_by_id = self._timelines
         batch = handed_out[0] = Batch(transport.whole[slot])
         return batch
 
@@ -117,6 +122,10 @@ class StepScheduler:
         workers = list(requests)
         if not (whole or self.interrupted or self.owed.keys().isdisjoint(workers)):
             raise UsageError("these envs are still stepping: call recv() before a partial reset")
+        transport, timelines = self.transport, self._timelines.copy()
+        ids = [transport.env_ids[transport.shards[w][i]] for w in workers for i in requests[w]]
+        timelines[ids] = secrets.randbits(64)
+        self._timelines = timelines
         return self.write_rows(operation, requests)
 
     def write_rows(self, operation: int, requests: Requests) -> Batch:
@@ -150,7 +159,9 @@ class StepScheduler:
         if failure:
             text = f"the policy failed:\n{printable(failure.traceback)}"
             raise remote_error(failure.data, text) or EnvloomError(text)
-        rollout = Rollout(arrays, Batch(transport.frame(transport.everyone).copy()))
+        frame = transport.frame(transport.everyone).copy()
+        frame.timelines_by_id = self._timelines
+        rollout = Rollout(arrays, Batch(frame))
         rollout, self._rollout = (rollout.copy(), None) if self.copies else (rollout, rollout)
         self._hear_alerts(rollout.batch, rollout)
         return rollout
@@ -208,6 +219,7 @@ class StepScheduler:
     def _deliver(self, workers: Sequence[int]) -> Batch:
         transport = self.transport
         frame = transport.frame(workers)
+        frame.timelines_by_id = self._timelines
         batch = Batch(frame.copy() if self.copies else frame)
         if not self.copies:
             for worker in workers[:1] if self.synchronous else workers:

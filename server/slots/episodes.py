@@ -36,6 +36,8 @@ class Episodes:
         self._slots_differ = True  # in a field that is seldom changed
         self.slots = Rows(buffers, 0, worker), Rows(buffers, 1, worker)
         self.committed = Rows(buffers, 0, worker, kept=True), Rows(buffers, 1, worker, kept=True)
+        self._actions = {f"actions.{k}": x for k, x in enumerate(buffers.actions(envs))}
+        self._pickled_actions = [k for k, x in self._actions.items() if isinstance(x, Mailboxes)]
         self._step_copies = [self._copies_into(slot) for slot in (0, 1)]
         self.kept_copies = [
             [
@@ -71,6 +73,11 @@ class Episodes:
             (out.totals.cast("B"), before.totals.cast("B")),
             *((bytes_of(out.fields[x]), bytes_of(before.fields[x])) for x in _CARRIED),
             *(
+                (bytes_of(out.fields[name]), bytes_of(x))
+                for name, x in self._actions.items()
+                if name not in self._pickled_actions and x.size
+            ),
+            *(
                 (x.cast("B"), memoryview(bytes(count)))
                 for x in (out.terminated, out.truncated, out.status)
             ),
@@ -89,6 +96,9 @@ class Episodes:
             self._slots_differ = False
             for name in _SELDOM_CHANGED:
                 out.fields[name][...] = before.fields[name]
+        for name in self._pickled_actions:
+            for i, data in enumerate(self._actions[name]):
+                out.fields[name][i] = data
         out.is_step = True
         out.totals[_STEPS] += 1
         out.totals[_COMMANDS] += 1
@@ -213,6 +223,8 @@ class Episodes:
         fields, then = out.fields, before.fields
         reward = self._layout.options.fault_reward if paid else 0.0
         out.clear_step(rows)
+        for name, given in self._actions.items() if out.is_step else ():
+            fields[name][rows] = given[rows]
         actor = fields["last_actor"][rows] = then["actor"][rows]
         if "seat_rewards" in fields:
             fields["seat_rewards"][rows, np.maximum(actor, 0)] = reward

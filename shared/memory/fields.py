@@ -114,6 +114,8 @@ def slot_fields(
         yield step("vector.rewards", np.float32, shape)
         yield step("vector.rewards64", np.float64, shape, readonly=True)
         yield step("vector.episode_return", np.float64, shape, readonly=True)
+    for k, leaf in enumerate(spec.action_leaves):
+        yield step(f"actions.{k}", leaf.dtype, leaf.shape, per_agent=True, readonly=True)
     yield step("engine_status", np.uint8)
     yield step("last_actor", np.int8, readonly=True)
     yield decision("decision_kind", np.int8, fill=-1, readonly=True)
