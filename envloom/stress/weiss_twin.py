@@ -37,9 +37,9 @@ class _Game:
     def step(self, action: int) -> None:
         out = self._out
         self._engine.step_into(np.array([action], np.uint32), out)
-        self.book.stepped(
-            out.rewards.item(), out.terminated.item(), out.truncated.item(), self._decision()
-        )
+        truncated = out.truncated.item()
+        terminated = out.terminated.item() or truncated
+        self.book.stepped(out.rewards.item(), terminated, truncated, self._decision())
 
     def _decision(self) -> Row:
         out = self._out

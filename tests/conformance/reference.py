@@ -101,7 +101,7 @@ class WeissModel:
     def step(self, action):
         out = self.out
         self.engine.step_into(np.array([action], np.uint32), out)
-        flags = bool(out.terminated[0]), bool(out.truncated[0])
+        flags = bool(out.terminated[0] or out.truncated[0]), bool(out.truncated[0])
         return out.obs[0].copy(), float(out.rewards[0]), *flags, self.info()
 
     def info(self):

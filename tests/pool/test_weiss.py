@@ -177,3 +177,13 @@ def test_a_fault_that_the_engine_reports_passes_through():
         assert batch.valid.tolist() == [True, False]
         (panic,) = pool.panics()
     assert run_cli("replay", panic.report_path).returncode == 0
+
+
+@pytest.mark.parametrize("limit", [{"max_decisions": 9}, {"max_ticks": 30}], ids=str)
+def test_a_game_that_the_engine_closes_at_its_limit_is_not_bootstrapped_from(limit):
+    with envloom.make("weiss", 2, seed=0, start_method="inline", env_kwargs=limit) as pool:
+        pool.reset()
+        rollout = pool.rollout(lambda batch, rng: batch.masks.argmax(axis=1), 40)
+        assert rollout.truncated.any() and rollout.valid.all()
+        np.testing.assert_equal(rollout.terminated, ~rollout.next_masks.any(axis=2))
+        np.testing.assert_equal(rollout.terminated, rollout.next_actor < 0)

@@ -136,6 +136,8 @@ class WeissShard(BatchedShard):
         self._store_decision(out, engine, slice(None))
         for name in ("terminated", "truncated", "engine_status"):
             fields[name][...] = getattr(engine, name)
+        # At its limits the engine closes the game and pays for it: nobody is left to act.
+        fields["terminated"] |= engine.truncated & (engine.engine_status == 0)
         for name in _COLUMNS:
             fields[f"column.{name}"][...] = getattr(engine, name)
         actor = fields["last_actor"][...] = before.fields["actor"]
