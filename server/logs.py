@@ -7,7 +7,7 @@ import os
 import time
 from datetime import datetime, timezone
 
-from envloom.server.instances.side_effects import Mute
+from envloom.server.instances.muting import Mute
 from envloom.shared.faults.panic import panic_to_plain
 from envloom.shared.memory.control import Control
 from envloom.shared.protocol import log_records

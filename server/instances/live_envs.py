@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.side_effects import KeptLogs
+from envloom.server.instances.muting import Mute
 from envloom.server.state import close_core
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import RecordedCall
@@ -41,7 +41,7 @@ class LiveEnvs:
         if handle is None or i not in self.crashed:
             return self[i]
         handle.remains = handle.remains or close_core(handle.env)
-        with KeptLogs():
+        with Mute.constructors():
             fresh = self._build(i)
             apply_calls(fresh, self.calls.get(i, []))
         self.handles[i] = handle = handle.with_core_of(fresh)

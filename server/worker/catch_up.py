@@ -11,7 +11,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from envloom.server.instances.side_effects import Mute, OpenFiles, rewind
+from envloom.server.instances.muting import Mute
+from envloom.server.instances.side_effects import OpenFiles, rewind
 from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import (
     ABANDONED,
@@ -78,8 +79,8 @@ class Unmuting:
     to the point that it had reached, they have written already.
     """
 
-    def __init__(self, marker: memoryview, reached: int, streams: list[int]) -> None:
-        self._marker, self._reached, self.mute = marker, reached, Mute(streams)
+    def __init__(self, marker: memoryview, reached: int) -> None:
+        self._marker, self._reached, self.mute = marker, reached, Mute({})
 
     def __getitem__(self, _: int) -> int:
         return self._marker[0]
@@ -116,7 +117,7 @@ def catch_up(
     truth = shard.episodes.committed[done & 1]
     steps = range(int(point.totals[Total.STEPS]), int(truth.totals[Total.STEPS]))
     rewind(point.files)
-    mute = Mute(point.files.streams)
+    mute = Mute(point.files.ends)
     try:
         rows = _carry_out(again, shard, point.slot, steps, deque(commands), plan.abandoned)
         lost = _compare(again, shard, rows, truth, steps, point.fields["held"])

@@ -124,7 +124,6 @@ class _Life:
         self._rollout_memory = RolloutMemory(rollout_file)
         os.close(rollout_file)
         self._bells, self._is_first = (go_bell, done_bell), not assignment.generation
-        self._is_promoted = False
         self._link, self._control = link, Control.map(control_file, options.num_workers)
         os.close(control_file)
         marker, beat = (self._control.progress[index, x : x + 1].data for x in (MARKER, BEAT))
@@ -184,7 +183,6 @@ class _Life:
         plan: RecoveryPlan = pickle.loads(attach.plan)
         self._standby.close_own(attach.fds)
         assert self._standby.point is not None
-        self._is_promoted = True
         self._upkeep.promoted()
         done = self._control.done(self._context.worker)
         pending, lost = catch_up(self._shard, self._standby.point, done, plan)
@@ -214,7 +212,7 @@ class _Life:
         if plan and plan.pending:  # so that no standby has to build a core again
             upkeep.hurry()
         if plan and plan.reached >= 0:
-            upkeep.unmute_after(self._shard, plan.reached, rewound=self._is_promoted)
+            upkeep.unmute_after(self._shard, plan.reached)
         self._link.send(Ready(recovery, upkeep.fix_memory_limit(), os.getppid()))
         return Worker(self._shard, self._buffers, self._control, self._link, upkeep, self._rollouts)
 

@@ -127,14 +127,9 @@ class Upkeep:
             self._link.send(NoStandby(obstacle))
         self._plan(shard, word)
 
-    def unmute_after(self, shard: Shard, reached: int, *, rewound: bool) -> None:
-        """For the command in flight, which a worker before this one had begun.
-
-        What that one wrote is still there, unless a standby has ``rewound`` the file.
-        """
-        files = self.standby.open_files()
-        written = [*files.streams, *(() if rewound else files.at_their_end)]
-        self._unmuting = Unmuting(shard.marker, reached, written)
+    def unmute_after(self, shard: Shard, reached: int) -> None:
+        """For the command in flight, which a worker before this one had begun."""
+        self._unmuting = Unmuting(shard.marker, reached)
         shard.use_marker(cast(memoryview, self._unmuting))
         self.commands_left = 0
 

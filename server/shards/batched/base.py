@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
-from envloom.server.instances.side_effects import KeptLogs
+from envloom.server.instances.muting import Mute
 from envloom.server.shards.base import (
     LOSS,
     Answers,
@@ -224,10 +224,10 @@ class BatchedShard(Shard):
                 raise NotRestored(ABANDONED)
             if plan.overflowed:
                 raise NotRestored("it had more calls since its last step than the journal keeps")
-            with KeptLogs() as logs:
+            with Mute.constructors():
                 bare = self.envs[0].is_bare
                 failed = WHOLE_SHARD in plan.pending or min(rows.phase) >= Phase.BROKEN
-                with logs.muted():
+                with Mute():
                     if not (rows.phase[0] == Phase.UNSTARTED or (failed and bare)):
                         self._bring_to(rows, None if failed or since else plan.farewell)
                         self.envs.crashed |= {0} if crashed_envs(plan) else set()

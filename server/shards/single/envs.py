@@ -5,8 +5,8 @@ import math
 from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.instances.muting import Mute
 from envloom.server.instances.padded import Padded
-from envloom.server.instances.side_effects import KeptLogs
 from envloom.server.shards.base import (
     Answers,
     Shard,
@@ -70,14 +70,14 @@ class SingleEnvs(Shard):
         self.resting = [i for i, phase in enumerate(rows.phase) if phase > Phase.FRESH]
 
     def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
-        with KeptLogs() as logs:
+        with Mute.constructors():
             for i in range(self.size):
                 self.marker[0] = Stage.BUILD.mark(i)
                 if why := self._build_again(rows, i, plan):
                     recovery.lost[i] = why
             self.marker[0] = IDLE_MARK
             bench = Workbench(self, rows)
-            with logs.muted():
+            with Mute():
                 for i, handle in enumerate(self.envs.handles):
                     if not handle or rows.phase[i] == Phase.UNSTARTED:
                         continue
