@@ -21,6 +21,7 @@ from typing import Any, TypeGuard, TypeVar
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from envloom.shared.errors import StartError
 from envloom.shared.options import Options
 from envloom.shared.packing import Packed, Packer, WouldBeCopied, parts_for
 from envloom.shared.pickling import by_value
@@ -86,6 +87,7 @@ class Recipe:
     @classmethod
     def of(cls, env: Any, options: Options, *, inherited: bool = False) -> Recipe:
         """With ``inherited``, envs are built from the objects themselves, which need not pickle."""
+        cwd = working_folder()
         makers = list(map(_from_main, env if is_list(env) else [env]))
         if not makers or not all(isinstance(x, str) or callable(x) for x in makers):
             raise TypeError(
@@ -109,7 +111,7 @@ class Recipe:
             wrappers=b"",
             registrations={},
             path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
-            cwd=os.getcwd(),
+            cwd=cwd,
             argv=list(map(str, sys.argv)),
             pad=options.pad,
             seed_is_drawn=options.seed is None,
@@ -149,6 +151,13 @@ class Recipe:
             and (x.name != "tasks" or self.tasks != [self.name])
             and (getattr(self, x.name) or x.default is x.default_factory is MISSING)
         }
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise StartError("the working folder has been deleted: change to one that exists") from None
 
 
 def is_list(env: object) -> TypeGuard[Sequence[Any]]:

@@ -11,6 +11,7 @@ from envloom.client.learning.video import Video, import_encoder
 from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import wrong
 from envloom.shared.errors import Refused, ServerGone
+from envloom.shared.file_writer import check_writable, write_new_file
 from envloom.shared.text import one_line
 
 logger = logging.getLogger("envloom")
@@ -33,6 +34,7 @@ class EpisodeVideos:
         import_encoder()
         self._folder = Path(folder)
         self._folder.mkdir(parents=True, exist_ok=True)
+        check_writable(self._folder / "episode")
         self._open: dict[int, Video] = {}
         self._failures: dict[int, Exception] = {}  # by env, of the latest frames
         self.paths: list[Path | None] = [None] * episodes
@@ -58,10 +60,10 @@ class EpisodeVideos:
 
     def finish(self, episode: int) -> None:
         if episode in self._open:
-            self._open.pop(episode).close()
-            self.paths[episode] = self._path(episode)
-        else:  # an earlier evaluation's must not pass for it
-            self._path(episode).unlink(missing_ok=True)
+            with contextlib.closing(self._open.pop(episode)) as video:
+                self.paths[episode] = write_new_file(
+                    video.path, video.finish(), private=False, number_at=len(video.path.stem)
+                )
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

@@ -1,14 +1,20 @@
 """Video files, written a frame at a time."""
 
+import contextlib
+import errno
+import functools
 import importlib
-import os
-from collections.abc import Generator, Mapping
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from envloom.shared.errors import Refused
+from envloom.shared.text import one_line
 
 # By suffix: ffmpeg's codec and pixel format.
 _FORMATS = {
@@ -36,13 +42,17 @@ def check_suffix(path: Path) -> None:
 
 
 class Video:
-    """The file is made by the first frame. ``metadata`` is the env's, for its frame rate."""
+    """A video in the making, which ffmpeg keeps in a temporary file that has no name.
+
+    ``path`` gives it its format, and ``metadata`` is the env's, for its frame rate.
+    """
 
     def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
         check_suffix(path)
-        self.path, self.frames = path, 0
-        self._fps = metadata.get("render_fps") or _DEFAULT_FPS
-        self._encoder: Generator[None, Any, None] | None = None
+        self.path, self._suffix, self.frames = path, path.suffix.lower(), 0
+        self._fps = Fraction(float(metadata.get("render_fps") or _DEFAULT_FPS)).limit_denominator()
+        self._encoder: subprocess.Popen[bytes] | None = None
+        self._encoded = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         self._shape: tuple[int, ...] = ()
 
     def add(self, image: Any) -> None:
@@ -62,27 +72,40 @@ class Video:
         height, width = image.shape[:2]
         even = np.pad(image[..., :3], ((0, height % 2), (0, width % 2), (0, 0)), "edge")
         if self._encoder is None:
-            self._encoder = self._open(even.shape[1], even.shape[0])
-        self._encoder.send(np.ascontiguousarray(even))
+            self._encoder = self._start_encoder(even.shape[1], even.shape[0])
+        assert self._encoder.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `finish` says why
+            self._encoder.stdin.write(even.tobytes())
         self.frames += 1
 
-    def close(self) -> None:
-        if self._encoder is not None:
-            self._encoder.close()
+    def finish(self) -> Iterator[bytes]:
+        """The file's contents, once there is a frame. Raises OSError if they are not whole."""
+        assert self._encoder is not None
+        complaint = one_line(self._encoder.communicate()[1].decode(errors="replace"))
+        if code := self._encoder.returncode:
+            raise OSError(
+                errno.EIO, f"ffmpeg ended with status {code}: {complaint}", str(self.path)
+            )
+        self._encoded.seek(0)
+        return iter(functools.partial(self._encoded.read, 1 << 20), b"")
 
-    def _open(self, width: int, height: int) -> Generator[None, Any, None]:
-        self.path.write_bytes(b"")  # ffmpeg's own failure to open it would go unnoticed
-        codec, pixels = _FORMATS[self.path.suffix.lower()]
-        encoder = import_encoder().write_frames(
-            os.path.abspath(self.path),  # so that ffmpeg takes no name for a flag or a URL
-            (width, height),
-            fps=self._fps,
-            codec=codec,
-            pix_fmt_out=pixels,
-            quality=None,
-            macro_block_size=1,
-            ffmpeg_log_level="error",
-            output_params=["-threads", "1"],
+    def close(self) -> None:
+        if self._encoder is not None and self._encoder.returncode is None:
+            self._encoder.kill()
+            self._encoder.communicate()
+        self._encoded.close()
+
+    def _start_encoder(self, width: int, height: int) -> subprocess.Popen[bytes]:
+        # imageio-ffmpeg's own writer does not look at how ffmpeg ends, as on a full disk.
+        codec, pixels = _FORMATS[self._suffix]
+        arguments = (
+            f"-v error -y -f rawvideo -s {width}x{height} -pix_fmt rgb24 -r {self._fps} -i - "
+            f"-vcodec {codec} -pix_fmt {pixels} -threads 1 -f {self._suffix[1:]} /dev/stdout"
         )
-        encoder.send(None)
-        return encoder
+        return subprocess.Popen(
+            [import_encoder().get_ffmpeg_exe(), *arguments.split()],
+            stdin=subprocess.PIPE,
+            stdout=self._encoded,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the learner
+        )

@@ -1,5 +1,6 @@
 """A run of the standard workloads, as a picture."""
 
+import io
 import textwrap
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from matplotlib.figure import Figure
 
 from envloom.bench.contestants import ENTRANTS
 from envloom.bench.results import Results, caption, format_rate
+from envloom.shared.file_writer import write_file
 
 # EnvPool's C++ envs can be ten times past the limit, which would flatten every other bar.
 _AXIS_END = 1.25
@@ -43,4 +45,6 @@ def save_plot(run: Results, path: Path) -> None:
         panel.spines[["top", "right"]].set_visible(False)
     footer = textwrap.fill(f"Share of the limit. {caption(run)}", int(size[0] * 14))
     figure.supxlabel(footer, fontsize=8)
-    figure.savefig(path, dpi=120)
+    picture = io.BytesIO()
+    figure.savefig(picture, dpi=120, format=path.suffix[1:].lower())
+    write_file(path, [picture.getbuffer()], private=False)

@@ -4,7 +4,6 @@ import dataclasses
 import importlib.util
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +22,9 @@ from envloom.bench.suite import Result, run_workload
 from envloom.bench.timing import PLAY_SECONDS, ROUNDS, ContestantFailed
 from envloom.bench.tuning import make_call, plan, recommend, tune
 from envloom.bench.workloads import WORKLOADS, Workload
+from envloom.cli.common.outputs import writing
 from envloom.cli.common.progress import live_progress
+from envloom.shared.file_writer import check_writable, write_file
 from envloom.shared.system import usable_cores
 from envloom.shared.text import one_line, printable
 
@@ -112,8 +113,8 @@ def _refuse(options: Mapping[str, object], reason: str) -> None:
 def _check_outputs(markdown: Path | None, plot: Path | None) -> None:
     """Fail now, and not after minutes of measuring."""
     for path in filter(None, (markdown, plot)):
-        if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
-            raise click.UsageError(f"cannot write in the folder {printable(str(path.parent))}")
+        with writing(path):
+            check_writable(path)
     if plot is None:
         return
     if plot.suffix.lower() not in _PLOT_SUFFIXES:
@@ -179,15 +180,14 @@ def _compare(
 
 
 def _save(run: Results, markdown: Path | None, plot: Path | None) -> None:
-    try:
-        if markdown:
-            markdown.write_text(markdown_of(run), encoding="utf-8")
-        if plot:
-            from envloom.bench.plot import save_plot
+    if markdown:
+        with writing(markdown):
+            write_file(markdown, [markdown_of(run).encode()], private=False)
+    if plot:
+        from envloom.bench.plot import save_plot
 
+        with writing(plot):
             save_plot(run, plot)
-    except OSError as error:
-        raise click.ClickException(printable(f"could not save the results: {error}")) from None
 
 
 def _print_result(result: Result) -> None:

@@ -56,7 +56,12 @@ def command(**flags: Any) -> None:
     with stdout_to_stderr(arguments["as_json"]):
         policy = _load(arguments["policy"]) if arguments["policy"] else _RandomByEpisode()
         with _open_rendering(arguments) if video else open_private(launch) as pool:
-            result = pool.evaluate(policy, episodes, seed=seed, video=video)
+            try:
+                result = pool.evaluate(policy, episodes, seed=seed, video=video)
+            except OSError as error:
+                if Path(str(error.filename)).parent != video:  # the policy's own
+                    raise
+                raise Refused(f"--video: {error}") from None
             signatures = pool.stats()["signatures"]
     if arguments["as_json"]:
         click.echo(

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import click
 
+from envloom.cli.common.outputs import writing
 from envloom.cli.common.streams import stdout_to_stderr
 from envloom.diagnosis.replay.debugger import debug
-from envloom.diagnosis.replay.emit_test import HEADER, emit_test
+from envloom.diagnosis.replay.emit_test import emit_test, is_unedited
 from envloom.diagnosis.replay.filming import check_filmable, film
 from envloom.diagnosis.replay.loading import Loading
 from envloom.diagnosis.replay.player import episode_of
@@ -20,6 +21,7 @@ from envloom.shared.errors import Refused
 from envloom.shared.faults.panic import panic_to_plain
 from envloom.shared.faults.reports import Report, read_report, write_report
 from envloom.shared.faults.status import Status
+from envloom.shared.file_writer import write_file
 from envloom.shared.text import one_line, printable
 
 _CHARACTERS_SHOWN = 4000
@@ -74,11 +76,11 @@ def command(
     if debugs and as_json:
         raise click.UsageError("--pdb is interactive, and cannot go with --json.")
     report = read_report(report_file)
-    _refuse_to_overwrite(output, None)
+    _refuse_to_overwrite(output)
     test_path = None if test_file is None else _test_path(test_file, report)
-    _refuse_to_overwrite(test_path, HEADER)
+    _refuse_to_overwrite(test_path, unless=is_unedited)
     if video:
-        _refuse_to_overwrite(video, None)
+        _refuse_to_overwrite(video)
         check_filmable(report, video)
 
     def say(text: str) -> None:
@@ -93,7 +95,8 @@ def command(
             report, summary["shrunk"] = _shrink(result, shrink_seconds, timeout, output, say)
         if test_path:  # for a bug that is fixed by now, too
             source, warning = emit_test(report, timeout=timeout, loading=result.loading)
-            _save(test_path, lambda path: path.write_text(source, encoding="utf-8"), say)
+            _refuse_to_overwrite(test_path, unless=is_unedited)  # a replay may take minutes
+            _save(test_path, lambda path: write_file(path, [source.encode()], private=True), say)
             if warning:
                 say(warning)
             summary["test_file"] = str(test_path)
@@ -113,10 +116,12 @@ def _test_path(given: str, report: Report) -> Path:
     return Path(given, name) if not given or os.path.isdir(given) else Path(given)
 
 
-def _refuse_to_overwrite(path: str | Path | None, own_header: str | None) -> None:
+def _refuse_to_overwrite(
+    path: str | Path | None, unless: Callable[[bytes], bool] | None = None
+) -> None:
     if path is None or not os.path.isfile(path) or not os.path.getsize(path):
         return
-    if not (own_header and Path(path).read_bytes().startswith(own_header.encode())):
+    if not (unless and os.access(path, os.R_OK) and unless(Path(path).read_bytes())):
         raise Refused(f"{path} exists already: remove it, or name another file")
 
 
@@ -235,10 +240,8 @@ def _film(report: Report, path: Path, loading: Loading, say: Callable[[str], Non
 
 
 def _save(path: str | Path, write: Callable[[Path], object], say: Callable[[str], None]) -> None:
-    try:
+    with writing(path):
         write(Path(path))
-    except OSError as error:
-        raise Refused(f"cannot write {path}: {error.strerror or error}") from None
     say(f"Wrote {path}")
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from envloom.cli.common.checkpoint_flags import checkpoint_of, checkpoint_options
 from envloom.cli.common.dashboard import print_signatures
+from envloom.cli.common.outputs import writing
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.cli.common.progress import live_progress
 from envloom.client.batch import Batch, frame_of
@@ -24,7 +25,7 @@ from envloom.client.pool import Pool, core_of
 from envloom.shared.errors import Refused
 from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol.stats import Stats
-from envloom.shared.text import one_line
+from envloom.shared.text import one_line, printable
 
 _DEMO = {"env": "envloom/Demo-v0", "num_envs": 64, "seed": 0}
 _SECONDS = 3.0
@@ -81,8 +82,16 @@ class _Saver:
 
     def save(self, pool: Pool) -> None:
         if self._path:
-            pool.save(self._path)
-            self.due = time.perf_counter() + self._every
+            with writing(self._path):
+                pool.save(self._path)
+
+    def save_and_go_on(self, pool: Pool) -> None:
+        """A disk that is full for a while does not end the run."""
+        try:
+            self.save(pool)
+        except Refused as error:
+            click.echo(printable(str(error)), err=True)
+        self.due = time.perf_counter() + self._every
 
 
 def _play(
@@ -106,7 +115,7 @@ def _play(
             if share >= 1 or saver.terminated:
                 break
             if now >= saver.due:
-                saver.save(pool)
+                saver.save_and_go_on(pool)
             if now - shown >= 0.1:
                 shown = now
                 show(share, f"{rows:,} steps, {rows / (now - began):,.0f} per second")

@@ -1,6 +1,7 @@
-"""Where servers listen and reports go: folders that only their user can enter."""
+"""Where servers listen: sockets that only their user can reach."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -38,7 +39,7 @@ def runtime_folder() -> Path:
         found = folder.lstat()
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
             raise PermissionError("it is a link, or another user's")
-        if found.st_mode & 0o077:
+        if found.st_mode & 0o077 and not chosen:  # a chosen one may hold the user's own files
             folder.chmod(0o700)
     except OSError as error:
         raise Refused(
@@ -84,22 +85,39 @@ def dial(name: str) -> socket.socket:
 
 
 class Listener:
-    """A server's claim on a name. The kernel drops the lock however the server ends."""
+    """A server's claim on a name. The kernel drops the lock however the server ends.
+
+    It removes only files that it has made, or that a dead server has left.
+    """
 
     def __init__(self, name: str) -> None:
-        self._folder = runtime_folder()
-        self._name = check_name(name)
-        self._lock = self._claim(self._folder / f"{name}.lock")
-        (self._folder / f"{name}.sock").unlink(missing_ok=True)
+        folder, self._name = runtime_folder(), check_name(name)
+        self._own: dict[Path, os.stat_result] = {}
+        lock, path = folder / f"{name}.lock", folder / f"{name}.sock"
+        self._lock = self._claim(lock)
         self.socket = socket.socket(socket.AF_UNIX)
-        with _address(self._folder, name) as address:
-            self.socket.bind(address)
-        self.socket.listen(128)
-        self.socket.setblocking(False)
+        try:
+            left_by_a_server = lock not in self._own and not os.fstat(self._lock).st_size
+            if path.is_socket() and not path.is_symlink() and (left_by_a_server or _is_dead(name)):
+                path.unlink()
+                if left_by_a_server:
+                    self._own[lock] = os.fstat(self._lock)
+            if os.path.lexists(path):
+                raise Refused(f"{path} is no server's socket. Pick another name with --name.")
+            with _address(folder, name) as address:
+                self.socket.bind(address)
+            self._own = {path: path.lstat(), **self._own}  # the lock goes last
+            path.chmod(0o600)
+            self.socket.listen(128)
+            self.socket.setblocking(False)
+        except BaseException:
+            self.close()
+            raise
 
     def _claim(self, path: Path) -> int:
         while True:
-            lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            is_new = not os.path.lexists(path)
+            lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # forks do not inherit this kind
             except OSError:
@@ -109,12 +127,21 @@ class Listener:
                     f"`envloom stop {self._name}`."
                 ) from None
             if os.fstat(lock).st_nlink:  # else its last holder removed it before we locked it
+                if is_new:
+                    self._own[path] = os.fstat(lock)
                 return lock
             os.close(lock)
 
     def close(self) -> None:
-        self.socket.close()
-        for suffix in ("sock", "lock"):
+        for path, made in self._own.items():
             with contextlib.suppress(OSError):
-                (self._folder / f"{self._name}.{suffix}").unlink()
+                if os.path.samestat(made, path.lstat()):  # not another's that took its place
+                    path.unlink()
+        self.socket.close()
         os.close(self._lock)
+
+
+def _is_dead(name: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe, _address(runtime_folder(), name) as address:
+        probe.setblocking(False)
+        return probe.connect_ex(address) == errno.ECONNREFUSED

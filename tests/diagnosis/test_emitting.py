@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import envloom
 from envloom.client.learning.sampling import RandomPolicy
-from envloom.diagnosis.replay.emit_test import emit_test
+from envloom.diagnosis.replay.emit_test import emit_test, is_unedited
 from envloom.diagnosis.replay.literals import Literals
 from envloom.shared.errors import Refused
 from tests.diagnosis import envs
@@ -116,9 +116,11 @@ def test_the_command_names_the_file_and_overwrites_no_other(report_of, tmp_path)
     assert run_cli("replay", "--emit-test", panic.report_path, cwd=tmp_path).returncode == 0
     (path,) = tmp_path.iterdir()
     assert path.name == f"test_fault_{panic.fingerprint:016x}.py"
-    path.write_text("# mine")
+    assert path.stat().st_mode & 0o077 == 0  # it holds the env's arguments
+    assert is_unedited(path.read_bytes())
+    path.write_text(edited := path.read_text() + "# mine")
     run = run_cli("replay", panic.report_path, "--emit-test", path)
-    assert (run.returncode, path.read_text()) == (2, "# mine")
+    assert (run.returncode, path.read_text()) == (2, edited)
 
 
 _LEAVES = st.one_of(

@@ -50,15 +50,10 @@ VISITOR = """
 
 
 def visit(uid, paths=()):
-    address = str(runtime_folder_as_it_is() / "test.sock")
+    address = str(runtime_folder() / "test.sock")
     result = run_python(VISITOR.format(uid=uid, socket=address, paths=list(map(str, paths))))
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
-
-
-def runtime_folder_as_it_is():
-    """``runtime_folder()`` would mend its mode."""
-    return Path(os.environ["ENVLOOM_RUNTIME_DIR"])
 
 
 def segments(pids):
@@ -69,7 +64,7 @@ def segments(pids):
 @pytest.fixture
 def exposed():
     """A pool with a report, where only envloom's own modes protect anything."""
-    folder = runtime_folder_as_it_is().parent
+    folder = runtime_folder().parent
     folder.chmod(0o755)
     (folder / "reports").mkdir()
     (folder / "reports").chmod(0o755)
@@ -92,7 +87,7 @@ def test_files_are_for_their_owner_alone_and_segments_have_no_name(exposed):
     server, report = exposed
     held = segments([server.pid])
     assert len(held) >= 3 and all(link.stat().st_nlink == 0 for link in held)
-    for path in (runtime_folder_as_it_is(), report, *held):
+    for path in (runtime_folder(), report, *held):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
 
 
@@ -111,6 +106,8 @@ def test_another_user_can_neither_attach_nor_read_buffers_or_reports(exposed):
 @as_root
 def test_the_server_itself_refuses_another_user_if_its_folder_is_opened_up(exposed):
     runtime_folder().chmod(0o777)
+    assert visit(NOBODY)["greet"] == "PermissionError"
+    (runtime_folder() / "test.sock").chmod(0o777)
     assert visit(NOBODY)["greet"] == "this server belongs to another user, 0 descriptors"
     assert invoke("status", "test").exit_code == 0
 

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
+from envloom.cli.common.outputs import writing
 from envloom.shared.errors import Refused
+from envloom.shared.file_writer import check_writable
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -28,13 +30,15 @@ def checkpoint_options(command: _Command) -> _Command:
 
 
 def checkpoint_of(arguments: Mapping[str, Any]) -> tuple[str | None, float | None]:
-    """The path and the interval. A folder that is not there is found now, and not at the end."""
+    """The path and the interval. A file that cannot be written is found now, and not at the end."""
     path, every = arguments["checkpoint"], arguments["checkpoint_every"]
     if every is not None and (path is None or math.isnan(every)):
         raise Refused("--checkpoint-every: expected some seconds, and --checkpoint FILE with it")
     if path is None:
         return None, None
     path = os.path.abspath(os.path.expanduser(path))
-    if not os.access(os.path.dirname(path), os.W_OK):
-        raise Refused(f"--checkpoint: cannot write in the folder {os.path.dirname(path)!r}")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise Refused(f"--checkpoint: expected a file to resume from, but {path!r} is none")
+    with writing(path):
+        check_writable(path)
     return path, every

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -16,7 +15,7 @@ from envloom.cli.common.config import OPTION_FIELDS, read_config
 from envloom.client.make import describe_launch
 from envloom.shared.errors import Refused
 from envloom.shared.protocol.launch import Launch
-from envloom.shared.recipe import is_list
+from envloom.shared.recipe import is_list, working_folder
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -125,8 +124,8 @@ def launch_of(arguments: dict[str, Any]) -> Launch:
     """The pool that ``pool_arguments`` describes."""
     if not arguments["env"]:
         raise click.UsageError("Name an env, here or as `env` in the --config file.")
-    if os.getcwd() not in sys.path:  # as `python -m` has it, so that "module:name" finds yours
-        sys.path.append(os.getcwd())
+    if working_folder() not in sys.path:  # as `python -m` has it, so that "module:name" finds yours
+        sys.path.append(working_folder())
     options = {name: value for name, value in arguments.items() if name in OPTION_FIELDS}
     lists = filter(is_list, (options.get("env_kwargs"), arguments["env"]))
     num_envs = options.pop("num_envs", len(next(lists, range(16))))

@@ -35,11 +35,12 @@ from envloom.shared.errors import Refused
 from envloom.shared.faults.episode import Anchor, RecordedCall, Reset, Seed, Step
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import DEATHS, Status
+from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.options import Options
 from envloom.shared.spaces.leaves import entry_of
 from envloom.shared.spaces.padding import LackedAction
 
-HEADER = '"""Written by `envloom replay --emit-test`. It fails until the bug is fixed."""\n'
+_HEADER = '"""Written by `envloom replay --emit-test`. It fails until the bug is fixed."""\n'
 
 _FROZEN = (
     "Part of the env was a lambda, or was defined in a script or a notebook. The test holds a "
@@ -189,7 +190,18 @@ def emit_test(
             warnings += [_PASSES] * _passes(run)
         writer = write(anchor, is_trial=False)
         source = writer.source()
+    source += _last_line(source.encode())
     return source, " ".join(warnings + [_FROZEN] * writer.text.has_frozen_code) or None
+
+
+def is_unedited(contents: bytes) -> bool:
+    """Whether a file is just as ``emit_test`` wrote it, so that nothing in it is the user's."""
+    source = contents[: -len(_last_line(b""))]
+    return contents == source + _last_line(source).encode()
+
+
+def _last_line(source: bytes) -> str:
+    return f"# Once this file is edited, --emit-test leaves it alone. {hash_bytes(source):016x}\n"
 
 
 def _try(writer: "_Writer") -> Run:
@@ -273,7 +285,7 @@ class _Writer:
         remarks = [str(panic), *([_FROZEN] if self.text.has_frozen_code else [])]
         comment = "".join(f"# {line}\n" for text in remarks for line in textwrap.wrap(text, 98))
         body = "\n\n\n".join(part.strip("\n") for part in parts)
-        return f"{HEADER}\n{comment}\n{self._imports()}\n\n{body}\n"
+        return f"{_HEADER}\n{comment}\n{self._imports()}\n\n{body}\n"
 
     def _imports(self) -> str:
         folders = _own_folders(self._report.recipe.path)

@@ -23,6 +23,7 @@ from envloom.server.instances.builder import WEISS
 from envloom.server.instances.unpacking import Unpacker
 from envloom.shared.errors import Refused, ServerGone, StartError
 from envloom.shared.faults.reports import Report
+from envloom.shared.file_writer import write_file
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.text import one_line
 
@@ -55,8 +56,10 @@ def film(report: Report, path: Path, loading: Loading) -> Playback:
             return steps + 1 < episode.steps
 
         playback = player.play(episode, watch)
-    if not video.frames:
-        raise Refused(f"no video: with render_mode={_MODE!r}, the reset failed: {playback.panic}")
+        if not video.frames:
+            why = f"with render_mode={_MODE!r}, the reset failed: {playback.panic}"
+            raise Refused(f"no video: {why}")
+        write_file(path, video.finish(), private=False)
     return playback
 
 
