@@ -133,7 +133,7 @@ def test_ctrl_c_ends_a_served_rollout_and_leases_keep_their_arrays_apart():
         assert pool.step([0] * 4).valid.all() and np.array_equal(kept.obs, copy.obs)
 
 
-def test_a_module_gets_new_weights_and_is_unpickled_once():
+def test_a_module_gets_new_weights_and_keeps_nothing_of_the_rollout_before():
     torch = pytest.importorskip("torch")
 
     class Net(torch.nn.Module):
@@ -150,11 +150,11 @@ def test_a_module_gets_new_weights_and_is_unpickled_once():
     net, taken = Net(), []
     with make(cartpole, 3) as pool:
         pool.reset()
-        for shift, calls in (0.0, 8), (0.0, 16), (1.0, 8):
+        for shift in 0.0, 0.0, 1.0:
             net.shift, net.layer.weight.data = shift, torch.randn(2, 4)
             tensors = pool.rollout(net, 8).torch()
             torch.testing.assert_close(tensors.extras["logits"], net.layer(tensors.obs) + shift)
-            assert tensors.extras["calls"].max() == calls
+            assert tensors.extras["calls"].max() == 8
         for _ in range(2):
             pool.reset(seed=1)
             taken.append(pool.rollout(net, 30).actions.copy())

@@ -1,1 +1,1 @@
-"""What carries out a rollout. ``actor`` runs in the workers, and ``policies`` on both sides."""
+"""What carries out a rollout. ``actor`` and ``copies`` run in the workers."""

@@ -17,10 +17,14 @@ from envloom.client.core.rollouts.draws import Draws
 from envloom.client.core.rollouts.outputs import actions_and_extras
 from envloom.client.core.rollouts.policies import LoadedPolicy
 from envloom.client.frames import SlotFrame
+from envloom.shared.checks import Integer
 from envloom.shared.memory.buffers import KEPT, Buffers
+from envloom.shared.memory.info_codec import NUMBERS
 from envloom.shared.memory.rollout import Order, Outcome, RolloutMemory
 from envloom.shared.spaces.actions import is_by_entity, read_actions
 from envloom.shared.speedups import all_zero, copy_step
+
+_PLAIN = {*NUMBERS, str, np.ndarray}
 
 
 class Details(NamedTuple):
@@ -33,12 +37,26 @@ class Details(NamedTuple):
     first_draw: int
 
 
+class _ShownFrame(SlotFrame):
+    """The rows as the policy sees them, whose classes are copies of those that the envs have."""
+
+    def __init__(self, buffers: Buffers, slot: int, workers: range, policy: LoadedPolicy) -> None:
+        super().__init__(buffers, slot, workers)
+        self._policy = policy
+
+    def info(self, row: Integer, *, final: bool) -> dict[Any, Any]:
+        info = super().info(row, final=final)
+        is_plain = _PLAIN.issuperset(map(type, [*info, *info.values()]))
+        return info if is_plain else self._policy.copies.adopt(info)
+
+
 class ShardActor:
     def __init__(self, buffers: Buffers, worker: int, memory: RolloutMemory) -> None:
         self._layout = layout = buffers.layout
         self._worker, self._memory, self._outcomes = worker, memory, buffers["outcomes"]
         own, envs = range(worker, worker + 1), layout.shards[worker]
-        self._shown = [SlotFrame(buffers, slot, own) for slot in (0, 1)]
+        self._policy = LoadedPolicy()
+        self._shown = [_ShownFrame(buffers, slot, own, self._policy) for slot in (0, 1)]
         self._kept = [SlotFrame(buffers, slot + KEPT, own) for slot in (0, 1)]
         self._flags = [[x.terminated.data, x.truncated.data] for x in self._kept]
         self._env_ids = [layout.first_env_id + env for env in envs]
@@ -46,7 +64,6 @@ class ShardActor:
         pairs = zip(buffers.actions(envs), leaves, strict=True)
         self._actions = [target.reshape(rows, *leaf.shape) for target, leaf in pairs]
         self._is_plain = len(leaves) == 1 and not leaves[0].path
-        self._policy: LoadedPolicy | None = None
 
     def begin(self, order: Order) -> None:
         layout, lease = self._layout, order.lease
@@ -65,8 +82,8 @@ class ShardActor:
         self._extras: Arrays | None = None
         self._is_first = True
         if details.policy_key is not None:
-            self._load_policy(details)
             self._draws = Draws(details.seed, self._env_ids[0])
+            self._load_policy(details)
 
     def _recorders(self, wanted: list[tuple[np.ndarray, str]]) -> list[Callable[[int], None]]:
         """By slot, what copies these fields into a step of their arrays."""
@@ -89,11 +106,9 @@ class ShardActor:
     def _load_policy(self, details: Details) -> None:
         memory = self._memory.take(self._order.lease, details.weights_end)
         structure, weights = np.split(memory, [details.structure_end])
-        if self._policy and self._policy.key == details.policy_key:
-            self._policy.update(weights)
-        else:
-            self._policy = None
-            self._policy = LoadedPolicy(details.policy_key or 0, structure, weights)
+        self._function: Any = None
+        with self._draws.borrowed(details.first_draw):  # a `__setstate__` may build a network
+            self._policy.load(structure, weights)
         self._function = self._policy.function
         if torch := sys.modules.get("torch"):
             self._function = torch.no_grad()(lambda *x, policy=self._function: policy(*x))

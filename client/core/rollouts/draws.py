@@ -57,6 +57,10 @@ class Draws:
         self._rng, self._start = np.random.Generator(self._bits), self._bits.state
         self._used: list[_Global] | None = None
 
+    def borrowed(self, draw: int) -> contextlib.AbstractContextManager[None]:
+        """A context that seeds the global generators, and then puts them back."""
+        return _seeded(_globals(), episode_seed(*self._key, ~draw & 0xFFFF_FFFF))
+
     def call(self, policy: Callable[..., Any], batch: object, draw: int) -> Any:
         self._start["state"]["counter"][3] = draw
         self._bits.state = self._start
