@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.warm_servers import WarmServers
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -21,6 +23,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+_servers = WarmServers()
 
 
 def pytest_itemcollected(item):
@@ -30,12 +33,16 @@ def pytest_itemcollected(item):
 
 
 def pytest_runtest_setup():
-    """An inline pool's close collects garbage, which with torch loaded takes a quarter second."""
-    gc.freeze()
+    _servers.prepare()
+    gc.freeze()  # an inline pool's close collects garbage, which with torch takes a quarter second
 
 
 def pytest_runtest_teardown():
     gc.unfreeze()
+
+
+def pytest_unconfigure():
+    _servers.close()
 
 
 @contextlib.contextmanager
