@@ -6,13 +6,12 @@ import importlib
 import pickle
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from envloom.shared.checks import Integer
-from envloom.shared.errors import StaleBatch
 from envloom.shared.events import Event, seen_by
 from envloom.shared.memory.fields import Discovered
 from envloom.shared.spaces.masks import pack_ids
@@ -26,29 +25,15 @@ _Scalar = TypeVar("_Scalar", bound=np.generic)
 IfAny: TypeAlias = NDArray[_Scalar] | Any
 
 
-class _Stale:
-    def __getattr__(self, name: str) -> NoReturn:
-        raise StaleBatch(
-            "this batch's shared memory has been reused: a batch lasts until the second later "
-            "step or reset. Keep one for longer with batch.copy(), or pass copy=True."
-        )
-
-
-STALE = cast("Frame", _Stale())
-
-
 def _field(name: str, text: str) -> Any:
-    if name in ("rewards", "terminated", "truncated"):  # which a frame keeps as attributes
-        return property(attrgetter(f"_frame.{name}"), doc=text)
     return property(lambda self: self._frame.per_row(name), doc=text)
 
 
 class Batch:
-    """The rows of one step or reset, as NumPy views of shared memory.
+    """The rows of one step or reset, as NumPy arrays.
 
-    A batch is valid until the second later ``step`` or ``reset``. After that, reading a field
-    raises :class:`StaleBatch`, but **arrays already taken from it change without warning**.
-    ``copy()`` keeps one for longer. A field that the pool does not have is None.
+    A batch, and every array taken from it, keeps its values for as long as anything holds it.
+    A field that the pool does not have is None.
 
     ``obs``, ``masks``, ``actor``, ``decision_*``, ``episode_index`` and ``episode_seed`` describe
     the next decision. ``rewards``, the flags and the episode's totals describe the step just taken.
@@ -88,7 +73,7 @@ class Batch:
     def obs(self) -> Any:
         """Observations: arrays, nested as the space is. Text and the like come as tuples."""
         frame = self._frame
-        return frame.first_obs if frame.layout.plain_obs else frame.observations()
+        return frame.per_row("obs.0") if frame.layout.plain_obs else frame.observations()
 
     @property
     def actions(self) -> Any:
@@ -160,7 +145,7 @@ class Batch:
         return seen_by(pickle.loads(data), int(self.actor[row]) if agent is None else agent)
 
     def copy(self) -> Batch:
-        """A batch that owns its data, never goes stale and can be pickled."""
+        """Return a batch with arrays of its own, which writes to this one do not reach."""
         return Batch(self._frame.copy())
 
     def torch(self, device: object = "cpu") -> Tensors:
@@ -174,7 +159,7 @@ class Batch:
         return Batch, (self._frame.copy(),)
 
     def __repr__(self) -> str:
-        return "<stale Batch>" if self._frame is STALE else f"<Batch of {len(self)} rows>"
+        return f"<Batch of {len(self)} rows>"
 
     def _packed_ids(self) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
         frame = self._frame
@@ -185,17 +170,8 @@ class Batch:
         return frame.decoded["ids"]
 
 
-# The way in for envloom's own adapters and tools. Keep the batch, which goes stale, not its frame.
+# The way in for envloom's own adapters and tools.
 frame_of: Callable[[Batch], Frame] = attrgetter("_frame")
-
-
-def expire(batch: Batch) -> None:
-    """Make a batch stale, before its slot is written again."""
-    frame = frame_of(batch)
-    if frame is not STALE:
-        if frame.decoded or frame.fences:
-            frame.release()
-        batch._frame = STALE  # noqa: SLF001
 
 
 class _Infos(Sequence[dict[Any, Any]]):

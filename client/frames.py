@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -24,29 +25,11 @@ _InfosByKind = dict[str, InfoBlobs]
 _Fields = dict[str, Values]
 
 
-class _Kept:
-    """A field as an attribute, which runs no Python code after its first read."""
-
-    def __init__(self, field: str) -> None:
-        self._field = field
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, frame: Frame | None, owner: type) -> Values:
-        if frame is None:
-            return self
-        rows = frame.__dict__[self._name] = frame.per_row(self._field)
-        return rows
-
-
 class Frame(abc.ABC):
     """Some envs' slot fields, by their names in the layout."""
 
     timelines_by_id: np.ndarray | None = None  # the pool's, which it replaces and never changes
-    # What every learner reads on every step.
-    rewards, terminated, truncated = _Kept("rewards"), _Kept("terminated"), _Kept("truncated")
-    first_obs, rewards64 = _Kept("obs.0"), _Kept("rewards64")
+    is_shared = False  # whether `per_env` gives views of memory that will be written again
 
     def __init__(self, layout: MemoryLayout, discovered: np.ndarray, size: int) -> None:
         self.layout = layout
@@ -54,9 +37,19 @@ class Frame(abc.ABC):
         self.size = size
         self.num_rows = size * (len(layout.spec.agents) or 1)
         self._rows: _Fields = {}
-        # These two belong to the frame's current batch, and `release` ends them.
         self.decoded: dict[str, Any] = {}
-        self.fences: list[Callable[[], None]] = []  # each waits for a copy to a GPU
+
+    @property
+    def rewards(self) -> Values:
+        return self.per_row("rewards")
+
+    @property
+    def terminated(self) -> Values:
+        return self.per_row("terminated")
+
+    @property
+    def truncated(self) -> Values:
+        return self.per_row("truncated")
 
     @abc.abstractmethod
     def per_env(self, name: str) -> Values:
@@ -84,6 +77,10 @@ class Frame(abc.ABC):
         self._rows[name] = rows
         return rows
 
+    def copy_of(self, name: str) -> Values:
+        """Copy a field's rows, for a caller that wants an array that nobody else has."""
+        return self.per_row(name).copy()
+
     @property
     def mask_format(self) -> str | None:
         """None where a batch shows no masks."""
@@ -103,9 +100,8 @@ class Frame(abc.ABC):
             if leaf.opaque:
                 parts.append(self._unpickled(name, final=final))
                 continue
-            rows = self.per_row(narrowed) if narrow else None
-            rows = self.per_row(name) if rows is None else rows
-            parts.append(rows.copy() if copy else rows)
+            name = narrowed if narrow and narrowed in self.layout.slot_fields else name
+            parts.append(self.copy_of(name) if copy else self.per_row(name))
         return assemble(self.layout.spec.observation_space, parts)
 
     def actions(self) -> Any:
@@ -163,18 +159,13 @@ class Frame(abc.ABC):
         info = self.env_infos("reset_infos" if was_reset else "step_infos").get(env, {})
         return info if agent is None else info.get(agent, {})
 
-    def release(self) -> None:
-        """Wait for whatever still reads the rows, and forget what was decoded from them."""
-        for wait in self.fences:
-            wait()
-        self.decoded, self.fences = {}, []
-
-    def copy(self) -> OwnedFrame:
+    def copy(self, given: Mapping[str, Values] = MappingProxyType({})) -> OwnedFrame:
+        """Copy every field, but for those that are given."""
         fields = self.layout.slot_fields
         prefix = "agent." if self.layout.spec.agents else ""
         ended = np.nonzero(self.per_env(f"{prefix}terminated") | self.per_env(f"{prefix}truncated"))
-        arrays: _Fields = {}
-        for name in fields:
+        arrays = dict(given)
+        for name in [name for name in fields if name not in given]:
             values = self.per_env(name)
             if not isinstance(values, np.ndarray):
                 arrays[name] = list(values)
@@ -192,6 +183,8 @@ class Frame(abc.ABC):
 
 class SlotFrame(Frame):
     """Views of neighbouring workers' rows in one slot. It is made once and serves many batches."""
+
+    is_shared = True
 
     def __init__(self, buffers: Buffers, slot: int, workers: range) -> None:
         shards = buffers.layout.shards[workers.start : workers.stop]
@@ -211,8 +204,6 @@ class SlotFrame(Frame):
         values = self._views.get(name)
         if values is None:
             values = self._views[name] = self.buffers.part(f"{self._slot}/{name}", self._envs)
-            if self.layout.slot_fields[name].readonly and isinstance(values, np.ndarray):
-                values.flags.writeable = False
         return values
 
     def info_blobs(self, kind: str) -> InfoBlobs:
@@ -263,6 +254,8 @@ class JoinedFrame(Frame):
 
 
 class OwnedFrame(Frame):
+    """Fields that are in arrays of the frame's own."""
+
     def __init__(
         self, layout: MemoryLayout, discovered: np.ndarray, arrays: _Fields, infos: _InfosByKind
     ) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envloom.client.batch import Batch, IfAny, frame_of
-from envloom.shared.errors import StaleBatch
 from envloom.shared.spaces.leaves import assemble, leaves_of
 
 if TYPE_CHECKING:
@@ -18,20 +17,19 @@ if TYPE_CHECKING:
 
 
 def _field(name: str, text: str) -> Any:
-    return property(lambda self: self._live().get(name), doc=text)
+    return property(lambda self: self._arrays.get(name), doc=text)
 
 
 class Rollout:
     """What :meth:`Pool.rollout` returns. Entry ``[t, row]`` is that row's transition at step ``t``.
 
-    The arrays are views, valid until the next rollout. After that, reading a field raises
-    :class:`StaleBatch`, but **arrays already taken from it change without warning**.
+    A rollout, and every array taken from it, keeps its values for as long as anything holds it.
     """
 
     __slots__ = ("_arrays", "_batch", "_has_masks", "_layout")
 
     def __init__(self, arrays: Mapping[str, np.ndarray], batch: Batch) -> None:
-        self._arrays: Mapping[str, np.ndarray] | None = arrays
+        self._arrays = arrays
         self._batch, self._layout = batch, frame_of(batch).layout
         self._has_masks = bool(frame_of(batch).mask_format)
 
@@ -64,12 +62,12 @@ class Rollout:
     @property
     def masks(self) -> IfAny[np.bool_]:
         """The legal actions in ``obs``, as bools in every ``mask_format``; None without masks."""
-        return self._live()["masks"] if self._has_masks else None
+        return self._arrays["masks"] if self._has_masks else None
 
     @property
     def next_masks(self) -> IfAny[np.bool_]:
         """The same for ``next_obs``."""
-        return self._live()["next_masks"] if self._has_masks else None
+        return self._arrays["next_masks"] if self._has_masks else None
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
@@ -83,12 +81,12 @@ class Rollout:
 
     @property
     def batch(self) -> Batch:
-        """The pool's batch afterwards. It is a copy, so later steps do not make it stale."""
+        """The pool's batch afterwards."""
         return self._batch
 
     def copy(self) -> Rollout:
-        """A rollout that owns its data, never goes stale and can be pickled."""
-        return Rollout({name: x.copy() for name, x in self._live().items()}, self._batch.copy())
+        """Return a rollout with arrays of its own, which writes to this one do not reach."""
+        return Rollout({name: x.copy() for name, x in self._arrays.items()}, self._batch.copy())
 
     def torch(self, device: object = "cpu") -> Tensors:
         """The same fields as torch tensors. On the CPU they share the rollout's memory."""
@@ -98,30 +96,14 @@ class Rollout:
         return len(self.valid)
 
     def __reduce__(self) -> tuple[type[Rollout], tuple[object, ...]]:
-        return Rollout, (dict(self._live()), self._batch)
+        return Rollout, (dict(self._arrays), self._batch)
 
     def __repr__(self) -> str:
-        if self._arrays is None:
-            return "<stale Rollout>"
         return "<Rollout of {} steps of {} rows>".format(*self.valid.shape)
 
-    def _live(self) -> Mapping[str, np.ndarray]:
-        if self._arrays is None:
-            raise StaleBatch(
-                "this rollout's shared memory has been reused: a rollout lasts until the next. "
-                "Keep one for longer with rollout.copy(), or pass copy=True."
-            )
-        return self._arrays
-
     def _nested(self, name: str, space: Any) -> Any:
-        return assemble(space, [self._live()[f"{name}.{k}"] for k in range(len(leaves_of(space)))])
+        return assemble(space, [self._arrays[f"{name}.{k}"] for k in range(len(leaves_of(space)))])
 
     def _under(self, prefix: str) -> dict[str, np.ndarray]:
-        arrays = self._live()
-        return {
-            name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)
-        }
-
-
-def expire_rollout(rollout: Rollout) -> None:
-    rollout._arrays = None  # noqa: SLF001
+        names = [name for name in self._arrays if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self._arrays[name] for name in names}

@@ -49,7 +49,6 @@ def network(outputs):
 actor, critic = network(int(pool.single_action_space.n)), network(1)
 optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], LEARNING_RATE, eps=1e-5)
 
-# A batch is a view that goes stale two steps later, so the rollout is copied into these.
 obs, next_obs = torch.zeros(2, HORIZON, ENVS, obs_size)
 log_probs, rewards, advantages = torch.zeros(3, HORIZON, ENVS)
 terminated, ended, valid = torch.zeros(3, HORIZON, ENVS, dtype=torch.bool)

@@ -72,8 +72,7 @@ def tell_a_hand():
 
 
 with (
-    # The rollout keeps whole batches, so they are copies and not views.
-    envloom.make(GAME, ENVS, seed=args.seed, check_actions=True, copy=True) as pool,
+    envloom.make(GAME, ENVS, seed=args.seed, check_actions=True) as pool,
     envloom.make(GAME, ENVS, seed=args.seed + ENVS) as evaluation,
     Curve(args.out, "chips a hand") as curve,
 ):

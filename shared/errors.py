@@ -47,10 +47,6 @@ class SpecMismatch(EnvloomError, ValueError):
     """Two sides, or two envs of one pool, disagree on the protocol or the spaces."""
 
 
-class StaleBatch(EnvloomError):
-    """A batch was read after its slot in shared memory was reused."""
-
-
 class StateError(EnvloomError):
     """A state cannot be taken or read, or does not fit. The pool is unchanged."""
 

@@ -154,7 +154,7 @@ class Options:
     batch_size: int | None = _option(
         None, integer(1, MAX_ENVS), "Envs that recv waits for. Default: all."
     )
-    copy: bool = _option(False, boolean, "Return arrays that the caller owns.")
+    copy: bool = _option(False, boolean, "Copy even large fields out of shared memory.")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

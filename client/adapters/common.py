@@ -81,8 +81,8 @@ def observations(batch: Batch, *, copy: bool, final: bool = False) -> Any:
     """In the space's own dtypes, even where the layout narrows them."""
     frame = frame_of(batch)
     if frame.layout.plain_obs:
-        whole = frame.per_row("final_obs.0") if final else frame.first_obs
-        return whole.copy() if copy else whole
+        name = "final_obs.0" if final else "obs.0"
+        return frame.copy_of(name) if copy else frame.per_row(name)
     return frame.observations(final=final, narrow=False, copy=copy)
 
 

@@ -349,14 +349,14 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
         return reset
 
     def _observations(self, batch: Batch) -> Any:
-        return common.observations(batch, copy=self.copy and not self._core.scheduler.copies)
+        return common.observations(batch, copy=self.copy)
 
     def _step_result(self, batch: Batch) -> _Step:
         frame, infos = frame_of(batch), {}
         if self._has_agents:
             terminated, truncated = agent_rows.endings(frame)
         else:
-            terminated, truncated = frame.terminated.copy(), frame.truncated.copy()
+            terminated, truncated = frame.copy_of("terminated"), frame.copy_of("truncated")
         if (
             self._has_agents
             or not frame.is_quiet()
@@ -366,8 +366,8 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
             for row, fault in common.fault_infos(self.pool, batch).items():
                 self._add_info(infos, fault, row)
         plain = self.copy and frame.layout.plain_obs
-        obs = frame.first_obs.copy() if plain else self._observations(batch)
-        return obs, frame.rewards64.copy(), terminated, truncated, infos
+        obs = frame.copy_of("obs.0") if plain else self._observations(batch)
+        return obs, frame.copy_of("rewards64"), terminated, truncated, infos
 
 
 @overload  # for editors to complete; the other keywords of the second form go to the env

@@ -117,7 +117,9 @@ class ManualResets:
             self._ended.update(rows[lost].tolist())
         given = frame.env_infos("step_infos") if self._reads_infos else {}
         infos = [dict(given.get(env, {})) for env in envs]
-        outcome = Outcome(frame.rewards64[rows], terminated & valid, truncated | ~valid, valid)
+        outcome = Outcome(
+            frame.per_row("rewards64")[rows], terminated & valid, truncated | ~valid, valid
+        )
         return Decision(*shown, statuses, infos), outcome
 
     def _waiting(self) -> set[int]:

@@ -237,7 +237,7 @@ class VecEnv(_Base, Saving):
 
     def _take(self, batch: Batch) -> Any:
         self._latest, self._called_since = batch, False
-        obs = common.observations(batch, copy=not self._core.scheduler.copies)
+        obs = common.observations(batch, copy=True)
         return OrderedDict(obs) if type(obs) is dict else obs
 
     def _infos_of_reset(self, batch: Batch, rows: Iterable[int]) -> list[dict[str, Any]]:
@@ -268,7 +268,7 @@ class VecEnv(_Base, Saving):
             infos[row].update(fault)
         for row in agent_rows.absent(frame) if self._has_agents else ():
             infos[row][agent_rows.ABSENT_KEY] = True
-        return self._take(batch), frame.rewards.copy(), dones, infos
+        return self._take(batch), frame.copy_of("rewards"), dones, infos
 
 
 def _all_fit(masks: np.ndarray) -> bool:

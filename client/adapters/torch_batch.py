@@ -10,6 +10,8 @@ import numpy as np
 
 from envloom.client.batch import Batch, frame_of
 from envloom.client.frames import SlotFrame
+from envloom.client.keeping.batches import HandedFrame
+from envloom.client.keeping.views import lock
 from envloom.client.rollout import Rollout
 
 try:
@@ -30,24 +32,21 @@ _pinned: set[int] = set()  # the addresses of the segments that have been offere
 class Tensors:
     """The fields of a batch or a rollout under the same names, each converted when first read.
 
-    On the CPU a tensor shares the batch's memory and is overwritten with it. On another device
-    it is the caller's own. Either way, read the fields before the batch goes stale.
+    On the CPU a tensor shares its memory with the batch's array.
     """
 
     def __init__(self, batch: Batch | Rollout, device: str | int | torch.device) -> None:
         device = torch.device(device)
         if device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device: received {str(device)!r}, but this torch has no CUDA device")
-        len(batch)  # a stale batch is refused here, and not at the first field
         self._batch, self._device = batch, device
         self._converted: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in _FIELDS[type(self._batch)]:
             raise AttributeError(f"a batch has no field {name!r}")
-        value = getattr(self._batch, name)  # each time, so that a stale batch says so
         if name not in self._converted:
-            self._converted[name] = self._convert(value)
+            self._converted[name] = self._convert(getattr(self._batch, name))
         return self._converted[name]
 
     def __dir__(self) -> list[str]:
@@ -68,16 +67,18 @@ class Tensors:
             return Tensors(value, self._device)
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
             return value
-        # torch has no read-only tensors, and a worker's next step builds on these small fields.
-        tensor = torch.from_numpy(value if value.flags.writeable else value.copy())
         frame = frame_of(self._batch) if isinstance(self._batch, Batch) else None
-        if self._device.type != "cuda" or not isinstance(frame, SlotFrame):
-            return tensor.to(self._device)
-        _pin(frame.buffers["memory"], self._device)
-        on_device = tensor.to(self._device, non_blocking=True)
-        copied = torch.cuda.current_stream(self._device).record_event()
-        frame.fences.append(copied.synchronize)
-        return on_device
+        if self._device.type == "cuda" and isinstance(frame, HandedFrame):
+            with lock:
+                shared = frame.views.shared_behind(value)
+                if shared is not None and isinstance(frame.source, SlotFrame):
+                    # The pool's own mapping is the one to pin, since its pages are never swapped.
+                    _pin(frame.source.buffers["memory"], self._device)
+                    on_device = torch.from_numpy(shared).to(self._device, non_blocking=True)
+                    copied = torch.cuda.current_stream(self._device).record_event()
+                    frame.fences.append(copied.synchronize)
+                    return on_device
+        return torch.from_numpy(value).to(self._device)
 
 
 def _pin(memory: np.ndarray, device: torch.device) -> None:

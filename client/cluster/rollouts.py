@@ -6,12 +6,15 @@ And of a large observation, such as a screen, only the words that changed in a s
 
 from __future__ import annotations
 
+import math
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from envloom.client.core.rollouts.arrays import Arrays, Entry, Request
+from envloom.client.keeping.views import lock
 
 _LARGE_ROW_BYTES = 4096
 _MOST_CHANGED = 0.25  # of the words; past that their places cost as much as is saved
@@ -53,6 +56,7 @@ class Successors(NamedTuple):
 
 
 Packed = dict[str, np.ndarray | Changes | Successors]
+Spare = dict[str, tuple[memoryview, weakref.ref[np.ndarray]]]  # memory, and its latest array
 
 
 def pack(arrays: Arrays) -> Packed:
@@ -105,11 +109,13 @@ def extras_of(packed: Packed) -> tuple[Entry, ...]:
 class Joined(Mapping[str, np.ndarray]):
     """The groups' arrays side by side. Each is put together when it is first read.
 
-    ``spare`` has an earlier rollout's arrays, which are used again: new pages are slow to come by.
+    ``spare`` has an earlier rollout's arrays, which are used again once nothing else holds them:
+    new pages are slow to come by.
     """
 
-    def __init__(self, parts: list[Packed], spare: Arrays) -> None:
-        self._parts, self._spare, self._made = parts, spare, set[str]()
+    def __init__(self, parts: list[Packed], spare: Spare) -> None:
+        self._parts, self._spare = parts, spare
+        self._made: Arrays = {}
         self._ends = np.cumsum([0, *(len(part["valid"][0]) for part in parts)]).tolist()
 
     def __iter__(self) -> Iterator[str]:
@@ -119,17 +125,24 @@ class Joined(Mapping[str, np.ndarray]):
         return len(self._parts[0])
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._made:
-            self._join(name)
-            self._made.add(name)
-        return self._spare[name]
+        with lock:
+            if name not in self._made:
+                self._made[name] = self._join(name)
+            return self._made[name]
 
-    def _join(self, name: str) -> None:
+    def _room_for(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        room, user = self._spare.get(name, (None, None))
+        if room is None or user is None or len(room) != size or user() is not None:
+            room = np.empty(size, np.uint8).data
+        flat = np.frombuffer(room, dtype)  # to which every view of it refers
+        self._spare[name] = room, weakref.ref(flat)
+        return flat.reshape(shape)
+
+    def _join(self, name: str) -> np.ndarray:
         like = self._parts[0][name.removeprefix("next_")]
         assert not isinstance(like, Successors)
-        shape, whole = (like.shape[0], self._ends[-1], *like.shape[2:]), self._spare.get(name)
-        if whole is None or (whole.shape, whole.dtype) != (shape, like.dtype):
-            whole = self._spare[name] = np.empty(shape, like.dtype)
+        whole = self._room_for(name, (like.shape[0], self._ends[-1], *like.shape[2:]), like.dtype)
         for part, start, end in zip(self._parts, self._ends, self._ends[1:], strict=False):
             piece, target = part[name], whole[:, start:end]
             if isinstance(piece, Successors):
@@ -138,6 +151,7 @@ class Joined(Mapping[str, np.ndarray]):
                 target[-1], target[piece.ended] = piece.last, piece.finals
             else:
                 _write(piece, target)
+        return whole
 
 
 def _write(piece: np.ndarray | Changes | Successors, target: np.ndarray) -> None:

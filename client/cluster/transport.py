@@ -23,7 +23,7 @@ from envloom.client.cluster.ray_session import import_ray
 from envloom.client.cluster.starting import start_nodes
 from envloom.client.cluster.stats import ClusterStats
 from envloom.client.cluster.worker_group import ROLL, Actions, Resumption
-from envloom.client.core.rollouts.arrays import Arrays, Request, Result
+from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
 from envloom.shared.errors import ServerGone
@@ -46,7 +46,7 @@ _NONE = dumps(None)
 
 class _Command(NamedTuple):
     sequence: int
-    slot: int  # alternates as a local pool's does, so that batches go stale alike
+    slot: int  # alternates as a local pool's does
     operation: int
     request: Any
 
@@ -97,6 +97,8 @@ class GroupState:
 
 
 class RayTransport:
+    shares_rollouts = outlasts_learner = False
+
     def __init__(
         self, launch: ResolvedLaunch, nodes: list[NodeHandle], on_close: Callable[[], None]
     ) -> None:
@@ -119,11 +121,9 @@ class RayTransport:
             [b""] * rows[0] if leaf.opaque else np.zeros((*rows, *leaf.shape), leaf.dtype)
             for leaf in self.layout.spec.action_leaves
         ]
-        self._whole = [self.frame(self.everyone)] * 2
-        self.whole: Sequence[Frame] = self._whole
         self._commands = dict.fromkeys(self.everyone, _Command(0, 0, CALL, {}))
         self._sequence = self._asides = 0  # the second counts down
-        self._spare: Arrays = {}
+        self._spare: rollouts.Spare = {}
         self._rung: dict[int, None] = {}  # groups that `finished` has yet to return
 
     def _open(self, launch: ResolvedLaunch) -> None:
@@ -147,7 +147,6 @@ class RayTransport:
     def step_everyone(self, slot: int) -> None:
         self.start(STEP, self.everyone)
         self.wait_idle(self.everyone)
-        self._whole[slot] = self.frame(self.everyone)
 
     def start(self, operation: int, workers: Sequence[int]) -> None:
         self._give(operation, {worker: self._actions_of(self.shards[worker]) for worker in workers})

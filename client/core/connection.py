@@ -42,7 +42,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
     ) -> None:
         peer.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._channel = Channel(peer)
-        self._server = server
+        self._server, self.is_private = server, server is not None
         self._pid = os.getpid()
         self._requests = self._stopped_looks = 0
         self._gone: errors.EnvloomError | None = None

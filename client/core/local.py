@@ -57,6 +57,7 @@ class LocalTransport(MappedTransport):
         super().__init__(words, buffers, lease, RolloutMemory(descriptors[1]))
         bells = descriptors[-2 * len(leased) :]
 
+        self.outlasts_learner = not connection.is_private
         self.server_pid: int = connection.welcome.pid
         self._alerts_heard = self.alerts[0]
         self._go = [bells[leased.index(worker)] for worker in lease]

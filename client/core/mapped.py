@@ -31,6 +31,8 @@ _MAX_CACHED_FRAMES = 4096
 
 
 class MappedTransport(abc.ABC):
+    shares_rollouts, outlasts_learner = True, False
+
     def __init__(
         self, words: Control, buffers: Buffers, lease: range, memory: RolloutMemory
     ) -> None:
@@ -50,7 +52,7 @@ class MappedTransport(abc.ABC):
         self._done = [words.progress[worker, :1].data for worker in lease]
         self._both_slots = {name: buffers[f"slots/{name}"] for name in layout.slot_fields}
         self._frames: dict[tuple[int, int, int], SlotFrame] = {}
-        self.whole: Sequence[Frame] = [SlotFrame(buffers, slot, lease) for slot in (0, 1)]
+        self.whole = [self._slot_frame(slot, 0, len(lease)) for slot in (0, 1)]
         self._sequence = self._last_sequence()
         self._orders = Orders(buffers, lease, memory)
         self._may_roll = True  # the learner before may have left a rollout running

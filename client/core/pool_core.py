@@ -41,12 +41,12 @@ class PoolCore:
     """``envs`` are positions within the pool, and ``env_ids`` are ids as the user gives them."""
 
     def __init__(self, transport: Transport, *, batch_size: Integer | None, copy: bool) -> None:
-        self._close = weakref.finalize(self, transport.close)
         self.transport, self.layout, self.env_ids = transport, transport.layout, transport.env_ids
         self._server_pid = transport.server_pid
         spec, size = self.layout.spec, len(self.env_ids)
         wanted = size if batch_size is None else integer(1, size)("batch_size", batch_size)
         self.scheduler = StepScheduler(transport, wanted, copy=copy)
+        self._close = weakref.finalize(self, _close, self.scheduler)
         self.addresses = addressing.Addresses(
             self.env_ids, transport.shards, synchronous=wanted == size, agents=bool(spec.agents)
         )
@@ -69,14 +69,11 @@ class PoolCore:
     def become(self, other: PoolCore) -> None:
         """Go on with the other's server, in place of this one's."""
         reopen = self.reopen
-        other.scheduler.faults, other.scheduler.copies = (
-            self.scheduler.faults,
-            self.scheduler.copies,
-        )
+        other.scheduler.faults = self.scheduler.faults
         self.close()
         other._close.detach()
         vars(self).update(vars(other), reopen=reopen)
-        self._close = weakref.finalize(self, self.transport.close)
+        self._close = weakref.finalize(self, _close, self.scheduler)
 
     def has_begun(self) -> bool:
         """Whether the envs have episodes. A served pool's may be from before this learner."""
@@ -99,9 +96,8 @@ class PoolCore:
         self.refusal = self.refusal or "the pool is closed"
         if self.scheduler is _CLOSED:
             return
-        scheduler, self.scheduler, self.plain_actions = self.scheduler, _CLOSED, _NO_ARRAY
-        del self.transport  # so that the memory goes with the last batch
-        scheduler.finish_copies()
+        self.scheduler, self.plain_actions = _CLOSED, _NO_ARRAY
+        del self.transport  # so that its memory goes
         self._close()
 
     def refuse_ended(self, workers: Sequence[int], envs: slice | np.ndarray = _ALL) -> None:
@@ -142,7 +138,7 @@ class PoolCore:
         scheduler = self.begin()
         request, size = request_for(self.layout, len(self.env_ids), policy, steps, self.draws)
         scheduler.check_idle(self.transport.everyone)
-        if size > self._largest_rollout:  # before the last one goes stale
+        if size > self._largest_rollout:
             require_memory(size, self._largest_rollout)
             self._largest_rollout = size
         self.draws += request.steps
@@ -201,6 +197,16 @@ class PoolCore:
             return pickle.loads(reply.data)
         failure = f"{call.name!r} failed in env {self.env_ids[env]}:\n{printable(reply.traceback)}"
         raise remote_error(reply.data, failure) or EnvloomError(failure)
+
+
+def _close(scheduler: StepScheduler) -> None:
+    transport = scheduler.transport
+    if not transport.outlasts_learner:  # nothing writes its rollouts again, and they may be huge
+        transport.close()
+    scheduler.keeper.free_slots()
+    if transport.outlasts_learner:  # the lease is held until the copies are made
+        scheduler.keeper.free_buffers()
+        transport.close()
 
 
 def _pickles(leaf: Leaf, actions: Sequence[Any]) -> list[bytes]:

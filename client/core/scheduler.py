@@ -1,22 +1,24 @@
-"""Which workers are stepping, which batch comes next, and which go stale.
+"""Which workers are stepping, and which batch comes next.
 
 A KeyboardInterrupt may come between any two lines. ``interrupted`` is true from before a command
 is given until all is in order again, and the next call then takes stock from shared memory.
 """
 
 import contextlib
+import itertools
 import secrets
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from envloom.client.batch import STALE, Batch, expire, frame_of
+from envloom.client.batch import Batch
 from envloom.client.core.fault_policy import FaultPolicy, remote_error
 from envloom.client.core.rollouts.arrays import Request
 from envloom.client.core.transport import Transport
 from envloom.client.frames import Frame
-from envloom.client.rollout import Rollout, expire_rollout
+from envloom.client.keeping.keeper import Keeper
+from envloom.client.rollout import Rollout
 from envloom.shared.errors import EnvloomError, ServerGone, UsageError
 from envloom.shared.memory.control import CALL, RESET, STEP, Reply, Requests
 from envloom.shared.text import printable
@@ -27,7 +29,7 @@ class StepScheduler:
         self.transport = transport
         self.batch_size = batch_size
         self.synchronous = batch_size == len(transport.env_ids)  # else ready-first
-        self.copies = copy
+        self.keeper = Keeper(copies=copy)
         self.faults = FaultPolicy(transport.layout.options.on_fault)
         self.owed: dict[int, bool] = {}  # workers whose step recv has to return: is it ready?
         self.returned: Sequence[int] = transport.everyone  # the workers of the latest batch
@@ -39,17 +41,17 @@ class StepScheduler:
         self._has_fast_path = self.synchronous and transport.layout.options.autoreset != "disabled"
         self._sizes = [len(shard) for shard in transport.shards]
         self._alerts_seen = transport.alerts[0]
-        self._handed_out: list[dict[int, Batch]] = [{}, {}]  # by slot and worker
-        self._rollout: Rollout | None = None
-        self._timelines = np.full(transport.env_ids.stop, secrets.randbits(64), np.uint64)
+        self._latest = self.keeper.latest
+        self._numbers = itertools.count(secrets.randbits(32) << 32)  # the upper half is the pool's
+        self._timelines = np.full(transport.env_ids.stop, next(self._numbers), np.uint64)
 
     def step_everyone(self) -> Batch:
         """``start``, ``collect`` and ``deliver`` in one, for the usual synchronous step."""
         transport = self.transport
         slot = self._next_slot
-        handed_out = self._handed_out[slot]
-        if handed_out:
-            expire(handed_out[0])
+        handout = self._latest[slot].get(0)
+        if handout:
+            handout.take_back()
         self.fast_path_ok, self.interrupted = False, True
         try:
             transport.step_everyone(slot)
@@ -59,11 +61,9 @@ class StepScheduler:
             )
             raise
         self._next_slot, self.fast_path_ok, self.interrupted = 1 - slot, True, False
-        if self.copies or transport.alerts[0] != self._alerts_seen:
-            return self._deliver(transport.everyone)
-        transport.whole[slot].timelines_by_id = self._timelines
-        batch = handed_out[0] = Batch(transport.whole[slot])
-        return batch
+        if handout and handout.source.is_shared and transport.alerts[0] == self._alerts_seen:
+            return handout.batch(self._timelines)
+        return self._deliver(transport.everyone)
 
     def take_stock(self, *, wait: bool = True) -> None:
         if self.interrupted:
@@ -86,7 +86,7 @@ class StepScheduler:
             raise UsageError("these envs are still stepping: call recv() before the next send")
 
     def start(self, workers: Sequence[int]) -> None:
-        self._expire(workers)
+        self._free_next_slots(workers)
         self._sending = workers, self.transport.slot(workers[0])
         self.fast_path_ok, self.interrupted = False, True
         self.transport.start(STEP, workers)
@@ -124,7 +124,7 @@ class StepScheduler:
             raise UsageError("these envs are still stepping: call recv() before a partial reset")
         transport, timelines = self.transport, self._timelines.copy()
         ids = [transport.env_ids[transport.shards[w][i]] for w in workers for i in requests[w]]
-        timelines[ids] = secrets.randbits(64)
+        timelines[ids] = next(self._numbers)
         self._timelines = timelines
         return self.write_rows(operation, requests)
 
@@ -134,7 +134,7 @@ class StepScheduler:
         self.fast_path_ok, self.interrupted = False, True
         self._wait_idle(workers)
         self.owed = {w: ready for w, ready in self.owed.items() if w not in requests}
-        self._expire(workers)
+        self._free_next_slots(workers)
         self.transport.ask(operation, requests)
         self._wait_idle(workers)
         self.was_reset = True
@@ -144,11 +144,9 @@ class StepScheduler:
     def roll(self, request: Request) -> Rollout:
         transport = self.transport
         self.fast_path_ok, self.interrupted, self.owed = False, True, {}
-        for batches in self._handed_out:
-            while batches:
-                expire(batches.popitem()[1])
-        if self._rollout is not None:
-            expire_rollout(self._rollout)
+        self.keeper.free_slots()
+        if transport.shares_rollouts:
+            request = request._replace(buffer=self.keeper.free_a_buffer())
         try:
             arrays, failure = transport.roll(request)
         except BaseException:
@@ -161,8 +159,9 @@ class StepScheduler:
             raise remote_error(failure.data, text) or EnvloomError(text)
         frame = transport.frame(transport.everyone).copy()
         frame.timelines_by_id = self._timelines
+        if transport.shares_rollouts:
+            arrays = self.keeper.rollout_arrays(arrays)
         rollout = Rollout(arrays, Batch(frame))
-        rollout, self._rollout = (rollout.copy(), None) if self.copies else (rollout, rollout)
         self._hear_alerts(rollout.batch, rollout)
         return rollout
 
@@ -182,13 +181,6 @@ class StepScheduler:
             raise UsageError("call reset() first")
         self._wait_idle(self.transport.everyone)
         return self.transport.frame(self.transport.everyone, kept=True)
-
-    def finish_copies(self) -> None:
-        """Wait for whatever still reads the slots, which the next learner of a lease overwrites."""
-        for batches in self._handed_out:
-            for frame in map(frame_of, batches.values()):
-                for wait in () if frame is STALE else frame.fences:
-                    wait()
 
     def _in_order(self) -> None:
         self._next_slot, self.interrupted = 1 - self.transport.slot(0), False
@@ -210,20 +202,14 @@ class StepScheduler:
                     return workers
         return workers if len(workers) == len(self.owed) else None
 
-    def _expire(self, workers: Sequence[int]) -> None:
+    def _free_next_slots(self, workers: Sequence[int]) -> None:
         for worker in workers:
-            batch = self._handed_out[1 - self.transport.slot(worker)].pop(worker, None)
-            if batch is not None:
-                expire(batch)
+            self.keeper.free_slot(1 - self.transport.slot(worker), worker)
 
     def _deliver(self, workers: Sequence[int]) -> Batch:
         transport = self.transport
-        frame = transport.frame(workers)
-        frame.timelines_by_id = self._timelines
-        batch = Batch(frame.copy() if self.copies else frame)
-        if not self.copies:
-            for worker in workers[:1] if self.synchronous else workers:
-                self._handed_out[transport.slot(worker)][worker] = batch
+        places = [(transport.slot(w), w) for w in (workers[:1] if self.synchronous else workers)]
+        batch = self.keeper.handout(transport.frame(workers), places).batch(self._timelines)
         self.returned = workers
         self._hear_alerts(batch, None)
         return batch

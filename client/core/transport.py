@@ -27,7 +27,8 @@ class Transport(Protocol):
     shards: list[range]  # each worker's envs, numbered from 0 within the pool
     everyone: range
     actions: Sequence[np.ndarray | Mailboxes | list[bytes]]  # per leaf: what a step will send
-    whole: Sequence[Frame]  # by slot: all rows, after `step_everyone`
+    shares_rollouts: bool  # whether `roll` gives views of memory that will be written again
+    outlasts_learner: bool  # whether the next learner gets the same memory
     alerts: Sequence[int]  # one counter, which rises when `take_alerts` has something
 
     @property

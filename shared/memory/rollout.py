@@ -7,6 +7,7 @@ know nothing of rollouts. It raises ROLLED when it has ended, with its ``Outcome
 
 from __future__ import annotations
 
+import mmap
 import os
 import weakref
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from envloom.shared.memory.control import Reply
 from envloom.shared.memory.segment import map_segment
 
 MAX_ROLLOUT_BYTES = 1 << 40
+_STRETCHES = 3
 
 
 class Actor(Protocol):
@@ -50,24 +52,37 @@ class Outcome(NamedTuple):
 
 
 class RolloutMemory:
-    """A server's sparse file, in which each lease has a stretch that grows and never shrinks."""
+    """A server's sparse file. Each lease has three stretches in it, which grow and never shrink:
+    one for the policy, and two for arrays, so that a rollout need not overwrite the one before.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._start, self._mapped = 0, np.empty(0, np.uint8)
+        self._mapped: dict[int, np.ndarray] = {}
 
-    def take(self, lease: range, size: int) -> np.ndarray:
-        """The first ``size`` bytes of a lease's stretch. Raises MemoryError if they do not fit."""
-        start = lease.start * MAX_ROLLOUT_BYTES
-        if start != self._start or size > len(self._mapped):
-            held = os.fstat(self._descriptor).st_blocks * 512
-            require_memory(size, held)
-            if start + size > limits.largest_file():
-                raise MemoryError(f"this rollout needs `ulimit -f` to allow {start + size:,} bytes")
-            system.grow(self._descriptor, start + size)
-            self._start, self._mapped = start, map_segment(self._descriptor, start, size)
-        return self._mapped[:size]
+    @staticmethod
+    def stretches(lease: range) -> list[range]:
+        """Where a lease's stretches lie. The learner decides that, and tells the workers."""
+        start = lease.start * _STRETCHES * MAX_ROLLOUT_BYTES
+        size = min(MAX_ROLLOUT_BYTES, max(limits.largest_file() - start, 0) // _STRETCHES)
+        size -= size % mmap.ALLOCATIONGRANULARITY
+        return [range(start + k * size, start + (k + 1) * size) for k in range(_STRETCHES)]
+
+    def mapped(self, stretch: range) -> int:
+        """How many of a stretch's bytes this process has taken."""
+        return len(self._mapped.get(stretch.start, ()))
+
+    def take(self, stretch: range, size: int) -> np.ndarray:
+        """The first ``size`` bytes of a stretch. Raises MemoryError if they do not fit."""
+        if size > self.mapped(stretch):
+            require_memory(size, held=os.fstat(self._descriptor).st_blocks * 512)
+            if size > len(stretch) or stretch.start + size > limits.largest_file():
+                needed = stretch.start + _STRETCHES * (size + mmap.ALLOCATIONGRANULARITY)
+                raise MemoryError(f"this rollout needs `ulimit -f` to allow {needed:,} bytes")
+            system.grow(self._descriptor, stretch.start + size)
+            self._mapped[stretch.start] = map_segment(self._descriptor, stretch.start, size)
+        return self._mapped[stretch.start][:size]
 
 
 def require_memory(size: int, held: int = 0) -> None:
@@ -75,5 +90,5 @@ def require_memory(size: int, held: int = 0) -> None:
     if size > room:
         raise MemoryError(
             f"this rollout needs {size:,} bytes ({size / 2**30:,.1f} GiB) of memory, and "
-            f"{room:,} are free. Take fewer steps at a time."
+            f"{room:,} are free. Take fewer steps at a time, or let go of the rollout before."
         )

@@ -21,6 +21,7 @@ _mmap = ctypes.CFUNCTYPE(
     use_errno=True,
 )(("mmap", system.libc))
 _munmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", system.libc))
+_MAY_MOVE, _FIXED = 1, 2
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -90,10 +91,47 @@ def map_segment(descriptor: int, start: int = 0, size: int = 0) -> np.ndarray:
     The ``mmap`` module would hold a descriptor for that long too (before Python 3.13), so that
     arrays kept from many closed pools would run the learner out of them.
     """
-    size, access = size or os.fstat(descriptor).st_size, mmap.PROT_READ | mmap.PROT_WRITE
-    address = _mmap(None, size, access, mmap.MAP_SHARED, descriptor, start)
+    size = size or os.fstat(descriptor).st_size
+    return _bytes_at(_map(size, mmap.MAP_SHARED, descriptor, start), size)
+
+
+def map_again(shared: np.ndarray) -> np.ndarray | None:
+    """Map the pages of a contiguous shared array a second time, for ``make_private``.
+
+    Returns their bytes, which end where the array does, or None if the system cannot do that.
+    """
+    offset = shared.ctypes.data % mmap.PAGESIZE
+    size = offset + shared.nbytes
+    if not system.LINUX:
+        return None
+    address = _remap(shared.ctypes.data - offset, 0, size, _MAY_MOVE, 0)
+    return None if address == _MAP_FAILED else _bytes_at(address, size)
+
+
+def make_private(pages: np.ndarray) -> None:
+    """Put a copy in the place of what ``map_again`` returned. A reader cannot notice the swap."""
+    size, address = pages.nbytes, pages.ctypes.data
+    copy = _map(size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE, -1, 0)
+    ctypes.memmove(copy, address, size)
+    if _remap(copy, size, size, _MAY_MOVE | _FIXED, address) == _MAP_FAILED:
+        _munmap(copy, size)
+        raise MemoryError(f"cannot keep {size:,} bytes that the learner still holds")
+
+
+def _map(size: int, flags: int, descriptor: int, start: int) -> int:
+    address: int = _mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, start)
     if address == _MAP_FAILED:
-        raise OSError(ctypes.get_errno(), f"cannot map {size:,} bytes of shared memory")
+        raise OSError(ctypes.get_errno(), f"cannot map {size:,} bytes of memory")
+    return address
+
+
+def _remap(address: int, size: int, new_size: int, flags: int, new_address: int) -> int:
+    pointer, length = ctypes.c_void_p, ctypes.c_size_t
+    call = ctypes.CFUNCTYPE(pointer, pointer, length, length, ctypes.c_int, pointer)
+    return int(call(("mremap", system.libc))(address, size, new_size, flags, new_address))
+
+
+def _bytes_at(address: int, size: int) -> np.ndarray:
     memory = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(memory, _munmap, address, size).atexit = False
     return np.ctypeslib.as_array(memory)

@@ -2,7 +2,6 @@
 
 import datetime
 import fractions
-import pickle
 import random
 
 import numpy as np
@@ -71,27 +70,6 @@ def test_the_batch_before_is_unchanged_while_the_next_step_runs(thrifty):
     assert_same((array_in(before.obs), array_in(after.obs)), (ONES, 2 * ONES))
     assert before.infos[0]["array"].tolist() == [1, 1]
     assert before.episode_length.tolist() == [1, 1]
-
-
-@pytest.mark.parametrize("advance", ["step", "reset", "partial reset", "send"])
-def test_a_batch_goes_stale_at_the_second_later_step_or_reset(counters, advance):
-    go_on = {
-        "step": lambda: counters.step([1] * 4),
-        "reset": counters.reset,
-        "partial reset": lambda: counters.reset(env_ids=[3]),
-        "send": lambda: (counters.send([1] * 4), counters.recv()),
-    }[advance]
-    counters.reset()
-    batch = counters.step([5, 6, 7, 8])
-    infos, kept = batch.infos, [batch.copy(), pickle.loads(pickle.dumps(batch))]
-    go_on()
-    counters.get_attr("steps")
-    assert batch.rewards.tolist() == [5, 6, 7, 8]
-    go_on()
-    for read in (lambda: batch.obs, lambda: batch.rewards, lambda: infos[0], batch.copy):
-        with pytest.raises(envloom.StaleBatch, match=r"batch\.copy\(\)"):
-            read()
-    assert [each.obs[:, 1].tolist() for each in kept] == [[5, 6, 7, 8]] * 2
 
 
 def test_with_copy_every_batch_is_the_callers_own():

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envloom.client.batch import Batch, expire
 from envloom.client.core.rollouts import arrays
 from envloom.client.core.rollouts.arrays import Arrays, Entry, Plan
 from envloom.client.core.rollouts.draws import Draws
 from envloom.client.core.rollouts.outputs import actions_and_extras
 from envloom.client.core.rollouts.policies import LoadedPolicy
-from envloom.client.frames import SlotFrame
+from envloom.client.frames import Frame, SlotFrame
+from envloom.client.keeping.batches import HandedFrame, Handout
+from envloom.client.keeping.views import Habits, Views
 from envloom.shared.checks import Integer
 from envloom.shared.memory.buffers import KEPT, Buffers
 from envloom.shared.memory.info_codec import NUMBERS
@@ -28,8 +29,10 @@ _PLAIN = {*NUMBERS, str, np.ndarray}
 
 
 class Details(NamedTuple):
-    """The memory begins with the policy's structure and its weights. The arrays follow."""
+    """What an actor needs beside its order. The policy's structure comes before its weights."""
 
+    policy_stretch: range
+    arrays_stretch: range
     policy_key: int | None  # None: the actions are in their arrays already
     structure_end: int
     weights_end: int
@@ -37,11 +40,11 @@ class Details(NamedTuple):
     first_draw: int
 
 
-class _ShownFrame(SlotFrame):
+class _ShownFrame(HandedFrame):
     """The rows as the policy sees them, whose classes are copies of those that the envs have."""
 
-    def __init__(self, buffers: Buffers, slot: int, workers: range, policy: LoadedPolicy) -> None:
-        super().__init__(buffers, slot, workers)
+    def __init__(self, policy: LoadedPolicy, source: Frame, views: Views) -> None:
+        super().__init__(source, views)
         self._policy = policy
 
     def info(self, row: Integer, *, final: bool) -> dict[Any, Any]:
@@ -56,7 +59,8 @@ class ShardActor:
         self._worker, self._memory, self._outcomes = worker, memory, buffers["outcomes"]
         own, envs = range(worker, worker + 1), layout.shards[worker]
         self._policy = LoadedPolicy()
-        self._shown = [_ShownFrame(buffers, slot, own, self._policy) for slot in (0, 1)]
+        habits, kind = Habits(copies=False), partial(_ShownFrame, self._policy)
+        self._shown = [Handout(SlotFrame(buffers, slot, own), habits, kind) for slot in (0, 1)]
         self._kept = [SlotFrame(buffers, slot + KEPT, own) for slot in (0, 1)]
         self._flags = [[x.terminated.data, x.truncated.data] for x in self._kept]
         self._env_ids = [layout.first_env_id + env for env in envs]
@@ -71,7 +75,7 @@ class ShardActor:
         self._size = order.steps, arrays.rows_of(layout, lease)
         first = arrays.rows_of(layout, range(lease.start, self._worker))
         self._rows = slice(first, first + self._kept[0].num_rows)
-        plan = Plan(details.weights_end, *self._size, arrays.entries(layout))
+        plan = Plan(0, *self._size, arrays.entries(layout))
         own, self._end = self._own_part(plan), plan.end
         decisions = arrays.decision_fields(layout).items()
         self._before = self._recorders([(own[name], field) for name, field in decisions])
@@ -100,11 +104,11 @@ class ShardActor:
         ]
 
     def _own_part(self, plan: Plan) -> Arrays:
-        whole = plan.arrays(self._memory.take(self._order.lease, plan.end))
+        whole = plan.arrays(self._memory.take(self._details.arrays_stretch, plan.end))
         return {name: array[:, self._rows] for name, array in whole.items()}
 
     def _load_policy(self, details: Details) -> None:
-        memory = self._memory.take(self._order.lease, details.weights_end)
+        memory = self._memory.take(details.policy_stretch, details.weights_end)
         structure, weights = np.split(memory, [details.structure_end])
         self._function: Any = None
         with self._draws.borrowed(details.first_draw):  # a `__setstate__` may build a network
@@ -124,22 +128,21 @@ class ShardActor:
     def act(self, step: int, slot: int) -> None:
         self._before[slot](step)
         if self._details.policy_key is not None:
-            self._ask_policy(step, slot)
+            try:
+                self._ask_policy(step, slot)
+            finally:
+                self._shown[slot].take_back()
         for target, taken in zip(self._actions, self._taken, strict=True):
             target[...] = taken[step]
 
     def _ask_policy(self, step: int, slot: int) -> None:
-        spec, frame = self._layout.spec, self._shown[slot]
+        spec, shown = self._layout.spec, self._shown[slot]
         if self._is_first:  # the learner may have written to these rows, or an earlier attempt
             self._is_first = False
             for name, field in self._layout.slot_fields.items():
                 if field.has_copy:
-                    frame.per_env(name)[...] = self._kept[slot].per_env(name)
-        batch = Batch(frame)
-        try:
-            result = self._draws.call(self._function, batch, self._details.first_draw + step)
-        finally:
-            expire(batch)
+                    shown.source.per_env(name)[...] = self._kept[slot].per_env(name)
+        result = self._draws.call(self._function, shown.batch(), self._details.first_draw + step)
         actions, extras = actions_and_extras(spec.action_space, result)
         target = self._actions[0]
         is_array = self._is_plain and type(actions) is np.ndarray
@@ -147,7 +150,7 @@ class ShardActor:
             self._taken[0][step] = actions
         else:
             by_agent = spec.agents and is_by_entity(spec.action_space, actions)
-            needed = frame.per_row("needs_action") if by_agent else None
+            needed = shown.source.per_row("needs_action") if by_agent else None
             columns = read_actions(spec, actions, self._env_ids, needed)
             for taken, column in zip(self._taken, columns, strict=True):
                 taken[step] = column

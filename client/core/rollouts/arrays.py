@@ -33,6 +33,7 @@ class Request(NamedTuple):
     policy: PackedPolicy | None
     actions: list[np.ndarray]
     first_draw: int  # numbers the first step's generator
+    buffer: int = 0  # which of the lease's two takes the arrays
 
 
 class Result(NamedTuple):

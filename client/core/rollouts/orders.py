@@ -10,13 +10,14 @@ from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Reply
 from envloom.shared.memory.fields import Total
 from envloom.shared.memory.mailbox import dumps
-from envloom.shared.memory.rollout import Order, Outcome, RolloutMemory
+from envloom.shared.memory.rollout import Order, Outcome, RolloutMemory, require_memory
 
 
 class Orders:
     def __init__(self, buffers: Buffers, lease: range, memory: RolloutMemory) -> None:
         self._buffers, self._lease, self._memory = buffers, lease, memory
         self._rows = rows_of(buffers.layout, lease)
+        self._policy_stretch, *self._array_stretches = memory.stretches(lease)
         self._structure = (None, 0)  # the key and the size of the one that is in the memory
 
     def place(self, request: Request, slots: list[int]) -> None:
@@ -28,20 +29,26 @@ class Orders:
         weights = policy.weights if policy else []
         end = start + sum(map(len, weights))
         self._steps = request.steps
-        self._plan = Plan(end, request.steps, self._rows, entries(buffers.layout))
-        memory = self._memory.take(self._lease, self._plan.end)
-        self._structure = None, 0
-        if policy and not is_there:
-            memory[:start] = np.frombuffer(policy.structure, np.uint8)
-        self._structure = key, start  # type: ignore[assignment]
-        if weights:
-            np.concatenate(weights, out=memory[start:end])
-        arrays = self._plan.arrays(memory)
+        self._plan = Plan(0, request.steps, self._rows, entries(buffers.layout))
+        self._stretch = stretch = self._array_stretches[request.buffer]
+        if self._plan.end > (held := self._memory.mapped(stretch)):
+            require_memory(self._plan.end, held)
+        arrays = self._plan.arrays(self._memory.take(stretch, self._plan.end))
+        if policy:
+            memory = self._memory.take(self._policy_stretch, end)
+            self._structure = None, 0
+            if not is_there:
+                memory[:start] = np.frombuffer(policy.structure, np.uint8)
+            self._structure = key, start  # type: ignore[assignment]
+            if weights:
+                np.concatenate(weights, out=memory[start:end])
         for k, column in enumerate(request.actions):
             arrays[f"actions.{k}"][...] = column
         for worker, slot in zip(self._lease, slots, strict=True):
             seed = int(buffers[f"{slot}/seed_origin"][buffers.layout.shards[worker].start, 0])
-            details = Details(key, start, end, seed, request.first_draw)
+            details = Details(
+                self._policy_stretch, stretch, key, start, end, seed, request.first_draw
+            )
             first_step = int(buffers[f"{slot}/totals"][worker, Total.STEPS])
             order = Order(ShardActor, self._lease, first_step, request.steps, details)
             buffers["orders"][worker], buffers["outcomes"][worker] = pickle.dumps(order), b""
@@ -56,7 +63,7 @@ class Orders:
             return Result({}, unlike_extras(kinds))
         named = ((f"extra.{name}", dtype, shape) for name, dtype, shape in kinds.pop())
         extras = Plan(self._plan.end, self._steps, self._rows, named)
-        memory = self._memory.take(self._lease, extras.end)
+        memory = self._memory.take(self._stretch, extras.end)
         return Result(self._plan.arrays(memory) | extras.arrays(memory), None)
 
 

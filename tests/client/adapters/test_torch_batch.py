@@ -52,20 +52,16 @@ def test_every_field_converts_and_none_lets_a_worker_be_corrupted(pool):
             if isinstance(array := getattr(batch, name), np.ndarray):
                 assert getattr(tensors, name).numpy().tobytes() == array.tobytes()
     tensors.episode_return.fill_(-1)
-    assert (batch.episode_return >= 0).all()
+    assert (step(pool).episode_return >= 0).all()
     with pytest.raises(AttributeError, match="no field 'reward'"):
         _ = tensors.reward
 
 
-def test_tensors_go_stale_with_their_batch(pool):
+def test_tensors_keep_their_values_whenever_they_are_read(pool):
     batch = pool.reset()
-    tensors, kept = batch.torch(), batch.copy().torch()
-    image = tensors.obs["image"].clone()
-    step(pool), step(pool)
-    for read in (lambda: tensors.obs, batch.torch):
-        with pytest.raises(envloom.StaleBatch):
-            read()
-    assert torch.equal(kept.obs["image"], image)
+    image, early, late = batch.obs["image"].tolist(), batch.torch().obs, batch.torch()
+    step(pool), step(pool), step(pool)
+    assert early["image"].tolist() == late.obs["image"].tolist() == image
 
 
 def test_another_device_gets_every_part(pool):
@@ -77,7 +73,7 @@ def test_another_device_gets_every_part(pool):
 def test_a_slot_is_not_reused_before_its_copies_are_done(pool, reuse):
     pool.reset()
     batch = step(pool)
-    view, expected, late_copies = batch.rewards, batch.rewards.tolist(), []
+    view, expected, late_copies = frame_of(batch).source.rewards, batch.rewards.tolist(), []
     frame_of(batch).fences.append(lambda: late_copies.append(view.tolist()))  # as a GPU copy does
     step(pool)
     assert not late_copies
@@ -97,7 +93,6 @@ def test_cuda_tensors_keep_their_values_or_cuda_is_refused(pool):
     for _ in range(100):
         pairs.append((batch.torch("cuda").obs["image"], batch.obs["image"].tolist()))
         batch = step(pool)
-    assert torch.from_numpy(batch.rewards).is_pinned()
     assert all(tensor.tolist() == expected for tensor, expected in pairs)
 
 

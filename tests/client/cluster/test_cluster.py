@@ -121,15 +121,15 @@ def test_trajectories_and_counters_equal_a_local_pools(cluster):
         assert len({node["node_id"] for node in pool.stats()["nodes"]}) == 2
         assert len(pool.worker_pids) == 4
         assert pool.spec_hash == local.spec_hash
-        assert_same(first := pool.reset(options={"a": 1}), local.reset(options={"a": 1}))
+        assert_same(pool.reset(options={"a": 1}), local.reset(options={"a": 1}))
+        kept = [x.step(zeros(pool)) for x in (pool, local)]
         for step in range(30):
             batch = pool.step(zeros(pool))
             assert_same(batch, local.step(zeros(pool)))
             batch.obs[:] = batch.rewards[:] = -1  # the next message must not build on this
             if step == 10:
                 assert_same(*(x.reset(seed=9, env_ids=[5, 1]) for x in (pool, local)))
-        with pytest.raises(envloom.StaleBatch):
-            _ = first.obs
+        assert_same(*kept)
         assert pool.get_attr("length", env_ids=[6, 0, 3]) == [8, 2, 5]
         with pytest.raises(AttributeError, match="missing"):
             pool.get_attr("missing")

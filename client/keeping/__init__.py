@@ -1,0 +1,1 @@
+"""What lets batches and rollouts keep their values while the pool reuses its shared memory."""

@@ -1,0 +1,131 @@
+"""Batches that read a slot's rows when asked, and get a copy of them before the slot is reused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from sys import getrefcount
+from types import MappingProxyType
+
+import numpy as np
+
+from envloom.client.batch import Batch
+from envloom.client.frames import Frame, InfoBlobs, OwnedFrame
+from envloom.client.keeping.views import SMALL_BYTES, Habits, Views, lock
+from envloom.shared.memory.fields import Values
+
+
+class HandedFrame(Frame):
+    """A batch's frame. Each field is taken from the source when it is first read."""
+
+    def __init__(self, source: Frame, views: Views) -> None:
+        super().__init__(source.layout, source.discovered, source.size)
+        self.source, self.views = source, views
+        self.fences: list[Callable[[], None]] = []  # each waits for a copy to a GPU
+        spec = self.layout.spec
+        # By env. Mostly that is by row too.
+        self.taken: dict[str, Values] = {} if spec.agents or spec.reward_shape else self._rows
+        self._copiers: dict[str, Callable[[], np.ndarray]] = {}  # of the small fields
+
+    def per_row(self, name: str) -> Values:
+        # A small step reads several fields, so this takes no lock, and calls no more Python code.
+        if name in self._rows:
+            return self._rows[name]
+        if copier := self._copiers.get(name):
+            rows = copier()
+            if self._copiers:  # else another thread has let the slot go meanwhile
+                return self._rows.setdefault(name, rows)
+        return super().per_row(name)
+
+    def copy_of(self, name: str) -> Values:
+        if name not in self._rows and (copier := self._copiers.get(name)):
+            rows = copier()
+            if self._copiers:
+                return rows
+        return super().copy_of(name)
+
+    def per_env(self, name: str) -> Values:
+        with lock:
+            if name not in self.taken:
+                self.taken[name] = self._take(name)
+            return self.taken[name]
+
+    def _take(self, name: str) -> Values:
+        values = self.source.per_env(name)
+        if not self.source.is_shared:
+            return values
+        if not isinstance(values, np.ndarray):
+            return list(values)
+        if values.nbytes <= SMALL_BYTES and self.taken is self._rows:
+            self._copiers[name] = values.copy
+        may_write = not self.layout.slot_fields[name].readonly
+        return self.views.hand_out(name, values, may_write=may_write)
+
+    def info_blobs(self, kind: str) -> InfoBlobs:
+        with lock:
+            return self.source.info_blobs(kind)
+
+    def is_quiet(self) -> bool:
+        return self.source.is_quiet()
+
+    def copy(self, given: Mapping[str, Values] = MappingProxyType({})) -> OwnedFrame:
+        with lock:  # with what the learner has written to the fields that it took
+            owned = self.source.copy({name: x.copy() for name, x in self.taken.items()} | {**given})
+        owned.timelines_by_id = self.timelines_by_id
+        return owned
+
+    def leave_the_slot(self) -> None:
+        """Copy all that has not been taken. Call this under ``lock``."""
+        if self._rows is not self.taken:
+            self._rows.clear()
+        self.views.drop_unheld(self.taken)
+        owned = self.source.copy(self.taken)
+        self._copiers = {}
+        self.source, self.discovered = owned, owned.discovered
+
+    def forget(self) -> None:
+        """Make ready for the slot's next batch, since nothing holds the last one."""
+        self._rows.clear()
+        self.taken.clear()
+        self.decoded.clear()
+
+
+class Handout:
+    """The batches that show one source, one after another."""
+
+    def __init__(
+        self,
+        source: Frame,
+        habits: Habits,
+        kind: Callable[[Frame, Views], HandedFrame] = HandedFrame,
+    ) -> None:
+        self.source, self._views, self._kind = source, Views(habits), kind
+        self.frame = kind(source, self._views)
+        self._alone = self._when_alone = getrefcount(self.frame)
+
+    def batch(self, timelines: np.ndarray | None = None) -> Batch:
+        frame = self.frame
+        frame.timelines_by_id = timelines
+        return Batch(frame)
+
+    def take_back(self) -> None:
+        """Call this before the source's rows are written. It may be interrupted, and repeated."""
+        # One frame serves batch after batch, since a new one and a weak reference to it would
+        # cost a small step a twentieth of its time. A count that is too high only costs a copy.
+        if getrefcount(self.frame) > self._alone or self._views.out or self.frame.fences:
+            self._take_back_slowly()
+        else:
+            self.frame.forget()
+
+    def _take_back_slowly(self) -> None:
+        with lock:
+            while self.frame.fences:
+                self.frame.fences[-1]()
+                self.frame.fences.pop()
+            if getrefcount(self.frame) > self._alone:
+                self._alone = 0  # should an interrupt come, the frame still counts as held
+                self.frame.leave_the_slot()
+                self.frame = self._kind(self.source, self._views)
+                self._alone = self._when_alone
+            else:
+                self.frame.forget()
+            self._views.take_back()

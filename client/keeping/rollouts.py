@@ -1,0 +1,61 @@
+"""Rollouts that read their shared arrays when asked, and get copies before those are reused."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from envloom.client.keeping.views import Habits, Views, lock
+
+
+class HandedArrays(Mapping[str, np.ndarray]):
+    """A rollout's arrays. Each is taken from shared memory when it is first read."""
+
+    def __init__(self, shared: Mapping[str, np.ndarray], views: Views) -> None:
+        self._names, self._shared, self._views = list(shared), shared, views
+        self._taken: dict[str, np.ndarray] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with lock:
+            if name not in self._taken:
+                self._taken[name] = self._views.hand_out(name, self._shared[name])
+            return self._taken[name]
+
+    def leave_the_buffer(self) -> None:
+        """Copy all that has not been taken. Call this under ``lock``."""
+        self._views.drop_unheld(self._taken)
+        for name in self._shared.keys() - self._taken.keys():
+            self._taken[name] = self._shared[name].copy()
+        self._shared = {}
+
+
+class RolloutBuffer:
+    """One of the two places for a rollout's arrays, and what was last handed out of it."""
+
+    def __init__(self, habits: Habits) -> None:
+        self._views = Views(habits)
+        self._handed: weakref.ref[HandedArrays] | None = None
+
+    def hand_out(self, shared: Mapping[str, np.ndarray]) -> HandedArrays:
+        arrays = HandedArrays(shared, self._views)
+        self._handed = weakref.ref(arrays)
+        return arrays
+
+    def is_held(self) -> bool:
+        return (self._handed is not None and self._handed() is not None) or self._views.are_held()
+
+    def take_back(self) -> None:
+        """Call this before the buffer is written. It may be interrupted, and repeated."""
+        with lock:
+            if self._handed and (arrays := self._handed()) is not None:
+                arrays.leave_the_buffer()
+            self._handed = None
+            self._views.take_back()
