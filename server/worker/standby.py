@@ -10,7 +10,6 @@ import os
 import pickle
 import signal
 import socket
-import threading
 from collections import deque
 from time import perf_counter_ns, thread_time_ns
 
@@ -18,6 +17,7 @@ import numpy as np
 from setproctitle import getproctitle, setproctitle
 
 from envloom.server.instances.side_effects import OpenFiles, open_files
+from envloom.server.recovery.threads import needed_threads
 from envloom.server.slots.rows import Rows
 from envloom.server.worker.catch_up import Answer, Command, ForkPoint
 from envloom.shared import system
@@ -32,18 +32,6 @@ _MAX_LOG_BYTES = 64 << 20
 
 class Promoted(Exception):
     """Raised in a standby, out of the call that forked it, when its worker has died."""
-
-
-def needed_threads() -> list[str]:
-    """A progress bar and ``pygame.init()`` each leave one behind, and do without it in a fork."""
-    of_python = {thread.native_id: thread for thread in threading.enumerate()}
-    return [
-        of_python[task].name if task in of_python else name
-        for task, name in system.thread_names().items()
-        if task != os.getpid()
-        and name != "SDLTimer"
-        and type(of_python.get(task)).__name__ != "TMonitor"
-    ]
 
 
 class Standby:

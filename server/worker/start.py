@@ -17,7 +17,6 @@ from envloom.server import exiting, terminating
 from envloom.server.instances import global_generators
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.instances.reward_space import RewardSpaces
 from envloom.server.logs import announce_records
 from envloom.server.shards import shard_kind
 from envloom.server.shards.base import Shard, ShardContext, crashed_envs
@@ -25,6 +24,7 @@ from envloom.server.slots.rows import Rows
 from envloom.server.tracebacks import DUMP_SIGNAL, format_exception
 from envloom.server.worker.catch_up import Answer, catch_up
 from envloom.server.worker.loop import Worker
+from envloom.server.worker.reward_space import RewardSpaces
 from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.standby import Promoted, Standby
 from envloom.server.worker.upkeep import Upkeep

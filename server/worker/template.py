@@ -17,15 +17,13 @@ from envloom.server import exiting, terminating
 from envloom.server.instances.builder import Builder
 from envloom.server.logs import forward_records
 from envloom.server.processes import close_all_but, end_children, fork, reap, spawn
-from envloom.server.worker.standby import needed_threads
+from envloom.server.recovery.threads import ALLOCATOR_THREADS, needed_threads
 from envloom.server.worker.start import load_builder, run_worker
 from envloom.shared import errors, system
 from envloom.shared.memory.control import MARKER, PID, Control, Stage
 from envloom.shared.protocol.channel import Channel, readable
 from envloom.shared.protocol.launch import ResolvedLaunch, worker_command
 from envloom.shared.protocol.messages import Died, Error, Spawn, Spawned, Unforkable
-
-_ALLOCATOR_THREADS = {"jemalloc_bg_thd"}  # which pandas brings with pyarrow; a fork does without
 
 
 def run_template(
@@ -73,7 +71,7 @@ def _has_lasting_threads() -> bool:
                 os._exit(0)
         os.kill(pid, signal.SIGKILL)  # a fork handler may wait for one of those threads
         os.waitpid(pid, 0)
-    return bool(set(needed_threads()) - _ALLOCATOR_THREADS)
+    return bool(set(needed_threads()) - ALLOCATOR_THREADS)
 
 
 class _Template:

@@ -1,7 +1,7 @@
 """Whether an env's rewards are vectors.
 
 A ``reward_space`` does not settle that: a wrapper that weighs the objectives into one number
-leaves it in place. So a fork takes one step and looks. Only if that fails is it guessed.
+leaves it in place. So a rehearsal takes one step and looks. Only if that fails is it guessed.
 """
 
 import math
@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import RewardWrapper, spaces
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.sandbox import Finding, in_a_fork
+from envloom.server.recovery.rehearsal import rehearse
 
 _SECONDS = 60.0
 
@@ -29,9 +29,11 @@ class RewardSpaces:
         if handle.is_game or not isinstance(declared, spaces.Box):
             return None
         if (key := (handle.kind(), declared.shape)) not in self._shapes:
-            found = dict(in_a_fork(lambda: _first_reward(handle), self._beat, _SECONDS))
+            found = rehearse(
+                lambda _: _first_reward(handle), beat=self._beat, seconds=_SECONDS, envs=2
+            ).results
             guess = () if any(map(_may_weigh, handle.layers)) else declared.shape
-            self._shapes[key] = found["shape"][batched:] if "shape" in found else guess
+            self._shapes[key] = found[0][batched:] if found else guess
         shape = self._shapes[key]
         if math.prod(shape) <= 1:
             return None
@@ -42,8 +44,8 @@ def _may_weigh(layer: object) -> bool:
     return isinstance(layer, RewardWrapper) or type(layer).__name__ == "LinearReward"
 
 
-def _first_reward(handle: EnvHandle) -> Iterator[tuple[float, Finding]]:
+def _first_reward(handle: EnvHandle) -> Iterator[tuple[int, ...]]:
     handle.reset(0, None)
     space = handle.env.action_space
     space.seed(0)
-    yield 0, ("shape", np.shape(handle.env.step(space.sample())[1]))
+    yield np.shape(handle.env.step(space.sample())[1])

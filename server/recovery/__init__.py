@@ -1,0 +1,1 @@
+"""How envs go on after their worker has died, without harm to anything outside."""
