@@ -28,8 +28,8 @@ from envloom.server.instances.builder import Builder
 from envloom.server.instances.conversions import Conversion
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.padded import Padded
-from envloom.server.instances.reward_space import RewardSpaces
 from envloom.server.state.survey import Survey
+from envloom.server.worker.reward_space import RewardSpaces
 from envloom.shared.env_state import EnvState
 from envloom.shared.errors import Refused
 from envloom.shared.faults.episode import Anchor, RecordedCall, Reset, Seed, Step
