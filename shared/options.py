@@ -62,6 +62,7 @@ class CommonOptions(TypedDict, total=False):
     close_timeout: Number | None
     restore_timeout: Number
     standby: Flag
+    repeatable: Flag
     pin: Flag | Sequence[Integer]
     journal_size: Integer | None
     memory_limit: Number | str | None
@@ -139,6 +140,9 @@ class Options:
         "Seconds for restoring a dead worker's other envs.",
     )
     standby: bool = _option(True, boolean, "Keep a dormant copy of each worker to recover from.")
+    repeatable: bool = _option(
+        False, boolean, "Vouch that a step may be taken twice, whatever it touches."
+    )
     journal_size: int | None = _option(
         None, integer(0, 1 << 24), "Actions kept per env. Default: from its time limit."
     )

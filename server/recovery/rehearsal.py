@@ -128,7 +128,8 @@ def rehearse(
             temporary = tempfile.TemporaryDirectory(prefix="envloom-", ignore_cleanup_errors=True)
             folder = os.path.realpath(stack.enter_context(temporary))
             ours, theirs = map(stack.enter_context, socket.socketpair())
-            ours.settimeout(None), theirs.settimeout(None)
+            for end in (ours, theirs):
+                end.settimeout(None)  # an import may have called socket.setdefaulttimeout
             rehearsal, generator = Rehearsal(), random.getstate()
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of forking with threads, which is checked next

@@ -1,0 +1,72 @@
+"""Decides which envs may take their steps again: those that are known, vouched for or shown.
+
+A step that is taken again must touch nothing outside its process but logs, or the world would get
+it twice. Any other env loses its episode.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import NoReturn
+
+from envloom.server.instances.env_handle import EnvHandle
+from envloom.server.recovery.rehearsal import Outcome, Rehearsal, rehearse
+from envloom.shared.memory.control import WHOLE_SHARD, Stage, read_mark
+from envloom.shared.options import Options
+
+_CURES = (
+    "Pass repeatable=True if a step may be taken twice, or num_workers=num_envs, "
+    "so that no env has a neighbour to lose its episode to."
+)
+_OF_AN_ENV = (Stage.STEP, Stage.RESET, Stage.CALL, Stage.BUILD, Stage.RESTORE, Stage.CAPTURE)
+_FINISHED = Stage.CLOSE.mark()
+
+Play = Callable[[set[int], memoryview], Iterator[object] | None]
+
+
+def refusals(
+    handles: Mapping[int, EnvHandle], options: Options, beat: memoryview, play: Play
+) -> dict[int, str]:
+    """Says why, for each of these envs that must not be played again.
+
+    ``play(envs, marker)`` plays some of them, and sets the marker around each call into one. It is
+    rehearsed until it has no effect, since leaving one env out may change what another does.
+    """
+    doubtful = {i for i, handle in handles.items() if not (options.repeatable or handle.is_known)}
+    refused: dict[int, str] = {}
+    deadline = time.monotonic() + options.restore_timeout
+
+    def work(rehearsal: Rehearsal) -> Iterator[None]:
+        for _ in play(handles.keys() - refused.keys(), rehearsal.marker) or ():
+            pass
+        yield None
+
+    while left := doubtful - refused.keys():
+        if (seconds := deadline - time.monotonic()) <= 0:
+            return refused | dict.fromkeys(left, "restore_timeout ran out")
+        if not (
+            found := _culprits(rehearse(work, beat=beat, seconds=seconds, envs=len(left)), left)
+        ):
+            break
+        refused |= {
+            i: f"its steps were not taken again, as {x}. {_CURES}" for i, x in found.items()
+        }
+    return refused
+
+
+def finish_early(marker: memoryview) -> NoReturn:
+    """Ends a rehearsal's ``play`` from inside a command, where an exception would be an env's."""
+    marker[0] = _FINISHED
+    os._exit(0)
+
+
+def _culprits(outcome: Outcome, envs: set[int]) -> dict[int, str]:
+    """What cannot be pinned on one env counts against all."""
+    failed = outcome.failure and outcome.marker != _FINISHED and not outcome.effects
+    troubles = {outcome.marker: str(outcome.failure)} if failed else outcome.effects
+    found: dict[int, str] = {}
+    for marker, why in troubles.items():
+        stage, i = read_mark(marker)
+        is_one = stage in _OF_AN_ENV and i != WHOLE_SHARD and i in envs
+        found = dict.fromkeys([i] if is_one else envs, why) | found
+    return found
