@@ -20,6 +20,7 @@ from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.padded import Padded
 from envloom.server.slots.generators import RAW, raw_state
 from envloom.server.state import Capturer, layers_of, load_state, renew_core
+from envloom.server.state.known import is_known
 from envloom.server.state.renewal import Remains
 from envloom.shared.env_state import EnvState, OmissionKind
 from envloom.shared.errors import Refused, StateError
@@ -102,6 +103,11 @@ class EnvHandle:
                 layer.step = layer.env.step  # type: ignore[method-assign]
             if type(layer) is PassiveEnvChecker and "reset" not in vars(layer):
                 layer.reset = layer.env.reset  # type: ignore[method-assign]
+
+    @property
+    def is_known(self) -> bool:
+        """Tells whether all its layers are known to be exact, and to touch nothing outside."""
+        return is_known(self.env)
 
     def stepper(self) -> Stepper:
         env = self.env
