@@ -124,6 +124,7 @@ class RayTransport:
         self._commands = dict.fromkeys(self.everyone, _Command(0, 0, CALL, {}))
         self._sequence = self._asides = 0  # the second counts down
         self._spare: rollouts.Spare = {}
+        self.draws = 0
         self._rung: dict[int, None] = {}  # groups that `finished` has yet to return
 
     def _open(self, launch: ResolvedLaunch) -> None:
@@ -184,6 +185,7 @@ class RayTransport:
         agents = len(self.layout.spec.agents) or 1
         rows = (slice(x.start * agents, x.stop * agents) for x in self.shards)
         parts = (request._replace(actions=[x[:, own] for x in request.actions]) for own in rows)
+        self.draws = request.first_draw + request.steps
         self._give(ROLL, dict(enumerate(parts)))
         self.wait_idle(self.everyone)
         failures, packed = zip(*(state.rolled for state in self._groups), strict=True)

@@ -46,7 +46,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         self._pid = os.getpid()
         self._requests = self._stopped_looks = 0
         self._gone: errors.EnvloomError | None = None
-        self._closed = False
+        self._closed = self._is_reading = False
         self._records: deque[bytes] = deque()
         try:
             self.welcome = self._request(hello, messages.Welcome, timeout)
@@ -90,6 +90,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
         request.id = self._requests = self._requests + 1
         self._channel.send(request)
         try:
+            self._is_reading = True
             while True:  # past the answers to requests that were interrupted
                 try:
                     answer = self._receive(timeout or LOOK_SECONDS)
@@ -107,6 +108,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
                 if kind is messages.Welcome:  # no handler can make a request of its own yet
                     self._deliver_records()
         finally:
+            self._is_reading = False
             self._deliver_records()
 
     def _receive(self, timeout: float) -> messages.Message:
@@ -129,9 +131,15 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
 
     def hear_arrived_records(self) -> None:
         """The same for those that have come, with no wait."""
-        with contextlib.suppress(EOFError, OSError):
-            while self._server and not self._gone:
-                self._receive(0)
+        if self._is_reading:  # a signal handler waits, and must leave the answer where it is
+            return
+        try:
+            self._is_reading = True
+            with contextlib.suppress(EOFError, OSError):
+                while self._server and not self._gone:
+                    self._receive(0)
+        finally:
+            self._is_reading = False
         self._deliver_records()
 
     def alerts(self) -> list[Alert]:

@@ -9,20 +9,19 @@ import numpy as np
 from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.core.rollouts.orders import Orders
 from envloom.client.frames import Frame, GatheredFrame, JoinedFrame, SlotFrame
+from envloom.shared.errors import UsageError
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import KEPT, Buffers
 from envloom.shared.memory.control import (
-    ASIDE,
     CALL,
-    NEXT_ASIDE,
     NEXT_COMMAND,
-    OPERATION_BITS,
     RESET,
     Control,
     Reply,
     Requests,
 )
 from envloom.shared.memory.doorbell import fence, order
+from envloom.shared.memory.layout import NESTED_ASIDES
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.saving.saved_env import Unfit
@@ -56,6 +55,7 @@ class MappedTransport(abc.ABC):
         self._sequence = self._last_sequence()
         self._orders = Orders(buffers, lease, memory)
         self._may_roll = True  # the learner before may have left a rollout running
+        self._asides = 0  # that are under way
 
     def slot(self, worker: int) -> int:
         return self._command[worker] & 1
@@ -79,25 +79,41 @@ class MappedTransport(abc.ABC):
             self._requests[worker] = pickle.dumps(request)
         self.start(operation, list(requests))
 
+    @property
+    def draws(self) -> int:
+        return int(self.control.progress[self._lease, control.DRAWS].max())
+
+    @draws.setter
+    def draws(self, count: int) -> None:
+        self.control.progress[self._lease, control.DRAWS] = count
+
     def aside(self, requests: Requests) -> list[bytes | Unfit | None]:
-        if self._may_roll:
-            self._await_rollout()
-        self._await_commands(self.everyone)
-        cells, workers = self.buffers["asides"], list(requests)
-        words = [(self._command[w] & ~OPERATION_BITS) + NEXT_ASIDE | ASIDE for w in workers]
-        if max(words) >= self._sequence + NEXT_COMMAND:
-            self._sequence = max(words) // NEXT_COMMAND * NEXT_COMMAND
-        for worker, request in requests.items():
-            cells[2 * self._lease[worker]] = pickle.dumps(request, 5)
-        fence()
-        self._commands.put(workers, words)
-        fence()
-        self._await_commands(workers)
-        return [x for w in workers for x in pickle.loads(cells[2 * self._lease[w] + 1])]
+        if (depth := self._asides) == NESTED_ASIDES:
+            raise UsageError(f"signal handlers may save at most {depth - 1} deep in another save")
+        try:
+            self._asides = depth + 1
+            if self._may_roll:
+                self._await_rollout()
+            self._await_commands(self.everyone)
+            workers, boxes = list(requests), self.buffers["asides"]
+            words = [control.next_aside(self._command[w], depth) for w in workers]
+            cells = [control.aside_cell(self._lease[w], words[0]) for w in workers]
+            if max(words) >= self._sequence + NEXT_COMMAND:
+                self._sequence = max(words) // NEXT_COMMAND * NEXT_COMMAND
+            for cell, request in zip(cells, requests.values(), strict=True):
+                boxes[cell] = pickle.dumps(request, 5)
+            fence()
+            self._commands.put(workers, words)
+            fence()
+            self._await_commands(workers)
+            return [answer for cell in cells for answer in pickle.loads(boxes[cell + 1])]
+        finally:
+            self._asides = depth
 
     def roll(self, request: Request) -> Result:
         self._orders.place(request, [self.slot(worker) for worker in self.everyone])
         notices = self.control.notices[self._lease.start : self._lease.stop]
+        notices[:, control.NEXT_DRAWS] = request.first_draw + request.steps
         self._may_roll = True
         fence()
         notices[:, control.ROLLOUT] = notices[:, control.ROLLOUT].max() + 1

@@ -51,7 +51,6 @@ class PoolCore:
             self.env_ids, transport.shards, synchronous=wanted == size, agents=bool(spec.agents)
         )
         self.refusal: str | None = None
-        self.draws = 0  # the steps of rollouts since all envs were last seeded
         self._largest_rollout = 0
         # For a private pool: starts the same with so many workers.
         self.reopen: Callable[[int], PoolCore] | None = None
@@ -136,12 +135,12 @@ class PoolCore:
 
     def rollout(self, policy: Any, steps: Integer) -> Rollout:
         scheduler = self.begin()
-        request, size = request_for(self.layout, len(self.env_ids), policy, steps, self.draws)
+        draws = self.transport.draws
+        request, size = request_for(self.layout, len(self.env_ids), policy, steps, draws)
         scheduler.check_idle(self.transport.everyone)
         if size > self._largest_rollout:
             require_memory(size, self._largest_rollout)
             self._largest_rollout = size
-        self.draws += request.steps
         return scheduler.roll(request)
 
     def reset(
@@ -160,10 +159,12 @@ class PoolCore:
             first_seed = self.layout.options.seed if unstarted else None
         ids = [self.env_ids[env] for env in envs]
         starts = addressing.starts(seed, ids, self.layout.options.seeding, first_seed)
-        if len(envs) == len(self.env_ids) and seed is not None:
-            self.draws = 0
         given = zip(envs, starts, options, strict=True)
-        return self.start_episodes({env: x._replace(options=own) for env, x, own in given})
+        try:
+            return self.start_episodes({env: x._replace(options=own) for env, x, own in given})
+        finally:  # not before, since a served pool may be saved as the reset waits
+            if len(envs) == len(self.env_ids) and seed is not None:
+                self.transport.draws = 0
 
     def start_episodes(self, starts: dict[int, Start]) -> Batch:
         everyone = self.scheduler.synchronous or not starts

@@ -30,6 +30,7 @@ class Transport(Protocol):
     shares_rollouts: bool  # whether `roll` gives views of memory that will be written again
     outlasts_learner: bool  # whether the next learner gets the same memory
     alerts: Sequence[int]  # one counter, which rises when `take_alerts` has something
+    draws: int  # the steps of rollouts since all envs were last seeded; `roll` counts them
 
     @property
     def server_pid(self) -> int: ...

@@ -1,7 +1,8 @@
-"""A served pool's own checkpoints: loaded before any learner comes, and saved beside its steps.
+"""A served pool's checkpoints, for which the coordinator asks the workers what a learner would.
 
-To save, the coordinator raises each worker's SAVE word. A worker sends its states between two
-commands, and waits. One that is a command behind its lease's others takes that, and sends again.
+A learner gives asides between its own commands. To come between them too, the coordinator pauses a
+lease's workers, lets those that are behind catch up, and sends each its aside. Every lease is saved
+by itself, and the file has the latest states of each.
 """
 
 import logging
@@ -9,110 +10,164 @@ import math
 import os
 import pickle
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from envloom.server.coordinator.supervisor import Supervisor
 from envloom.shared.errors import StateError
 from envloom.shared.memory import control
-from envloom.shared.memory.control import ASIDE, LOAD, NEXT_COMMAND
+from envloom.shared.memory.control import ASIDE, DONE, LOAD, NEXT_COMMAND, PAUSE, Pause, Requests
 from envloom.shared.memory.doorbell import fence
+from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol import messages
 from envloom.shared.saving.checkpoint import Checkpoint
-from envloom.shared.saving.saved_env import Put, SavedEnv, Shown, Unfit
+from envloom.shared.saving.protocol import Answer, Envs, not_whole, states_in
+from envloom.shared.saving.saved_env import Purpose, Take
 from envloom.shared.text import one_line, printable
 
 logger = logging.getLogger("envloom.server")
+
+_ROLLOUT_SECONDS = 10.0  # for one that is under way when the server is to stop
 
 
 class Checkpoints:
     def __init__(self, supervisor: Supervisor, path: str, every: float | None) -> None:
         self._supervisor, self._control = supervisor, supervisor.control
+        self._buffers, self._layout = supervisor.recorder.buffers, supervisor.recorder.layout
         self._path, self._name, self._every = path, one_line(path, 4096), every or math.inf
-        self._due = time.monotonic() + self._every
-        self.is_saving = self.has_failed = False
-        self._saved_at: list[int] = []  # the workers' commands
+        self._due, self._cut_at = time.monotonic() + self._every, math.inf
+        self._answers: list[Answer] = [b""] * self._layout.options.num_envs
+        self._draws = [0] * len(self._answers)
+        self._saved_at = [0] * len(supervisor.shards)  # each worker's command
+        self._warned: set[str] = set()
+        self.is_last = self.has_failed = False
 
     def resume(self, wait_until: Callable[[Callable[[], bool]], None]) -> None:
-        """Act as the learner would. Raises StateError if the file does not fit."""
+        """Load the file, before any learner comes. Raises StateError if it does not fit."""
+
+        def command(word: int) -> None:
+            fence()
+            self._control.commands[:] = word
+            self._supervisor.call_attention()
+            wait_until(lambda: bool((self._control.progress[:, DONE] == word).all()))
+
+        def aside(requests: Requests) -> list[Answer]:
+            cells = {k: control.aside_cell(k, ASIDE) for k in range(len(shards))}
+            for worker, cell in cells.items():
+                self._buffers["asides"][cell] = pickle.dumps(requests.get(worker, {}), 5)
+            command(ASIDE)
+            return [x for k in cells.values() for x in pickle.loads(self._buffers["asides"][k + 1])]
+
         if not os.path.exists(self._path):
             return
-        checkpoint, layout = Checkpoint.read(self._path), self._supervisor.recorder.layout
-        remarks = checkpoint.differences(layout, layout.options.num_envs)
-        puts = [Put(state, Shown.AS_IT_WAS) for state in checkpoint.envs]
-        requests = [dict(enumerate(puts[x.start : x.stop])) for x in layout.shards]
-        if not remarks:
-            cells = self._buffers["asides"]
-            for worker, request in enumerate(requests):
-                cells[2 * worker] = pickle.dumps(request)
-            self._command(NEXT_COMMAND | ASIDE, wait_until)
-            answers = (x for k in range(len(requests)) for x in pickle.loads(cells[2 * k + 1]))
-            remarks = [f"env {i}: {x.why}" for i, x in enumerate(answers) if x][:1]
-        if not remarks:
-            for worker, request in enumerate(requests):
+        checkpoint, shards = Checkpoint.read(self._path), self._layout.shards
+        envs, puts = Envs(range(len(self._answers)), shards, aside), checkpoint.puts()
+        try:
+            checkpoint.require_fit(self._layout, len(envs.ids))
+            saved, unfit = envs.check(puts)
+            self._warn(envs.begin_anew(puts, unfit))
+            envs.refuse(unfit)
+            for worker, request in envs.requests(puts).items():
                 self._buffers["requests"][worker] = pickle.dumps(request)
-            self._command(2 * NEXT_COMMAND | LOAD | 1, wait_until)
-            wanted = [SavedEnv.unpack(state).episode_index for state in checkpoint.envs]
-            if self._buffers["1/episode_index"].tolist() != wanted:
-                remarks = ["an env failed as it took its state"]
-        if remarks:
-            raise StateError(f"{self._name} does not fit: {printable('; '.join(remarks))}")
-        self._saved_at = self._control.commands.tolist()
+            command(NEXT_COMMAND | LOAD | 1)
+            envs.confirm(puts, saved, dict(enumerate(self._buffers["1/episode_index"].tolist())))
+        except StateError as error:
+            raise StateError(f"cannot resume from {self._name}: {error}") from None
+        self._answers, self._saved_at = list(checkpoint.envs), self._control.commands.tolist()
+        self._draws = checkpoint.draws_by_env or [checkpoint.draws] * len(envs.ids)
+        self._control.progress[:, control.DRAWS] = [max(self._draws[k] for k in x) for x in shards]
         logger.info("resumed from %s", self._name)
 
-    @property
-    def _buffers(self) -> Any:
-        return self._supervisor.buffers
+    def _warn(self, texts: list[str]) -> None:
+        for text in sorted({*texts} - self._warned):
+            logger.warning("%s", text)
+        self._warned.update(texts)
 
-    def _command(self, word: int, wait_until: Callable[[Callable[[], bool]], None]) -> None:
-        fence()
-        self._control.commands[:] = word
+    def begin_last(self) -> None:
+        """The workers then stay paused, so that no learner gets a step that the file lacks."""
+        self.is_last, self._due, self._cut_at = True, math.inf, time.monotonic() + _ROLLOUT_SECONDS
+        self._pause(Pause.BETWEEN_COMMANDS)
+
+    def _pause(self, when: Pause) -> None:
+        self._control.notices[:, PAUSE] = when
         self._supervisor.call_attention()
-        wait_until(lambda: bool((self._control.progress[:, control.DONE] == word).all()))
 
-    def begin(self) -> None:
-        self._due = time.monotonic() + self._every
-        if not self.is_saving and self._control.commands.tolist() != self._saved_at:
-            self.is_saving = True
-            self._control.notices[:, control.SAVE] = 1
-            self._supervisor.call_attention()
+    def attend(self, leases: list[range]) -> bool:
+        """Call it after every wait. True once the last checkpoint has all that it will get."""
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + self._every
+            self._pause(Pause.BETWEEN_COMMANDS)
+        if now >= self._cut_at:
+            self._cut_at = math.inf
+            self._pause(Pause.AT_ONCE)
+        if not self._control.notices[:, PAUSE].any():
+            return False
+        before, groups = list(self._saved_at), self._groups(leases)
+        saved = [self._advance(x) for x in groups if self._control.notices[x, PAUSE].any()]
+        is_complete = self.is_last and all(saved)
+        if self._saved_at != before or (is_complete and self.has_failed):
+            self._write()
+            self._due = max(self._due, time.monotonic() + self._every)
+        return is_complete
 
-    def attend(self, leases: list[range]) -> None:
-        """Call it after every wait."""
-        if not self.is_saving and time.monotonic() >= self._due:
-            self.begin()
-        shards = self._supervisor.shards
-        saved = [shard.process.saved if shard.process else None for shard in shards]
-        if not self.is_saving or not all(saved):
-            return
-        done = self._control.progress[:, control.DONE].tolist()
-        behind = [
-            worker
-            for lease in leases
-            for worker in lease
-            if self._control.in_flight(worker) and not self._control.is_rolling(worker)
-            if self._control.commands[worker] in done[lease.start : lease.stop]
-        ]
-        if not behind:
-            self._control.notices[:, control.SAVE] = 0
-        for worker in behind or range(len(shards)):
-            if process := shards[worker].process:
-                process.saved = None
-            shards[worker].tell(messages.Done())
-        if not behind:
-            self.is_saving, self._saved_at = False, done
-            self._write([x for each in saved if each for x in pickle.loads(each.answers)])
+    def _groups(self, leases: list[range]) -> list[Sequence[int]]:
+        """The workers that step together. Those whose learner has left share its last command."""
+        free: dict[int, list[int]] = {}
+        for worker, command in enumerate(self._control.commands.tolist()):
+            if not any(worker in lease for lease in leases):
+                free.setdefault(command // NEXT_COMMAND, []).append(worker)
+        return [*filter(None, leases), *free.values()]
 
-    def _write(self, answers: list[bytes | Unfit | None]) -> None:
-        if not any(answers):  # no learner has reset the envs yet
+    def _advance(self, lease: Sequence[int]) -> bool:
+        """Take the next step towards having these workers' states. True if they are here."""
+        words, shards = self._control, self._supervisor.shards
+        if not all(words.notices[lease, PAUSE]):  # it was leased after some of them were saved
+            self._pause(Pause.BETWEEN_COMMANDS)
+        if not all(shards[k].paused for k in lease):
+            return False
+        if behind := words.behind(lease):
+            for worker in behind:
+                shards[worker].answer_pause(messages.Done())
+            return False
+        changed = [k for k in lease if words.done(k) != self._saved_at[k]]
+        for worker in changed:
+            self._take(worker)
+        if not all(shards[k].paused for k in lease):
+            return False
+        for worker in changed:
+            self._keep(worker)
+        if not self.is_last:
+            words.notices[lease, PAUSE] = 0
+            for worker in lease:
+                shards[worker].answer_pause(messages.Done())
+        return True
+
+    def _begun(self, worker: int) -> list[int]:
+        phases = self._supervisor.recorder.committed(worker).phase
+        return [i for i, phase in enumerate(phases) if phase != Phase.UNSTARTED]
+
+    def _take(self, worker: int) -> None:
+        shard = self._supervisor.shards[worker]
+        if shard.paused and shard.paused.answers is None:
+            request = dict.fromkeys(self._begun(worker), Take(Purpose.CHECKPOINT))
+            shard.answer_pause(messages.Aside(pickle.dumps(request)))
+
+    def _keep(self, worker: int) -> None:
+        shard = self._supervisor.shards[worker]
+        assert shard.paused and shard.paused.answers
+        for i, answer in zip(self._begun(worker), pickle.loads(shard.paused.answers), strict=True):
+            self._answers[shard.envs[i]] = answer
+            self._draws[shard.envs[i]] = int(self._control.progress[worker, control.DRAWS])
+        self._saved_at[worker] = self._control.done(worker)
+
+    def _write(self) -> None:
+        if not any(self._answers):  # no learner has reset an env yet
             return
         try:
-            for unfit in (x for x in answers if not isinstance(x, bytes)):
-                raise StateError(unfit.why if unfit else "some envs have never been reset")
-            states = [state for state in answers if isinstance(state, bytes)]
-            Checkpoint.of_pool(self._supervisor.recorder.layout, states).write(self._path)
+            states = states_in(self._answers)
+            Checkpoint.of_pool(self._layout, states, self._draws).write(self._path)
+            self._warn(not_whole(states))
         except (StateError, OSError) as error:
-            self.has_failed, self._saved_at = True, []
+            self.has_failed = True
             logger.error("%s was not saved: %s", self._name, printable(str(error)))
         else:
             self.has_failed = False

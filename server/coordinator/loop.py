@@ -52,7 +52,6 @@ class Coordinator:
         self._stopping = False
         self._terminated_at: float | None = None  # when a private server had SIGTERM
         self._checkpoints: Checkpoints | None = None
-        self._leaving = False  # once the last checkpoint is saved
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the learner's thread may have had some
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._wakeup, waker = os.pipe()
@@ -121,10 +120,9 @@ class Coordinator:
         while not finished() and not (self._stopping and self._supervisor.gone):
             self._poll(max(looked + interval - time.monotonic(), 0))
             now = time.monotonic()
-            if self._checkpoints and not self._stopping:
-                self._checkpoints.attend([session.workers for session in self._sessions])
-                if self._leaving and not self._checkpoints.is_saving:
-                    self._stop(None)
+            leases = [session.workers for session in self._sessions]
+            if self._checkpoints and not self._stopping and self._checkpoints.attend(leases):
+                self._stop(None)
             if self._terminated_at and now > self._terminated_at + SPREAD_SECONDS:
                 self._terminated_at = None
                 if not self._is_job_ending:
@@ -179,7 +177,7 @@ class Coordinator:
         if signal.SIGTERM in numbers and self._launch.owner and self._supervisor.started:
             # If the whole job had it, the learner may want to save, and will then leave.
             self._terminated_at = time.monotonic()
-        elif self._stopping or self._leaving:
+        elif self._stopping or (self._checkpoints and self._checkpoints.is_last):
             logger.info("stopping at once")
             self._stop(0)
         else:
@@ -193,9 +191,7 @@ class Coordinator:
         """Stop in good order."""
         logger.info("stopping")
         if self._checkpoints and not self._stopping:
-            self._leaving = True
-            self._supervisor.control.halt(range(len(self._supervisor.shards)))
-            self._checkpoints.begin()
+            self._checkpoints.begin_last()
         else:
             self._stop(None)
 

@@ -47,7 +47,7 @@ class Process:
     hang: str = ""
     stopped: bool = False
     kill_at: float | None = None
-    saved: messages.Saved | None = None  # it waits for an answer to this
+    paused: messages.Paused | None = None  # it waits for an answer to this
 
 
 @dataclass
@@ -81,6 +81,15 @@ class ShardState:
     def tell(self, message: messages.Message) -> None:
         if self.process and self.process.link:
             self.process.link.send(message)
+
+    @property
+    def paused(self) -> messages.Paused | None:
+        return self.process.paused if self.process else None
+
+    def answer_pause(self, message: messages.Message) -> None:
+        if self.process and self.process.paused:
+            self.process.paused = None
+            self.tell(message)
 
     def newly_lost(self, recovery: messages.Recovery, episodes: memoryview) -> set[int]:
         """An episode that two deaths in a row have lost counts once."""

@@ -230,8 +230,10 @@ class Supervisor:
                     self._lay_out()
             case messages.Ready():
                 self._welcome(shard, process, message)
-            case messages.Saved():
-                process.saved = message
+            case messages.Paused():
+                process.paused = message
+                if self._dismissed:
+                    shard.answer_pause(messages.Leave())
             case messages.NoStandby(reason):
                 shard.no_standby = reason
             case messages.Recycling():
@@ -369,9 +371,9 @@ class Supervisor:
         self, shard: ShardState, process: Process, pid: int, seconds: float
     ) -> None:
         owes_work = self._dismissed or process.leaving or (self.started and not process.ready)
-        if process.saved:
+        if process.paused:
             return
-        owes_work = owes_work or bool(self.control.notices[shard.index, control.SAVE])
+        owes_work = owes_work or bool(self.control.notices[shard.index, control.PAUSE])
         hang = self.watchdog.look(shard.index, pid, seconds, owes_work=owes_work)
         if hang:
             process.hung_at, process.hang, process.stopped = hang
@@ -384,11 +386,9 @@ class Supervisor:
         if self._dismissed:
             return
         self._dismissed = True
-        self.control.notices[:, control.LEAVE], self.control.notices[:, control.SAVE] = 1, 0
+        self.control.notices[:, control.LEAVE] = 1
         for shard in self.shards:
-            if shard.process and shard.process.saved:
-                shard.process.saved = None
-                shard.tell(messages.Done())
+            shard.answer_pause(messages.Leave())
             self._call_attention(shard)
             if self.buffers is None and shard.process and shard.process.pid:
                 shard.tell(messages.Leave())

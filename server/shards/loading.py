@@ -62,9 +62,9 @@ def load(
 
 def fills_the_shard(states: dict[int, SavedEnv], size: int) -> bool:
     """Whether these are all the states of one shard of this size, in their order."""
-    key = states[0].bond.key if 0 in states and states[0].bond else None
+    key = states[0].group.key if 0 in states and states[0].group else None
     return len(states) == size and all(
-        (x.bond.key, x.bond.place, x.bond.size) == (key, i, size) if x.bond else key is None
+        (x.group.key, x.group.place, x.group.size) == (key, i, size) if x.group else key is None
         for i, x in states.items()
     )
 

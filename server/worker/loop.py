@@ -3,7 +3,6 @@
 import os
 import pickle
 from time import perf_counter_ns
-from typing import Any
 
 from envloom.server.shards.base import Shard, failed_reply
 from envloom.server.shards.saving.saver import Saver
@@ -27,11 +26,11 @@ from envloom.shared.memory.control import (
     Control,
 )
 from envloom.shared.memory.doorbell import Poller, fence, order, ring
-from envloom.shared.memory.fields import Phase, Total
+from envloom.shared.memory.fields import Total
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import Called, Saved
-from envloom.shared.saving.saved_env import Take, Unfit
+from envloom.shared.protocol.messages import Aside, Called, Done, Paused
+from envloom.shared.saving.saved_env import Unfit
 from envloom.shared.speedups import copy_all
 from envloom.shared.system import current_core
 
@@ -103,8 +102,9 @@ class Worker:
                 seen = notices[attention]
                 if order:
                     order()
-                if notices[control.SAVE]:
-                    self._save(last)
+                if notices[control.PAUSE] > rolling:
+                    if not self._pause(last):
+                        return
                     seen = -1
                 elif notices[control.LEAVE] and command[0] != last:
                     seen = -1
@@ -115,6 +115,9 @@ class Worker:
                 if rolling := self._rollouts.go_on(shard, last):
                     continue
                 ring(done_bell)
+                if notices[control.PAUSE]:
+                    seen = -1
+                    continue
             # On the core of a learner to which it cannot give way, polling would hold that up.
             in_the_way = place[APART] and place[LEARNER_CORE] == current_core()
             if command[0] == last and (in_the_way or not poll(command, last)):
@@ -124,14 +127,13 @@ class Worker:
                     os.read(go_bell, 4096)
                 asleep[index] = 0
 
-    def _save(self, last: int) -> None:
-        """For a served pool's checkpoint."""
-        rows, envs = self._shard.episodes.committed[last & 1], range(self._shard.size)
-        answers: list[Any] = [None] * len(envs)
-        if Phase.UNSTARTED not in rows.phase:
-            answers = self._saver.answer(rows, dict.fromkeys(envs, Take(whole_pool=True)))
-        self._link.send(Saved(pickle.dumps(answers, 5)))
-        self._link.receive()
+    def _pause(self, last: int) -> bool:
+        """Answer the coordinator's asides until it lets this worker go. False: it is to leave."""
+        self._link.send(Paused())
+        while isinstance(message := self._link.receive(), Aside):
+            rows, request = self._shard.episodes.committed[last & 1], pickle.loads(message.request)
+            self._link.send(Paused(pickle.dumps(self._saver.answer(rows, request), 5)))
+        return isinstance(message, Done)
 
     def _carry_out(self, word: int) -> None:
         """Any command but a step."""
@@ -146,7 +148,7 @@ class Worker:
 
 
 def answer_aside(saver: Saver, shard: Shard, word: int, cells: Mailboxes) -> None:
-    cell = 2 * shard.context.worker
+    cell = control.aside_cell(shard.context.worker, word)
     answers = saver.answer(shard.episodes.committed[word & 1], pickle.loads(cells[cell]))
     try:
         cells[cell + 1] = pickle.dumps(answers, 5)

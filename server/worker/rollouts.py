@@ -6,10 +6,12 @@ from envloom.server.shards.base import Shard, failed_reply
 from envloom.shared.errors import EnvloomError
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
+    DRAWS,
     HALT,
     IDLE_MARK,
     MARKER,
     NEXT_COMMAND,
+    NEXT_DRAWS,
     ROLLED,
     ROLLOUT,
     STEP,
@@ -67,6 +69,7 @@ class Rollouts:
 
     def _begin(self, number: int) -> Order:
         self._progress[MARKER] = Stage.IMPORT.mark()  # a policy may bring torch
+        self._progress[DRAWS] = self._notices[NEXT_DRAWS]
         order = self._order = pickle.loads(self._buffers["orders"][self._index])
         if self._doomed[0] == number:
             raise EnvloomError(f"the policy ended its worker: {self._doomed[1]}")

@@ -6,7 +6,7 @@ Each worker has its own cache lines. ``doorbell`` has the rules for reading and 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import numpy as np
 
 from envloom.shared.memory.buffers import Regions
 from envloom.shared.memory.fields import Field
+from envloom.shared.memory.layout import NESTED_ASIDES
 
 TIMED_STEPS = 256
 
@@ -22,7 +23,8 @@ TIMED_STEPS = 256
 # RESUME puts back the rows of a lost cluster node, whose episodes the next step shows as lost.
 # STEP_SOME's request has, under "moving", the envs that step. The others are held.
 # ASIDE only reads states, and may come from a signal handler in the midst of giving another
-# command. So it counts on from the worker's last word, and stays below the next sequence.
+# command. So it counts on from the worker's last word, and stays below the next sequence. It may
+# interrupt another ASIDE too, so its count also picks one of several mailboxes.
 STEP, RESET, CALL, RESUME, STEP_SOME, ASIDE, LOAD = 2, 4, 6, 8, 10, 12, 14
 OPERATION_BITS = 0xFE
 NEXT_ASIDE, NEXT_COMMAND = 1 << 8, 1 << 24
@@ -34,6 +36,7 @@ MARKER = 16  # a line of its own, since a learner spins on DONE while this one c
 BEAT = 17
 STANDBY = 18  # its pid, or 0
 ROLLED = 19  # the number of the last rollout that it ended
+DRAWS = 20  # the steps of rollouts since its envs were seeded, which a seed or a load sets anew
 
 # The words of `Control.notices`, which are for the worker or about it.
 LEAVE = 0
@@ -42,7 +45,8 @@ LOST_STANDBY = 2  # the pid of the last one that died
 ATTENTION = 3  # changes when there is something to look at
 ROLLOUT = 4  # the number of the last one that was ordered
 HALT = 5  # the number of one that is to end early
-SAVE = 6  # 1 while a served pool's coordinator wants the states for a checkpoint
+PAUSE = 6  # a `Pause`, while a served pool's coordinator wants states for a checkpoint
+NEXT_DRAWS = 7  # what DRAWS becomes as the rollout that was ordered begins
 
 # The words of `Control.terminated`, each set when that process has had SIGTERM.
 COORDINATOR, TEMPLATE = 0, 1
@@ -53,6 +57,13 @@ LEARNER_CORE = 1
 APART = (
     2  # 1 if a yield of the learner's does not let the workers run, nor one of theirs the learner
 )
+
+
+class Pause(IntEnum):
+    """When a worker is to stop taking commands."""
+
+    BETWEEN_COMMANDS = 1  # of the learner's, so not within a rollout
+    AT_ONCE = 2
 
 
 class Stage(IntEnum):
@@ -75,6 +86,17 @@ class Stage(IntEnum):
 
 IDLE_MARK = Stage.IDLE.mark()
 WHOLE_SHARD = 0xFFFF_FFFF  # the index for a call into a batched env, where no one env is to blame
+
+
+def next_aside(last: int, depth: int) -> int:
+    """The ASIDE to follow the command ``last``, in the midst of so many others."""
+    count = last // NEXT_ASIDE + 1
+    return (count + (depth - count) % NESTED_ASIDES) * NEXT_ASIDE | ASIDE | last & 1
+
+
+def aside_cell(worker: int, word: int) -> int:
+    """The mailbox with the request of this ASIDE. The next one has its answers."""
+    return 2 * (worker * NESTED_ASIDES + word // NEXT_ASIDE % NESTED_ASIDES)
 
 
 def read_mark(marker: int) -> tuple[Stage, int]:
@@ -180,3 +202,15 @@ class Control:
 
     def in_flight(self, worker: int) -> bool:
         return int(self.commands[worker]) != self.done(worker)
+
+    def behind(self, workers: Sequence[int]) -> list[int]:
+        """Of these paused workers, those that have yet to finish what one of them has begun."""
+        latest, draws = max(map(self.done, workers)) | 1, self.progress[workers, DRAWS].tolist()
+
+        def is_behind(worker: int) -> bool:
+            if self.is_rolling(worker):
+                notices = self.notices[worker]
+                return notices[PAUSE] != Pause.AT_ONCE and notices[NEXT_DRAWS] in draws
+            return self.in_flight(worker) and self.commands[worker] <= latest
+
+        return list(filter(is_behind, workers))

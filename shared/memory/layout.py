@@ -16,6 +16,7 @@ from envloom.shared.spaces.masks import MAX_ID_ACTIONS, MaskShape
 from envloom.shared.spaces.spec import Spec
 
 MAX_MASK_WIDTH = 1 << 20
+NESTED_ASIDES = 4  # a signal handler may save in the midst of a save
 RECENT_EPISODES = 100  # at least so many are behind `recent_return`
 _JOURNAL_BYTES = 16 << 20  # for envs with no time limit
 _JOURNAL_BYTES_WITH_LIMIT = 256 << 20
@@ -102,7 +103,7 @@ class MemoryLayout:
             yield Field(f"{slot}/reset_infos", OPAQUE, (workers,), inline=4088)
         yield Field("requests", OPAQUE, (workers,), inline=4088)
         yield Field("replies", OPAQUE, (workers,), inline=4088)
-        yield Field("asides", OPAQUE, (2 * workers,), inline=4088)  # a request, and its reply
+        yield Field("asides", OPAQUE, (2 * NESTED_ASIDES * workers,), inline=1016)
         yield Field("orders", OPAQUE, (workers,), inline=504)
         yield Field("outcomes", OPAQUE, (workers,), inline=504)
         yield Field("discovered", np.uint32, (len(Discovered),))

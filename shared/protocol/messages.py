@@ -212,10 +212,14 @@ class Recycling(Message):
     farewell: bytes  # pickled
 
 
-class Saved(Message):
-    """For a served pool's checkpoint. The worker then waits for a ``Done``."""
+class Paused(Message):
+    """The worker takes no command until it is sent ``Done``, and meanwhile answers an ``Aside``."""
 
-    answers: bytes  # a pickle of each env's
+    answers: bytes | None = None  # a pickle of each env's
+
+
+class Aside(Message):
+    request: bytes  # a pickle, as in an ASIDE command
 
 
 class Leave(Message): ...

@@ -10,6 +10,7 @@ from envloom.shared.envelope import Envelope, file_name
 from envloom.shared.errors import StateError
 from envloom.shared.file_writer import StrPath
 from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.saving.saved_env import Put, Shown
 
 FORMAT, VERSION = "envloom-checkpoint", 1
 _ENVELOPE = Envelope(b"ENVLOOMC", VERSION, "an envloom checkpoint", StateError)
@@ -21,13 +22,17 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     autoreset: str
     seeding: str
     draws: int = 0  # the steps of rollouts since all envs were seeded
-    envs: list[bytes]
+    draws_by_env: list[int] = []  # where a served pool's learners differ in those
+    envs: list[bytes]  # empty for an env of a served pool that no learner has reset
     adapter: bytes | None = None  # a pickle of what a drop-in keeps itself
 
     @classmethod
-    def of_pool(cls, layout: MemoryLayout, envs: list[bytes], draws: int = 0) -> Checkpoint:
+    def of_pool(cls, layout: MemoryLayout, envs: list[bytes], draws: list[int]) -> Checkpoint:
         autoreset, seeding = str(layout.options.autoreset), layout.options.seeding
-        return cls(autoreset=autoreset, seeding=seeding, draws=draws, envs=envs)
+        own = draws if len(set(draws)) > 1 else []
+        return cls(
+            autoreset=autoreset, seeding=seeding, draws=max(draws), draws_by_env=own, envs=envs
+        )
 
     @classmethod
     def of_plain(cls, plain: Any) -> Checkpoint:
@@ -54,6 +59,13 @@ class Checkpoint(msgspec.Struct, kw_only=True):
             for name, (then, now) in pairs.items()
             if then != now
         ]
+
+    def require_fit(self, layout: MemoryLayout, num_envs: int) -> None:
+        if remarks := self.differences(layout, num_envs):
+            raise StateError(f"the checkpoint does not fit: {'; '.join(remarks)}")
+
+    def puts(self) -> dict[int, Put]:
+        return {env: Put(state, Shown.AS_IT_WAS) for env, state in enumerate(self.envs) if state}
 
     def write(self, path: StrPath) -> None:
         _ENVELOPE.write(path, [msgspec.msgpack.encode(self)], private=True)

@@ -27,7 +27,7 @@ class Kind(msgspec.Struct, frozen=True):
         return f"{self.id or self.layers[-1]} ({' > '.join(self.layers):.300})"
 
 
-class Bond(msgspec.Struct, frozen=True):
+class Group(msgspec.Struct, frozen=True):
     """Of a state that goes on exactly only beside those of the envs that shared its worker."""
 
     why: str
@@ -49,8 +49,9 @@ class SavedEnv(msgspec.Struct, frozen=True):
     crashed: bool
     way: bytes  # a pickle of what brings an env there, in a form that is its shard kind's
     replays: bool  # whether that takes steps
-    bond: Bond | None = None
+    group: Group | None = msgspec.field(default=None, name="bond")
     generators: bytes = b""  # the worker's global ones, with its first env
+    not_whole: str = ""  # why it has only the wrappers, and the cure
 
     def pack(self) -> bytes:
         return _ENVELOPE.pack(msgspec.msgpack.encode(self))
@@ -73,21 +74,38 @@ class Shown(enum.Enum):
     UNTOUCHED = enum.auto()  # the state is its own, for an engine that loads all its envs at once
 
 
-class Take(NamedTuple):
-    """An env's part in an ASIDE command that saves. The reply has its packed state."""
+class Purpose(enum.Enum):
+    """Says why states are taken, and so what becomes of one that is not shown to be whole."""
 
-    whole_pool: bool
+    BRANCH = enum.auto()  # it is refused
+    CHECKPOINT = enum.auto()  # it has only the wrappers, and says why
+    WRAPPERS = enum.auto()  # each has only the wrappers, so nothing is rehearsed
+
+
+class Take(NamedTuple):
+    """This is an env's part in an ASIDE command that saves. The reply has its packed state."""
+
+    purpose: Purpose
 
 
 class Put(NamedTuple):
-    """An env's part in a LOAD command, and in the ASIDE before it, which asks whether it fits."""
+    """This is an env's part in a LOAD command, and in the ASIDE that asks whether it fits."""
 
     state: bytes
     shown: Shown
+    anew: bool = False  # only its wrappers are loaded, and it begins an episode as COLLATERAL
+
+
+class Misfit(enum.Enum):
+    """Says in which way a state does not fit."""
+
+    REFUSED = enum.auto()  # it cannot be loaded
+    APART = enum.auto()  # it goes on exactly only beside the other states of its group
+    NOT_WHOLE = enum.auto()  # it can be loaded only with ``Put.anew``
 
 
 class Unfit(NamedTuple):
-    """The answer to such an ASIDE, in place of a state or of None."""
+    """This answers such an ASIDE, in place of a state or of None."""
 
     why: str
-    is_bond: bool = False  # the state loads, but its env would not go on exactly
+    misfit: Misfit = Misfit.REFUSED

@@ -106,7 +106,7 @@ def test_a_served_pool_saves_at_an_interval_and_on_sigterm_and_resumes(tmp_path)
             batch = plain.rollout(np.ones((steps + 1, 4), int), steps + 1).batch
             assert_same_rows(play_on(pool, resumed, 12)[0], play_on(plain, batch, 12)[0])
     refused = run_cli("serve", "CartPole-v1", "--num-envs", 4, "--checkpoint", path)
-    assert refused.returncode == 2 and "does not fit: env 0" in refused.stderr
+    assert refused.returncode == 2 and "env 0 does not fit" in refused.stderr
 
 
 def test_run_saves_on_sigterm_and_resumes(tmp_path):

@@ -22,7 +22,7 @@ from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Stage
 from envloom.shared.memory.fields import Total
 from envloom.shared.memory.info_codec import decode_infos
 from envloom.shared.memory.mailbox import dumps
-from envloom.shared.saving.saved_env import Bond, Kind, Put, SavedEnv, Take, Unfit
+from envloom.shared.saving.saved_env import Group, Kind, Misfit, Purpose, Put, SavedEnv, Take, Unfit
 from envloom.shared.text import one_line
 
 logger = logging.getLogger("envloom.worker")
@@ -60,7 +60,9 @@ class Saver:
         """For each env in turn."""
         try:
             if takes := [x for x in parts.values() if isinstance(x, Take)]:
-                return [*self.take(rows, list(parts), whole_pool=takes[0].whole_pool)]
+                return [
+                    *self.take(rows, list(parts), whole_pool=takes[0].purpose is Purpose.CHECKPOINT)
+                ]
             puts = {i: x for i, x in parts.items() if isinstance(x, Put)}
             return [*map(self._judge(rows, puts).get, parts)]
         except BaseException as error:
@@ -94,7 +96,7 @@ class Saver:
         if not (why or keeps_place):
             return states
         key, size = secrets.randbits(63), self._shard.size
-        return {i: replace(x, bond=Bond(why, key, i, size)) for i, x in states.items()}
+        return {i: replace(x, group=Group(why, key, i, size)) for i, x in states.items()}
 
     def _kind(self, i: int) -> Kind:
         self._shard.marker[0] = Stage.CAPTURE.mark(0 if self._shard.batched else i)
@@ -210,13 +212,13 @@ class Saver:
         for i, state in states.items():
             if why := self._misfit(i, state):
                 found[i] = Unfit(why)
-            elif state.bond and state.bond.why and not is_whole:
+            elif state.group and state.group.why and not is_whole:
                 why = (
-                    f"{state.bond.why}. It goes on exactly only with all {state.bond.size} states "
-                    f"of its shard, in their order, in a shard of that size, and this one is "
-                    f"{self._neighbours()}"
+                    f"{state.group.why}. It goes on exactly only with all {state.group.size} "
+                    f"states of its shard, in their order, in a shard of that size, and this one "
+                    f"is {self._neighbours()}"
                 )
-                found[i] = Unfit(why, is_bond=True)
+                found[i] = Unfit(why, Misfit.APART)
         if shard.batched and found:
             return {i: found.get(i) or next(iter(found.values())) for i in puts}
         unsure = {
@@ -235,7 +237,7 @@ class Saver:
         own, saved = self._kind(i), state.kind
         if saved.spaces != own.spaces:
             return f"it is of {saved} with {saved.summary}, and this is {own} with {own.summary}"
-        if state.bond and state.bond.why == _BATCHED and state.bond.size != self._shard.size:
+        if state.group and state.group.why == _BATCHED and state.group.size != self._shard.size:
             saved = replace(saved, layers=own.layers)  # which may name each of its envs
         if saved.layers != own.layers:
             return f"it is of {saved}, and this is {own}"
