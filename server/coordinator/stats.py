@@ -72,7 +72,7 @@ def snapshot(
 
 def _worker(supervisor: Supervising, index: int, totals: np.ndarray) -> WorkerStats:
     words, envs = supervisor.control, supervisor.shards[index].envs
-    pid = int(words.notices[index, control.PID])
+    pid, tasks = int(words.notices[index, control.PID]), supervisor.launch.recipe.tasks
     durations = words.step_ns[index][words.step_ns[index] > 0] / 1e9
     ranks = (50, 90, 99)
     times = np.percentile(durations, ranks).tolist() if len(durations) else [None] * len(ranks)
@@ -81,6 +81,7 @@ def _worker(supervisor: Supervising, index: int, totals: np.ndarray) -> WorkerSt
         "pid": pid,
         "standby_pid": int(words.progress[index, control.STANDBY]) or None,
         "no_standby": supervisor.shards[index].no_standby,
+        "tasks": tasks[envs.start : envs.stop] if len(tasks) > 1 else tasks,
         "num_envs": len(envs),
         "env_steps": int(totals[Total.STEPS] * len(envs) - totals[Total.HELD]),
         "busy_seconds": int(words.progress[index, control.BUSY_NS]) / 1e9,

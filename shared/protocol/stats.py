@@ -19,6 +19,7 @@ class WorkerStats(_Sometimes):
     pid: int
     standby_pid: int | None
     no_standby: str | None
+    tasks: list[str]  # one for all its envs, or one for each
     num_envs: int
     env_steps: int
     busy_seconds: float
