@@ -24,12 +24,31 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 _servers = WarmServers()
+_LONGEST = (
+    *("tests/client/cluster/", "tests/stress/"),
+    *("tests/test_examples.py", "tests/test_project.py", "tests/test_typing.py"),
+)
+_SHORTEST = "tests/conformance/"
 
 
 def pytest_itemcollected(item):
     for mark in item.iter_markers("thorough_cases"):
         if any(fnmatchcase(item.callspec.id, pattern) for pattern in mark.args):
             item.add_marker("thorough")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under xdist, one process runs all of a file, or of a group, so that they share their pools.
+
+    The longest go first, and the conformance suite's many short groups fill up the end.
+    """
+    if not config.getoption("loadgroup", False):
+        return
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+    items.sort(key=lambda x: (not x.nodeid.startswith(_LONGEST), x.nodeid.startswith(_SHORTEST)))
 
 
 def pytest_runtest_setup():

@@ -10,11 +10,21 @@ from tests.conformance.lockstep import CORE, Lockstep
 from tests.conformance.table import CASES
 
 
+def case_of(item):
+    return item.callspec.params.get("case") if hasattr(item, "callspec") else None
+
+
+def pytest_itemcollected(item):
+    """The cases on Ray are one group, since they share a cluster."""
+    if (case := case_of(item)) and item.config.getoption("loadgroup", False):
+        item.add_marker(pytest.mark.xdist_group("ray" if case.transport.has_nodes else str(case)))
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     def position(item):
-        case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
-        return CASES.index(case) if case else -1
+        case = case_of(item)
+        return (not case.transport.has_nodes, CASES.index(case)) if case else (False, -1)
 
     places = [k for k, item in enumerate(items) if item.path.parent == Path(__file__).parent]
     for k, item in zip(places, sorted((items[k] for k in places), key=position), strict=True):
@@ -23,18 +33,22 @@ def pytest_collection_modifyitems(items):
 
 class Pools:
     def __init__(self, folder, exits):
-        self.folder, self.exits, self.makers = folder, exits, {}
-        self.case = self.pool = None
+        self.folder, self.exits = folder, exits
+        self.transport = self.maker = self.case = self.pool = None
 
     def make(self, case, **more):
-        transport = case.transport
+        if case.transport != self.transport:  # an idle Ray cluster would slow the cases after it
+            self.close()
+            self.exits.close()
+            self.transport = None
         with pytest.MonkeyPatch.context() as patch:  # a test's own folders go before the pool does
             patch.setenv("ENVLOOM_RUNTIME_DIR", f"{self.folder}/run")
-            if transport not in self.makers:
-                self.makers[transport] = self.exits.enter_context(transport.open())
+            if case.transport != self.transport:
+                self.maker = self.exits.enter_context(case.transport.open())
+                self.transport = case.transport
             options = case.options | {"report_dir": f"{self.folder}/reports"} | more
             env = case.kind.env(case.seats, case.mode)
-            return self.makers[transport](env, case.num_envs, **options)
+            return self.maker(env, case.num_envs, **options)
 
     def close(self):
         if self.pool is not None:

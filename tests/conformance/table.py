@@ -190,15 +190,8 @@ def is_sampled(case):
 
 
 def is_thorough(case):
-    """Every run leaves out Ray, and takes most setups of a kind in one mode only."""
-    if is_asked_for(case):
-        return False
-    if case.transport.costly or case.kind.variant:
-        return case.transport.has_nodes
-    if case.kind.name in ("single", "batched") and case.setup in ("game", "plain"):
-        return False
-    turn = KINDS.index(case.kind) + list(SETUPS).index(case.setup)
-    return case.mode != MODES[turn % len(MODES)]
+    """Every run takes just one kind on Ray, where a pool takes seconds to start."""
+    return case.transport.has_nodes and case.kind.name != "single" and not is_asked_for(case)
 
 
 def cases(*setups, scripted=True, where=lambda case: True):
