@@ -51,7 +51,8 @@ class Watch(BaseCallback):
 
 args = arguments("sb3_ppo", __doc__, steps=120_000, env="CartPole-v1")
 torch.set_num_threads(1)
-envs = make_vec_env(args.env, n_envs=16, seed=args.seed, vec_env_cls=envloom.VecEnv)
+chosen = {"fault_budget": 10}  # this learner drops faulted rows, so it can put up with many
+envs = make_vec_env(args.env, 16, args.seed, vec_env_cls=envloom.VecEnv, vec_env_kwargs=chosen)
 with closing(envs), Curve(args.out, "mean return") as curve:
     model = PPO(
         "MlpPolicy",

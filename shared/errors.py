@@ -35,6 +35,9 @@ class EnvPanic(_FaultError):
 class FaultBudgetError(_FaultError):
     """One env faulted more than ``fault_budget`` times in a row, and is retired until a reset.
 
+    Or, under an adapter, faults end more than one episode in a hundred, and neither
+    ``fault_reward`` nor ``fault_budget`` was given.
+
     It has ``panic``, ``batch`` and ``__cause__`` as :class:`EnvPanic` does.
     """
 

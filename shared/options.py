@@ -159,8 +159,11 @@ class Options:
         None, integer(1, MAX_ENVS), "Envs that recv waits for. Default: all."
     )
     copy: bool = _option(False, boolean, "Copy even large fields out of shared memory.")
+    # No keyword of `make`: the user gave `fault_reward` or `fault_budget`, if only its default.
+    chose_fault_terms: dataclasses.InitVar[bool] = False
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, chose_fault_terms: bool) -> None:
+        object.__setattr__(self, "chose_fault_terms", chose_fault_terms)
         for field in dataclasses.fields(self):
             checked = field.metadata["check"](field.name, getattr(self, field.name))
             object.__setattr__(self, field.name, checked)
@@ -200,11 +203,12 @@ class Options:
             if name not in known:
                 hint = suggestion(name, known) or " Arguments for the env go in env_kwargs."
                 raise TypeError(f"unknown option {name!r}.{hint}")
-        return cls(**keywords)
+        chose = not keywords.keys().isdisjoint(("fault_reward", "fault_budget"))
+        return cls(**keywords, chose_fault_terms=chose)
 
     def plain(self) -> dict[str, Any]:
         """The options as plain data. The user's own objects travel in the recipe instead."""
-        names = (field.name for field in dataclasses.fields(self))
+        names = [*(field.name for field in dataclasses.fields(self)), "chose_fault_terms"]
         return {n: getattr(self, n) for n in names if n not in ("env_kwargs", "wrappers")}
 
 

@@ -23,6 +23,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from typing_extensions import Unpack
 
 from envloom.client.adapters import agent_rows, common
+from envloom.client.adapters.fault_share import FaultShare
 from envloom.client.adapters.gymnasium_infos import VectorInfos, vector_infos
 from envloom.client.adapters.saving import Saving
 from envloom.client.batch import Batch, frame_of
@@ -139,6 +140,7 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
         self.pool, self._core = pool, core_of(pool)
         layout, observation_mode = self._core.layout, self.observation_mode
         self._pending: _Pending | None = None
+        self._fault_share = FaultShare(pool, "A Gymnasium learner")
         self._has_agents, self._rows_per_env = bool(pool.agents), len(pool.agents) or 1
         self.num_envs = pool.num_envs * self._rows_per_env
         self.autoreset_mode = AutoresetMode[str(layout.options.autoreset).upper()]
@@ -357,11 +359,9 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
             terminated, truncated = agent_rows.endings(frame)
         else:
             terminated, truncated = frame.copy_of("terminated"), frame.copy_of("truncated")
-        if (
-            self._has_agents
-            or not frame.is_quiet()
-            or (frame.layout.same_step and (1 in terminated.tobytes() + truncated.tobytes()))
-        ):
+        if any_ended := 1 in terminated.tobytes() + truncated.tobytes():
+            self._fault_share.count(batch, terminated | truncated)
+        if self._has_agents or not frame.is_quiet() or (any_ended and frame.layout.same_step):
             infos = vector_infos(batch, self._add_info, stepped=True)
             for row, fault in common.fault_infos(self.pool, batch).items():
                 self._add_info(infos, fault, row)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envloom.client.adapters import common
+from envloom.client.adapters.fault_share import FaultShare
 from envloom.client.batch import Batch, frame_of
 from envloom.client.frames import Frame
 from envloom.client.per_env import pickled_options
@@ -56,6 +57,7 @@ class ManualResets:
             )
         self.everyone = list(range(pool.num_envs))
         self._begun: dict[int, _Begun] = {}
+        self._fault_share = FaultShare(pool, library)
         self._ended: set[int] = set()
         self._lost: set[int] = set()  # to a reset of others in their batched shard
 
@@ -110,7 +112,9 @@ class ManualResets:
         frame = self._run(lambda frame: self._note_step(frame, rows), pool.step, actions, ids)
         terminated, truncated = frame.terminated[rows], frame.truncated[rows]
         valid, statuses = frame.per_env("valid")[rows], frame.per_env("engine_status")[rows]
-        shown = _shown(frame, rows, terminated | truncated if frame.layout.same_step else None)
+        if (dones := terminated | truncated).any():
+            self._fault_share.count(Batch(frame), dones, rows)
+        shown = _shown(frame, rows, dones if frame.layout.same_step else None)
         if self._lost:
             lost = np.isin(rows, list(self._lost))
             valid[lost], statuses[lost] = False, Status.COLLATERAL

@@ -11,6 +11,7 @@ import numpy as np
 from typing_extensions import Unpack
 
 from envloom.client.adapters import agent_rows, common
+from envloom.client.adapters.fault_share import FaultShare
 from envloom.client.adapters.saving import Saving
 from envloom.client.batch import Batch, frame_of
 from envloom.client.make import describe_launch
@@ -75,7 +76,7 @@ class VecEnv(_Base, Saving):
                 "Stable-Baselines3 resets an env in the step that ends it: expected "
                 f"autoreset='same_step' but received {layout.options.autoreset!r}"
             )
-        self.pool = pool
+        self.pool, self._fault_share = pool, FaultShare(pool, "Stable-Baselines3")
         self._latest: Batch | None = None
         self._called_since = False  # a call or a set_attr may have changed the masks
         self._nested_actions = any(leaf.path for leaf in layout.spec.action_leaves)
@@ -268,7 +269,10 @@ class VecEnv(_Base, Saving):
             infos[row].update(fault)
         for row in agent_rows.absent(frame) if self._has_agents else ():
             infos[row][agent_rows.ABSENT_KEY] = True
-        return self._take(batch), frame.copy_of("rewards"), dones, infos
+        obs = self._take(batch)
+        if ended:
+            self._fault_share.count(batch, dones)
+        return obs, frame.copy_of("rewards"), dones, infos
 
 
 def _all_fit(masks: np.ndarray) -> bool:

@@ -56,6 +56,32 @@ class Dice(gymnasium.Env):
             STRIKES[kind](None)
 
 
+class Scenes(Dice):
+    """Its infos say which scene its reset was given, and call a long episode a success."""
+
+    def reset(self, *, seed=None, options=None):
+        self.scene = (options or {}).get("scene")
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"scene": self.scene, "steps": self.steps, "success": self.steps > 4}
+
+
+class Cliff(gymnasium.Env):
+    """An episode is one step, which raises for action 1."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        if action:
+            raise ValueError("a bug")
+        return 0, -1.0, True, False, {}
+
+
 def by_obs(batch, rng):
     return (batch.obs[:, 0] * 3).astype(int)
 

@@ -153,7 +153,7 @@ class Search:
         if isinstance(namespace := self.globals_of(function), Namespace):
             self._search_code(reading_of(function.__code__), namespace, held)
 
-    def _search_code(self, reading: Reading, namespace: Namespace, held: list[object]) -> None:
+    def _search_code(self, reading: Reading, namespace: Namespace, held: list[Any]) -> None:
         self._bind_globals(namespace, reading.globals)
         new = [name for name in reading.names if name not in self._names]
         self._names |= dict.fromkeys(new)
