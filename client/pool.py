@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from envloom.client.adapters.tianshou_env import TianshouEnv
     from envloom.client.adapters.torchrl_env import TorchRLEnv
     from envloom.client.learning.evaluation import Evaluation
+    from envloom.client.learning.match import Match
 
 
 class Pool:
@@ -186,14 +187,38 @@ class Pool:
         episodes: Integer,
         *,
         seed: Integer = 0,
+        options: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
+        record: bool = False,
         video: str | os.PathLike[str] | None = None,
     ) -> Evaluation:
         """Play exactly so many episodes, episode ``k`` from ``reset(seed=seed + k)``.
 
-        The policy runs in this process. ``video`` names a folder for a video of each episode.
+        Args:
+            policy: ``policy(batch, rng)`` runs in this process, and returns every row's action.
+            episodes: How many episodes.
+            seed: The first episode's seed.
+            options: For each episode's ``reset``: one dict for all, or a list with one for each.
+            record: Keep each episode's observations, actions and rewards.
+            video: A folder for a video of each episode.
         """
         evaluation = importlib.import_module("envloom.client.learning.evaluation")
-        return evaluation.evaluate(self, policy, episodes, seed=seed, video=video)
+        return evaluation.evaluate(
+            self, policy, episodes, seed=seed, options=options, record=record, video=video
+        )
+
+    def match(
+        self,
+        policies: Sequence[Callable[[Batch, np.random.Generator], Any]],
+        games: Integer,
+        seed: Integer = 0,
+    ) -> Match:
+        """Play so many games of a turn-based game, with a policy for each seat.
+
+        Each seed from ``seed`` on is played in every order of seats. The policies are called as
+        in ``evaluate``, and each one's actions count in the rows where its seat is to act.
+        """
+        matches = importlib.import_module("envloom.client.learning.match")
+        return matches.match(self, policies, games, seed)
 
     def call(
         self, name: str, /, *args: Any, env_ids: EnvIds | None = None, **kwargs: Any

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from envloom.client.batch import Batch as Batch
     from envloom.client.cluster import make_cluster as make_cluster
     from envloom.client.learning.evaluation import Evaluation as Evaluation
+    from envloom.client.learning.match import Match as Match
     from envloom.client.learning.ring_batch import RingBatch as RingBatch
     from envloom.client.learning.sampling import sample_legal as sample_legal
     from envloom.client.learning.transition_store import Transitions as Transitions
@@ -53,6 +54,7 @@ _HOMES = {
     "client.cluster": ("make_cluster",),
     "client.adapters.gymnasium_env": ("VectorEnv", "make_vec"),
     "client.learning.evaluation": ("Evaluation",),
+    "client.learning.match": ("Match",),
     "client.make": ("connect", "make"),
     "client.per_env": ("PerEnv",),
     "client.pool": ("Pool",),

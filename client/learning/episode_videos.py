@@ -65,6 +65,10 @@ class EpisodeVideos:
                     video.path, video.finish(), private=False, number_at=len(video.path.stem)
                 )
 
+    def discard(self, episode: int) -> None:
+        if episode in self._open:
+            self._open.pop(episode).close()
+
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             for video in self._open.values():

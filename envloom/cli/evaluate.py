@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import json
 import pkgutil
 from pathlib import Path
@@ -16,18 +15,21 @@ from envloom.cli.common.dashboard import print_signatures
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.cli.common.streams import stdout_to_stderr
 from envloom.client.batch import Batch, frame_of
-from envloom.client.learning.evaluation import Evaluation, Policy
+from envloom.client.learning.episode_player import Policy
+from envloom.client.learning.evaluation import Evaluation, TaskSummary, summary_of, values_of
 from envloom.client.learning.sampling import sample_legal
 from envloom.client.learning.video import import_encoder
 from envloom.client.make import open_private
 from envloom.client.pool import Pool
 from envloom.shared.errors import Refused, StartError
 from envloom.shared.fingerprints import episode_seed
+from envloom.shared.recipe import is_list
 from envloom.shared.spaces.actions import from_rows
 from envloom.shared.spaces.leaves import entry_of
 from envloom.shared.text import one_line
 
 _MOST_ENVS = 16  # by default
+_ARRAYS = "returns", "lengths", "faulted", "seat_returns", "agent_returns"
 
 
 @click.command("evaluate")
@@ -39,6 +41,7 @@ _MOST_ENVS = 16  # by default
     help="A folder for a video of each episode.",
 )
 @click.option("--seed", type=click.IntRange(0, 2**63), help="Episode k gets seed + k. Default: 0.")
+@click.option("--success", metavar="KEY", help="Also sum up this key of each episode's last info.")
 @click.option("--json", "as_json", is_flag=True, help="Print every episode as JSON.")
 @pool_options(without=["batch_size", "copy", "seed"])
 def command(**flags: Any) -> None:
@@ -49,7 +52,8 @@ def command(**flags: Any) -> None:
     arguments = pool_arguments(flags, seed=0)
     episodes, video = arguments["episodes"], arguments["video"]
     if not isinstance(arguments.get("env_kwargs"), list):
-        arguments.setdefault("num_envs", min(episodes, _MOST_ENVS))
+        tasks = len(arguments["env"]) if is_list(arguments["env"]) else 1
+        arguments.setdefault("num_envs", -(-min(episodes, _MOST_ENVS) // (tasks or 1)) * tasks)
     launch = launch_of(arguments)
     seed = launch.options.seed or 0
     # What an env or the policy prints must not end up in the JSON.
@@ -63,12 +67,15 @@ def command(**flags: Any) -> None:
                     raise
                 raise Refused(f"--video: {error}") from None
             signatures = pool.stats()["signatures"]
+    success = arguments["success"]
+    successes = _successes(result, success) if success else None
     if arguments["as_json"]:
-        click.echo(
-            json.dumps({"env": launch.recipe.name, "seed": seed, **_plain(result)}, indent=1)
-        )
+        about = {"env": launch.recipe.name, "seed": seed}
+        click.echo(json.dumps(about | _plain(result, success), indent=1))
     else:
-        _print_summary(result, launch.recipe.name, seed, video)
+        _print_summary(result, launch.recipe.name, seed, video, successes)
+        if len(set(result.tasks)) > 1:
+            _print_tasks(result, success)
         print_signatures(signatures)
 
 
@@ -121,39 +128,78 @@ class _RandomByEpisode:
         return from_rows(spec, actions)
 
 
-def _plain(result: Evaluation) -> dict[str, Any]:
+def _successes(result: Evaluation, key: str) -> np.ndarray:
+    try:
+        return values_of(result, key)
+    except Refused as error:
+        raise Refused(f"--success: {error}") from None
+
+
+def _plain(result: Evaluation, success: str | None) -> dict[str, Any]:
     def finite(values: Any) -> Any:  # JSON has no NaN
         return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
-    arrays = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    videos = [path and str(path) for path in arrays.pop("videos")]
+    def by_task(key: str | None) -> dict[str, Any]:
+        summaries = result.summary(key).items()
+        return {task: {name: finite(x) for name, x in each.items()} for task, each in summaries}
+
+    arrays = {name: getattr(result, name) for name in _ARRAYS}
     return {
         "episodes": len(result.faulted),
         "mean": finite(result.mean),
         "interval": finite(result.interval),
         **{name: None if values is None else values.tolist() for name, values in arrays.items()},
-        "videos": videos,
+        "videos": [path and str(path) for path in result.videos],
+        "tasks": result.tasks,
+        "summary": by_task(None),
+        "success": by_task(success) if success else None,
     }
 
 
-def _print_summary(result: Evaluation, env: str, seed: int, video: Path | None) -> None:
-    def shown(values: Any) -> str:
-        text = ", ".join(f"{value:.6g}" for value in np.ravel(values))
-        return f"[{text}]" if np.ndim(values) else text
+def _numbers(values: Any) -> str:
+    text = ", ".join(f"{value:.6g}" for value in np.ravel(values))
+    return f"[{text}]" if np.ndim(values) else text
 
-    whole, count = ~result.faulted, len(result.faulted)
+
+def _span(summary: TaskSummary) -> str:
+    return " to ".join(map(_numbers, summary["interval"]))
+
+
+def _print_summary(
+    result: Evaluation, env: str, seed: int, video: Path | None, successes: np.ndarray | None
+) -> None:
+    count, faulted = len(result.faulted), result.faulted
     lines = {
         "env": f"{one_line(env)}, seeds {seed} to {seed + count - 1}",
-        "episodes": f"{whole.sum():,} whole, {result.faulted.sum():,} faulted",
+        "episodes": f"{(~faulted).sum():,} whole, {faulted.sum():,} faulted",
     }
-    if whole.any():
-        low, high = map(shown, result.interval)
-        lines["return"] = f"mean {shown(result.mean)}, 95% interval {low} to {high}"
-        lines["length"] = f"mean {shown(result.lengths[whole].mean())}"
-        for label, shares in ("seats", result.seat_returns), ("agents", result.agent_returns):
-            if shares is not None:
-                lines[label] = f"mean {shown(shares[whole].mean(axis=0))}"
+    scores = {"return": result.returns}
+    if result.seat_returns is not None:
+        scores = {f"seat {seat}": x for seat, x in enumerate(result.seat_returns.T)}
+    for label, values in (scores | ({} if successes is None else {"success": successes})).items():
+        summary = summary_of(values, faulted)
+        lines[label] = f"mean {_numbers(summary['mean'])}, 95% interval {_span(summary)}"
+    lines["length"] = f"mean {_numbers(result.lengths.mean())}"
+    if result.agent_returns is not None:
+        lines["agents"] = f"mean {_numbers(result.agent_returns.mean(axis=0))}"
     if video:
         lines["videos"] = f"{sum(map(bool, result.videos)):,} in {one_line(str(video))}"
     for label, text in lines.items():
         click.echo(click.style(label.ljust(10), bold=True) + text)
+
+
+def _print_tasks(result: Evaluation, success: str | None) -> None:
+    columns = {"return": result.summary()} | (
+        {"success": result.summary(success)} if success else {}
+    )
+    rows = [["task", "episodes", *(x for name in columns for x in (name, "95% interval"))]]
+    for task, summary in columns["return"].items():
+        cells = (
+            x for of in columns.values() for x in (_numbers(of[task]["mean"]), _span(of[task]))
+        )
+        rows.append([one_line(task), f"{summary['episodes']:,}", *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    click.echo()
+    for row in rows:
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        click.echo(click.style(line, bold=True) if row is rows[0] else line)

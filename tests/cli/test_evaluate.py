@@ -42,3 +42,20 @@ def test_one_episode_has_no_interval_in_json():
 def test_a_bad_policy_is_named(policy):
     result = evaluate("CartPole-v1", "--policy", policy)
     assert result.exit_code == 2 and "--policy" in result.stderr
+
+
+def test_success_is_summed_up_by_task():
+    tasks = f"{HOME}:Scenes", "tests.client.learning.test_evaluation:Scenes", "--episodes", 20
+    report = json.loads(evaluate(*tasks, "--success", "success", "--json").stdout)
+    rates = [sum(length > 4 for length in report["lengths"][k::2]) / 10 for k in (0, 1)]
+    assert [each["mean"] for each in report["success"].values()] == rates
+    head, *rows = evaluate(*tasks, "--success", "success").stdout.splitlines()[-3:]
+    assert head.split()[-3] == "success" and [float(row.split()[-4]) for row in rows] == rates
+    refused = evaluate(*tasks, "--success", "won")
+    assert refused.exit_code == 2 and "--success" in refused.stderr and "scene" in refused.stderr
+
+
+def test_a_game_is_summed_up_for_each_seat():
+    lines = evaluate("envloom/Leduc-v0", "--episodes", 9).stdout.splitlines()
+    first, second = (float(x.split()[3].rstrip(",")) for x in lines if x.startswith("seat "))
+    assert first == -second != 0

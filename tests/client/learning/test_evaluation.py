@@ -11,7 +11,15 @@ from gymnasium import spaces
 import envloom
 from envloom.shared.errors import UsageError
 from tests.support import serving
-from tests.support.evaluation_envs import Dice, brightness, by_obs, dice_by_obs, outcome, plain_loop
+from tests.support.evaluation_envs import (
+    Dice,
+    Scenes,
+    brightness,
+    by_obs,
+    dice_by_obs,
+    outcome,
+    plain_loop,
+)
 from tests.support.fault_envs import Unrepeatable
 from tests.support.inline_pools import closing_inline_pools, inline  # noqa: F401
 
@@ -61,7 +69,8 @@ def test_a_ready_first_lease_is_exact_though_steps_are_under_way():
         pool.send(by_obs(pool.reset(), None))
         batch = pool.recv()
         pool.send(by_obs(batch, None), batch.env_id)
-        assert outcome(pool.evaluate(by_obs, 21)) == dice_by_obs(21)
+        result = pool.evaluate(by_obs, 21)
+        assert outcome(result) == dice_by_obs(21) and len(result.tasks) == 21
         pool.send(by_obs(pool.reset(), None))
         assert len(pool.recv()) == 2
 
@@ -79,7 +88,7 @@ def test_a_fault_marks_its_own_episode_and_no_other(autoreset, on_fault):
     assert result.returns[whole].tolist() == returns[whole].tolist()
     assert result.lengths[whole].tolist() == lengths[whole].tolist()
     assert result.lengths[[1, 6]].tolist() == [2, 0]
-    assert result.mean == returns[whole].mean()
+    assert result.mean == result.returns.mean() < returns[whole].mean()
 
 
 def test_the_pool_raises_again_afterwards_and_the_budget_ends_no_evaluation():
@@ -115,36 +124,88 @@ def test_crashes_cost_their_episodes_and_ctrl_c_costs_nothing():
     assert result.returns[~result.faulted].tolist() == expected.tolist()
 
 
-def test_an_episode_lost_to_anothers_crash_is_marked():
+def test_an_episode_lost_to_a_death_is_played_again_but_not_for_ever():
     def policy(batch, rng):
-        if batch.episode_seed.tolist() == [0, 1] and batch.decision_id[0] == 3:
+        if kills and batch.episode_seed[0] == 0 and batch.decision_id[0] == 3:
+            kills.pop()
             os.kill(pool.worker_pids[0], signal.SIGKILL)
         return [0, 0]
 
     with envloom.make(Unrepeatable, 2, num_workers=1) as pool:
-        result = pool.evaluate(policy, 4)
-    assert result.faulted.tolist() == [True, True, False, False] and result.mean == 50
+        kills = [1]
+        result = pool.evaluate(policy, 4, record=True)
+        assert not kills and not result.faulted.any() and result.returns.tolist() == [50] * 4
+        assert [len(episode.rewards) for episode in result.episodes] == result.lengths.tolist()
+        kills = [1] * 99
+        assert pool.evaluate(policy, 2).faulted.all() and len(kills) == 99 - 6
 
 
-def test_the_interval_is_students_over_the_whole_episodes():
-    def of(returns):
-        values = np.array([*returns, np.full(np.shape(returns)[1:], 1e9)])
-        return envloom.Evaluation(
-            values, np.ones(len(values), int), values.reshape(len(values), -1)[:, 0] == 1e9
-        )
+def scored(returns, faulted=(), **fields):
+    marks = np.isin(np.arange(len(returns)), faulted)
+    return envloom.Evaluation(np.array(returns, float), np.ones(len(returns), int), marks, **fields)
 
+
+def test_the_interval_is_students():
     for count, t in (2, 12.7062), (3, 4.30265), (11, 2.22814), (1001, 1.96234):
         values = np.arange(count, dtype=float)
         margin = t * values.std(ddof=1) / count**0.5
-        assert of(values).interval == pytest.approx(
-            values.mean() + margin * np.array([-1, 1]), 1e-5
-        )
-    assert of([3.0]).interval == (-np.inf, np.inf)
-    assert np.isnan([of([]).mean, *of([]).interval]).all()
-    vectors = of([[0.0, 5.0], [2.0, 5.0]])
+        expected = values.mean() + margin * np.array([-1, 1])
+        assert scored(values).interval == pytest.approx(expected, 1e-5)
+    assert scored([3.0]).interval == (-np.inf, np.inf)
+    vectors = scored([[0.0, 5.0], [2.0, 5.0]])
     assert vectors.mean.tolist() == [1, 5]
     np.testing.assert_allclose(vectors.interval, [[-11.7062, 5], [13.7062, 5]], 1e-5)
-    assert "3 episodes, 1 faulted" in repr(vectors)
+
+
+def test_the_interval_covers_what_faulted_episodes_might_have_scored():
+    result = scored([10] * 50 + [0] * 25 + [2] * 25, faulted=range(75, 100))
+    worst, best = scored([10] * 50 + [0] * 50), scored([10] * 75 + [0] * 25)
+    assert result.mean == 5.5 and "100 episodes, 25 faulted" in repr(result)
+    assert result.interval == pytest.approx((worst.interval[0], best.interval[1]))
+    assert scored([1, 1], faulted=[0, 1]).interval == (-np.inf, np.inf)
+
+
+def test_booleans_get_wilsons_interval_and_a_faulted_episode_may_have_succeeded():
+    def rate(infos, faulted=()):
+        result = scored([0] * len(infos), faulted, infos=infos, tasks=("a",) * len(infos))
+        return result.summary("won")["a"]
+
+    won, lost = {"won": np.True_}, {"won": False}
+    assert rate([won] * 8 + [lost] * 2)["interval"] == pytest.approx((0.49016, 0.94332), 1e-4)
+    assert rate([lost] * 10)["interval"] == pytest.approx((0, 0.27753), 1e-4)
+    cut = rate([won] * 8 + [{}, lost], faulted=[8, 9])
+    assert cut["mean"] == 0.8 and cut["interval"] == pytest.approx((0.49016, 1), 1e-4)
+    for infos, words in (
+        ([won, {"x": 1}], "episode 1 has no key 'won'"),
+        ([{"won": "a"}], "numbers"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            rate(infos)
+
+
+@pytest.mark.parametrize("autoreset", MODES)
+def test_options_infos_and_summaries_are_the_same_on_any_number_of_envs(autoreset):
+    options, summaries = [{"scene": k} for k in range(40)], []
+    for size in 1, 32:
+        with inline(Scenes, size, autoreset=autoreset) as pool:
+            result = pool.evaluate(by_obs, 40, options=options)
+            assert [info["scene"] for info in result.infos] == list(range(40))
+            assert pool.evaluate(by_obs, 2, options={"scene": 5}).summary("scene") == {
+                "Scenes": {"mean": 5, "interval": (5, 5), "episodes": 2}
+            }
+        summaries.append(result.summary("success"))
+    rate = np.mean(np.array(dice_by_obs(40)[1]) > 4)
+    assert summaries[0] == summaries[1] and 0 < summaries[0]["Scenes"]["mean"] == rate < 1
+
+
+def test_each_task_has_its_summary_and_a_faulted_episode_its_info_before():
+    kwargs = {"faults": {(1, 2): "exception"}}
+    with inline([Dice, Scenes, Scenes], 3, env_kwargs=kwargs) as pool:
+        result = pool.evaluate(by_obs, 7, options={"scene": 3})
+    assert result.tasks == ("Dice", "Scenes", "Scenes") * 2 + ("Dice",)
+    assert result.summary()["Dice"]["mean"] == result.returns[::3].mean()
+    assert result.summary()["Scenes"]["episodes"] == 4
+    assert result.faulted[1] and result.infos[1]["steps"] == 1
 
 
 class Hybrid(gymnasium.ActionWrapper):
@@ -209,6 +270,7 @@ def test_a_turn_based_game_has_a_return_for_each_seat():
     with inline("envloom/Leduc-v0", 4, check_actions=True) as pool:
         result = pool.evaluate(last_legal, 15)
     assert expected.any() and result.seat_returns.tolist() == expected.tolist()
+    assert result.mean == expected[:, 0].mean() and "by seat [" in repr(result)
 
 
 def test_simultaneous_agents_have_a_return_each():
@@ -220,7 +282,9 @@ def test_simultaneous_agents_have_a_return_each():
             obs, rewards, *_ = game.step({agent: x[:5].argmax() for agent, x in obs.items()})
             expected[k] += list(rewards.values())
     with inline(spread.parallel_env, 3, env_kwargs={"max_cycles": 4}) as pool:
-        result = pool.evaluate(lambda batch, rng: batch.obs[:, :5].argmax(axis=1), 5)
+        result = pool.evaluate(lambda batch, rng: batch.obs[:, :5].argmax(axis=1), 5, record=True)
+    assert [x.rewards.sum(axis=0).tolist() for x in result.episodes] == expected.tolist()
+    assert result.episodes[0].obs.shape == (5, 3, 18)
     assert result.agent_returns.tolist() == expected.tolist()
     np.testing.assert_allclose(result.returns, expected.sum(axis=1))
     assert result.lengths.tolist() == [4] * 5
@@ -244,6 +308,8 @@ def test_bad_input_is_refused_before_any_reset(tmp_path):
             (TypeError, "policy", (None, 4), {}),
             (ValueError, "episodes", (by_obs, 0), {}),
             (ValueError, "seed", (by_obs, 4), {"seed": -1}),
+            (ValueError, "a list of 4", (by_obs, 4), {"options": [{}]}),
+            (TypeError, "options", (by_obs, 4), {"options": "hard"}),
             (TypeError, "folder", (by_obs, 4), {"video": True}),
             (ValueError, "rgb_array", (by_obs, 4), {"video": tmp_path}),
         ]:
