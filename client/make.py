@@ -7,6 +7,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from envloom.client.core.connection import Connection
+from envloom.client.core.lease import LeasedTransport
 from envloom.client.core.local import LocalTransport
 from envloom.client.core.pool_core import PoolCore
 from envloom.client.pool import Pool, core_of
@@ -40,6 +41,8 @@ def connect(
 ) -> Pool:
     """Attach to a server that ``envloom serve`` started. It lives on when this learner goes.
 
+    The pool has its own statistics and panics, and its seeds count from its own first env.
+
     Args:
         name: The server's name.
         num_envs: Lease only this many envs, which must make up whole workers.
@@ -51,7 +54,7 @@ def connect(
     spec_hash = optional(integer(0, (1 << 64) - 1))("spec_hash", spec_hash)
     copy = optional(boolean)("copy", copy)
     connection = Connection.to_named(name, "learner", num_envs=num_envs, spec_hash=spec_hash)
-    return _open(connection, batch_size, copy)
+    return _open(connection, LeasedTransport, batch_size, copy)
 
 
 def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, object]) -> Launch:
@@ -92,12 +95,17 @@ def _start(launch: Launch) -> Pool:
 
         options = launch.options
         return Pool(InlineTransport(launch), batch_size=options.batch_size, copy=options.copy)
-    return _open(Connection.to_private(launch), None, None)
+    return _open(Connection.to_private(launch), LocalTransport, None, None)
 
 
-def _open(connection: Connection, batch_size: Integer | None, copy: bool | None) -> Pool:
+def _open(
+    connection: Connection,
+    kind: type[LocalTransport],
+    batch_size: Integer | None,
+    copy: bool | None,
+) -> Pool:
     try:
-        transport = LocalTransport(connection)
+        transport = kind(connection)
         served = transport.layout.options
         if batch_size is None and served.batch_size is not None:
             batch_size = min(served.batch_size, len(transport.env_ids))

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -107,7 +106,6 @@ class InlineServer:
         os.close(descriptor)
         self.control.notices[:, control.PID] = os.getpid()
         self.log = PanicLog(options, self._alert, launch.write_reports)
-        self.counts: Counter[str] = Counter()
         self._alerts: list[Alert] = []
         self._began, self._cut_short = time.monotonic(), False
         self._running: list[Shard] = []
@@ -229,7 +227,7 @@ class InlineServer:
 
     def stats(self) -> Stats:
         uptime = time.monotonic() - self._began
-        return stats.snapshot(self, range(len(self.shards)), [os.getpid()], uptime)
+        return stats.snapshot(self, [os.getpid()], uptime)
 
     def close(self) -> None:
         """The envs are let go of too, so that their files are flushed and their finalizers run."""

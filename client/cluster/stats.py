@@ -79,7 +79,7 @@ class ClusterStats:
         self._alert(Alert(self._log.add(0, panic, lambda: self._as_ours(report))))
 
     def panics(self) -> list[Panic]:
-        return sorted(self._log.since(0, range(1)), key=lambda panic: panic.time)
+        return sorted(self._log.since(0), key=lambda panic: panic.time)
 
     def stats(self, nodes: list[NodeHandle], totals: np.ndarray, spec_hash: int) -> Stats:
         """A local pool's keys, and ``nodes``. ``totals`` has a row per worker."""
@@ -103,6 +103,7 @@ class ClusterStats:
             "spec_hash": spec_hash,
             "uptime_seconds": time.monotonic() - self._began,
             "learners": [os.getpid()],
+            "leases": [],
             **step_stats(totals, list(map(len, shard_ranges(options.num_envs, len(totals))))),
             **recent_stats({task: summed(parts) for task, parts in tasks.items()}),
             "panics": counts["panics"],

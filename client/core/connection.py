@@ -142,6 +142,9 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
             self._is_reading = False
         self._deliver_records()
 
+    def begin_lease(self) -> None:
+        self._request(messages.BeginLease(), messages.Done)
+
     def alerts(self) -> list[Alert]:
         return self._request(messages.GetAlerts(), messages.Alerts).alerts
 

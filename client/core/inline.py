@@ -45,7 +45,7 @@ class InlineTransport(MappedTransport):
         return self._server.take_alerts()
 
     def panics(self) -> list[Panic]:
-        return self._server.log.since(0, self.everyone)
+        return self._server.log.since(0)
 
     def stats(self) -> Stats:
         return self._server.stats()

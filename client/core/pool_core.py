@@ -147,7 +147,8 @@ class PoolCore:
         self, envs: list[int], seed: addressing.Seed, options: Sequence[bytes | None]
     ) -> Batch:
         """``options`` has each env's own, pickled."""
-        first_seed = None
+        # A lease's seeds count from its own first env. Given none, two leases must differ.
+        first_seed, lease_start = None, self.env_ids.start - self.layout.first_env_id
         if self.layout.is_batched:
             workers = [self.addresses.worker_of[env] for env in envs]
             if len(set(zip(workers, options, strict=True))) > len(set(workers)):
@@ -156,8 +157,8 @@ class PoolCore:
             if len(envs) != len(self.env_ids) and not self.has_begun():
                 raise UsageError("the first reset must be of all envs")
             unstarted = self.transport.frame([0]).per_env("phase")[0] == Phase.UNSTARTED
-            first_seed = self.layout.options.seed if unstarted else None
-        ids = [self.env_ids[env] for env in envs]
+            first_seed = self.layout.options.seed + lease_start if unstarted else None
+        ids = [self.env_ids[env] - lease_start for env in envs]
         starts = addressing.starts(seed, ids, self.layout.options.seeding, first_seed)
         given = zip(envs, starts, options, strict=True)
         try:

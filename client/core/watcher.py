@@ -18,7 +18,7 @@ from envloom.client.core.connection import Connection
 from envloom.shared.memory import control
 from envloom.shared.memory.control import Control, Stage
 from envloom.shared.memory.layout import shard_ranges
-from envloom.shared.protocol.stats import Stats
+from envloom.shared.protocol.stats import LeaseStats, Stats
 
 _WINDOW_SECONDS = 5.0
 _MEAN_GAP = 0.005  # between two samples
@@ -93,6 +93,10 @@ class Watcher(AbstractContextManager["Watcher"]):
             "env_share": env_share,
             "bottleneck": side if now["learners"] else None,
             "slowest_envs": list(self._slowest(tally, then, now)),
+            "leases": [
+                {**lease, "steps_per_second": _speed(lease, then["leases"], _seconds(then, now))}
+                for lease in now["leases"]
+            ],
             "workers": [
                 {**worker, "load": tally.busy[index] / tally.samples}
                 for index, worker in enumerate(now["workers"])
@@ -135,6 +139,15 @@ class Watcher(AbstractContextManager["Watcher"]):
 
     def __exit__(self, *_: object) -> None:
         self._connection.close()
+
+
+def _speed(lease: LeaseStats, earlier: list[LeaseStats], window: float) -> float:
+    """Over the window, or since its start if it began within that."""
+    steps, seconds = lease["env_steps"], lease["seconds"]
+    for then in earlier if seconds > window else ():
+        if then["first_env_id"] == lease["first_env_id"]:
+            steps, seconds = steps - then["env_steps"], window
+    return steps / seconds
 
 
 def _seconds(then: Stats, now: Stats) -> float:

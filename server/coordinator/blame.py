@@ -78,6 +78,9 @@ class Streaks:
     def __init__(self) -> None:
         self._last: dict[int, tuple[int, int]] = {}
 
+    def forget(self, envs: range) -> None:
+        self._last = {env: x for env, x in self._last.items() if env not in envs}
+
     def count(self, env: int, episode_index: int, clean_steps: int) -> int:
         episode, streak = self._last.get(env, (0, 0))
         was_loaded = episode_index < episode + bool(clean_steps)  # with an earlier state

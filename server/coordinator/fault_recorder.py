@@ -42,7 +42,7 @@ class FaultRecorder:
             [Rows(buffers, slot, worker, kept=True) for slot in (0, 1)] for worker in workers
         ]
         self._since_commit = [FaultsSinceCommit() for _ in workers]
-        self._streaks = Streaks()
+        self.streaks = Streaks()
         self._unblamed = 0
         self._uncapturable: list[set[int]] = [set() for _ in workers]
         self._crashes: list[dict[int, int]] = [{} for _ in workers]  # by env: after which commit
@@ -149,7 +149,7 @@ class FaultRecorder:
         acted = blamed.stage == Stage.STEP and not whole
         panic = _panic(identity, blamed, cause, self._last_action(shard[i]) if acted else None)
         clean_steps = 0 if in_reset else rows.steps_into_episode(i)
-        streak = self._streaks.count(shard[i], panic.episode_index, clean_steps)
+        streak = self.streaks.count(shard[i], panic.episode_index, clean_steps)
         exhausted = options.fault_budget is not None and streak > options.fault_budget
         retire = exhausted or options.on_fault == "retire"
         saved = (_saved_row(rows, i, whole), rows.step_infos[0]) if in_reset else (None, b"")

@@ -268,20 +268,23 @@ class Coordinator:
         kind = request.__struct_config__.tag
         if not session.greeted:
             raise errors.Refused(f"expected a hello but received {kind!r}")
-        workers = session.workers or range(len(self._supervisor.shards))
+        scope = session.scope
         match request:
             case messages.GetAlerts():
                 return messages.Alerts(
                     [session.alerts.popleft() for _ in range(len(session.alerts))]
                 )
             case messages.GetPanics(since):
-                return messages.Panics(self._log.since(since, workers), self._log.total)
+                panics = scope.panics if scope else self._log
+                return messages.Panics(panics.since(since), panics.total)
             case messages.GetStats():
                 learners = [each.pid for each in self._sessions if each.workers]
                 uptime = time.monotonic() - self._began
-                return messages.Snapshot(
-                    stats.snapshot(self._supervisor, workers, learners, uptime)
-                )
+                leases = [scope] if scope else [x.scope for x in self._sessions if x.scope]
+                snapshot = stats.snapshot(self._supervisor, learners, uptime, leases, scope)
+                return messages.Snapshot(snapshot)
+            case messages.BeginLease() if session.workers:
+                session.scope = stats.begin_lease(self._supervisor, session.workers, session.pid)
             case messages.Stop():
                 self._leave()
                 if session.owner:
@@ -289,7 +292,7 @@ class Coordinator:
             case messages.Ping():
                 pass
             case messages.Release():
-                session.workers = range(0)
+                session.workers, session.scope = range(0), None
             case _:
                 raise errors.Refused(f"unknown request {kind!r}")
         return messages.Done()

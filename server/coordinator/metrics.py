@@ -25,7 +25,7 @@ from envloom.shared.faults.status import Status
 from envloom.shared.protocol import endpoints
 from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel
 from envloom.shared.protocol.messages import GetStats, Hello, Snapshot
-from envloom.shared.protocol.stats import Stats, WorkerStats
+from envloom.shared.protocol.stats import LeaseStats, Stats, WorkerStats, env_span
 from envloom.shared.text import one_line
 
 if TYPE_CHECKING:
@@ -126,6 +126,7 @@ class _Collector:
         yield _family("gauge", "up", "1 if the coordinator answered.", int(stats is not None))
         if stats is not None:
             yield from _pool_families(stats)
+            yield from _learner_families(stats["leases"])
             yield from _worker_families(stats["workers"])
 
 
@@ -168,6 +169,14 @@ def _pool_families(stats: Stats) -> Iterator[Metric]:
     bugs = {(x["signature"], x["status"]): x["count"] for x in stats["signatures"][:MAX_SIGNATURES]}
     text = f"Faults of each of the first {MAX_SIGNATURES} signatures."
     yield _family("counter", "signature_panics", text, bugs, "signature", "status")
+
+
+def _learner_families(leases: list[LeaseStats]) -> Iterator[Metric]:
+    labelled: list[Any] = [((str(x["learner"]), env_span(x)), x) for x in leases]
+    for key in "env_steps", "episodes", "panics", "mean_return", "recent_return":
+        values = {labels: x[key] for labels, x in labelled if x[key] is not None}
+        kind, text = "gauge" if "return" in key else "counter", f"Each learner's own {key}."
+        yield _family(kind, f"learner_{key}", text, values, "learner", "envs")
 
 
 def _worker_families(workers: list[WorkerStats]) -> Iterator[Metric]:

@@ -7,6 +7,7 @@ import socket
 from collections import deque
 from dataclasses import dataclass, field
 
+from envloom.server.coordinator.stats import Scope
 from envloom.shared import system
 from envloom.shared.errors import Refused
 from envloom.shared.faults.panic import Alert
@@ -25,6 +26,7 @@ class Session:
     owner: bool = False
     greeted: bool = False
     workers: range = range(0)
+    scope: Scope | None = None  # of the statistics of a named server's learner
     alerts: deque[Alert] = field(default_factory=lambda: deque(maxlen=MAX_ALERTS))
 
     @classmethod

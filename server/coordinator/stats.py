@@ -1,20 +1,27 @@
 """A pool's counters, read from shared memory without disturbing the workers."""
 
 import os
-from collections import Counter
+import time
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from envloom.server.coordinator.fault_recorder import FaultRecorder
 from envloom.server.slots.episode_book import sums_by_task
 from envloom.shared import system
-from envloom.shared.faults.panic_log import PanicLog
+from envloom.shared.faults.panic_log import PanicLog, PanicTally
 from envloom.shared.memory import control
 from envloom.shared.memory.fields import Total
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.stats import Stats, WorkerStats, recent_stats, step_stats
+from envloom.shared.protocol.stats import (
+    Figures,
+    LeaseStats,
+    Stats,
+    WorkerStats,
+    recent_stats,
+    step_stats,
+)
 
 
 class _Shard(Protocol):
@@ -27,7 +34,6 @@ class Supervising(Protocol):
 
     launch: ResolvedLaunch
     log: PanicLog
-    counts: Counter[str]
     control: control.Control
     recorder: FaultRecorder
 
@@ -35,44 +41,100 @@ class Supervising(Protocol):
     def shards(self) -> Sequence[_Shard]: ...
 
 
-def snapshot(
-    supervisor: Supervising, workers: range, learners: list[int | None], uptime: float
-) -> Stats:
-    """Fault counts other than ``panics`` are the whole server's."""
-    launch, log, counts = supervisor.launch, supervisor.log, supervisor.counts
-    totals = np.array([supervisor.recorder.committed(worker).totals for worker in workers])
-    each = [_worker(supervisor, index, row) for index, row in zip(workers, totals, strict=True)]
+class Scope(NamedTuple):
+    """What statistics cover: some workers, since their counters stood at the last three values."""
+
+    workers: range
+    envs: range
+    panics: PanicTally
+    learner: int | None = None
+    began: float = 0
+    totals: Any = 0
+    book: Any = 0
+    busy_ns: Any = 0
+
+
+def begin_lease(supervisor: Supervising, workers: range, learner: int | None) -> Scope:
+    """Count anew for a learner whose workers are idle."""
     envs = range(supervisor.shards[workers[0]].envs.start, supervisor.shards[workers[-1]].envs.stop)
-    tasks = launch.recipe.tasks
-    tasks = tasks[envs.start : envs.stop] if len(tasks) > 1 else tasks
-    book = supervisor.recorder.buffers.part("episode_book", envs)
+    supervisor.log.of_leases |= dict.fromkeys(workers, panics := PanicTally())
+    supervisor.recorder.streaks.forget(envs)
+    supervisor.control.step_ns[workers] = 0
+    counters = _counters(supervisor, workers, envs)
+    return Scope(workers, envs, panics, learner, time.monotonic(), *counters)
+
+
+def _counters(supervisor: Supervising, workers: range, envs: range) -> tuple[np.ndarray, ...]:
+    totals = np.array([supervisor.recorder.committed(worker).totals for worker in workers])
+    book = supervisor.recorder.buffers.part("episode_book", envs).copy()
+    return totals, book, supervisor.control.progress[workers, control.BUSY_NS]
+
+
+def _tasks(supervisor: Supervising, envs: range) -> list[str]:
+    tasks = supervisor.launch.recipe.tasks
+    return tasks[envs.start : envs.stop] if len(tasks) > 1 else tasks
+
+
+def _figures(
+    supervisor: Supervising, scope: Scope, totals: np.ndarray, book: np.ndarray
+) -> Figures:
+    sizes = [len(supervisor.shards[worker].envs) for worker in scope.workers]
+    return {
+        **step_stats(totals - scope.totals, sizes),
+        **recent_stats(sums_by_task(book, _tasks(supervisor, scope.envs), scope.book)),
+        "panics": scope.panics.total,
+    }
+
+
+def _lease(supervisor: Supervising, scope: Scope) -> LeaseStats:
+    totals, book, _ = _counters(supervisor, scope.workers, scope.envs)
+    return {
+        "learner": scope.learner,
+        "first_env_id": scope.envs.start,
+        "seconds": time.monotonic() - scope.began,
+        **_figures(supervisor, scope, totals, book),
+    }
+
+
+def snapshot(
+    supervisor: Supervising,
+    learners: list[int | None],
+    uptime: float,
+    leases: Sequence[Scope] = (),
+    scope: Scope | None = None,
+) -> Stats:
+    """With no ``scope`` it is of the whole server, since its start."""
+    launch, log = supervisor.launch, supervisor.log
+    scope = scope or Scope(range(len(supervisor.shards)), range(launch.options.num_envs), log)
+    counts = scope.panics.counts
+    totals, book, busy_ns = _counters(supervisor, scope.workers, scope.envs)
+    each = zip(scope.workers, totals - scope.totals, busy_ns - scope.busy_ns, strict=True)
     return {
         "name": launch.name or "",
         "env": launch.recipe.name,
         "pid": os.getpid(),
         "private": launch.owner is not None or launch.options.inherits,
-        "seed": launch.options.seed,
+        "seed": launch.options.seed + scope.envs.start,
         "spec_hash": supervisor.recorder.layout.spec_hash,
         "uptime_seconds": uptime,
         "learners": learners,
-        **step_stats(totals, [worker["num_envs"] for worker in each]),
-        **recent_stats(sums_by_task(book, tasks)),
-        "panics": sum(log.by_worker[worker] for worker in workers),
-        "panics_by_status": dict(log.by_status),
+        "leases": [_lease(supervisor, lease) for lease in leases],
+        **_figures(supervisor, scope, totals, book),
+        "panics_by_status": dict(scope.panics.by_status),
         "restarts": counts["restarts"],
         "recycles": counts["recycles"],
         "collateral": counts["collateral"],
         "restored": counts["restored"],
         "state_lost": counts["state_lost"],
-        "signatures": log.summaries(),
+        "signatures": scope.panics.summaries(),
         "report_dir": str(log.folder),
-        "workers": each,
+        "workers": [_worker(supervisor, *x) for x in each],
     }
 
 
-def _worker(supervisor: Supervising, index: int, totals: np.ndarray) -> WorkerStats:
+def _worker(supervisor: Supervising, index: int, totals: np.ndarray, busy_ns: int) -> WorkerStats:
     words, envs = supervisor.control, supervisor.shards[index].envs
-    pid, tasks = int(words.notices[index, control.PID]), supervisor.launch.recipe.tasks
+    pid = int(words.notices[index, control.PID])
     durations = words.step_ns[index][words.step_ns[index] > 0] / 1e9
     ranks = (50, 90, 99)
     times = np.percentile(durations, ranks).tolist() if len(durations) else [None] * len(ranks)
@@ -81,10 +143,10 @@ def _worker(supervisor: Supervising, index: int, totals: np.ndarray) -> WorkerSt
         "pid": pid,
         "standby_pid": int(words.progress[index, control.STANDBY]) or None,
         "no_standby": supervisor.shards[index].no_standby,
-        "tasks": tasks[envs.start : envs.stop] if len(tasks) > 1 else tasks,
+        "tasks": _tasks(supervisor, envs),
         "num_envs": len(envs),
         "env_steps": int(totals[Total.STEPS] * len(envs) - totals[Total.HELD]),
-        "busy_seconds": int(words.progress[index, control.BUSY_NS]) / 1e9,
+        "busy_seconds": int(busy_ns) / 1e9,
         "memory_bytes": system.private_memory(pid),
         "step_seconds": {f"p{rank}": time for rank, time in zip(ranks, times, strict=True)},
     }

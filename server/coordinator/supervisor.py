@@ -22,7 +22,6 @@ import pickle
 import signal
 import socket
 import time
-from collections import Counter
 from collections.abc import Callable
 
 from envloom.server import processes
@@ -63,7 +62,6 @@ class Supervisor:
         self.rollout_file = system.scratch_file("envloom-rollouts")
         self.shards = [ShardState(index, envs) for index, envs in enumerate(shards)]
         self.watchdog = Watchdog(options, self.control)
-        self.counts: Counter[str] = Counter()
         self.buffers: Buffers | None = None
         self.buffer_files: list[int] = []
         self.started = False
@@ -238,7 +236,7 @@ class Supervisor:
                 shard.no_standby = reason
             case messages.Recycling():
                 process.leaving, shard.farewell = True, pickle.loads(message.farewell)
-                self.counts["recycles"] += 1
+                self.log.count(shard.index, recycles=1)
                 self.log.warn(shard.index, "a worker passed memory_limit and is being recycled")
             case messages.Error():
                 raise message.exception()
@@ -270,7 +268,8 @@ class Supervisor:
 
     def _count(self, shard: ShardState, recovery: messages.Recovery) -> None:
         newly = shard.newly_lost(recovery, self.recorder.committed(shard.index).episode_index)
-        self.counts.update(
+        self.log.count(
+            shard.index,
             restored=recovery.restored,
             state_lost=len(newly),
             collateral=len(newly & recovery.collateral),
@@ -306,7 +305,7 @@ class Supervisor:
         if not (process.leaving or innocent):
             outside = process.stopped or (code == -signal.SIGKILL and process.hung_at is None)
             self.recorder.judge_death(shard.index, marker, process.hung_at, cause, outside=outside)
-            self.counts["restarts"] += 1
+            self.log.count(shard.index, restarts=1)
             if process.ready and control.read_mark(marker)[0] in (Stage.POLICY, Stage.IMPORT):
                 rollout = int(self.control.notices[shard.index, control.ROLLOUT])
                 shard.died_in_policy(rollout, self.control.done(shard.index), cause, outside)

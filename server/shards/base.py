@@ -232,7 +232,7 @@ class Shard(abc.ABC):
                 due[i] = start
                 if start.base is not None:
                     index = 0 if phase == Phase.UNSTARTED else before.episode_index[i] + 1
-                    origin = start.base, index, self.context.env_id(i)
+                    origin = start.base, index, self.context.env_id(i) - start.first_env_id
                     out.fields["seed_origin"][i] = np.array(origin, np.uint64)
         self.restart(before, out, due)
 

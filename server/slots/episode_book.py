@@ -7,21 +7,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from envloom.shared.memory.layout import RECENT_EPISODES
 from envloom.shared.protocol.stats import EpisodeSums
 
 _COUNT, _RETURN, _LENGTH, _RECENT = 0, 2, 3, 4
 
 
-def sums_by_task(book: np.ndarray, tasks: Sequence[str]) -> dict[str, EpisodeSums]:
-    """``tasks`` has one entry for all envs, or one for each."""
-    recent = book[:, _RECENT:].reshape(len(book), -1, 2)
-    counts = book[:, _COUNT]
-    each = np.column_stack(
-        [
-            *(np.ones(len(book)), counts, book[:, _RETURN], book[:, _LENGTH]),
-            *(np.minimum(counts, recent.shape[1]), recent.sum(axis=1)),
-        ]
-    )
+def sums_by_task(
+    book: np.ndarray, tasks: Sequence[str], before: np.ndarray | float
+) -> dict[str, EpisodeSums]:
+    """Of the episodes since the copy ``before``. ``tasks`` has one entry, or one for each env."""
+    ring, since = book[:, _RECENT:].reshape(len(book), -1, 2), book - before
+    latest = np.minimum(since[:, _COUNT], min(ring.shape[1], -(-RECENT_EPISODES // len(book))))
+    ages = (book[:, _COUNT, None] - 1 - np.arange(ring.shape[1])) % ring.shape[1]
+    recent = ring.sum(axis=1, where=(ages < latest[:, None])[..., None])
+    sums_since = since[:, [_COUNT, _RETURN, _LENGTH]]
+    each = np.column_stack([np.ones(len(book)), sums_since, latest, recent])
     numbers = {task: k for k, task in enumerate(dict.fromkeys(tasks))}
     sums = np.zeros((len(numbers), each.shape[1]))
     np.add.at(sums, np.broadcast_to([numbers[task] for task in tasks], len(book)), each)

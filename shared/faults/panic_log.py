@@ -54,43 +54,87 @@ class SignatureStats:
     count: int = 0
 
 
-class PanicLog:
+class PanicTally:
+    """The panics of a whole pool or of one lease, and the counts of what came of them."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self.signatures: dict[str, SignatureStats] = {}
+        self.by_status: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()  # by key of the statistics, such as "restarts"
+        self.warnings: Counter[str] = Counter()
+        self._recent: deque[tuple[int, Panic]] = deque()  # each with its serial number
+        self._firsts: list[tuple[int, Panic]] = []
+        self._characters = 0
+
+    def has_room(self, signature: str, reports: int) -> bool:
+        known = self.signatures.get(signature)
+        return known.count < reports if known else len(self.signatures) < MAX_SIGNATURES
+
+    def keep(self, panic: Panic) -> None:
+        self.total += 1
+        self.by_status[panic.code.name] += 1
+        if self.has_room(panic.signature, 0):
+            self.signatures[panic.signature] = SignatureStats(panic, panic)
+            self._firsts.append((self.total, panic))
+        if known := self.signatures.get(panic.signature):
+            known.count, known.latest = known.count + 1, panic
+        self._recent.append((self.total, panic))
+        self._characters += _size(panic)
+        while len(self._recent) > MAX_RECENT or self._characters > MAX_RECENT_CHARACTERS:
+            self._characters -= _size(self._recent.popleft()[1])
+
+    def since(self, serial: int) -> list[Panic]:
+        """The first panic of each signature and the latest ones, oldest first."""
+        oldest = self._recent[0][0] if self._recent else 0
+        kept = [entry for entry in self._firsts if entry[0] < oldest] + list(self._recent)
+        return [panic for number, panic in kept if number > serial]
+
+    def summaries(self) -> list[SignatureSummary]:
+        return [
+            {
+                "signature": signature,
+                "count": known.count,
+                "status": known.first.code.name,
+                "message": known.first.message[:200],
+                "last_time": known.latest.time,
+                "replay": replay_command(known.first),
+            }
+            for signature, known in self.signatures.items()
+        ]
+
+
+class PanicLog(PanicTally):
+    """A pool's tally, which also writes the reports and tells the learners."""
+
     def __init__(self, options: Options, alert: _Tell, writes_reports: bool = True) -> None:
         """``alert`` tells the learner of a worker, or of every worker for None."""
+        super().__init__()
         self.alert = alert
         self._writes_reports = writes_reports
         run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.folder = Path(options.report_dir or reports_folder() / run)
         self._claims_folder = not options.report_dir
-        self.total = 0
-        self.signatures: dict[str, SignatureStats] = {}
-        self.by_status: Counter[str] = Counter()
-        self.by_worker: Counter[int] = Counter()
-        self._recent: deque[tuple[int, int, Panic]] = deque()  # with serial and worker
-        self._firsts: list[tuple[int, int, Panic]] = []
-        self._characters = 0
-        self._warnings: Counter[str] = Counter()
+        self.of_leases: dict[int, PanicTally] = {}  # by worker
+
+    def _tallies(self, worker: int | None) -> list[PanicTally]:
+        return [self, self.of_leases[worker]] if worker in self.of_leases else [self]
+
+    def count(self, worker: int, **amounts: int) -> None:
+        for tally in self._tallies(worker):
+            tally.counts.update(amounts)
 
     def add(self, worker: int, panic: Panic, report: Callable[[], Report | None]) -> Panic:
         """Returns the panic with the path of its report, if one was written."""
-        self.total += 1
-        self.by_status[panic.code.name] += 1
-        self.by_worker[worker] += 1
-        known = self.signatures.get(panic.signature)
-        room_for_new = len(self.signatures) < MAX_SIGNATURES
-        room = known.count < REPORTS_PER_SIGNATURE if known else room_for_new
+        tallies, known = self._tallies(worker), self.signatures.get(panic.signature)
+        # A learner gets a report of each of its bugs, however many the others have had.
+        room = self.has_room(panic.signature, REPORTS_PER_SIGNATURE)
+        room = room or tallies[-1].has_room(panic.signature, 1)
         path = self._write(worker, panic, report()) if room and self._writes_reports else None
         same = known.latest if known and known.latest.traceback == panic.traceback else panic
         panic = replace(panic, report_path=path, traceback=same.traceback)  # one copy
-        if known is None and room:
-            known = self.signatures[panic.signature] = SignatureStats(panic, panic)
-            self._firsts.append((self.total, worker, panic))
-        if known:
-            known.count, known.latest = known.count + 1, panic
-        self._recent.append((self.total, worker, panic))
-        self._characters += _size(panic)
-        while len(self._recent) > MAX_RECENT or self._characters > MAX_RECENT_CHARACTERS:
-            self._characters -= _size(self._recent.popleft()[2])
+        for tally in tallies:
+            tally.keep(panic)
         return panic
 
     def _write(self, worker: int, panic: Panic, report: Report | None) -> Path | None:
@@ -120,31 +164,12 @@ class PanicLog:
             amount = f"{LARGE_ENTRIES:,} files" if sizes[LARGE_ENTRIES:] else "1 GiB"
             self.warn(worker, f"{root} holds over {amount}: `envloom clean` removes old reports")
 
-    def since(self, serial: int, workers: range) -> list[Panic]:
-        """The first panic of each signature and the latest ones, oldest first."""
-        oldest = self._recent[0][0] if self._recent else 0
-        kept = [entry for entry in self._firsts if entry[0] < oldest] + list(self._recent)
-        return [panic for number, worker, panic in kept if number > serial and worker in workers]
-
     def warn(self, worker: int | None, text: str) -> None:
-        self._warnings[text] += 1
-        count = self._warnings[text]
+        warnings = self._tallies(worker)[-1].warnings
+        count = warnings[text] = warnings[text] + 1
         if is_round(count):
             text = one_line(text, 1000) + (f" ({count:,} times so far)" if count > 1 else "")
             self.alert(worker, Alert(warning=text))
-
-    def summaries(self) -> list[SignatureSummary]:
-        return [
-            {
-                "signature": signature,
-                "count": known.count,
-                "status": known.first.code.name,
-                "message": known.first.message[:200],
-                "last_time": known.latest.time,
-                "replay": replay_command(known.first),
-            }
-            for signature, known in self.signatures.items()
-        ]
 
 
 def _size(panic: Panic) -> int:

@@ -127,6 +127,7 @@ class Start(NamedTuple):
     # To begin a journalled episode again: its anchor, episode index and episode seed.
     resume: tuple[bytes, int, int] | None = None
     is_default: bool = False  # the reset was given no seed, so this is the pool's
+    first_env_id: int = 0  # of the learner's lease, from which its seeds count
 
 
 class Call(NamedTuple):

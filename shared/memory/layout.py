@@ -111,7 +111,7 @@ class MemoryLayout:
     def server_regions(self) -> Iterator[Field]:
         """What no batch shows: the server's own copies of fields, and the journal."""
         yield from (self._in_both_slots("kept", x) for x in self.slot_fields.values() if x.has_copy)
-        recent = -(-RECENT_EPISODES // self.options.num_envs)
+        recent = -(-RECENT_EPISODES // min(map(len, self.shards)))  # a lease may be of one shard
         yield Field("episode_book", np.float64, (self.options.num_envs, 4 + 2 * recent))
         if self.journal_size:
             for worker, shard in enumerate(self.shards):

@@ -57,6 +57,10 @@ class Welcome(Message):
     workers: tuple[int, int]  # the lease's start and stop
 
 
+class BeginLease(Message):
+    """From a named server's learner, once its workers are idle. Its statistics count from here."""
+
+
 class GetAlerts(Message): ...
 
 

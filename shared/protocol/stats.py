@@ -83,7 +83,23 @@ class RecentStats(TypedDict):
     tasks: dict[str, TaskStats]
 
 
-class Stats(StepStats, RecentStats, _ClusterStats):
+class Figures(StepStats, RecentStats):
+    """What both a whole pool and each of its leases have."""
+
+    panics: int
+
+
+class _Watched(TypedDict, total=False):
+    steps_per_second: float
+
+
+class LeaseStats(Figures, _Watched):
+    learner: int | None  # its pid
+    first_env_id: int
+    seconds: float
+
+
+class Stats(Figures, _ClusterStats):
     name: str
     env: str
     pid: int
@@ -92,7 +108,7 @@ class Stats(StepStats, RecentStats, _ClusterStats):
     spec_hash: int
     uptime_seconds: float
     learners: list[int | None]
-    panics: int
+    leases: list[LeaseStats]
     panics_by_status: dict[str, int]
     restarts: int
     recycles: int
@@ -102,6 +118,11 @@ class Stats(StepStats, RecentStats, _ClusterStats):
     signatures: list[SignatureSummary]
     report_dir: str
     workers: list[WorkerStats]
+
+
+def env_span(lease: LeaseStats) -> str:
+    """The ids of a lease's envs, such as "16-31"."""
+    return f"{lease['first_env_id']}-{lease['first_env_id'] + lease['num_envs'] - 1}"
 
 
 def step_stats(totals: np.ndarray, sizes: list[int]) -> StepStats:

@@ -60,10 +60,13 @@ def test_each_lease_resumes_at_its_last_step_or_rollout_and_an_idle_worker_stays
         first = idle.reset().obs.copy()
         with envloom.make("CartPole-v1", 10, num_workers=5, seed=0, start_method="inline") as plain:
             assert np.array_equal(plain.reset().obs[8:], first)
-            drawn = plain.rollout(drawing, 30 * len(rolled) + 30).extras["drawn"]
-            assert np.array_equal(resumed[0], drawn[:30, :4])
-            assert np.array_equal(resumed[1], drawn[-30:, 4:8])
             assert np.array_equal(plain.load(tmp_path / "envs").obs[:4], stepped)
+        with envloom.make("CartPole-v1", 4, num_workers=2, start_method="inline") as alone:
+            for seed, before, drawn in zip((0, 4), (0, 30 * len(rolled)), resumed, strict=True):
+                alone.reset(seed=seed)
+                assert np.array_equal(
+                    drawn, alone.rollout(drawing, before + 30).extras["drawn"][-30:]
+                )
 
 
 def test_a_stalled_learner_holds_up_neither_the_steps_nor_the_saves_of_another(tmp_path):

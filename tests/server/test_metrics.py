@@ -61,6 +61,8 @@ def test_metrics_count_what_the_pool_did_and_listen_on_loopback_only():
         ("recent_return",): 5,
         ("task_recent_return", stats["env"]): 5,
         ("restarts_total",): 1,
+        ("learner_env_steps_total", "0-1", str(os.getpid())): 6,
+        ("learner_recent_return", "0-1", str(os.getpid())): 5,
         ("panics_total", "PANIC"): 1,
         ("panics_total", "CRASH"): 1,
         ("panics_total", "TIMEOUT"): 0,

@@ -38,6 +38,7 @@ class Details(NamedTuple):
     weights_end: int
     seed: int
     first_draw: int
+    first_env_id: int
 
 
 class _ShownFrame(HandedFrame):
@@ -86,7 +87,7 @@ class ShardActor:
         self._extras: Arrays | None = None
         self._is_first = True
         if details.policy_key is not None:
-            self._draws = Draws(details.seed, self._env_ids[0])
+            self._draws = Draws(details.seed, self._env_ids[0] - details.first_env_id)
             self._load_policy(details)
 
     def _recorders(self, wanted: list[tuple[np.ndarray, str]]) -> list[Callable[[int], None]]:

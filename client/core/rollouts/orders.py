@@ -17,6 +17,7 @@ class Orders:
     def __init__(self, buffers: Buffers, lease: range, memory: RolloutMemory) -> None:
         self._buffers, self._lease, self._memory = buffers, lease, memory
         self._rows = rows_of(buffers.layout, lease)
+        self.first_env_id = 0  # of a learner's lease, from which its draws count
         self._policy_stretch, *self._array_stretches = memory.stretches(lease)
         self._structure = (None, 0)  # the key and the size of the one that is in the memory
 
@@ -47,7 +48,14 @@ class Orders:
         for worker, slot in zip(self._lease, slots, strict=True):
             seed = int(buffers[f"{slot}/seed_origin"][buffers.layout.shards[worker].start, 0])
             details = Details(
-                self._policy_stretch, stretch, key, start, end, seed, request.first_draw
+                self._policy_stretch,
+                stretch,
+                key,
+                start,
+                end,
+                seed,
+                request.first_draw,
+                self.first_env_id,
             )
             first_step = int(buffers[f"{slot}/totals"][worker, Total.STEPS])
             order = Order(ShardActor, self._lease, first_step, request.steps, details)

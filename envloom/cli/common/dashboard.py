@@ -10,7 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from envloom.client.core.watcher import SlowEnv, View
-from envloom.shared.protocol.stats import SignatureSummary, TaskStats, WorkerStats
+from envloom.shared.protocol.stats import (
+    LeaseStats,
+    SignatureSummary,
+    TaskStats,
+    WorkerStats,
+    env_span,
+)
 from envloom.shared.text import one_line
 
 HISTORY = 30  # rates in the sparkline
@@ -29,14 +35,18 @@ def dashboard(view: View, rates: Sequence[float] = (), height: int | None = None
     parts = [_summary(view, rates)]
     tasks = list(view["tasks"].items()) if len(view["tasks"]) > 1 else []
     worker_rows, group_rows, task_rows = len(workers), len(groups), len(tasks)
+    leases, lease_rows = view["leases"], len(view["leases"])
     if height is not None:
         room = height - _FIXED_LINES - len(view["slowest_envs"]) - 2 * bool(tasks)
+        lease_rows = min(lease_rows, max(room // 3, 2))
+        room -= lease_rows + 2 * bool(leases)
         task_rows = min(task_rows, max(room // 3, 2))
         room = max(room - task_rows, 4)
         group_rows = min(group_rows, max(room - worker_rows, room // 3, 2))
         worker_rows = min(worker_rows, room - group_rows)
     if worker_rows < len(workers):
         workers = sorted(workers, key=lambda worker: -worker["load"])
+    parts += _section(_leases, leases, lease_rows, "learners")
     parts += _section(_tasks, tasks, task_rows, "tasks")
     parts += _section(_workers, workers, worker_rows, "workers")
     parts += _section(_slowest, view["slowest_envs"], len(view["slowest_envs"]), "envs")
@@ -145,12 +155,24 @@ def _tasks(tasks: list[tuple[str, TaskStats]]) -> Table:
         table.add_row(
             Text(one_line(name, 40)),
             *(Text(f"{count:,}") for count in (task["num_envs"], task["episodes"])),
-            *(
-                Text("-" if mean is None else f"{mean:,.2f}")
-                for mean in (task["mean_return"], task["recent_return"])
-            ),
+            *_means(task),
         )
     return table
+
+
+def _leases(leases: list[LeaseStats]) -> Table:
+    counts = ">steps/s", ">steps", ">episodes", ">panics"
+    table = plain_table(">learner", ">envs", *counts, ">mean return", ">lately")
+    for x in leases:
+        numbers = x["steps_per_second"], x["env_steps"], x["episodes"], x["panics"]
+        who = Text(str(x["learner"] or "-")), Text(env_span(x))
+        table.add_row(*who, *(Text(f"{number:,.0f}") for number in numbers), *_means(x))
+    return table
+
+
+def _means(row: TaskStats | LeaseStats) -> list[Text]:
+    means = row["mean_return"], row["recent_return"]
+    return [Text("-" if mean is None else f"{mean:,.2f}") for mean in means]
 
 
 def _workers(workers: list[WorkerStats]) -> Table:

@@ -45,7 +45,7 @@ class Resets:
         With ``stepped``, the row also holds the step that ended the episode before.
         """
         shard, episodes, anchors = self._shard, self._episodes, self._shard.anchors
-        seed, _, options, resume, _ = start
+        seed, _, options, resume, _, _ = start
         out.anchor_side[i] = 1 - before.anchor_side[i]
         while True:
             episodes.number(out, i)
