@@ -14,6 +14,7 @@ from envloom.shared.spaces.leaves import assemble, leaves_of
 
 if TYPE_CHECKING:
     from envloom.client.adapters.torch_batch import Tensors
+    from envloom.client.frames import Frame
 
 
 def _field(name: str, text: str) -> Any:
@@ -107,3 +108,14 @@ class Rollout:
     def _under(self, prefix: str) -> dict[str, np.ndarray]:
         names = [name for name in self._arrays if name.startswith(prefix)]
         return {name.removeprefix(prefix): self._arrays[name] for name in names}
+
+
+def start_arrays(frame: Frame) -> dict[str, np.ndarray]:
+    """What a rollout keeps of the frame before it: where in its episodes each env stood."""
+    names = "episode_index", "episode_length", "phase"
+    return {f"start.{name}": frame.per_env(name).copy() for name in names}
+
+
+def start_of(rollout: Rollout) -> dict[str, np.ndarray]:
+    """Those fields, by their names in a frame. A store joins rollouts by them."""
+    return rollout._under("start.")  # noqa: SLF001

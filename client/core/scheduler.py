@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import secrets
 import time
+from collections import ChainMap
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from envloom.client.core.rollouts.arrays import Request
 from envloom.client.core.transport import Transport
 from envloom.client.frames import Frame
 from envloom.client.keeping.keeper import Keeper
-from envloom.client.rollout import Rollout
+from envloom.client.rollout import Rollout, start_arrays
 from envloom.shared.errors import EnvloomError, ServerGone, UsageError
 from envloom.shared.memory.control import CALL, RESET, STEP, Reply, Requests
 from envloom.shared.text import printable
@@ -144,6 +145,7 @@ class StepScheduler:
     def roll(self, request: Request) -> Rollout:
         transport = self.transport
         self.fast_path_ok, self.interrupted, self.owed = False, True, {}
+        start = start_arrays(self.current_frame())
         self.keeper.free_slots()
         if transport.shares_rollouts:
             request = request._replace(buffer=self.keeper.free_a_buffer())
@@ -161,7 +163,7 @@ class StepScheduler:
         frame.timelines_by_id = self._timelines
         if transport.shares_rollouts:
             arrays = self.keeper.rollout_arrays(arrays)
-        rollout = Rollout(arrays, Batch(frame))
+        rollout = Rollout(ChainMap(start, arrays), Batch(frame))  # type: ignore[arg-type]
         self._hear_alerts(rollout.batch, rollout)
         return rollout
 

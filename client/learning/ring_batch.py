@@ -32,7 +32,7 @@ class RingBatch:
 
     def __init__(self, capacity: Integer, device: object = "cpu") -> None:
         self._capacity = integer(1, MAX_CAPACITY)("capacity", capacity)
-        self._device = _checked_device(device)
+        self._device = checked_device(device)
         self._storage: Any = None
         # The last array, or flat dict of arrays, that passed the checks: its like needs no more.
         self._dtype: np.dtype | None = None
@@ -88,7 +88,7 @@ class RingBatch:
         """A copy of the rows at ``indices``, which wrap around as in ``push``."""
         if self._storage is None:
             raise ValueError("expected a push before the first sample but received none")
-        array = np.asarray(indices.cpu() if _is_tensor(indices) else indices)
+        array = as_array(indices)
         if array.size and array.dtype.kind not in "iu":
             raise TypeError(f"expected integer indices but received {array.dtype}")
         rows = array.astype(np.int64).ravel() % self._capacity
@@ -111,6 +111,8 @@ class RingBatch:
             given = data.get(key)
             if type(given) is not ndarray or given.shape != shape or given.dtype is not dtype:
                 return False
+            if (given.base is not None or shape[0] == self._capacity) and self._may_share(given):
+                return False
         start = index % self._capacity
         end = start + shape[0]
         if end > self._capacity:
@@ -125,9 +127,11 @@ class RingBatch:
         if not rows:
             return
         if self._device != "cpu":
-            data = map_tree(_as_tensor, data)
+            data = map_tree(as_tensor, data)
         if self._storage is None:
             self._storage = map_tree(self._allocate, data)
+        # A push is several copies, and the first could change what a view of the ring shows.
+        data = map_tree(lambda x: _copy_of(x) if self._may_share(x) else x, data)
         pairs = matching_leaves(self._storage, data)
         if type(data) is ndarray:
             self._shape, self._dtype = data.shape, data.dtype
@@ -145,6 +149,15 @@ class RingBatch:
             else:
                 stored[start:] = given[skipped:split]
                 stored[: rows - split] = given[split:]
+
+    def _may_share(self, given: Any) -> bool:
+        if isinstance(given, ndarray) and given.base is None and len(given) != self._capacity:
+            return False
+        own = tree_leaves(self._storage)
+        if isinstance(given, ndarray):
+            return any(isinstance(x, ndarray) and np.may_share_memory(x, given) for x in own)
+        address = given.untyped_storage().data_ptr()
+        return any(_is_tensor(x) and x.untyped_storage().data_ptr() == address for x in own)
 
     def _allocate(self, leaf: Any) -> Any:
         shape = (self._capacity, *leaf.shape[1:])
@@ -187,6 +200,10 @@ def _same_rows(stored: Any, data: Any) -> bool:
     return same_kind and stored.dtype == data.dtype and stored.shape[1:] == data.shape[1:]
 
 
+def _copy_of(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, ndarray) else leaf.detach().clone()
+
+
 def _describe(tree: Any) -> str:
     if isinstance(tree, Mapping):
         return f"a dict with keys {list(tree)}"
@@ -201,7 +218,14 @@ def _is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _as_tensor(leaf: Any) -> Any:
+def as_array(value: Any) -> ndarray:
+    """A tensor on any device, or whatever else NumPy takes, as an array."""
+    if _is_tensor(value) and value.dtype == sys.modules["torch"].bfloat16:  # NumPy has none
+        value = value.float()
+    return np.asarray(value.detach().cpu() if _is_tensor(value) else value)
+
+
+def as_tensor(leaf: Any) -> Any:
     import torch
 
     # torch takes neither read-only arrays nor negative strides.
@@ -211,7 +235,7 @@ def _as_tensor(leaf: Any) -> Any:
     return leaf
 
 
-def _checked_device(device: object) -> str:
+def checked_device(device: object) -> str:
     if str(device) == "cpu":
         return "cpu"
     try:

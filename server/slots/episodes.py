@@ -72,6 +72,7 @@ class Episodes:
         return [
             (out.totals.cast("B"), before.totals.cast("B")),
             *((bytes_of(out.fields[x]), bytes_of(before.fields[x])) for x in _CARRIED),
+            (bytes_of(out.fields["step_episode"]), bytes_of(before.fields["episode_index"])),
             *(
                 (bytes_of(out.fields[name]), bytes_of(x))
                 for name, x in self._actions.items()

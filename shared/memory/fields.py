@@ -121,6 +121,7 @@ def slot_fields(
     yield decision("decision_kind", np.int8, fill=-1, readonly=True)
     yield decision("decision_id", np.uint32, readonly=True)
     yield Field("episode_index", np.uint32, readonly=True)
+    yield batch("step_episode", np.uint32, readonly=True)  # that index before any autoreset
     yield Field("episode_seed", np.uint64, readonly=True)
     yield Field("env_id", np.uint32, readonly=True)
     yield Field("spec_hash", np.uint64, readonly=True)

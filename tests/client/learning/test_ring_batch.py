@@ -119,3 +119,17 @@ def test_arrays_alone_never_import_torch():
         "RingBatch.from_array(numpy.ones(2)).sample([0]); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_a_push_of_the_rings_own_rows_writes_what_they_were(kind):
+    count = pytest.importorskip(kind).arange
+    ring = RingBatch.from_array(count(4))
+    ring.push(3, ring.storage[2:4])
+    assert ring.storage.tolist() == [3, 1, 2, 2]
+    for rows in slice(0, 2), None:
+        ring = RingBatch.from_array({"a": count(4), "b": count(4) + 10})
+        for expected in [10, 0], [0, 10]:  # the second push is of a shape that has been checked
+            a, b = (x if rows is None else x[rows] for x in ring.storage.values())
+            ring.push(0, {"a": b, "b": a})
+            assert [int(x[0]) for x in ring.storage.values()] == expected
