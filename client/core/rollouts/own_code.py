@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import importlib.machinery
+import importlib.metadata
 import marshal
 import operator
 import sys
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+# A policy gets and returns their objects, so they are never copied, however they are installed.
+_SHARED = {"envloom", "gymnasium", "numpy", "torch"}
 _INSTALLED = {"site-packages", "dist-packages"}
 _STANDARD = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")}
 _BY_COMPUTED_NAME = {"getattr", "attrgetter", "vars", "__dict__", "globals", "eval", "exec"}
@@ -23,7 +26,7 @@ _HEAP_TYPE = 1 << 9  # in `type.__flags__`: the class was made while the program
 
 def is_own_module(name: object) -> bool:
     """Whether a module is the script, or Python code that is not installed as a library."""
-    if not isinstance(name, str) or name.partition(".")[0] == "envloom":
+    if not isinstance(name, str) or (top := name.partition(".")[0]) in _SHARED:
         return False
     module = sys.modules.get(name)
     if name == "__main__" or module is None:
@@ -35,7 +38,6 @@ def is_own_module(name: object) -> bool:
     if place := found.get("__file__") or next(iter(found.get("__path__", ())), None):
         return _is_own_place(place)
     # With no file, it is built in, a part of a library, or made by the program itself.
-    top = name.partition(".")[0]
     return is_own_module(top) if top != name else top not in sys.stdlib_module_names
 
 
@@ -44,7 +46,16 @@ def _is_own_place(place: str) -> bool:
     path = Path(place)
     is_compiled = place.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
     is_standard = _STANDARD.intersection(path.resolve().parents)
-    return not (is_compiled or is_standard or _INSTALLED.intersection(path.parts))
+    if is_compiled or is_standard or _INSTALLED.intersection(path.parts):
+        return False
+    return not any(path in _installed_in(folder) for folder in path.parents)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[Path]:
+    """What ``pip install --target`` has put there. An editable install has no such record."""
+    records = map(importlib.metadata.PathDistribution, folder.glob("*.dist-info"))
+    return {folder / file for record in records for file in record.files or ()}
 
 
 def is_copied(value: object) -> bool:

@@ -12,6 +12,7 @@ import pytest
 
 import envloom
 from envloom.client.core.rollouts.policies import LoadedPolicy, pack
+from tests.support import serving
 from tests.support.inline_pools import closing_inline_pools, inline  # noqa: F401
 
 SETTINGS = """
@@ -142,6 +143,22 @@ def test_what_was_not_sent_is_refused_where_it_is_used(write, source, words):
     policy = sent(write(source).policy)
     with pytest.raises(TypeError, match=words):
         policy()
+
+
+def test_a_package_that_was_installed_into_a_folder_is_a_library(write, tmp_path):
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/RECORD").write_text("mine/settings.py,,")
+    agent = write("policy = lambda: read")
+    assert sent(agent.policy) is not agent.policy and sent(agent.policy)() is agent.read
+
+
+def test_a_server_needs_none_of_its_learners_modules(write):
+    with serving("CartPole-v1", "-n", 1), envloom.connect("test") as pool:
+        agent = write("policy = lambda batch, rng: [int(read())]")
+        pool.reset()
+        for value in 1, 0:
+            agent.settings.value = value
+            assert pool.rollout(agent.policy, 1).actions.item() == value
 
 
 def test_a_closure_that_cannot_be_sent_is_refused_at_once():
