@@ -4,8 +4,8 @@ import contextlib
 import math
 import os
 from collections.abc import Callable
-from pathlib import Path
 
+from envloom.shared.system.cgroups import core_quotas
 from envloom.shared.system.kernel import LINUX, libc_with_gil, read
 
 current_core: Callable[[], int] = libc_with_gil.sched_getcpu if LINUX else int
@@ -26,17 +26,9 @@ def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if LINUX else list(range(os.cpu_count() or 1))
 
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def usable_cores() -> int:
     """The cores that this process may run on, or fewer if a cgroup quota says so."""
-    limits = [len(allowed_cores())]
-    own = next((x[3:] for x in read("/proc/self/cgroup").splitlines() if x.startswith("0::")), "/")
-    quotas = [read(cgroups / f"./{f}" / "cpu.max") for f in (Path(own), *Path(own).parents)]
-    quotas.append(" ".join(read(cgroups / f"cpu/cpu.cfs_{n}_us") for n in ("quota", "period")))
-    for text in quotas:
-        words = text.split()
-        if len(words) == 2 and words[0].isdigit():
-            limits.append(math.ceil(int(words[0]) / int(words[1])))
-    return max(1, min(limits))
+    return max(1, math.ceil(min([len(allowed_cores()), *core_quotas()])))
 
 
 def run_on(cores: list[int]) -> None:

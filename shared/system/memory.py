@@ -5,8 +5,8 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
+from envloom.shared.system.cgroups import memory_left, numbers_of
 from envloom.shared.system.kernel import LINUX, PORTABLE, libc, read
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -39,17 +39,7 @@ def available_memory() -> int:
     """The bytes that can still be had without swapping, within this container's limit."""
     if not LINUX:
         return importlib.import_module("psutil").virtual_memory().available
-    free = _numbers(read("/proc/meminfo"))["MemAvailable:"] * 1024
-    group = Path("/sys/fs/cgroup", read("/proc/self/cgroup").rpartition("::/")[2].strip())
-    for folder in (group, *group.parents):
-        if (limit := read(f"{folder}/memory.max").strip()).isdigit():
-            used = _numbers(read(f"{folder}/memory.stat"))
-            free = min(free, int(limit) - used["anon"] - used["shmem"])
-    return free
-
-
-def _numbers(table: str) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, table.splitlines())}
+    return min([numbers_of(read("/proc/meminfo"))["MemAvailable:"] * 1024, *memory_left()])
 
 
 def mapped_segments() -> set[str]:

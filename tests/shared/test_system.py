@@ -16,25 +16,6 @@ linux_only = pytest.mark.skipif(not system.LINUX, reason="the portable way has n
 
 
 @linux_only
-@pytest.mark.parametrize(
-    ("files", "quota"),
-    [
-        ({}, 1 << 20),
-        ({"cpu.max": "max 100000\n"}, 1 << 20),
-        ({"cpu.max": "20000 100000\n"}, 1),
-        ({"cpu.max": "150000 100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1 << 20),
-    ],
-)
-def test_usable_cores_honour_a_cgroup_quota(files, quota, tmp_path):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert system.usable_cores(tmp_path) == min(quota, len(os.sched_getaffinity(0)))
-
-
-@linux_only
 def test_usable_cores_honour_affinity():
     cores = system.allowed_cores()
     system.run_on(cores[-1:])
