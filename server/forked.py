@@ -6,7 +6,7 @@ import signal
 import sys
 
 from envloom.server import exiting
-from envloom.shared.protocol.launch import Launch, server_environment
+from envloom.shared.protocol.launch import IGNORED_SIGNALS, Launch, server_environment
 from envloom.shared.protocol.log_records import all_loggers
 
 
@@ -15,10 +15,10 @@ def disown_learner(launch: Launch) -> None:
     os.setpgid(0, 0)  # Ctrl-C is for the learner alone
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
+        if number in IGNORED_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        elif callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    for number in (signal.SIGTTOU, signal.SIGTTIN):
-        signal.signal(number, signal.SIG_IGN)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     if launch.prints_to_stderr:

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from envloom.shared import system
 from envloom.shared.memory.control import PID, STANDBY, Control
+from envloom.shared.protocol.launch import JOB_SIGNALS
 
 
 def fork(child: Callable[[], None]) -> int:
@@ -33,6 +34,11 @@ def run_as_child(parent: int, child: Callable[[], None]) -> NoReturn:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
+        for number in JOB_SIGNALS:  # not ignored, which an env's own programs would inherit
+            if not callable(signal.getsignal(number)):  # an env's module may have a handler
+                signal.signal(number, lambda *_: None)
+                signal.siginterrupt(number, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if os.getppid() != parent:  # it died too soon to take this process along
             os.kill(os.getpid(), signal.SIGKILL)
@@ -50,7 +56,7 @@ def spawn(command: list[str], descriptors: list[int]) -> int:
     """Start a new interpreter, which gets these descriptors and is to call ``run_as_child``."""
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
-    return os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+    return os.posix_spawn(command[0], command, os.environ, setpgroup=0, setsigmask=JOB_SIGNALS)
 
 
 def _exit(status: int) -> NoReturn:

@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import secrets
+import signal
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,12 +31,14 @@ _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from envloom.server.main import {0}; {0}(*map(int, sys.argv[2:]))"
 )
+# What a scheduler sends to every process of a job, as a warning that is the learner's to heed.
+JOB_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+# A private server ignores those, and writes to its terminal though it is not in the foreground.
+IGNORED_SIGNALS = (*JOB_SIGNALS, signal.SIGTTOU, signal.SIGTTIN)
 # Ctrl-C is for the learner alone. But the server stays in its session: the kernel schedules each
 # session as a group, and a process that polls gives way only to its own.
-_OWN_GROUP = (
-    "import os, signal; os.setpgid(0, 0); "
-    "signal.signal(signal.SIGTTOU, signal.SIG_IGN); signal.signal(signal.SIGTTIN, signal.SIG_IGN); "
-)
+_OWN_GROUP = "import os; os.setpgid(0, 0); "
+_IGNORE = "import signal; [signal.signal(number, signal.SIG_IGN) for number in {}]; "
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,9 @@ class ResolvedLaunch(Launch):
 
 
 def server_command(launch_descriptor: int, *, private: bool = False) -> list[str]:
-    return _command(_OWN_GROUP * private + _BOOT.format("main"), launch_descriptor)
+    ignored = IGNORED_SIGNALS if private else (signal.SIGUSR1, signal.SIGUSR2)
+    code = _IGNORE.format(list(map(int, ignored))) + _OWN_GROUP * private + _BOOT.format("main")
+    return _command(code, launch_descriptor)
 
 
 def worker_command(launch_descriptor: int) -> list[str]:

@@ -12,7 +12,7 @@ from envloom.shared.system.kernel import LINUX, SYSCALLS, libc, syscall
 from envloom.shared.system.process_table import has_ended, own_children
 
 FORKS_SIBLINGS = "clone" in SYSCALLS
-SPARE_SIGNAL = signal.SIGRTMAX if LINUX else signal.SIGUSR2  # one that envs are least apt to use
+SPARE_SIGNAL = signal.SIGRTMAX if LINUX else signal.SIGVTALRM  # one that envs seldom use
 
 _CLONE_PARENT, _CLONE_CHILD_CLEARTID, _CLONE_CHILD_SETTID = 0x8000, 0x20_0000, 0x100_0000
 _RLIMIT_LOCKS = 10
