@@ -14,7 +14,7 @@ import sys
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, TypeGuard, TypeVar
 
@@ -123,7 +123,8 @@ class Recipe:
         except (TypeError, ValueError) as error:
             if not inherited:
                 raise
-            return replace(recipe, unpicklable=str(error.__cause__ or error))
+            tasks = _numbered(makers, [id(x) for x in makers]) or tasks
+            return replace(recipe, tasks=tasks, unpicklable=str(error.__cause__ or error))
 
     def only(self, envs: range) -> Recipe:
         """The recipe for some of the envs, numbered from 0."""
@@ -169,6 +170,23 @@ def _one_if_alike(tasks: list[str]) -> list[str]:
     return tasks[:1] if len(set(tasks)) == 1 else tasks
 
 
+def _numbered(makers: list[Any], contents: Sequence[Hashable]) -> list[str]:
+    """Each env's task. Callables of one name that hold different things get a number each."""
+    labels = list(map(_label, makers))
+    numbers: dict[str, dict[Hashable, int]] = {label: {} for label in labels}
+    for label, maker, content in zip(labels, makers, contents, strict=True):
+        key = maker if isinstance(maker, str) else content
+        numbers[label].setdefault(key, len(numbers[label]) + 1)
+    return _one_if_alike(
+        [
+            label
+            if isinstance(maker, str) or len(numbers[label]) == 1
+            else f"{label} #{numbers[label][content]}"
+            for label, maker, content in zip(labels, makers, contents, strict=True)
+        ]
+    )
+
+
 def _name_of(tasks: list[str]) -> str:
     distinct = list(dict.fromkeys(tasks))
     more = len(distinct) - _NAMED_TASKS
@@ -188,6 +206,7 @@ def _with_pickles(recipe: Recipe, given: Originals, num_envs: int) -> Recipe:
     pairs = zip(given.makers, makers, strict=True)
     recipe = replace(
         recipe,
+        tasks=_numbered(given.makers, [x.data for x in makers]) or recipe.tasks,
         makers=[b"" if isinstance(maker, str) else x.data for maker, x in pairs],
         kwargs=[x.data for x in kwargs],
         wrappers=_pack(packer, [given.wrappers], "wrappers")[0].data,

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
+from gymnasium.envs.registration import EnvSpec, get_env_id, load_env_creator
 
 from envloom.server.envs import OTHERS, register_bundled
 from envloom.server.instances.conversions import conversion_for, is_for_gymnasium
@@ -135,14 +135,15 @@ class Builder:
         if env_id in OTHERS:
             return _attribute(OTHERS[env_id])
         recipe, (module, _, name) = self._recipe, env_id.rpartition(":")
-        if module and env_id not in gymnasium.registry:
-            _import(module)
+        module = "" if env_id in gymnasium.registry else module
+        if module:
+            _registered_by(module)
         elif name not in gymnasium.registry:
             _import_family(name)
         own = {name: recipe.registrations[name]} if name in recipe.registrations else {}
         if not self._originals:
             self._register(own)  # again, so that the learner's wins over one made by an import
-        registered = _registered(env_id) or _registered(name)
+        registered = gymnasium.registry.get(env_id) or _registered(name, module)
         if registered is None and module:
             return _attribute(env_id)
         if registered is None:
@@ -244,12 +245,31 @@ def _holds_any(env: Any, wanted: dict[int, Any]) -> bool:
     return bool(wanted) and not wanted.keys().isdisjoint(map(id, near))
 
 
-def _registered(name: str) -> EnvSpec | None:
+def _registered(name: str, module: str) -> EnvSpec | None:
+    """The entry of exactly this id, or else its latest version that ``module``, if any, made."""
     if name in gymnasium.registry:
         return gymnasium.registry[name]
-    namespace, _, bare = name.rpartition("/")
-    version = find_highest_version(namespace or None, bare)
-    return None if version is None else gymnasium.registry[f"{name}-v{version}"]
+    specs = [
+        x for x in gymnasium.registry.values() if get_env_id(x.namespace, x.name, None) == name
+    ]
+    if module and (ids := _registered_by(module)) is not None:
+        specs = [x for x in specs if x.id in ids]
+    elif module and hasattr(sys.modules[module], name):  # only their entry points can tell
+        specs = [x for x in specs if _package(x.entry_point) == _package(module)]
+    return max(specs, key=lambda spec: spec.version or 0, default=None)
+
+
+@functools.cache
+def _registered_by(module: str) -> set[str] | None:
+    """Import a module, and return the ids that this registers. None if it was imported before."""
+    is_new, before = module not in sys.modules, dict(gymnasium.registry)
+    _import(module)
+    return {k for k, x in gymnasium.registry.items() if before.get(k) is not x} if is_new else None
+
+
+def _package(code: object) -> str:
+    path = code if isinstance(code, str) else getattr(code, "__module__", "")
+    return path.replace(":", ".").partition(".")[0]
 
 
 def _import_family(name: str) -> None:

@@ -1,7 +1,9 @@
 """A list of ids as the env."""
 
 import functools
+import importlib
 import json
+import uuid
 
 import gymnasium
 import numpy as np
@@ -75,3 +77,60 @@ def test_the_command_line_and_config_files_take_several_ids(tmp_path):
     config.write_text("env = ['CartPole-v1', 3]")
     refusal = CliRunner().invoke(run.command, ["--config", config]).exception
     assert "env: expected an id or a list of ids" in str(refusal)
+
+
+def with_gravity(g):
+    return lambda: gymnasium.make("Pendulum-v1", g=g, max_episode_steps=3)
+
+
+def test_callables_of_one_name_are_one_task_only_if_they_hold_the_same():
+    named = functools.partial(gymnasium.make, "Pendulum-v1", g=3.0)
+    tasks = [with_gravity(9.8), with_gravity(1.6), with_gravity(9.8), "Pendulum-v1", named]
+    with envloom.make(tasks, start_method="inline", seed=0) as pool:
+        pool.reset()
+        assert pool.get_attr("g") == [9.8, 1.6, 9.8, 10.0, 3.0]
+        for _ in range(3):
+            returns = pool.step(np.zeros((5, 1))).episode_return
+        stats, name = pool.stats()["tasks"], "with_gravity.<locals>.<lambda>"
+    assert list(stats) == [f"{name} #1", f"{name} #2", "Pendulum-v1", "Pendulum-v1 #2"]
+    assert stats[f"{name} #1"]["mean_return"] == pytest.approx(returns[[0, 2]].mean())
+    assert stats[f"{name} #2"]["mean_return"] == pytest.approx(returns[1])
+    assert describe_launch([with_gravity(1.6) for _ in range(3)], None, {}).recipe.tasks == [name]
+
+
+OWN_CLASS = """
+import gymnasium
+from gymnasium.envs.classic_control import PendulumEnv
+
+class Pendulum(PendulumEnv):
+    def __init__(self, g=1.6):
+        super().__init__(g=g)
+"""
+REGISTERS = "gymnasium.register('Pendulum-v0', __name__ + ':Pendulum', kwargs={'g': 3.7})"
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+@pytest.mark.parametrize(
+    ("more", "name", "g"),
+    [("", "Pendulum", 1.6), ("", "Pendulum-v1", 10.0), (REGISTERS, "Pendulum", 3.7)],
+    ids=["class", "exact_id", "own_id"],
+)
+def test_a_modules_name_is_an_id_only_if_exactly_so_or_the_modules_own(
+    tmp_path, monkeypatch, more, name, g, is_imported
+):
+    (tmp_path / f"{(module := f'moon_{uuid.uuid4().hex}')}.py").write_text(OWN_CLASS + more)
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        if is_imported:
+            importlib.import_module(module)
+        with envloom.make([f"{module}:{name}"] * 2, start_method="inline") as pool:
+            assert pool.get_attr("g") == [g, g]
+    finally:
+        gymnasium.registry.pop("Pendulum-v0", None)
+
+
+def test_a_name_that_a_module_lacks_is_not_taken_for_somebody_elses_id(tmp_path, monkeypatch):
+    (tmp_path / "no_pendulum.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(envloom.EnvloomError, match="neither has nor registers 'Pendulum'"):
+        envloom.make("no_pendulum:Pendulum", 1)
