@@ -5,6 +5,7 @@ each env comes to have its own: ``server/instances/unpacking.py`` does that.
 """
 
 import dataclasses
+import functools
 import io
 import itertools
 import linecache
@@ -18,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from envloom.shared.configs import is_config, pickled_resolvers, reduce_config
 from envloom.shared.pickling import ScriptPickler
 from envloom.shared.sharing import is_process_handle, is_shared_memory, mapped_file
 
@@ -63,6 +65,10 @@ class Packer:
         self._containers: dict[int, _Container | None] = {}
         self._held: list[object] = []
         self._lines: dict[str, set[int]] = {}
+
+    @functools.cached_property
+    def resolvers(self) -> bytes:
+        return pickled_resolvers()
 
     def pack(self, value: object) -> Packed:
         pickler = _Pickler(self, cuts_containers=True)
@@ -173,6 +179,8 @@ class _Pickler(ScriptPickler):
             self.envs.append(value)
         if torch and kind is torch.Tensor and (array := _whole_array(value)) is not None:
             return torch.from_numpy, (array,)  # torch's own pickle would be loaded as a copy
+        if is_config(value):
+            return reduce_config(value, self._packer.resolvers)
         return super().reducer_override(value)
 
 
