@@ -187,3 +187,36 @@ def test_a_game_that_the_engine_closes_at_its_limit_is_not_bootstrapped_from(lim
         assert rollout.truncated.any() and rollout.valid.all()
         np.testing.assert_equal(rollout.terminated, ~rollout.next_masks.any(axis=2))
         np.testing.assert_equal(rollout.terminated, rollout.next_actor < 0)
+
+
+def test_a_timeout_costs_both_seats_and_a_move_without_progress_only_its_own():
+    rewards = '{"terminal_timeout": -0.5, "enable_shaping": true, "no_progress_penalty": 0.25}'
+    kwargs, penalties = {"max_decisions": 30, "reward_json": rewards}, 0
+    with envloom.make("weiss", 4, seed=0, env_kwargs=kwargs, start_method="inline") as pool:
+        batch = pool.reset()
+        for step in range(30):
+            batch = pool.step(envloom.sample_legal(batch, rng=step))
+            others = batch.seat_rewards[range(4), 1 - batch.last_actor]
+            penalties += (idle := batch.rewards == -0.25).sum()
+            assert not others[idle].any()
+        assert penalties and batch.truncated.all() and (batch.seat_rewards == -0.5).all()
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "refused", "fitting"),
+    [
+        ({"output_masks": False}, {}, {"layout": "minimal_nomask"}),
+        ({"debug_event_ring_capacity": 4}, {"event_capacity": 8}, {"layout": "debug"}),
+    ],
+)
+def test_the_engines_own_options_work_or_are_refused_at_the_start(kwargs, refused, fitting):
+    options = {"seed": 0, "start_method": "inline"}
+    with pytest.raises(envloom.EnvloomError, match=next(iter(kwargs))):
+        envloom.make("weiss", 1, env_kwargs=kwargs, **options, **refused)
+    with (
+        envloom.make("weiss", 1, **options) as plain,
+        envloom.make("weiss", 1, env_kwargs=kwargs, **options, **fitting) as pool,
+    ):
+        actions, _ = plain.reset().masks.argmax(1), pool.reset()
+        assert np.array_equal((batch := pool.step(actions)).obs, plain.step(actions).obs)
+        assert batch.valid.all()

@@ -4,6 +4,7 @@ The engine's own seeds depend on an env's index in its pool, so every episode is
 Games then do not depend on the sharding, and each can be replayed alone.
 """
 
+import json
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ _CONSTRUCTORS = {"train": "new_rl_train", "eval": "new_rl_eval", "debug": "new_d
 _DEFAULT_DECK = "starter_deck_ws02_v1"
 _COLUMNS = ("main_move_action", "main_pass_action")
 _DECISION = ("actor", "decision_kind", "decision_id")
+_NO_PROGRESS = 4  # among the reward's components
 _NO_ACTION = 0xFFFF_FFFF
 
 
@@ -53,7 +55,12 @@ class WeissShard(BatchedShard):
         decks = kwargs.get("deck_lists", [_DEFAULT_DECK] * 2)
         kwargs["deck_lists"] = [_cards(deck) for deck in decks]
         kwargs.setdefault("num_threads", 1)
-        kwargs.setdefault("debug_event_ring_capacity", options.event_capacity)
+        ring = kwargs.setdefault("debug_event_ring_capacity", options.event_capacity)
+        if options.event_capacity not in (0, ring):
+            raise Refused("debug_event_ring_capacity: leave it out, since event_capacity sets it")
+        # Restoring a shard needs the engine's masks, whatever the layout.
+        if not kwargs.pop("output_masks", True) and options.layout != "minimal_nomask":
+            raise Refused("output_masks=False: pass layout='minimal_nomask' for batches without")
         kwargs.setdefault("error_policy", "raise")  # its default ignores an illegal action silently
         pool = getattr(weiss_sim.EnvPool, _CONSTRUCTORS[mode])(len(context.envs), **kwargs)
         return EnvHandle(pool)
@@ -74,9 +81,12 @@ class WeissShard(BatchedShard):
         super().__init__(context, envs, buffers)
         self._reset_out = self._step_out = weiss_sim.BatchOutMinimal(self.size)
         self._history: tuple[float, Any] = (-1, None)  # of the last rows that were saved
-        self._debug = self.options.layout == "debug" or bool(self.options.event_capacity)
+        kwargs, options = context.builder.kwargs(context.envs.start), self.options
+        penalty = json.loads(kwargs.get("reward_json") or "{}").get("no_progress_penalty")
+        self._debug = bool(options.layout == "debug" or options.event_capacity or penalty)
         if self._debug:
-            self._step_out = weiss_sim.BatchOutDebug(self.size, self.options.event_capacity)
+            ring = kwargs.get("debug_event_ring_capacity", options.event_capacity)
+            self._step_out = weiss_sim.BatchOutDebug(self.size, ring)
             buffers["discovered"][Discovered.REWARD_COMPONENTS] = weiss_sim.REWARD_COMPONENT_WIDTH
         buffers["discovered"][Discovered.MASKS] = bool(self.layout.mask_width)
 
@@ -137,13 +147,19 @@ class WeissShard(BatchedShard):
         for name in ("terminated", "truncated", "engine_status"):
             fields[name][...] = getattr(engine, name)
         # At its limits the engine closes the game and pays for it: nobody is left to act.
-        fields["terminated"] |= engine.truncated & (engine.engine_status == 0)
+        fields["terminated"] |= (timed_out := engine.truncated & (engine.engine_status == 0))
         for name in _COLUMNS:
             fields[f"column.{name}"][...] = getattr(engine, name)
         actor = fields["last_actor"][...] = before.fields["actor"]
-        # The engine pays only the seat that acted. The game is zero-sum.
-        first = fields["seat_rewards"][:, 0] = np.where(actor == 1, -engine.rewards, engine.rewards)
-        fields["seat_rewards"][:, 1] = -first
+        # The engine pays only the seat that acted. A timeout costs both seats, and a move without
+        # progress only that one. All else is zero-sum.
+        own, penalty = (
+            engine.rewards,
+            engine.reward_components[:, _NO_PROGRESS] if self._debug else 0,
+        )
+        other = np.where(timed_out, own, penalty - own)
+        fields["seat_rewards"][:, 0] = np.where(is_second := actor == 1, other, own)
+        fields["seat_rewards"][:, 1] = np.where(is_second, own, other)
         if "reward_components" in fields:
             parts = engine.reward_components
             fields["reward_components"][:, : parts.shape[1]] = parts
