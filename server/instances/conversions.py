@@ -1,4 +1,4 @@
-"""Envs of dm_env and of the old Gym, and what makes Gymnasium envs of them."""
+"""Envs of dm_env, of the old Gym and of Tianshou, and what makes envs that a pool runs of them."""
 
 import functools
 import importlib
@@ -26,6 +26,8 @@ def conversion_for(env: Any) -> Conversion | None:
     """None for any other env. It imports shimmy only for one that needs it."""
     if isinstance(env, gymnasium.Env):
         return None
+    if type(env) is getattr(sys.modules.get("tianshou.env"), "PettingZooEnv", None):
+        return Conversion(game_inside, {})
     if _is_a(env, "gym", "Env"):
         shimmy = importlib.import_module("shimmy")
         if _has_the_last_api(env):
@@ -39,6 +41,12 @@ def conversion_for(env: Any) -> Conversion | None:
     from envloom.server.instances.dm_env import DmEnv
 
     return Conversion(DmEnv, {})
+
+
+def game_inside(env: Any) -> Any:
+    """Return the game in Tianshou's ``PettingZooEnv``, marked for our adapter to show alike."""
+    env.env.metadata = {**getattr(env.env, "metadata", {}), "tianshou_agents": list(env.agents)}
+    return env.env
 
 
 def is_for_gymnasium(wrapper: object) -> bool:

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 
-from envloom.shared.errors import SpecMismatch
+from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.spaces.actions import route_actions
 from envloom.shared.spaces.joining import RowSpaces, advice
 from envloom.shared.spaces.leaves import array_leaves, describe
@@ -17,6 +17,10 @@ def as_gymnasium(env: Any, *, is_padded: bool = False) -> Any:
     """Under a layer that pads, the agents may have unlike spaces."""
     if not isinstance(env, (AECEnv, ParallelEnv)):
         return env
+    if not getattr(env, "possible_agents", None):
+        raise Refused(
+            f"{type(env).__name__} lists no possible_agents, which a pool needs for its rows"
+        )
     adapter = TurnBased(env) if isinstance(env, AECEnv) else Simultaneous(env)
     if not is_padded:
         _require_same_spaces(list(env.possible_agents), adapter.own_spaces())
@@ -182,5 +186,7 @@ class Simultaneous(_Adapter):
         live = column(dict.fromkeys(self.game.agents, True), bool) & ~(terminated | truncated)
         self.outcome = Outcome(column(rewards, float), terminated, truncated, live)
         index = self._index
+        if "common" in infos and "common" not in index:  # PettingZoo's key for what is nobody's own
+            infos = {x: {**(infos.get(x) or {}), "common": infos["common"]} for x in index}
         obs = {index[agent]: value for agent, value in obs.items() if agent in index}
         return obs, {index[agent]: info for agent, info in infos.items() if info and agent in index}

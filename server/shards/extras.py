@@ -109,9 +109,19 @@ class Extras:
 
     def after_step(self, before: Rows, out: Rows, i: int, handle: EnvHandle, info: Info) -> None:
         self.read_step(before, out, i, info)
-        self.read_decision(out, i, info, handle.action_masks)
+        ask = handle.action_masks
+        if ask and (out.terminated[i] or out.truncated[i]):
+            ask = functools.partial(self._last_mask, ask)
+        self.read_decision(out, i, info, ask)
         self._read_env(out, i, handle, add=False)
         self._check(out, i, handle, [x.field for x in self._all_keys if x.name in info])
+
+    def _last_mask(self, action_masks: Callable[[], Any]) -> np.ndarray | None:
+        """Ask for the mask after an episode's end, where an env need not have one."""
+        try:
+            return self._mask_shape.row(action_masks())
+        except Exception:
+            return None
 
     def after_reset(
         self, out: Rows, i: int, handle: EnvHandle, info: Info, *, stepped: bool

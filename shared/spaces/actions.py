@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from envloom.shared.spaces.casting import exact_array
-from envloom.shared.spaces.leaves import Leaf, array_leaves, assemble, split
+from envloom.shared.spaces.leaves import Leaf, array_leaves, assemble, leaves_of, split
 from envloom.shared.spaces.spec import Spec
 
 
@@ -64,19 +64,26 @@ def stack_actions(
     An entity may be missing from the map where ``needed`` is false; its row holds the space's
     first action. Entries for other entities are ignored.
     """
-    leaves, own_space = array_leaves(space), getattr(actions, "space", space)
+    leaves, own_space = leaves_of(space), getattr(actions, "space", space)
     if own_space is not space and own_space != space:
         # An ActionMap made from sizes does not know the env's keys, but its vectors may fit.
+        leaves = array_leaves(space)
         vectors = (list(part.values()) or None for part in (actions.continuous, actions.discrete))
         given = copy_columns(leaves, from_vectors(leaves, len(actions), *vectors), len(actions))
         check_choices(leaves, given)
         actions = {x: assemble(space, (c[row] for c in given)) for row, x in enumerate(actions)}
-    columns = [np.full((len(entities), *x.shape), _first_action(x.space), x.dtype) for x in leaves]
+    rows = len(entities)
+    columns: list[Any] = [
+        [None] * rows if x.opaque else np.full((rows, *x.shape), _first_action(x.space), x.dtype)
+        for x in leaves
+    ]
     for row, entity in enumerate(entities):
         if entity in actions:
             values = split(space, actions[entity], "actions")
             for leaf, column, value in zip(leaves, columns, values, strict=True):
-                column[row] = exact_array(value, leaf.dtype, leaf.shape, "actions")
+                column[row] = (
+                    value if leaf.opaque else exact_array(value, leaf.dtype, leaf.shape, "actions")
+                )
         elif needed is None or needed[row]:
             raise ValueError(f"expected an action for {entity!r} but received none")
     return assemble(space, columns)

@@ -195,3 +195,24 @@ def test_attributes_of_a_pettingzoo_env_are_read_and_set(swarms):
     assert swarms.get_attr("agents") == [["agent_0", "agent_1"]] * 2
     swarms.set_attr("difficulty", 3)
     assert swarms.get_attr("difficulty") == [3, 3]
+
+
+class Reporting(Swarm):
+    def step(self, actions):
+        *results, infos = super().step(actions)
+        return *results, {**infos, "common": {"won": True}}
+
+
+def test_the_common_info_is_in_every_agents_row():
+    with envloom.make(Reporting, 1, env_kwargs=SWARM, start_method="inline") as pool:
+        pool.reset()
+        action = pool.single_action_space.sample()
+        batch = pool.step({(0, agent): action for agent in range(5)})
+        assert [info["common"] for info in batch.infos] == [{"won": True}] * 5
+
+
+def test_a_game_that_lists_no_agents_is_refused_in_words():
+    from pettingzoo.test.example_envs.generated_agents_parallel_v0 import parallel_env
+
+    with pytest.raises(envloom.EnvloomError, match="lists no possible_agents"):
+        envloom.make(parallel_env, 1, start_method="inline")

@@ -210,3 +210,32 @@ def test_an_info_that_its_field_cannot_hold_is_bad_output(debug, info, message):
     debug.set_attr("info", info, env_ids=[1])
     assert debug.step([0, 0]).engine_status.tolist() == [Status.OK, Status.BAD_OUTPUT]
     assert message in debug.panics()[-1].message
+
+
+class TwoJobs(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(3)
+
+    def __init__(self, masks):
+        self.masks = masks
+
+    def reset(self, *, seed=None, options=None):
+        self.job = 0
+        return 0, {}
+
+    def step(self, action):
+        self.job += 1
+        return self.job, 1.0, self.job == 2, False, {}
+
+    def action_masks(self):
+        return self.masks[self.job]
+
+
+@pytest.mark.parametrize(
+    ("last", "shown"), [([], [1, 1, 1]), ([[]], [1, 1, 1]), ([[0, 0, 1]], [0, 0, 1])]
+)
+def test_an_env_need_have_no_mask_after_its_episodes_end(last, shown):
+    kwargs = {"masks": [[1, 0, 0], [0, 1, 0], *last]}
+    with envloom.make(TwoJobs, 1, env_kwargs=kwargs, start_method="inline") as pool:
+        pool.reset(), pool.step([0])
+        batch = pool.step([1])
+        assert batch.valid[0] and batch.terminated[0] and batch.final_masks.tolist() == [shown]

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from gymnasium import spaces
+from gymnasium import Env, spaces
 
 import envloom
 from tests.support.comparing import assert_same, row_of
@@ -102,3 +102,20 @@ def test_a_text_of_megabytes_goes_both_ways():
             pool.step("ab")
         with pytest.raises(ValueError, match="expected 2 actions but received 1"):
             pool.step(["ab"])
+
+
+class Parrot(Env):
+    observation_space = action_space = spaces.Dict(said=spaces.Text(9), loud=spaces.Discrete(2))
+
+    def reset(self, *, seed=None, options=None):
+        return {"said": "ready", "loud": 0}, {}
+
+    def step(self, action):
+        return action, 0.0, False, False, {}
+
+
+def test_a_map_by_env_id_takes_actions_of_no_fixed_size():
+    with envloom.make(Parrot, 2, start_method="inline") as pool:
+        pool.reset()
+        obs = pool.step({1: {"said": "right", "loud": 1}, 0: {"said": "left", "loud": 0}}).obs
+        assert obs["said"] == ("left", "right") and obs["loud"].tolist() == [0, 1]

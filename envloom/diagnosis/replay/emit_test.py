@@ -353,7 +353,8 @@ class _Writer:
             return f"env = {self.text(wrapper)}(env)"
         kind = wrapper.kind
         if kind.__module__.startswith("envloom."):
-            self.text.modules |= {"gymnasium", "shimmy.utils.dm_env"}
+            if isinstance(kind, type):  # the wrapper of a dm_env
+                self.text.modules |= {"gymnasium", "shimmy.utils.dm_env"}
             self._classes.append(f"from typing import Any\n\n\n{inspect.getsource(kind)}")
             return f"env = {kind.__name__}(env)"
         arguments = filter(None, ["env=env", self.text.arguments((), wrapper.keywords)])
