@@ -23,6 +23,7 @@ from envloom.client.per_env import pickled_payloads
 from envloom.client.rollout import Rollout
 from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import EnvloomError, UsageError
+from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import STEP_SOME, Call, Reply, Start
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.mailbox import MAX_MESSAGE, dumps_by_value
@@ -51,6 +52,7 @@ class PoolCore:
             self.env_ids, transport.shards, synchronous=wanted == size, agents=bool(spec.agents)
         )
         self.refusal: str | None = None
+        self.next_seed: int | None = None  # after an evaluation: for a reset that is given none
         self._largest_rollout = 0
         # For a private pool: starts the same with so many workers.
         self.reopen: Callable[[int], PoolCore] | None = None
@@ -143,29 +145,46 @@ class PoolCore:
             self._largest_rollout = size
         return scheduler.roll(request)
 
+    @property
+    def _lease_start(self) -> int:
+        """A lease's seeds count from its own first env. Given none, two leases must differ."""
+        return self.env_ids.start - self.layout.first_env_id
+
+    def set_next_seed_aside(self) -> None:
+        """Before an evaluation, or the same episodes would follow each one, from its seeds."""
+        self.begin()
+        self.transport.wait_idle(self.transport.everyone)
+        if self.next_seed is not None:
+            return
+        self.next_seed = self.layout.options.seed + self._lease_start
+        if self.has_begun():
+            field = self.transport.frame(self.transport.everyone).per_env
+            place = b"".join(field(name).tobytes() for name in ("episode_seed", "episode_index"))
+            self.next_seed = hash_bytes(place) >> 33  # as a drawn seed, it has 31 bits
+
     def reset(
         self, envs: list[int], seed: addressing.Seed, options: Sequence[bytes | None]
     ) -> Batch:
         """``options`` has each env's own, pickled."""
-        # A lease's seeds count from its own first env. Given none, two leases must differ.
-        first_seed, lease_start = None, self.env_ids.start - self.layout.first_env_id
+        first_seed, is_whole = None, len(envs) == len(self.env_ids)
+        seed = self.next_seed if seed is None and is_whole else seed
         if self.layout.is_batched:
             workers = [self.addresses.worker_of[env] for env in envs]
             if len(set(zip(workers, options, strict=True))) > len(set(workers)):
                 raise ValueError("options: a batched env takes one value for all its shard's envs")
         if not self.begin().was_reset:
-            if len(envs) != len(self.env_ids) and not self.has_begun():
+            if not is_whole and not self.has_begun():
                 raise UsageError("the first reset must be of all envs")
             unstarted = self.transport.frame([0]).per_env("phase")[0] == Phase.UNSTARTED
-            first_seed = self.layout.options.seed + lease_start if unstarted else None
-        ids = [self.env_ids[env] - lease_start for env in envs]
+            first_seed = self.layout.options.seed + self._lease_start if unstarted else None
+        ids = [self.env_ids[env] - self._lease_start for env in envs]
         starts = addressing.starts(seed, ids, self.layout.options.seeding, first_seed)
         given = zip(envs, starts, options, strict=True)
         try:
             return self.start_episodes({env: x._replace(options=own) for env, x, own in given})
         finally:  # not before, since a served pool may be saved as the reset waits
-            if len(envs) == len(self.env_ids) and seed is not None:
-                self.transport.draws = 0
+            if is_whole and seed is not None:
+                self.transport.draws, self.next_seed = 0, None
 
     def start_episodes(self, starts: dict[int, Start]) -> Batch:
         everyone = self.scheduler.synchronous or not starts

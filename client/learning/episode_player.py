@@ -107,6 +107,7 @@ class EpisodePlayer:
             self.shares["agent.rewards64"] = np.zeros((count, len(layout.spec.agents)))
 
     def play(self, act: Callable[[Batch], Any]) -> None:
+        self._core.set_next_seed_aside()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._core.scheduler.faults.contained())
             if torch := sys.modules.get("torch"):

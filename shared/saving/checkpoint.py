@@ -23,6 +23,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     seeding: str
     draws: int = 0  # the steps of rollouts since all envs were seeded
     draws_by_env: list[int] = []  # where a served pool's learners differ in those
+    next_seed: int | None = None  # after an evaluation: for a reset that is given none
     envs: list[bytes]  # empty for an env of a served pool that no learner has reset
     adapter: bytes | None = None  # a pickle of what a drop-in keeps itself
 

@@ -364,3 +364,23 @@ def test_a_crash_in_render_is_a_fault_and_an_exception_is_raised(tmp_path):
         assert brightness(result.videos[1]) == list(range(result.lengths[1]))
         with pytest.raises(RuntimeError, match="planted"):
             pool.evaluate(by_obs, 1, seed=2, video=tmp_path)
+
+
+@pytest.mark.parametrize("seeding", ["stream", "episode"])
+def test_training_goes_on_with_new_episodes_after_each_evaluation(seeding):
+    def first_observations(seed, *, resumes=False):
+        seen = []
+        with inline("CartPole-v1", 2, seed=seed, seeding=seeding) as pool:
+            for _ in range(3):
+                pool.evaluate(lambda batch, rng: [0, 0], 2, seed=100)
+                if resumes:
+                    state, _ = pool.state_dict(), pool.reset(seed=0)
+                    pool.load_state_dict(state)
+                seen += map(tuple, pool.reset().obs.tolist())
+        return seen
+
+    seen = first_observations(7)
+    assert len({*seen, *first_observations(9)}) == 12
+    assert first_observations(7, resumes=True) == seen
+    with inline("CartPole-v1", 2, seed=7, seeding=seeding) as pool:
+        assert list(map(tuple, pool.reset().obs.tolist())) == seen[:2]
