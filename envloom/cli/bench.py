@@ -113,8 +113,10 @@ def _refuse(options: Mapping[str, object], reason: str) -> None:
 def _check_outputs(markdown: Path | None, plot: Path | None) -> None:
     """Fail now, and not after minutes of measuring."""
     for path in filter(None, (markdown, plot)):
-        with writing(path):
+        try:
             check_writable(path)
+        except OSError as error:
+            raise click.UsageError(printable(f"cannot write {path}: {error.strerror}")) from None
     if plot is None:
         return
     if plot.suffix.lower() not in _PLOT_SUFFIXES:
