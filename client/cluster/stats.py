@@ -42,6 +42,7 @@ class ClusterStats:
         self._copies: dict[Path | None, Path | None] = {}  # each report, by its path on the node
         self._past: Counter[str] = Counter()  # the counts of servers that were lost
         self._past_tasks: list[tuple[str, EpisodeSums]] = []
+        self._past_seats: list[list[EpisodeSums]] = []
 
     def hear(self, node: NodeHandle, update: NodeUpdate, *, current: bool = True) -> None:
         for panic in update.panics:
@@ -61,6 +62,7 @@ class ClusterStats:
             panics=1, lost_nodes=1, collateral=episodes, state_lost=len(node.envs)
         )
         self._past_tasks += [(task, EpisodeSums(0, *x[1:4])) for task, x in _task_sums(node)]
+        self._past_seats.append([EpisodeSums(0, *x[1:4]) for x in _seat_sums(node)])
         headline, _, details = why.partition("\n")
         panic = Panic(
             *(NO_ENV, 0, 0, self._past["lost_nodes"]),
@@ -93,6 +95,7 @@ class ClusterStats:
         tasks: dict[str, list[EpisodeSums]] = {task: [] for task in self._launch.recipe.tasks}
         for task, sums in [*self._past_tasks, *(x for node in nodes for x in _task_sums(node))]:
             tasks[task].append(sums)
+        seats = zip(*filter(None, [*self._past_seats, *map(_seat_sums, nodes)]), strict=True)
         server = next((node.stats for node in nodes if node.stats), None)
         return {
             "name": server["name"] if server else "",
@@ -105,7 +108,7 @@ class ClusterStats:
             "learners": [os.getpid()],
             "leases": [],
             **step_stats(totals, list(map(len, shard_ranges(options.num_envs, len(totals))))),
-            **recent_stats({task: summed(parts) for task, parts in tasks.items()}),
+            **recent_stats({task: summed(parts) for task, parts in tasks.items()}, seats),
             "panics": counts["panics"],
             "panics_by_status": dict(self._log.by_status),
             "restarts": counts["restarts"],
@@ -136,6 +139,10 @@ def _counts(node: NodeHandle) -> Counter[str]:
 def _task_sums(node: NodeHandle) -> list[tuple[str, EpisodeSums]]:
     tasks = node.stats["tasks"] if node.stats else {}
     return [(task, sums_behind(each)) for task, each in tasks.items()]
+
+
+def _seat_sums(node: NodeHandle) -> list[EpisodeSums]:
+    return list(map(sums_behind, node.stats["seats"])) if node.stats else []
 
 
 def _node_stats(node: NodeHandle) -> NodeStats:

@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from envloom.cli.common.checkpoint_flags import checkpoint_of, checkpoint_options
-from envloom.cli.common.dashboard import print_signatures
+from envloom.cli.common.dashboard import print_signatures, seat_returns
 from envloom.cli.common.outputs import writing
 from envloom.cli.common.pool_flags import launch_of, pool_arguments, pool_options
 from envloom.cli.common.progress import live_progress
@@ -140,6 +140,7 @@ def _print_summary(stats: Stats, seconds: float) -> None:
         "pool": f"{stats['num_envs']:,} envs on {stats['num_workers']} workers",
         "steps": f"{steps:,} in {seconds:.1f} s, {steps / seconds:,.0f} per second",
         "episodes": episodes,
+        **({"seats": seat_returns(stats)} if stats["seats"] else {}),
         "faults": f"{stats['panics']:,} contained, {stats['restarts']:,} worker restarts, "
         f"{stats['collateral']:,} other episodes lost",
     }

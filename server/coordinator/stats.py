@@ -50,7 +50,7 @@ class Scope(NamedTuple):
     learner: int | None = None
     began: float = 0
     totals: Any = 0
-    book: Any = 0
+    books: Any = 0
     busy_ns: Any = 0
 
 
@@ -66,8 +66,9 @@ def begin_lease(supervisor: Supervising, workers: range, learner: int | None) ->
 
 def _counters(supervisor: Supervising, workers: range, envs: range) -> tuple[np.ndarray, ...]:
     totals = np.array([supervisor.recorder.committed(worker).totals for worker in workers])
-    book = supervisor.recorder.buffers.part("episode_book", envs).copy()
-    return totals, book, supervisor.control.progress[workers, control.BUSY_NS]
+    buffers = supervisor.recorder.buffers
+    books = np.array([buffers.part(name, envs) for name in buffers.layout.episode_books])
+    return totals, books, supervisor.control.progress[workers, control.BUSY_NS]
 
 
 def _tasks(supervisor: Supervising, envs: range) -> list[str]:
@@ -76,23 +77,25 @@ def _tasks(supervisor: Supervising, envs: range) -> list[str]:
 
 
 def _figures(
-    supervisor: Supervising, scope: Scope, totals: np.ndarray, book: np.ndarray
+    supervisor: Supervising, scope: Scope, totals: np.ndarray, books: np.ndarray
 ) -> Figures:
     sizes = [len(supervisor.shards[worker].envs) for worker in scope.workers]
+    tasks, seats = _tasks(supervisor, scope.envs), supervisor.recorder.layout.spec.seats
+    sums = [sums_by_task(x, tasks, y) for x, y in zip(books, books - scope.books, strict=True)]
     return {
         **step_stats(totals - scope.totals, sizes),
-        **recent_stats(sums_by_task(book, _tasks(supervisor, scope.envs), scope.book)),
+        **recent_stats(sums[0], [x.values() for x in sums[:seats]]),
         "panics": scope.panics.total,
     }
 
 
 def _lease(supervisor: Supervising, scope: Scope) -> LeaseStats:
-    totals, book, _ = _counters(supervisor, scope.workers, scope.envs)
+    totals, books, _ = _counters(supervisor, scope.workers, scope.envs)
     return {
         "learner": scope.learner,
         "first_env_id": scope.envs.start,
         "seconds": time.monotonic() - scope.began,
-        **_figures(supervisor, scope, totals, book),
+        **_figures(supervisor, scope, totals, books),
     }
 
 
@@ -107,7 +110,7 @@ def snapshot(
     launch, log = supervisor.launch, supervisor.log
     scope = scope or Scope(range(len(supervisor.shards)), range(launch.options.num_envs), log)
     counts = scope.panics.counts
-    totals, book, busy_ns = _counters(supervisor, scope.workers, scope.envs)
+    totals, books, busy_ns = _counters(supervisor, scope.workers, scope.envs)
     each = zip(scope.workers, totals - scope.totals, busy_ns - scope.busy_ns, strict=True)
     return {
         "name": launch.name or "",
@@ -119,7 +122,7 @@ def snapshot(
         "uptime_seconds": uptime,
         "learners": learners,
         "leases": [_lease(supervisor, lease) for lease in leases],
-        **_figures(supervisor, scope, totals, book),
+        **_figures(supervisor, scope, totals, books),
         "panics_by_status": dict(scope.panics.by_status),
         "restarts": counts["restarts"],
         "recycles": counts["recycles"],

@@ -23,7 +23,15 @@ def derivations(layout: MemoryLayout, discovered: np.ndarray) -> list[Derivation
         chosen.append(_pack_masks)
     if layout.options.fingerprint_every and layout.mask_width:
         chosen.append(lambda out: _fingerprint_masks(layout, discovered, out))
+    if layout.spec.seats:
+        chosen.append(_add_seat_rewards)
     return chosen
+
+
+def _add_seat_rewards(out: Rows) -> None:
+    if out.is_step:
+        totals, stepped = out.fields["seat_returns"], out.fields["valid"][:, None]
+        np.add(totals, out.fields["seat_rewards"], totals, where=stepped)
 
 
 def _narrow(out: Rows) -> None:

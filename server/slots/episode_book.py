@@ -14,10 +14,10 @@ _COUNT, _RETURN, _LENGTH, _RECENT = 0, 2, 3, 4
 
 
 def sums_by_task(
-    book: np.ndarray, tasks: Sequence[str], before: np.ndarray | float
+    book: np.ndarray, tasks: Sequence[str], since: np.ndarray
 ) -> dict[str, EpisodeSums]:
-    """Of the episodes since the copy ``before``. ``tasks`` has one entry, or one for each env."""
-    ring, since = book[:, _RECENT:].reshape(len(book), -1, 2), book - before
+    """``since`` is the book less an earlier copy. ``tasks`` has one entry, or one for each env."""
+    ring = book[:, _RECENT:].reshape(len(book), -1, 2)
     latest = np.minimum(since[:, _COUNT], min(ring.shape[1], -(-RECENT_EPISODES // len(book))))
     ages = (book[:, _COUNT, None] - 1 - np.arange(ring.shape[1])) % ring.shape[1]
     recent = ring.sum(axis=1, where=(ages < latest[:, None])[..., None])

@@ -19,6 +19,7 @@ from envloom.shared.speedups import Arrays, Pairs, account, copy_all, count_epis
 
 # Plain values: an enum member costs a lookup at each use.
 _STEPS, _COMMANDS, _UNSTARTED = int(Total.STEPS), int(Total.COMMANDS), int(Phase.UNSTARTED)
+_RUNNING = int(Phase.RUNNING)
 _CARRIED = ("episode_index", "anchor_side", "checksum")
 _SELDOM_CHANGED = ("episode_seed", "seed_origin", "held")
 
@@ -54,7 +55,8 @@ class Episodes:
                 functools.partial(with_vectors, plain, self.committed[1 - slot], self.slots[slot])
                 for slot, plain in enumerate(self.account)
             ]
-        book = buffers.part("episode_book", envs)
+        self._books = [buffers.part(name, envs) for name in layout.episode_books]
+        self._seats, book = layout.spec.seats, self._books[0]
         self._counted = [(x.returns, x.lengths, np.asarray(x.totals), book) for x in self.slots]
 
     def _counts_of(self, slot: int) -> tuple[Arrays, Arrays, list[np.ndarray]]:
@@ -100,6 +102,9 @@ class Episodes:
         for name in self._pickled_actions:
             for i, data in enumerate(self._actions[name]):
                 out.fields[name][i] = data
+        if self._seats:  # this step's rewards are added as the fields are derived
+            runs = before.phases[:, None] == _RUNNING
+            out.fields["seat_returns"][...] = np.where(runs, before.fields["seat_returns"], 0.0)
         out.is_step = True
         out.totals[_STEPS] += 1
         out.totals[_COMMANDS] += 1
@@ -142,7 +147,14 @@ class Episodes:
 
     def finish(self, out: Rows, rows: Index) -> bool:
         """``apply`` for the usual end of an episode."""
-        count_episodes(self._counted[out.slot], rows)
+        counted = self._counted[out.slot]
+        if self._seats:  # each has its book, and the totals are the first's
+            ending = out.fields["seat_returns"] + out.fields["seat_rewards"]
+            for seat, returns in enumerate(ending.T.copy()):
+                totals = counted[2].copy() if seat else counted[2]
+                count_episodes((returns, out.lengths, totals, self._books[seat]), rows)
+        else:
+            count_episodes(counted, rows)
         if out.finals:
             out.keep_finals(rows)
         self._phases[out.slot][rows] = self._finished_phase

@@ -135,6 +135,7 @@ def slot_fields(
         yield step(f"column.{key}", dtype.base, dtype.shape, per_agent=True)
     if spec.seats:
         yield step("seat_rewards", np.float32, (spec.seats,))
+        yield step("seat_returns", np.float64, (spec.seats,), readonly=True)  # for stats
     if spec.agents:
         yield Field("agent_id", np.uint32, per_agent=True, readonly=True)
         yield decision("needs_action", bool, per_agent=True, readonly=True)

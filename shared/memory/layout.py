@@ -67,6 +67,7 @@ class MemoryLayout:
         narrowed = options.layout == "minimal_i16"
         self.plain_obs = bool(only and not (only.path or only.opaque or narrowed))
         shape = [options.layout, options.mask_format, sorted(self.columns.items())]
+        self.episode_books = [f"episode_book.{seat}" for seat in range(spec.seats or 1)]
         self.spec_hash = hash_bytes(msgpack.packb([spec.identity(), shape]))
 
     def shown(self, name: str) -> Field | None:
@@ -112,7 +113,8 @@ class MemoryLayout:
         """What no batch shows: the server's own copies of fields, and the journal."""
         yield from (self._in_both_slots("kept", x) for x in self.slot_fields.values() if x.has_copy)
         recent = -(-RECENT_EPISODES // min(map(len, self.shards)))  # a lease may be of one shard
-        yield Field("episode_book", np.float64, (self.options.num_envs, 4 + 2 * recent))
+        for name in self.episode_books:
+            yield Field(name, np.float64, (self.options.num_envs, 4 + 2 * recent))
         if self.journal_size:
             for worker, shard in enumerate(self.shards):
                 yield from self._journal_regions(f"journal.{worker}", len(shard))

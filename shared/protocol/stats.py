@@ -81,6 +81,7 @@ class RecentStats(TypedDict):
     recent_return: float | None
     recent_length: float | None
     tasks: dict[str, TaskStats]
+    seats: list[TaskStats]
 
 
 class Figures(StepStats, RecentStats):
@@ -141,12 +142,16 @@ def step_stats(totals: np.ndarray, sizes: list[int]) -> StepStats:
     }
 
 
-def recent_stats(tasks: Mapping[str, EpisodeSums]) -> RecentStats:
+def recent_stats(
+    tasks: Mapping[str, EpisodeSums], seats: Iterable[Iterable[EpisodeSums]]
+) -> RecentStats:
+    """``seats`` has the parts of each seat's sums, in a turn-based game."""
     whole = _task_stats(summed(tasks.values()))
     return {
         "recent_return": whole["recent_return"],
         "recent_length": whole["recent_length"],
         "tasks": {task: _task_stats(sums) for task, sums in tasks.items()},
+        "seats": [_task_stats(summed(parts)) for parts in seats],
     }
 
 

@@ -167,6 +167,7 @@ class Episodes:
         obs, info = self.env.reset(seed=seed, options=options)
         self.seed = self.seed if seed is None else seed
         self.playing, self.needs_seed, self.steps, self.total = True, False, 0, 0.0
+        self.first_seats = 0.0
         self.read_decision(obs, info)
         if not stepped:
             self.read_step(info)
@@ -182,6 +183,7 @@ class Episodes:
             "last_actor": actor,
             "seat_rewards": info.get("seat_rewards", np.eye(2)[max(actor, 0)] * reward),
         }
+        self.first_seats += self.row["seat_rewards"][0]
 
     def step(self, action):
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -271,7 +273,9 @@ class Reference:
                     env = self.envs[i]
                     env.step(actions[i])
                     if not env.playing:
-                        self.finished.append((env.total, env.steps))
+                        self.finished.append(
+                            (env.first_seats if env.seats else env.total, env.steps)
+                        )
                 self.begin(dict.fromkeys(resting))
             if self.mode == "same_step":
                 ended = [i for i in group if not self.envs[i].playing]

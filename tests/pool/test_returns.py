@@ -1,5 +1,6 @@
 """`stats()` of the latest episodes, and by task."""
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -43,3 +44,43 @@ def test_each_task_has_its_own_returns():
     }
     assert by_task["CartPole-v1"]["episodes"] == len(poles)
     assert by_task["CartPole-v1"]["mean_return"] == pytest.approx(poles.mean())
+
+
+class Auction(gymnasium.Env):
+    """Three seats, each of which is paid at every move of a game of two to five."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+    num_seats = 3
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = int(self.np_random.integers(2, 6))
+        return 0, {"actor": 0}
+
+    def step(self, action):
+        self.left -= 1
+        paid = self.np_random.integers(5, size=3) * np.array([1.0, -1.0, 3.0])
+        return 0, 9.0, not self.left, False, {"actor": self.left % 3, "seat_rewards": paid}
+
+
+@pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
+def test_each_seat_has_its_returns_through_subsets_a_death_and_a_load(autoreset):
+    running, ended = np.zeros((3, 3)), []
+    with make(Auction, 3, num_workers=1, autoreset=autoreset) as pool:
+        pool.reset()
+        for step in range(40):
+            if step == 10:
+                kill_worker(pool)
+            if step == 21:
+                state = pool.state_dict()
+                pool.reset(env_ids=[0])
+                pool.load_state_dict(state)
+            batch = pool.step([0], [1]) if step % 3 == 2 else pool.step([0] * 3)
+            running += batch.seat_rewards * batch.valid[:, None]
+            ended += running[done := batch.terminated & batch.valid].tolist()
+            running[done] = 0
+        stats = pool.stats()
+    means = np.mean(ended, axis=0)
+    for key in "mean_return", "recent_return":
+        assert [seat[key] for seat in stats["seats"]] == pytest.approx(means)
+        assert stats[key] == stats["tasks"]["Auction"][key] == pytest.approx(means[0])

@@ -155,3 +155,11 @@ def test_a_missing_extra_names_its_install_command(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
     result = run_cli("serve", "CartPole-v1", "--metrics-port", 0, env=env)
     assert result.returncode != 0 and "pip install 'envloom[metrics]'" in result.stderr
+
+
+def test_each_seat_of_a_game_has_its_return_here_and_in_top():
+    with exporting(env="envloom/Leduc-v0") as server, envloom.connect("test") as pool:
+        first = pool.evaluate(lambda batch, rng: batch.masks.argmax(axis=1), 4).mean
+        found, ran = scrape(server), run_cli("top", "test", "--interval", 0.05)
+    assert found["seat_mean_return", "0"] == -found["seat_recent_return", "1"] == first != 0
+    assert f"mean return {first:.2f} / {-first:.2f}" in ran.stdout, ran.stderr

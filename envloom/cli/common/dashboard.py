@@ -13,6 +13,7 @@ from envloom.client.core.watcher import SlowEnv, View
 from envloom.shared.protocol.stats import (
     LeaseStats,
     SignatureSummary,
+    Stats,
     TaskStats,
     WorkerStats,
     env_span,
@@ -38,6 +39,7 @@ def dashboard(view: View, rates: Sequence[float] = (), height: int | None = None
     leases, lease_rows = view["leases"], len(view["leases"])
     if height is not None:
         room = height - _FIXED_LINES - len(view["slowest_envs"]) - 2 * bool(tasks)
+        room -= bool(view["seats"])
         lease_rows = min(lease_rows, max(room // 3, 2))
         room -= lease_rows + 2 * bool(leases)
         task_rows = min(task_rows, max(room // 3, 2))
@@ -113,6 +115,7 @@ def _summary(view: View, rates: Sequence[float]) -> RenderableType:
         "speed": speed,
         "bottleneck": _bottleneck(view),
         "episodes": Text(_episodes(view)),
+        **({"seats": Text(seat_returns(view))} if view["seats"] else {}),
         "faults": faults,
     }
     width = max(map(len, lines)) + 2
@@ -147,6 +150,12 @@ def _episodes(view: View) -> str:
     if view["recent_return"] is not None:
         text += f"; lately {view['recent_return']:,.2f} in {view['recent_length']:,.0f} steps"
     return text
+
+
+def seat_returns(stats: Stats) -> str:
+    """Each seat's mean return in a turn-based game, in order."""
+    every, lately = zip(*map(_means, stats["seats"]), strict=True)
+    return f"mean return {' / '.join(map(str, every))}; lately {' / '.join(map(str, lately))}"
 
 
 def _tasks(tasks: list[tuple[str, TaskStats]]) -> Table:
