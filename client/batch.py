@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from envloom.shared.checks import Integer
 from envloom.shared.events import Event, seen_by
-from envloom.shared.memory.fields import Discovered
+from envloom.shared.memory.fields import Discovered, Phase
 from envloom.shared.spaces.masks import pack_ids
 
 if TYPE_CHECKING:
     from envloom.client.adapters.torch_batch import Tensors
     from envloom.client.frames import Frame
 
+_FRESH = int(Phase.FRESH)
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 # A field that a pool may lack. `| None` would make users check what their own options decide.
 IfAny: TypeAlias = NDArray[_Scalar] | Any
@@ -79,6 +80,11 @@ class Batch:
     def actions(self) -> Any:
         """The action that led to each row, nested as the space is; 0 where there was no step."""
         return self._frame.actions()
+
+    @property
+    def is_first(self) -> NDArray[np.bool_]:
+        """Whether ``obs`` is the first of its episode, where a recurrent policy starts afresh."""
+        return self._frame.per_row("phase") == _FRESH
 
     @property
     def final_obs(self) -> Any:

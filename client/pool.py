@@ -13,9 +13,10 @@ from gymnasium import Space
 
 import envloom
 from envloom.client.batch import Batch
-from envloom.client.core import addressing
+from envloom.client.core import addressing, rolling
 from envloom.client.core.addressing import EnvIds, Seed
 from envloom.client.core.pool_core import PoolCore
+from envloom.client.core.rolling import RolloutHandle, Where
 from envloom.client.core.states import checkpoint_of, get_states, load_checkpoint, set_states
 from envloom.client.core.transport import Transport
 from envloom.client.per_env import pickled_options
@@ -97,8 +98,7 @@ class Pool:
     @property
     def worker_pids(self) -> list[int]:
         """The workers' process ids. One changes when its worker is replaced."""
-        self._core.check_open()
-        return self._core.transport.worker_pids()
+        return self._core.free_transport().worker_pids()
 
     def reset(
         self, *, seed: Seed = None, options: Any = None, env_ids: EnvIds | None = None
@@ -142,16 +142,33 @@ class Pool:
             core.write_actions(actions, slice(None), core.env_ids)
         return scheduler.step_everyone()
 
-    def rollout(self, policy: Any, steps: Integer) -> Rollout:
-        """Have each worker step its shard so many times by itself, and return what it showed.
+    def rollout(
+        self, policy: Any, steps: Integer, *, state: Any = None, where: Where = "workers"
+    ) -> Rollout:
+        """Take so many steps of every env under a policy, and return what they showed.
 
         Args:
-            policy: ``policy(batch, rng)`` runs in the workers. It gets one shard's batch and a
-                seeded NumPy generator, and returns actions, or ``(actions, {name: array})``. It
-                may be a torch module. Or the actions themselves, as ``[steps, rows, ...]``.
+            policy: ``policy(batch, rng)`` gets some rows' batch and a seeded NumPy generator, and
+                returns actions, or ``(actions, {name: array})``. It may be a torch module. Or the
+                actions themselves, as ``[steps, rows, ...]``.
             steps: How many steps.
+            state: A recurrent policy's: an array or a dict of arrays, with an entry for each row.
+                The call is then ``policy(batch, rng, state)``, and it returns
+                ``(actions, extras, state)``. ``Rollout.state`` is the last one.
+            where: With ``"workers"``, each worker runs a copy of the policy on its own shard. With
+                ``"learner"`` it runs in this process, on one of the pool's ``groups`` at a time.
         """
-        return self._core.rollout(policy, steps)
+        return rolling.rollout(self._core, policy, steps, state, where)
+
+    def start_rollout(
+        self, policy: Any, steps: Integer, *, state: Any = None, where: Where = "workers"
+    ) -> RolloutHandle:
+        """Start a ``rollout``, and return at once with a handle that has ``done`` and ``result``.
+
+        Until the result is taken, the pool may be saved, closed or asked for its statistics and
+        panics. Any other call raises :class:`UsageError`.
+        """
+        return rolling.start_rollout(self._core, policy, steps, state, where)
 
     def send(self, actions: Any, env_ids: EnvIds | None = None) -> None:
         """Start a step and return at once; ``recv`` gives its result.
@@ -252,6 +269,7 @@ class Pool:
 
         Raises :class:`StateError` if a state would be incomplete.
         """
+        self._core.refuse_while_rolling()
         return get_states(self._core, addressing.positions(env_ids, self._core.env_ids))
 
     def set_state(self, states: Sequence[bytes], env_ids: EnvIds | None = None) -> Batch:
@@ -301,13 +319,11 @@ class Pool:
 
     def panics(self) -> list[Panic]:
         """The latest 10,000 panics and the first of each signature, oldest first."""
-        self._core.check_open()
-        return self._core.transport.panics()
+        return self._core.free_transport().panics()
 
     def stats(self) -> Stats:
         """A snapshot of counters: steps, episodes and their means, panics, each worker's load."""
-        self._core.check_open()
-        return self._core.transport.stats()
+        return self._core.free_transport().stats()
 
     def as_gymnasium(self, *, copy: bool = True) -> VectorEnv:
         """This pool as a ``gymnasium.vector.VectorEnv``, in the pool's autoreset mode."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from envloom.client.batch import Batch, IfAny, frame_of
+from envloom.shared.memory.fields import Phase
 from envloom.shared.spaces.leaves import assemble, leaves_of
 
 if TYPE_CHECKING:
@@ -27,10 +29,10 @@ class Rollout:
     A rollout, and every array taken from it, keeps its values for as long as anything holds it.
     """
 
-    __slots__ = ("_arrays", "_batch", "_has_masks", "_layout")
+    __slots__ = ("_arrays", "_batch", "_has_masks", "_layout", "_state")
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], batch: Batch) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Mapping[str, np.ndarray], batch: Batch, state: Any = None) -> None:
+        self._arrays, self._state = arrays, state
         self._batch, self._layout = batch, frame_of(batch).layout
         self._has_masks = bool(frame_of(batch).mask_format)
 
@@ -81,13 +83,24 @@ class Rollout:
         return self._under("extra.")
 
     @property
+    def is_first(self) -> NDArray[np.bool_]:
+        """Whether ``obs`` is the first of its episode."""
+        return self._arrays["phase"] == Phase.FRESH
+
+    @property
+    def state(self) -> Any:
+        """The policy's last state, to pass to the next rollout; None if it has none."""
+        return self._state
+
+    @property
     def batch(self) -> Batch:
         """The pool's batch afterwards."""
         return self._batch
 
     def copy(self) -> Rollout:
         """Return a rollout with arrays of its own, which writes to this one do not reach."""
-        return Rollout({name: x.copy() for name, x in self._arrays.items()}, self._batch.copy())
+        arrays = {name: x.copy() for name, x in self._arrays.items()}
+        return Rollout(arrays, self._batch.copy(), deepcopy(self._state))
 
     def torch(self, device: object = "cpu") -> Tensors:
         """The same fields as torch tensors. On the CPU they share the rollout's memory."""
@@ -97,7 +110,7 @@ class Rollout:
         return len(self.valid)
 
     def __reduce__(self) -> tuple[type[Rollout], tuple[object, ...]]:
-        return Rollout, (dict(self._arrays), self._batch)
+        return Rollout, (dict(self._arrays), self._batch, self._state)
 
     def __repr__(self) -> str:
         return "<Rollout of {} steps of {} rows>".format(*self.valid.shape)

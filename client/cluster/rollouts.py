@@ -6,14 +6,13 @@ And of a large observation, such as a screen, only the words that changed in a s
 
 from __future__ import annotations
 
-import math
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from envloom.client.core.rollouts.arrays import Arrays, Entry, Request
+from envloom.client.keeping.rollouts import Spares
 from envloom.client.keeping.views import lock
 
 _LARGE_ROW_BYTES = 4096
@@ -56,7 +55,6 @@ class Successors(NamedTuple):
 
 
 Packed = dict[str, np.ndarray | Changes | Successors]
-Spare = dict[str, tuple[memoryview, weakref.ref[np.ndarray]]]  # memory, and its latest array
 
 
 def pack(arrays: Arrays) -> Packed:
@@ -95,7 +93,7 @@ def size_of(packed: Packed) -> int:
 
 def size_of_request(request: Request) -> int:
     _, structure, weights = request.policy or (0, b"", [])
-    return len(structure) + sum(x.nbytes for x in [*weights, *request.actions])
+    return len(structure) + sum(x.nbytes for x in [*weights, *request.actions, *request.state])
 
 
 def extras_of(packed: Packed) -> tuple[Entry, ...]:
@@ -107,14 +105,10 @@ def extras_of(packed: Packed) -> tuple[Entry, ...]:
 
 
 class Joined(Mapping[str, np.ndarray]):
-    """The groups' arrays side by side. Each is put together when it is first read.
+    """The groups' arrays side by side. Each is put together when it is first read."""
 
-    ``spare`` has an earlier rollout's arrays, which are used again once nothing else holds them:
-    new pages are slow to come by.
-    """
-
-    def __init__(self, parts: list[Packed], spare: Spare) -> None:
-        self._parts, self._spare = parts, spare
+    def __init__(self, parts: list[Packed], spares: Spares) -> None:
+        self._parts, self._spares = parts, spares
         self._made: Arrays = {}
         self._ends = np.cumsum([0, *(len(part["valid"][0]) for part in parts)]).tolist()
 
@@ -130,19 +124,12 @@ class Joined(Mapping[str, np.ndarray]):
                 self._made[name] = self._join(name)
             return self._made[name]
 
-    def _room_for(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        size = math.prod(shape) * dtype.itemsize
-        room, user = self._spare.get(name, (None, None))
-        if room is None or user is None or len(room) != size or user() is not None:
-            room = np.empty(size, np.uint8).data
-        flat = np.frombuffer(room, dtype)  # to which every view of it refers
-        self._spare[name] = room, weakref.ref(flat)
-        return flat.reshape(shape)
-
     def _join(self, name: str) -> np.ndarray:
         like = self._parts[0][name.removeprefix("next_")]
         assert not isinstance(like, Successors)
-        whole = self._room_for(name, (like.shape[0], self._ends[-1], *like.shape[2:]), like.dtype)
+        whole = self._spares.room_for(
+            name, (like.shape[0], self._ends[-1], *like.shape[2:]), like.dtype
+        )
         for part, start, end in zip(self._parts, self._ends, self._ends[1:], strict=False):
             piece, target = part[name], whole[:, start:end]
             if isinstance(piece, Successors):

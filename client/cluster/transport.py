@@ -26,6 +26,7 @@ from envloom.client.cluster.worker_group import ROLL, Actions, Resumption
 from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
+from envloom.client.keeping.rollouts import Spares
 from envloom.shared.errors import ServerGone
 from envloom.shared.faults.call_log import CallLog, as_settings
 from envloom.shared.faults.episode import RecordedCall
@@ -123,7 +124,7 @@ class RayTransport:
         ]
         self._commands = dict.fromkeys(self.everyone, _Command(0, 0, CALL, {}))
         self._sequence = self._asides = 0  # the second counts down
-        self._spare: rollouts.Spare = {}
+        self._spares = Spares()
         self.draws = 0
         self._rung: dict[int, None] = {}  # groups that `finished` has yet to return
 
@@ -181,19 +182,27 @@ class RayTransport:
         self.wait_idle(list(requests))
         return [answer for worker in requests for answer in self._groups[worker].answers]
 
-    def roll(self, request: Request) -> Result:
+    def start_roll(self, request: Request) -> None:
         agents = len(self.layout.spec.agents) or 1
         rows = (slice(x.start * agents, x.stop * agents) for x in self.shards)
-        parts = (request._replace(actions=[x[:, own] for x in request.actions]) for own in rows)
         self.draws = request.first_draw + request.steps
-        self._give(ROLL, dict(enumerate(parts)))
+        self._give(ROLL, dict(enumerate(map(request.of_rows, rows))))
+
+    def await_roll(self, timeout: float | None) -> bool:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            self.finished(self.everyone, left := max(deadline - time.monotonic(), 0))
+            if (done := all(map(self.is_done, self.everyone))) or not left:
+                return done
+
+    def finish_roll(self) -> Result:
         self.wait_idle(self.everyone)
         failures, packed = zip(*(state.rolled for state in self._groups), strict=True)
         for failure in filter(None, failures):
             return Result({}, failure)
         if len(kinds := {rollouts.extras_of(x) for x in packed}) > 1:
             return Result({}, unlike_extras(kinds))
-        return Result(rollouts.Joined(list(packed), self._spare), None)
+        return Result(rollouts.Joined(list(packed), self._spares), None)
 
     def halt(self) -> None:
         for node in self._nodes:

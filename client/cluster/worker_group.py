@@ -69,7 +69,8 @@ class WorkerGroup:
 
     def roll(self, request: Request) -> tuple[FieldDeltas, Reply | None, rollouts.Packed]:
         try:
-            arrays, failure = self._transport.roll(request)
+            self._transport.start_roll(request)
+            arrays, failure = self._transport.finish_roll()
         except MemoryError as error:
             arrays, failure = {}, Reply(False, dumps(error), str(error))
         return self.changes(), failure, rollouts.pack(dict(arrays)) if arrays else {}

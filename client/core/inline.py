@@ -31,8 +31,9 @@ class InlineTransport(MappedTransport):
         if behind := [worker for worker in workers if not self.is_done(worker)]:
             self._server.carry_out(behind)
 
-    def _await_rollout(self) -> None:
+    def await_roll(self, timeout: float | None) -> bool:
         self._server.carry_out(self.everyone)
+        return True
 
     def _await_commands(self, workers: Sequence[int]) -> None:
         self.nudge(workers)

@@ -14,6 +14,7 @@ from typing import cast
 
 from envloom.client.core.connection import LOOK_SECONDS, Connection
 from envloom.client.core.mapped import MappedTransport
+from envloom.client.core.rollouts.arrays import Request
 from envloom.shared import system
 from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory import control
@@ -110,15 +111,29 @@ class LocalTransport(MappedTransport):
             if not self.is_done(worker):
                 ring(self._go[worker])
 
-    def _await_rollout(self) -> None:
+    def start_roll(self, request: Request) -> None:
+        super().start_roll(request)
+        self._wake_rolling()
+
+    def await_roll(self, timeout: float | None) -> bool:
         """Asleep, and with no flag that would have the workers ring at every step."""
-        while busy := [w for w in self.everyone if self.control.is_rolling(self._lease[w])]:
-            for worker in busy:
-                self.control.notices[self._lease[worker], control.ATTENTION] = perf_counter_ns()
-            fence()
-            self._ring(busy)
-            if not self._listen(busy, LOOK_SECONDS):
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while busy := self._wake_rolling():
+            left = max(deadline - time.monotonic(), 0)
+            if not self._listen(busy, min(left, LOOK_SECONDS)):
                 raise self.connection.gone()
+            if not left:
+                return False
+        return True
+
+    def _wake_rolling(self) -> list[int]:
+        """Return the workers that have not ended their rollout, and see that they know of it."""
+        busy = [w for w in self.everyone if self.control.is_rolling(self._lease[w])]
+        for worker in busy:
+            self.control.notices[self._lease[worker], control.ATTENTION] = perf_counter_ns()
+        fence()
+        self._ring(busy)
+        return busy
 
     def _await_commands(self, workers: Sequence[int]) -> None:
         self.nudge(workers)
@@ -157,7 +172,8 @@ class LocalTransport(MappedTransport):
         """Sleep until one of their bells rings. False if the server has gone."""
         rung = readable([self._done_bells[worker] for worker in workers], seconds)
         if not rung:
-            self.connection.mind_a_stop()
+            if seconds >= LOOK_SECONDS:  # which it counts in
+                self.connection.mind_a_stop()
             self.connection.hear_arrived_records()
         try:
             return b"" not in [read(bell, 256) for bell in rung]

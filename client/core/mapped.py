@@ -93,7 +93,7 @@ class MappedTransport(abc.ABC):
         try:
             self._asides = depth + 1
             if self._may_roll:
-                self._await_rollout()
+                self.await_roll(None)
             self._await_commands(self.everyone)
             workers, boxes = list(requests), self.buffers["asides"]
             words = [control.next_aside(self._command[w], depth) for w in workers]
@@ -110,13 +110,15 @@ class MappedTransport(abc.ABC):
         finally:
             self._asides = depth
 
-    def roll(self, request: Request) -> Result:
+    def start_roll(self, request: Request) -> None:
         self._orders.place(request, [self.slot(worker) for worker in self.everyone])
         notices = self.control.notices[self._lease.start : self._lease.stop]
         notices[:, control.NEXT_DRAWS] = request.first_draw + request.steps
         self._may_roll = True
         fence()
         notices[:, control.ROLLOUT] = notices[:, control.ROLLOUT].max() + 1
+
+    def finish_roll(self) -> Result:
         self.wait_idle(self.everyone)
         return self._orders.result()
 
@@ -124,15 +126,14 @@ class MappedTransport(abc.ABC):
         self.control.halt(self._lease)
 
     @abc.abstractmethod
-    def _await_rollout(self) -> None:
-        """Until every worker has ended it."""
+    def await_roll(self, timeout: float | None) -> bool: ...
 
     @abc.abstractmethod
     def _await_commands(self, workers: Sequence[int]) -> None: ...
 
     def wait_idle(self, workers: Sequence[int]) -> None:
         if self._may_roll:
-            self._await_rollout()
+            self.await_roll(None)
             self._await_commands(self.everyone)
             self._sequence = max(self._sequence, self._last_sequence())
             # Workers that were cut short, or left by a learner that died, are in different slots.

@@ -16,18 +16,15 @@ from gymnasium import spaces
 from envloom.client.batch import Batch
 from envloom.client.core import addressing
 from envloom.client.core.fault_policy import remote_error
-from envloom.client.core.rollouts.requests import request_for
 from envloom.client.core.scheduler import StepScheduler
 from envloom.client.core.transport import Transport, write_actions
 from envloom.client.per_env import pickled_payloads
-from envloom.client.rollout import Rollout
 from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import EnvloomError, UsageError
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import STEP_SOME, Call, Reply, Start
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.mailbox import MAX_MESSAGE, dumps_by_value
-from envloom.shared.memory.rollout import require_memory
 from envloom.shared.spaces.actions import is_by_entity, read_actions
 from envloom.shared.spaces.leaves import Leaf
 from envloom.shared.text import printable
@@ -53,7 +50,7 @@ class PoolCore:
         )
         self.refusal: str | None = None
         self.next_seed: int | None = None  # after an evaluation: for a reset that is given none
-        self._largest_rollout = 0
+        self.largest_rollout = 0
         # For a private pool: starts the same with so many workers.
         self.reopen: Callable[[int], PoolCore] | None = None
         nested = spec.agents or isinstance(spec.action_space, spaces.Dict | spaces.Tuple)
@@ -85,6 +82,17 @@ class PoolCore:
     def check_open(self) -> None:
         if self.refusal:
             raise UsageError(self.refusal)
+
+    def refuse_while_rolling(self) -> None:
+        if not self.refusal and self.scheduler.rolling:
+            self.begin()
+
+    def free_transport(self) -> Transport:
+        """The transport, for a call that leaves the scheduler alone, once no thread is in it."""
+        self.check_open()
+        if self.scheduler.rolling:
+            self.scheduler.rolling.await_thread()
+        return self.transport
 
     def begin(self, *, wait: bool = True) -> StepScheduler:
         """The scheduler, put in order after any interrupt."""
@@ -134,16 +142,6 @@ class PoolCore:
         if envs:
             self.write_actions(actions, index, [self.env_ids[env] for env in envs])
         return scheduler.write_rows(STEP_SOME, requests)
-
-    def rollout(self, policy: Any, steps: Integer) -> Rollout:
-        scheduler = self.begin()
-        draws = self.transport.draws
-        request, size = request_for(self.layout, len(self.env_ids), policy, steps, draws)
-        scheduler.check_idle(self.transport.everyone)
-        if size > self._largest_rollout:
-            require_memory(size, self._largest_rollout)
-            self._largest_rollout = size
-        return scheduler.roll(request)
 
     @property
     def _lease_start(self) -> int:
@@ -222,6 +220,9 @@ class PoolCore:
 
 def _close(scheduler: StepScheduler) -> None:
     transport = scheduler.transport
+    if scheduler.rolling:
+        scheduler.rolling.halt()
+        scheduler.rolling = None
     if not transport.outlasts_learner:  # nothing writes its rollouts again, and they may be huge
         transport.close()
     scheduler.keeper.free_slots()
@@ -241,7 +242,7 @@ def _pickles(leaf: Leaf, actions: Sequence[Any]) -> list[bytes]:
 def _disown_cores() -> None:
     for core in _open_cores:
         core.refusal = "this pool belongs to the process that this one was forked from"
-        core.scheduler.fast_path_ok = False
+        core.scheduler.fast_path_ok, core.scheduler.rolling = False, None
 
 
 os.register_at_fork(after_in_child=_disown_cores)

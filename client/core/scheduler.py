@@ -6,16 +6,18 @@ is given until all is in order again, and the next call then takes stock from sh
 
 import contextlib
 import itertools
+import math
 import secrets
 import time
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from envloom.client.batch import Batch
 from envloom.client.core.fault_policy import FaultPolicy, remote_error
-from envloom.client.core.rollouts.arrays import Request
+from envloom.client.core.rollouts.arrays import Arrays, Request
 from envloom.client.core.transport import Transport
 from envloom.client.frames import Frame
 from envloom.client.keeping.keeper import Keeper
@@ -25,11 +27,21 @@ from envloom.shared.memory.control import CALL, RESET, STEP, Reply, Requests
 from envloom.shared.text import printable
 
 
+class Rolling(Protocol):
+    """A rollout that was started, and whose result has not been taken."""
+
+    def refusal(self) -> str | None: ...
+    def await_thread(self) -> None: ...
+    def halt(self) -> None: ...
+
+
 class StepScheduler:
     def __init__(self, transport: Transport, batch_size: int, *, copy: bool) -> None:
         self.transport = transport
         self.batch_size = batch_size
         self.synchronous = batch_size == len(transport.env_ids)  # else ready-first
+        self.groups: list[range] = []  # of workers, under the option of that name
+        self.rolling: Rolling | None = None
         self.keeper = Keeper(copies=copy)
         self.faults = FaultPolicy(transport.layout.options.on_fault)
         self.owed: dict[int, bool] = {}  # workers whose step recv has to return: is it ready?
@@ -67,6 +79,11 @@ class StepScheduler:
         return self._deliver(transport.everyone)
 
     def take_stock(self, *, wait: bool = True) -> None:
+        if self.rolling:
+            if refusal := self.rolling.refusal():
+                raise UsageError(refusal)
+            self.rolling.halt()
+            self.rolling = None
         if self.interrupted:
             transport = self.transport
             if self._sending and transport.slot(self._sending[0][0]) != self._sending[1]:
@@ -95,10 +112,13 @@ class StepScheduler:
         self._sending = None
         self.interrupted = False
 
-    def collect(self, timeout: float | None) -> Batch:
+    def collect(self, timeout: float | None, wanted: Sequence[int] = ()) -> Batch:
+        """Return the step of the ``wanted`` workers, or else the next batch that is due."""
         transport, owed = self.transport, self.owed
         if not owed:
             raise UsageError("nothing is stepping: call send() before recv()")
+        if wanted := wanted or self._oldest_group():
+            return self._collect_all(wanted, timeout)
         deadline = None if timeout is None else time.monotonic() + timeout
         self.interrupted, expired = True, False
         missing = self.batch_size - sum([self._sizes[w] for w, ready in owed.items() if ready])
@@ -114,10 +134,35 @@ class StepScheduler:
         if workers is None:
             self.interrupted = False
             raise TimeoutError(f"no batch was ready within {timeout} seconds")
+        return self._settle(sorted(workers))
+
+    def _oldest_group(self) -> Sequence[int]:
+        oldest = next(iter(self.owed))
+        return next((group for group in self.groups if oldest in group), ())
+
+    def _collect_all(self, workers: Sequence[int], timeout: float | None) -> Batch:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        self.interrupted = True
+        for worker in workers:
+            while not self.transport.is_done(worker):
+                left = min(max(deadline - time.monotonic(), 0), 86_400)
+                self.transport.finished([worker], left)
+                if not (left or self.transport.is_done(worker)):
+                    self.interrupted = False
+                    raise TimeoutError(f"no batch was ready within {timeout} seconds")
+        self.transport.finished(workers, 0)  # which orders the reads of their rows
+        return self._settle(workers)
+
+    def _settle(self, workers: Sequence[int]) -> Batch:
         # In one store, which an interrupt cannot split.
-        self.owed = {worker: ready for worker, ready in owed.items() if worker not in workers}
+        self.owed = {worker: ready for worker, ready in self.owed.items() if worker not in workers}
         self._in_order()
-        return self._deliver(sorted(workers))
+        return self._deliver(workers)
+
+    def drop_steps(self) -> None:
+        """Have the next call wait for the steps in flight, and return none of them."""
+        self.fast_path_ok, self.interrupted, self.owed, self._sending = False, True, {}, None
+        self.returned = self.transport.everyone
 
     def reset(self, requests: Requests, *, whole: bool, operation: int = RESET) -> Batch:
         workers = list(requests)
@@ -142,30 +187,40 @@ class StepScheduler:
         self._in_order()
         return self._deliver(workers)
 
-    def roll(self, request: Request) -> Rollout:
-        transport = self.transport
-        self.fast_path_ok, self.interrupted, self.owed = False, True, {}
-        start = start_arrays(self.current_frame())
+    def begin_roll(self) -> Arrays:
+        """Return where the envs stand, for ``rollout_of``."""
+        self.drop_steps()
+        return start_arrays(self.current_frame())
+
+    def start_roll(self, request: Request) -> Arrays:
+        start = self.begin_roll()
         self.keeper.free_slots()
-        if transport.shares_rollouts:
+        if self.transport.shares_rollouts:
             request = request._replace(buffer=self.keeper.free_a_buffer())
-        try:
-            arrays, failure = transport.roll(request)
-        except BaseException:
-            transport.halt()
-            raise
+        self.transport.start_roll(request)
+        return start
+
+    def finish_roll(self, request: Request, start: Arrays) -> Rollout:
+        arrays, failure = self.transport.finish_roll()
         self._in_order()
-        self.returned = transport.everyone
         if failure:
             text = f"the policy failed:\n{printable(failure.traceback)}"
             raise remote_error(failure.data, text) or EnvloomError(text)
-        frame = transport.frame(transport.everyone).copy()
-        frame.timelines_by_id = self._timelines
-        if transport.shares_rollouts:
+        if self.transport.shares_rollouts:
             arrays = self.keeper.rollout_arrays(arrays)
-        rollout = Rollout(ChainMap(start, arrays), Batch(frame))  # type: ignore[arg-type]
+        rollout = self.rollout_of(arrays, request, start)
         self._hear_alerts(rollout.batch, rollout)
         return rollout
+
+    def rollout_of(
+        self, arrays: Mapping[str, np.ndarray], request: Request, start: Arrays
+    ) -> Rollout:
+        self.returned = self.transport.everyone
+        frame = self.transport.frame(self.returned).copy()
+        frame.timelines_by_id = self._timelines
+        last = [arrays[name][request.steps & 1].copy() for name, *_ in request.state_entries()]
+        state = request.state_form.build(last) if request.state_form else None
+        return Rollout(ChainMap(start, arrays), Batch(frame), state)  # type: ignore[arg-type]
 
     def call(self, requests: Requests) -> list[Reply]:
         """Every env's reply, in the order of the requests."""
@@ -186,7 +241,8 @@ class StepScheduler:
 
     def _in_order(self) -> None:
         self._next_slot, self.interrupted = 1 - self.transport.slot(0), False
-        self.fast_path_ok = self._has_fast_path and self.was_reset and not self.owed
+        is_free = not (self.owed or self.rolling)
+        self.fast_path_ok = self._has_fast_path and self.was_reset and is_free
 
     def _wait_idle(self, workers: Sequence[int]) -> None:
         """Wait for some workers. Steps that they owe stay for ``collect``."""

@@ -18,7 +18,7 @@ from envloom.shared.saving.saved_env import Misfit, Purpose, Put, SavedEnv, Show
 
 def get_states(core: PoolCore, envs: list[int], purpose: Purpose = Purpose.BRANCH) -> list[bytes]:
     """It leaves the scheduler alone, so that a signal handler may call it at any moment."""
-    core.check_open()
+    core.free_transport()
     if not core.has_begun():
         raise UsageError("call reset() first")
     answers = _envs(core).ask(dict.fromkeys(envs, Take(purpose)))

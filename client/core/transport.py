@@ -27,10 +27,10 @@ class Transport(Protocol):
     shards: list[range]  # each worker's envs, numbered from 0 within the pool
     everyone: range
     actions: Sequence[np.ndarray | Mailboxes | list[bytes]]  # per leaf: what a step will send
-    shares_rollouts: bool  # whether `roll` gives views of memory that will be written again
+    shares_rollouts: bool  # whether a rollout is views of memory that will be written again
     outlasts_learner: bool  # whether the next learner gets the same memory
     alerts: Sequence[int]  # one counter, which rises when `take_alerts` has something
-    draws: int  # the steps of rollouts since all envs were last seeded; `roll` counts them
+    draws: int  # the steps of rollouts since all envs were last seeded; `start_roll` counts them
 
     @property
     def server_pid(self) -> int: ...
@@ -53,8 +53,14 @@ class Transport(Protocol):
         A signal handler may call this in the midst of any other method.
         """
 
-    def roll(self, request: Request) -> Result:
-        """A whole rollout of all workers, which are idle."""
+    def start_roll(self, request: Request) -> None:
+        """Start a rollout of all workers, which are idle."""
+
+    def await_roll(self, timeout: float | None) -> bool:
+        """Wait up to ``timeout`` for that rollout to end. Returns whether it has."""
+
+    def finish_roll(self) -> Result:
+        """Wait for that rollout, and return what came of it."""
 
     def halt(self) -> None:
         """Have a rollout that was interrupted end soon. ``wait_idle`` waits for that."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from envloom.client.frames import Frame
 from envloom.client.keeping.batches import Handout
-from envloom.client.keeping.rollouts import RolloutBuffer
+from envloom.client.keeping.rollouts import RolloutBuffer, Spares
 from envloom.client.keeping.views import Habits, lock
 
 _MAX_HANDOUTS = 4096
@@ -27,6 +27,7 @@ class Keeper:
         of_rollouts = Habits(copies=copies)
         self._buffers = [RolloutBuffer(of_rollouts), RolloutBuffer(of_rollouts)]
         self._last_buffer = 0
+        self.spares = Spares()
         _keepers.add(self)
 
     def handout(self, source: Frame, places: Iterable[tuple[int, int]]) -> Handout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator, Mapping
 
@@ -59,3 +60,20 @@ class RolloutBuffer:
                 arrays.leave_the_buffer()
             self._handed = None
             self._views.take_back()
+
+
+class Spares:
+    """Private memory for rollouts, used again once nothing holds it: new pages are slow to get."""
+
+    def __init__(self) -> None:
+        # For each name, two stretches of memory at most, each with the array last made of it.
+        self._rooms: dict[str, list[tuple[memoryview, weakref.ref[np.ndarray]]]] = {}
+
+    def room_for(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size, rooms = math.prod(shape) * dtype.itemsize, self._rooms.get(name, [])
+        free = [memory for memory, user in rooms if len(memory) == size and user() is None]
+        memory = free[0] if free else np.empty(size, np.uint8).data
+        flat = np.frombuffer(memory, dtype)  # to which every view of it refers
+        others = [room for room in rooms if room[0] is not memory]
+        self._rooms[name] = [*others[-1:], (memory, weakref.ref(flat))]
+        return flat.reshape(shape)

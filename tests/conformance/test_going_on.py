@@ -39,3 +39,26 @@ def test_a_rollout_equals_its_steps(pools, case):
         rollout = run.pool.rollout(policy, 14)
         assert_rollout_is(rollout, entries)
         assert rollout.terminated.any()
+
+
+@cases("game", where=lambda case: once_per_kind(case) and case.mode != "disabled")
+def test_a_recurrent_rollout_equals_its_steps_wherever_it_runs(pools, case):
+    def policy(batch, rng, steps):
+        steps = np.where(batch.is_first, 0, steps + 1)
+        return np.where(steps % 3 == 2, 3, steps % 3), {}, steps
+
+    def plain(batch, rng):
+        actions, _, state[:] = policy(batch, rng, state)
+        return actions
+
+    with pools.lockstep(case, ()) as run:
+        state = np.zeros(len(run.batch), int)
+        entries, _ = stepped(run.pool, run.pool.reset(seed=5), plain, 14)
+        run.pool.reset(seed=5)
+        first = run.pool.start_rollout(policy, 7, state=np.zeros_like(state)).result()
+        if case.transport.has_workers:
+            run.kill_worker()
+        second = run.pool.rollout(policy, 7, state=first.state, where="learner")
+        assert_rollout_is(first, entries[:7])
+        assert_rollout_is(second, entries[7:])
+        assert second.state.tolist() == state.tolist()

@@ -85,7 +85,7 @@ def test_a_training_pool_and_an_evaluation_pool_are_independent():
         assert training.step([GO, GO]).obs.tolist() == [[2], [2]] and training.panics() == []
 
 
-def test_ready_first_gives_each_env_its_own_trajectory_as_views():
+def test_ready_first_gives_each_env_its_own_trajectory():
     envs = [gymnasium.make("CartPole-v1") for _ in range(6)]
     expected = [env.reset(seed=i)[0] for i, env in enumerate(envs)]
     with envloom.make("CartPole-v1", 6, seed=0, num_workers=3, batch_size=2) as pool:
@@ -99,7 +99,7 @@ def test_ready_first_gives_each_env_its_own_trajectory_as_views():
                     expected[i] = envs[i].reset()[0]
             pool.send(actions, batch.env_id)
             batch = pool.recv()
-            assert len(batch) == 2 and not batch.obs.flags.owndata
+            assert len(batch) == 2
 
 
 def test_no_ready_env_starves():

@@ -24,6 +24,7 @@ def stepped(pool, batch, policy, steps):
                 obs[ended] = final[ended]
         entry = {"obs": before.obs, "actions": actions, "next_obs": following}
         entry |= {"actor": before.actor, "masks": frame_of(before).dense_masks()}
+        entry["is_first"] = before.is_first
         entries.append(entry | {name: getattr(batch, name) for name in OF_STEP})
     return entries, batch
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envloom.client.core.rollouts import arrays
+from envloom.client.core.rollouts.acting import Acting, Record, Wanted, changed_extras, copy_fields
 from envloom.client.core.rollouts.arrays import Arrays, Entry, Plan
 from envloom.client.core.rollouts.draws import Draws
-from envloom.client.core.rollouts.outputs import actions_and_extras
 from envloom.client.core.rollouts.policies import LoadedPolicy
+from envloom.client.core.rollouts.policy_state import StateForm
 from envloom.client.frames import Frame, SlotFrame
 from envloom.client.keeping.batches import HandedFrame, Handout
 from envloom.client.keeping.views import Habits, Views
@@ -22,7 +22,6 @@ from envloom.shared.checks import Integer
 from envloom.shared.memory.buffers import KEPT, Buffers
 from envloom.shared.memory.info_codec import NUMBERS
 from envloom.shared.memory.rollout import Order, Outcome, RolloutMemory
-from envloom.shared.spaces.actions import is_by_entity, read_actions
 from envloom.shared.speedups import all_zero, copy_step
 
 _PLAIN = {*NUMBERS, str, np.ndarray}
@@ -39,6 +38,8 @@ class Details(NamedTuple):
     seed: int
     first_draw: int
     first_env_id: int
+    state_form: StateForm | None
+    state: tuple[Entry, ...]
 
 
 class _ShownFrame(HandedFrame):
@@ -68,7 +69,6 @@ class ShardActor:
         rows, leaves = self._kept[0].num_rows, layout.spec.action_leaves
         pairs = zip(buffers.actions(envs), leaves, strict=True)
         self._actions = [target.reshape(rows, *leaf.shape) for target, leaf in pairs]
-        self._is_plain = len(leaves) == 1 and not leaves[0].path
 
     def begin(self, order: Order) -> None:
         layout, lease = self._layout, order.lease
@@ -76,29 +76,20 @@ class ShardActor:
         self._size = order.steps, arrays.rows_of(layout, lease)
         first = arrays.rows_of(layout, range(lease.start, self._worker))
         self._rows = slice(first, first + self._kept[0].num_rows)
-        plan = Plan(0, *self._size, arrays.entries(layout))
-        own, self._end = self._own_part(plan), plan.end
-        decisions = arrays.decision_fields(layout).items()
-        self._before = self._recorders([(own[name], field) for name, field in decisions])
-        self._following = [(own[f"next_{name}"], field) for name, field in decisions]
-        of_step = [(own[name], name) for name in arrays.step_fields(layout)]
-        self._after = self._recorders(self._following + of_step)
-        self._taken = [own[f"actions.{k}"] for k in range(len(self._actions))]
-        self._extras: Arrays | None = None
+        plan = arrays.plan_of(layout, *self._size, details.state)
+        self._record, self._end = Record(layout, self._own_part(plan)), plan.end
+        self._before = self._recorders(self._record.before)
+        self._after = self._recorders(self._record.after)
         self._is_first = True
+        self._acting: Acting | None = None
         if details.policy_key is not None:
             self._draws = Draws(details.seed, self._env_ids[0] - details.first_env_id)
             self._load_policy(details)
 
-    def _recorders(self, wanted: list[tuple[np.ndarray, str]]) -> list[Callable[[int], None]]:
+    def _recorders(self, wanted: Wanted) -> list[Callable[[int], None]]:
         """By slot, what copies these fields into a step of their arrays."""
-
-        def afresh(frame: SlotFrame, step: int) -> None:
-            for target, field in wanted:
-                target[step] = frame.per_row(field)
-
         if self._layout.spec.agents:  # whose rows repeat some fields, and so are no views
-            return [partial(afresh, frame) for frame in self._kept]
+            return [partial(copy_fields, wanted, frame) for frame in self._kept]
         return [
             partial(copy_step, [(x, frame.per_row(field)) for x, field in wanted if x.size])
             for frame in self._kept
@@ -111,85 +102,45 @@ class ShardActor:
     def _load_policy(self, details: Details) -> None:
         memory = self._memory.take(details.policy_stretch, details.weights_end)
         structure, weights = np.split(memory, [details.structure_end])
-        self._function: Any = None
         with self._draws.borrowed(details.first_draw):  # a `__setstate__` may build a network
             self._policy.load(structure, weights)
-        self._function = self._policy.function
-        if torch := sys.modules.get("torch"):
-            self._function = torch.no_grad()(lambda *x, policy=self._function: policy(*x))
+        self._acting = Acting(
+            self._policy.function,
+            self._layout,
+            self._env_ids,
+            self._record,
+            details.state_form,
+            self._lay_out_extras,
+        )
 
     def record(self, step: int, slot: int) -> None:
-        frame = self._kept[slot]
         self._after[slot](step)
         if self._layout.same_step and not all_zero(self._flags[slot]):
-            ended = (frame.terminated | frame.truncated).nonzero()[0]
-            for target, field in self._following:
-                target[step, ended] = frame.per_row(f"final_{field}")[ended]
+            self._record.put_finals(self._kept[slot], step)
 
     def act(self, step: int, slot: int) -> None:
         self._before[slot](step)
-        if self._details.policy_key is not None:
+        if self._acting:
             try:
-                self._ask_policy(step, slot)
+                self._ask_policy(self._acting, step, self._shown[slot], self._kept[slot])
             finally:
                 self._shown[slot].take_back()
-        for target, taken in zip(self._actions, self._taken, strict=True):
+        for target, taken in zip(self._actions, self._record.actions, strict=True):
             target[...] = taken[step]
 
-    def _ask_policy(self, step: int, slot: int) -> None:
-        spec, shown = self._layout.spec, self._shown[slot]
+    def _ask_policy(self, acting: Acting, step: int, shown: Handout, kept: Frame) -> None:
         if self._is_first:  # the learner may have written to these rows, or an earlier attempt
             self._is_first = False
             for name, field in self._layout.slot_fields.items():
                 if field.has_copy:
-                    shown.source.per_env(name)[...] = self._kept[slot].per_env(name)
-        result = self._draws.call(self._function, shown.batch(), self._details.first_draw + step)
-        actions, extras = actions_and_extras(spec.action_space, result)
-        target = self._actions[0]
-        is_array = self._is_plain and type(actions) is np.ndarray
-        if is_array and actions.dtype == target.dtype and actions.shape == target.shape:
-            self._taken[0][step] = actions
-        else:
-            by_agent = spec.agents and is_by_entity(spec.action_space, actions)
-            needed = shown.source.per_row("needs_action") if by_agent else None
-            columns = read_actions(spec, actions, self._env_ids, needed)
-            for taken, column in zip(self._taken, columns, strict=True):
-                taken[step] = column
-        if extras or self._extras != {}:
-            self._record_extras(step, extras)
+                    shown.source.per_env(name)[...] = kept.per_env(name)
+        self._draws.call(partial(acting.act, step), shown.batch(), self._details.first_draw + step)
 
-    def _record_extras(self, step: int, extras: dict[str, np.ndarray]) -> None:
-        if self._extras is None:
-            self._lay_out_extras(extras)
-        assert self._extras is not None
-        fits = extras.keys() == self._extras.keys() and all(
-            (x.dtype, x.shape) == (self._extras[name].dtype, self._extras[name].shape[1:])
-            for name, x in extras.items()
-        )
-        if not fits:
-            raise _changed(self._entries, self._describe(extras))
-        for name, values in extras.items():
-            self._extras[name][step] = values
-
-    def _lay_out_extras(self, extras: dict[str, np.ndarray]) -> None:
+    def _lay_out_extras(self, entries: tuple[Entry, ...]) -> Arrays:
         """Every worker comes to the same places by itself. The learner checks that they did."""
-        self._entries = self._describe(extras)
         earlier = self._outcomes[self._worker]  # of a worker that died in this rollout
-        if earlier and pickle.loads(earlier).extras != self._entries:
-            raise _changed(pickle.loads(earlier).extras, self._entries)
-        self._extras = self._own_part(Plan(self._end, *self._size, self._entries))
-        self._outcomes[self._worker] = pickle.dumps(Outcome(self._entries))
-
-    def _describe(self, extras: dict[str, Any]) -> tuple[Entry, ...]:
-        rows = self._kept[0].num_rows
-        for name, values in extras.items():
-            if values.dtype.kind not in "biufc" or values.shape[:1] != (rows,):
-                raise ValueError(
-                    f"extras[{name!r}]: expected numbers for {rows} rows but received "
-                    f"{values.dtype} of shape {values.shape}"
-                )
-        return tuple((name, x.dtype.str, x.shape[1:]) for name, x in sorted(extras.items()))
-
-
-def _changed(then: object, now: object) -> ValueError:
-    return ValueError(f"extras: expected {then} at every step but received {now}")
+        if earlier and pickle.loads(earlier).extras != entries:
+            raise changed_extras(pickle.loads(earlier).extras, entries)
+        own = self._own_part(Plan(self._end, *self._size, entries))
+        self._outcomes[self._worker] = pickle.dumps(Outcome(entries))
+        return own

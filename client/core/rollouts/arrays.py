@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from envloom.client.core.rollouts.policy_state import StateForm
 from envloom.shared.memory.control import Reply
 from envloom.shared.memory.layout import MemoryLayout
 
@@ -32,8 +33,17 @@ class Request(NamedTuple):
     steps: int
     policy: PackedPolicy | None
     actions: list[np.ndarray]
-    first_draw: int  # numbers the first step's generator
+    state_form: StateForm | None
+    state: list[np.ndarray]  # its parts
+    first_draw: int = 0  # numbers the first step's generator
     buffer: int = 0  # which of the lease's two takes the arrays
+
+    def of_rows(self, rows: slice) -> Request:
+        actions, state = [x[:, rows] for x in self.actions], [x[rows] for x in self.state]
+        return self._replace(actions=actions, state=state)
+
+    def state_entries(self) -> tuple[Entry, ...]:
+        return tuple((f"state.{k}", x.dtype.str, x.shape[1:]) for k, x in enumerate(self.state))
 
 
 class Result(NamedTuple):
@@ -54,8 +64,8 @@ def step_fields(layout: MemoryLayout) -> list[str]:
 
 
 def entries(layout: MemoryLayout) -> list[Entry]:
-    """All but the policy's extras."""
-    fields = {name: name for name in step_fields(layout)}
+    """All but the policy's state and extras."""
+    fields = {name: name for name in ("phase", *step_fields(layout))}
     for name, field in decision_fields(layout).items():
         fields[name] = fields[f"next_{name}"] = field
     found = [
@@ -71,7 +81,11 @@ class Plan:
     """Arrays ``[steps, rows, ...]``, one after another from byte ``start`` up to ``end``."""
 
     def __init__(self, start: int, steps: int, rows: int, wanted: Iterable[Entry]) -> None:
-        self._places, self.end = [], start
+        self._places: list[tuple[str, tuple[int, ...], str, int]] = []
+        self.end = start
+        self.add(steps, rows, wanted)
+
+    def add(self, steps: int, rows: int, wanted: Iterable[Entry]) -> None:
         for name, dtype, shape in wanted:
             start = -(-self.end // _ALIGNMENT) * _ALIGNMENT
             self._places.append((name, (steps, rows, *shape), dtype, start))
@@ -82,6 +96,13 @@ class Plan:
             name: np.ndarray(shape, dtype, memory.data, start)
             for name, shape, dtype, start in self._places
         }
+
+
+def plan_of(layout: MemoryLayout, steps: int, rows: int, state: Iterable[Entry]) -> Plan:
+    """All but the extras. The state has two entries, which the steps write in turn."""
+    plan = Plan(0, steps, rows, entries(layout))
+    plan.add(2, rows, state)
+    return plan
 
 
 def rows_of(layout: MemoryLayout, workers: range) -> int:

@@ -61,9 +61,14 @@ class Draws:
         """A context that seeds the global generators, and then puts them back."""
         return _seeded(_globals(), episode_seed(*self._key, ~draw & 0xFFFF_FFFF))
 
-    def call(self, policy: Callable[..., Any], batch: object, draw: int) -> Any:
+    def generator(self, draw: int) -> np.random.Generator:
+        """Return the policy's ``rng`` for a step."""
         self._start["state"]["counter"][3] = draw
         self._bits.state = self._start
+        return self._rng
+
+    def call(self, policy: Callable[..., Any], batch: object, draw: int) -> Any:
+        self.generator(draw)
         if self._used == []:
             return policy(batch, self._rng)
         borrowed = self._used or _globals()

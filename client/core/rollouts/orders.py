@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 
 from envloom.client.core.rollouts.actor import Details, ShardActor
-from envloom.client.core.rollouts.arrays import Plan, Request, Result, entries, rows_of
+from envloom.client.core.rollouts.arrays import Plan, Request, Result, plan_of, rows_of
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Reply
 from envloom.shared.memory.fields import Total
@@ -30,7 +30,8 @@ class Orders:
         weights = policy.weights if policy else []
         end = start + sum(map(len, weights))
         self._steps = request.steps
-        self._plan = Plan(0, request.steps, self._rows, entries(buffers.layout))
+        state = request.state_entries()
+        self._plan = plan_of(buffers.layout, request.steps, self._rows, state)
         self._stretch = stretch = self._array_stretches[request.buffer]
         if self._plan.end > (held := self._memory.mapped(stretch)):
             require_memory(self._plan.end, held)
@@ -45,6 +46,8 @@ class Orders:
                 np.concatenate(weights, out=memory[start:end])
         for k, column in enumerate(request.actions):
             arrays[f"actions.{k}"][...] = column
+        for k, part in enumerate(request.state):
+            arrays[f"state.{k}"][...] = part
         for worker, slot in zip(self._lease, slots, strict=True):
             seed = int(buffers[f"{slot}/seed_origin"][buffers.layout.shards[worker].start, 0])
             details = Details(
@@ -56,6 +59,8 @@ class Orders:
                 seed,
                 request.first_draw,
                 self.first_env_id,
+                request.state_form and request.state_form.on_cpu(),
+                state,
             )
             first_step = int(buffers[f"{slot}/totals"][worker, Total.STEPS])
             order = Order(ShardActor, self._lease, first_step, request.steps, details)

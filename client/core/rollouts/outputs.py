@@ -1,17 +1,24 @@
 """What a policy returns: actions, or actions and extras, as arrays or as tensors."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+
+
+class WithExtras(NamedTuple):
+    """A result that is known to be a pair, and no action of two parts."""
+
+    actions: Any
+    extras: Mapping[Any, Any]
 
 
 def actions_and_extras(space: Space, result: Any) -> tuple[Any, dict[str, np.ndarray]]:
     if type(result) is np.ndarray:
         return result, {}
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-    if not is_pair or _is_an_action(space, result[1]):
+    if not is_pair or (type(result) is not WithExtras and _is_an_action(space, result[1])):
         return without_tensors(result), {}
     if not all(isinstance(name, str) for name in result[1]):
         raise TypeError(f"extras: expected strings as names but received {list(result[1])!r:.80}")
