@@ -1,13 +1,9 @@
 """The Ray actor on each node: the learner's stand-in towards one private server."""
 
-import contextlib
 import os
 import pickle
-import secrets
-import shutil
 import socket
 import sys
-import tempfile
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,9 +14,9 @@ from envloom.client.cluster.rollouts import Packed
 from envloom.client.cluster.worker_group import ROLL, Resumption, WorkerGroup
 from envloom.client.core.connection import Connection
 from envloom.client.core.rollouts.arrays import Request
-from envloom.shared.errors import Refused, SpecMismatch
+from envloom.shared.errors import SpecMismatch
 from envloom.shared.faults.panic import Alert, Panic
-from envloom.shared.faults.reports import Report, read_report
+from envloom.shared.faults.reports import Report
 from envloom.shared.memory.control import ASIDE, Control
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.protocol.stats import NodeStats, Stats
@@ -32,7 +28,7 @@ class NodeUpdate:
 
     alerts: list[Alert]
     panics: list[Panic]
-    reports: dict[Path | None, Report]  # by their paths on the node
+    reports: dict[Path | None, Report]  # by the paths in their panics
     stats: Stats
 
 
@@ -40,10 +36,7 @@ class NodeActor:
     """Groups step in threads of their own, so calls may come in any order."""
 
     def __init__(self, launch: Launch, groups: list[range], spec_hash: int | None) -> None:
-        # Reports rest here only until the next message. The first one makes the folder.
-        self._folder = Path(tempfile.gettempdir()) / f"envloom-node-{secrets.token_hex(8)}"
-        options = replace(launch.options, report_dir=self._folder)
-        self._launch = replace(launch, options=options)
+        self._launch = replace(launch, hands_over_reports=True)
         self._plan, self._spec_hash = groups, spec_hash
         self._lock = threading.Lock()  # for the connection
         self._group_locks = [threading.Lock() for _ in groups]
@@ -107,20 +100,14 @@ class NodeActor:
         connection = self._open()
         with self._lock:
             self._alerts_seen = self._alerts[0]
-            alerts = connection.alerts()
-            panics, self._panics_seen = connection.panics(self._panics_seen)
-            reports: dict[Path | None, Report] = {}
-            for path in filter(None, (panic.report_path for panic in panics)):
-                with contextlib.suppress(Refused):  # the panic then has no report
-                    reports[path] = read_report(path)
-                    os.unlink(path)
-            return NodeUpdate(alerts, panics, reports, connection.stats())
+            alerts, new = connection.alerts(), connection.panics(self._panics_seen)
+            self._panics_seen = new.total
+            return NodeUpdate(alerts, new.panics, pickle.loads(new.reports), connection.stats())
 
     def close(self) -> None:
         with self._lock:
             if self._connection:
                 self._connection.close()
-            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _open(self) -> Connection:
         with self._lock:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 import threading
 from collections.abc import Iterator
@@ -37,7 +38,8 @@ def hold(address: str | None, least_cpus: int) -> object:
     with _lock:
         if not ray.is_initialized():
             _holders.clear()
-            _connect(ray, address, max(system.usable_cores(), least_cpus))
+            with _own_handler_kept():
+                _connect(ray, address, max(system.usable_cores(), least_cpus))
             _address = address
             _holders.add(token)
             return token
@@ -58,7 +60,19 @@ def release(token: object) -> None:
         if token in _holders:
             _holders.remove(token)
             if not _holders:
-                import_ray().shutdown()
+                with _own_handler_kept():
+                    import_ray().shutdown()
+
+
+@contextlib.contextmanager
+def _own_handler_kept() -> Iterator[None]:
+    """Ray takes SIGTERM as it connects, and from C as it leaves. The learner may save on it."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextlib.contextmanager

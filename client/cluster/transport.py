@@ -50,6 +50,7 @@ class _Command(NamedTuple):
     slot: int  # alternates as a local pool's does
     operation: int
     request: Any
+    answers: list[bytes | Unfit | None] | None = None  # where an ASIDE's go
 
 
 class _Flight(NamedTuple):
@@ -69,7 +70,6 @@ class GroupState:
     done: int = 0
     flight: _Flight | None = None
     replies: list[Reply] = field(default_factory=list)
-    answers: list[bytes | Unfit | None] = field(default_factory=list)  # to an ASIDE
     rolled: tuple[Reply | None, rollouts.Packed] = field(default_factory=lambda: (None, {}))
     policy: tuple[int, int] | None = None  # the one that it has: the actor's generation, its key
     calls: CallLog = field(default_factory=CallLog)
@@ -176,11 +176,12 @@ class RayTransport:
     def aside(self, requests: Requests) -> list[bytes | Unfit | None]:
         self.wait_idle(self.everyone)
         self._asides -= 1
-        self._commands.update(
-            {w: _Command(self._asides, self.slot(w), ASIDE, x) for w, x in requests.items()}
-        )
+        asides = {
+            w: _Command(self._asides, self.slot(w), ASIDE, x, []) for w, x in requests.items()
+        }
+        self._commands.update(asides)
         self.wait_idle(list(requests))
-        return [answer for worker in requests for answer in self._groups[worker].answers]
+        return [answer for command in asides.values() for answer in command.answers or ()]
 
     def start_roll(self, request: Request) -> None:
         agents = len(self.layout.spec.agents) or 1
@@ -224,7 +225,7 @@ class RayTransport:
             NodeHandle.ray()
             replaced = state.generation != node.generation
             resumption = state.resumption() if replaced else None
-            sequence, _, operation, request = command
+            sequence, _, operation, request, _ = command
             apart = state.lighten(request) if operation == ROLL else None
             within = None if apart else request
             message = pickle.dumps((state.group, sequence, operation, within, resumption), 5)
@@ -294,7 +295,7 @@ class RayTransport:
             state.policy = (flight.generation, policy.key) if policy and arrays else None
             node.bytes_received += rollouts.size_of(arrays)
         elif command.operation == ASIDE:
-            state.answers = result
+            cast(list[Any], command.answers)[:] = result
         elif command.operation == CALL:
             state.replies = result
             state.record(cast(Mapping[int, Call], command.request))

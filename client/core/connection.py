@@ -15,7 +15,7 @@ from typing import Literal, TypeVar
 
 from envloom.client.core.forked import ForkedServer
 from envloom.shared import errors, system
-from envloom.shared.faults.panic import Alert, Panic
+from envloom.shared.faults.panic import Alert
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.options import ResolvedOptions
 from envloom.shared.protocol import endpoints, log_records, messages
@@ -151,10 +151,9 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
     def stats(self, timeout: float | None = None) -> Stats:
         return self._request(messages.GetStats(), messages.Snapshot, timeout).stats
 
-    def panics(self, since: int = 0, timeout: float | None = None) -> tuple[list[Panic], int]:
+    def panics(self, since: int = 0, timeout: float | None = None) -> messages.Panics:
         """The kept panics after the first ``since``, and how many there have been in all."""
-        answer = self._request(messages.GetPanics(since), messages.Panics, timeout)
-        return answer.panics, answer.total
+        return self._request(messages.GetPanics(since), messages.Panics, timeout)
 
     def stop(self, timeout: float) -> None:
         self._request(messages.Stop(), messages.Done, timeout)

@@ -184,7 +184,7 @@ class LocalTransport(MappedTransport):
         return self.connection.alerts()
 
     def panics(self) -> list[Panic]:
-        return self.connection.panics()[0]
+        return self.connection.panics().panics
 
     def stats(self) -> Stats:
         return self.connection.stats()

@@ -28,7 +28,7 @@ def groups_of_server(name: str) -> list[PanicGroup]:
     """Most frequent first. The counts are exact, though the server keeps only some panics."""
     try:
         with Connection.to_named(name, "watcher", _ANSWER_SECONDS) as connection:
-            panics, _ = connection.panics(timeout=_ANSWER_SECONDS)
+            panics = connection.panics(timeout=_ANSWER_SECONDS).panics
             stats = connection.stats(_ANSWER_SECONDS)
     except TimeoutError:
         raise ServerGone(f"server {name!r} gave no answer in {_ANSWER_SECONDS:g} s") from None

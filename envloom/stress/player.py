@@ -133,5 +133,6 @@ class Player:
         return rows
 
     def _hear(self) -> None:
-        panics, self._heard = self._connection.panics(self._heard)
-        self._oracle.ledger.hear(panics)
+        new = self._connection.panics(self._heard)
+        self._heard = new.total
+        self._oracle.ledger.hear(new.panics)

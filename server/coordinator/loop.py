@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import pickle
 import select
 import signal
 import socket
@@ -45,6 +46,7 @@ class Coordinator:
         self._launch, self._listener = launch, listener
         self._sessions = [owner] if owner else []
         self._log = PanicLog(launch.options, self._alert, launch.write_reports)
+        self._log.unwritten = {} if launch.hands_over_reports else None
         self._supervisor = Supervisor(launch, self._log, run_template)
         self._began = time.monotonic()
         self._deadline: float | None = None
@@ -276,7 +278,8 @@ class Coordinator:
                 )
             case messages.GetPanics(since):
                 panics = scope.panics if scope else self._log
-                return messages.Panics(panics.since(since), panics.total)
+                reports = pickle.dumps(self._log.take_unwritten() if session.owner else {}, 5)
+                return messages.Panics(panics.since(since), panics.total, reports)
             case messages.GetStats():
                 learners = [each.pid for each in self._sessions if each.workers]
                 uptime = time.monotonic() - self._began

@@ -116,6 +116,7 @@ class PanicLog(PanicTally):
         self.folder = Path(options.report_dir or reports_folder() / run)
         self._claims_folder = not options.report_dir
         self.of_leases: dict[int, PanicTally] = {}  # by worker
+        self.unwritten: dict[Path, Report] | None = None  # if set, reports wait here for a reader
 
     def _tallies(self, worker: int | None) -> list[PanicTally]:
         return [self, self.of_leases[worker]] if worker in self.of_leases else [self]
@@ -139,6 +140,9 @@ class PanicLog(PanicTally):
 
     def _write(self, worker: int, panic: Panic, report: Report | None) -> Path | None:
         path = self.folder / f"{panic.signature}-{panic.fingerprint:016x}.json"
+        if report and self.unwritten is not None:
+            self.unwritten[path := path.with_stem(str(self.total))] = report
+            return path
         try:
             if report:
                 contents = [encode_report(report)]
@@ -163,6 +167,12 @@ class PanicLog(PanicTally):
         if sum(sizes) > LARGE_BYTES or len(sizes) > LARGE_ENTRIES:
             amount = f"{LARGE_ENTRIES:,} files" if sizes[LARGE_ENTRIES:] else "1 GiB"
             self.warn(worker, f"{root} holds over {amount}: `envloom clean` removes old reports")
+
+    def take_unwritten(self) -> dict[Path, Report]:
+        reports = self.unwritten or {}
+        if reports:
+            self.unwritten = {}
+        return reports
 
     def warn(self, worker: int | None, text: str) -> None:
         warnings = self._tallies(worker)[-1].warnings

@@ -49,6 +49,7 @@ class Launch:
     first_env_id: int = 0  # of a pool that is one part of a larger one
     same_bounds: bool = True  # False lets the envs' observation bounds differ
     write_reports: bool = True
+    hands_over_reports: bool = False  # to its learner, with the panics, in place of writing them
     prints_to_stderr: bool = False  # for a private server: its envs' standard output
     log_format: str = "text"
     metrics_address: tuple[str, int] | None = None

@@ -75,6 +75,7 @@ class GetPanics(Message):
 class Panics(Message):
     panics: list[Panic]
     total: int
+    reports: bytes  # a pickle of those that are handed over, by the paths in their panics
 
 
 class GetStats(Message): ...

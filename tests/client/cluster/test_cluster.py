@@ -498,7 +498,7 @@ def test_wrong_arguments_are_refused(cluster, arguments, error, message):
 
 def test_with_no_address_a_local_ray_listens_on_loopback_and_ends_with_the_pool():
     script = """
-        import ipaddress, os, socket
+        import ipaddress, os, signal, socket
         import envloom, psutil, pytest, ray
         from tests.support import alive, descendants, wait_until
 
@@ -508,8 +508,16 @@ def test_with_no_address_a_local_ray_listens_on_loopback_and_ends_with_the_pool(
             deaf.bind(("127.0.0.1", 0))
             envloom.make_cluster("CartPole-v1", 2, "127.0.0.1:%d" % deaf.getsockname()[1])
 
+        saved = []
+        signal.signal(signal.SIGTERM, lambda *_: saved.append(len(pool.get_state())))
         with envloom.make_cluster("CartPole-v1", 2, num_nodes=2) as pool:
             pool.reset()
+            signal.raise_signal(signal.SIGTERM)
+            signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGTERM))
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+            while len(saved) < 2:
+                assert len(pool.get_state([1])) == 1
+            signal.signal(signal.SIGTERM, lambda *_: saved.append("after"))
             pids = descendants(os.getpid())
             hosts = {
                 end.ip.removeprefix("::ffff:")
@@ -518,7 +526,8 @@ def test_with_no_address_a_local_ray_listens_on_loopback_and_ends_with_the_pool(
             }
             assert hosts and all(ipaddress.ip_address(x).is_loopback for x in hosts), hosts
             assert pool.step([0, 1]).valid.all()
-        assert not ray.is_initialized()
+        signal.raise_signal(signal.SIGTERM)
+        assert not ray.is_initialized() and saved == [2, 2, "after"]
         wait_until(lambda: not any(map(alive, pids)))
     """
     variables = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
