@@ -26,7 +26,7 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 _servers = WarmServers()
 _LONGEST = (
     *("tests/client/cluster/", "tests/stress/"),
-    *("tests/test_examples.py", "tests/test_project.py", "tests/test_typing.py"),
+    *("tests/test_examples.py", "tests/test_project.py"),
 )
 _SHORTEST = "tests/conformance/"
 

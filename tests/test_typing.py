@@ -1,15 +1,14 @@
 """What a type checker makes of a user's program."""
 
 import dataclasses
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from envloom.shared.options import MakeOptions, Options
+from tests.support import ROOT
 
 CORRECT = """
 from pathlib import Path
@@ -90,19 +89,14 @@ MISTAKES = {
 @pytest.fixture(scope="module")
 def complaints(tmp_path_factory):
     """mypy's error code for each line of the program that it objects to."""
-    folder = tmp_path_factory.mktemp("user")
     lines = [*CORRECT.splitlines(), *MISTAKES]
-    (folder / "program.py").write_text("\n".join(lines))
-    (folder / "envloom").symlink_to(Path(__file__).parents[1] / "envloom")
-    # The optional libraries take minutes to analyse, and no line here depends on their types.
-    (folder / "mypy.ini").write_text(
-        "[mypy]\nfollow_imports = silent\n"
-        "[mypy-torch.*,ray.*,stable_baselines3.*,jax.*,matplotlib.*]\nfollow_imports = skip\n"
-    )
-    command = [sys.executable, "-m", "mypy", "--cache-dir", os.devnull, "program.py"]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    program = tmp_path_factory.mktemp("user") / "program.py"
+    program.write_text("\n".join(lines))
+    # With the project's own settings, and so with the cache that its own check has filled.
+    command = [sys.executable, "-m", "mypy", program]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1, result.stdout + result.stderr
-    found = re.findall(r"^program.py:(\d+): error: .*\[([\w-]+)\]$", result.stdout, re.MULTILINE)
+    found = re.findall(r"/program.py:(\d+): error: .*\[([\w-]+)\]$", result.stdout, re.MULTILINE)
     return {lines[int(number) - 1]: code for number, code in found}
 
 
