@@ -33,9 +33,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "mode"), CASES)
-@pytest.mark.thorough_cases(
-    "breakout-*", "minigrid-*", "weiss-*", "turn-based-*", "simultaneous-*", "vector-*"
-)
+@pytest.mark.thorough_cases("breakout-*")
 def test_another_pool_goes_on_from_a_file_exactly_and_through_a_kill(name, mode, tmp_path):
     with (
         open_pool(name, num_envs=3, autoreset=mode) as first,

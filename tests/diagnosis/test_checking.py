@@ -30,7 +30,6 @@ def answers(checkup):
     ],
     ids=["text", "turns", "agents", "batched"],
 )
-@pytest.mark.thorough_cases("agents", "turns", "batched")
 def test_sound_envs_pass(env, options):
     checkup = checkup_of(env, 60, **options)
     assert checkup.ok and not checkup.warnings, checkup
@@ -47,7 +46,6 @@ def test_sound_envs_pass(env, options):
         ("shared", 3, "rewards", "share in a class"),
     ],
 )
-@pytest.mark.thorough_cases("unseeded-*", "event-*")
 def test_it_names_the_first_env_step_and_field_that_differ(flaw, step, field, advice):
     checkup = flawed(flaw)
     assert answers(checkup) == [True, True, False, False]

@@ -52,7 +52,6 @@ def assert_exact(report):
         ("reset", "episode", "disabled"),
     ],
 )
-@pytest.mark.thorough_cases("step-episode-*", "step-stream-disabled", "reset-episode-next_step")
 def test_statistics_and_a_curriculum_come_back_in_every_mode(tmp_path, stage, seeding, autoreset):
     def prepare(pool, step):
         if step == 3:
@@ -77,7 +76,7 @@ def test_statistics_and_a_curriculum_come_back_in_every_mode(tmp_path, stage, se
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
-@pytest.mark.thorough_cases("dm_control-*", "breakout-*", "crowd-*", "turns-*")
+@pytest.mark.thorough_cases("dm_control-*", "breakout-*")
 def test_a_stack_replays_and_so_does_its_test(tmp_path, env, needs):
     pytest.importorskip(needs)
     report = report_from(env, tmp_path)

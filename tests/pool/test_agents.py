@@ -69,7 +69,6 @@ def forage(batch, rng):
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step", "disabled"])
-@pytest.mark.thorough_cases("next_step", "disabled")
 def test_the_swarm_matches_a_direct_loop_also_across_a_killed_worker(mode):
     swarms, rng = [Swarm(**SWARM) for _ in range(3)], np.random.default_rng(0)
     names = swarms[0].possible_agents

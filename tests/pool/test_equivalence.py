@@ -47,7 +47,6 @@ def assert_same_infos(actual, infos, row):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("env_id", IDS)
-@pytest.mark.thorough_cases("[!C]*-next_step", "[!C]*-disabled")
 def test_trajectories_equal_sync_vector_env(env_id, mode):
     workers = 1 + (IDS.index(env_id) + MODES.index(mode)) % ENVS  # each env meets every count
     kwargs = {"max_episode_steps": 25}

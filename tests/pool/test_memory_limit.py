@@ -8,7 +8,6 @@ from tests.support.fault_envs import LENGTH, Leaky, act, make
 
 
 @pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
-@pytest.mark.thorough_cases("next_step")
 def test_a_leaking_worker_is_recycled_and_its_data_is_unchanged(autoreset, caplog):
     options = {"num_envs": 2, "num_workers": 1, "autoreset": autoreset}
     with make(**options) as reference:

@@ -39,7 +39,7 @@ LOST = Status.COLLATERAL
         ("ALE/Pong-v5", {}),
     ],
 )
-@pytest.mark.thorough_cases("ALE/*", "HalfCheetah-*")
+@pytest.mark.thorough_cases("ALE/*")
 def test_shard_mates_survive_kill_9_bit_exactly_in_first_and_later_episodes(env, options):
     length = 30 if "Pong" in env else 12  # Pong's first steps ignore the actions
     kills = {length // 2, length, length + 1, 2 * length + length // 2, 3 * length - 1}

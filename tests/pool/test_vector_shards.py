@@ -52,7 +52,6 @@ def test_native_shards_equal_their_vector_envs_across_kills_and_checkpoints():
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step", "disabled"])
-@pytest.mark.thorough_cases("same_step", "disabled")
 def test_a_vector_env_of_single_envs_gives_the_rows_of_those_envs(mode):
     def taxis(count):
         def taxi():
@@ -137,7 +136,6 @@ def treacherous_pool(how, **options):
         ("nan", [Status.COLLATERAL, Status.BAD_OUTPUT]),
     ],
 )
-@pytest.mark.thorough_cases("raise-*", "nan-*")
 def test_a_fault_costs_one_shard_and_replays(how, statuses):
     with treacherous_pool(how) as pool:
         batch = pool.reset()

@@ -145,7 +145,6 @@ def play(steps, kill_at=(), **options):
 
 
 @pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
-@pytest.mark.thorough_cases("same_step")
 def test_games_depend_on_neither_the_sharding_nor_a_killed_worker(autoreset):
     alone, stats = play(500, num_workers=1, autoreset=autoreset)
     assert stats["episodes"] >= 6

@@ -24,7 +24,6 @@ def strike(pool, how):
 
 @BOTH_PATHS
 @pytest.mark.parametrize("wrapped", [True, False], ids=["wrapped", "bare"])
-@pytest.mark.thorough_cases("bare-*")
 def test_it_keeps_its_wrappers_and_what_calls_did(standby, wrapped):
     with make(Fragile, wrappers=[Tally] * wrapped, standby=standby, step_timeout=0.5) as pool:
         pool.reset()

@@ -42,7 +42,6 @@ def normalized(length=9):
     ],
     ids=["core", "wrapper", "global", "malloc", "generators", "box2d", "past-journal", "long"],
 )
-@pytest.mark.thorough_cases("wrapper", "global", "generators", "long", "core")
 def test_recycling_is_exact_and_frees_the_leak(env, where, options):
     if getattr(env, "func", None) is stacks.lander:
         pytest.importorskip("Box2D")

@@ -28,7 +28,6 @@ KILLS = {(0, 0), (0, 5), (1, 2)}
 
 @BOTH_PATHS
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
-@pytest.mark.thorough_cases("same_step-captured", "next_step-standby")
 def test_it_equals_stepping_through_kills(mode, standby, tmp_path):
     options = {"num_workers": 2, "autoreset": mode, "env_kwargs": {"max_episode_steps": 20}}
     options["wrappers"] = ["gymnasium.wrappers:NormalizeReward"]

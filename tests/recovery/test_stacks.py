@@ -57,17 +57,7 @@ def undisturbed(name, num_envs=2):
 
 
 @pytest.mark.parametrize("name", STACKS)
-@pytest.mark.thorough_cases(
-    "breakout-preprocessed",
-    "dm-control",
-    "minigrid",
-    "rendered",
-    "torch",
-    "turn-based",
-    "simultaneous",
-    "vector",
-    "weiss",
-)
+@pytest.mark.thorough_cases("breakout-preprocessed", "dm-control", "rendered", "torch")
 def test_a_standby_goes_on_exactly(name):
     def disturb(step):
         if step in KILLS or step in RENEWALS:
@@ -101,9 +91,7 @@ def test_a_standby_is_renewed_in_an_episode_far_longer_than_the_journal():
 
 
 @pytest.mark.parametrize("name", [x for x in STACKS if x != "torch"])
-@pytest.mark.thorough_cases(
-    "breakout-sb3", "dm-control", "minigrid", "rendered", "breakout-preprocessed"
-)
+@pytest.mark.thorough_cases("breakout-*", "dm-control", "rendered")
 def test_captured_state_goes_on_exactly(name):
     kills, num_envs = (117,), 1 if name == "global-generators" else 2
     with open_pool(name, num_envs=num_envs, standby=False) as pool:

@@ -33,7 +33,6 @@ class Alone:
 
 @BOTH_PATHS
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
-@pytest.mark.thorough_cases("same_step-captured", "next_step-standby")
 def test_each_env_goes_its_own_way_through_kills(mode, standby):
     rng, twins, taken = np.random.default_rng(0), [Alone(i, mode) for i in range(5)], 0
     with make(cartpole, 5, num_workers=2, autoreset=mode, standby=standby) as pool:

@@ -32,7 +32,7 @@ def both(ours, theirs, method, *args, **kwargs):
 
 
 @pytest.mark.parametrize("seed", range(9))
-@pytest.mark.thorough_cases("[3-8]")
+@pytest.mark.thorough_cases("[6-8]")
 def test_it_agrees_with_sync_vector_env_on_generated_spaces_and_calls(seed):
     rng = np.random.default_rng(seed)
     mode = list(AutoresetMode)[seed % 3]

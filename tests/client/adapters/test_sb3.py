@@ -32,7 +32,6 @@ torch.set_num_threads(1)
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.thorough_cases("[2-4]")
 def test_it_agrees_with_dummy_vec_env_on_generated_spaces_and_calls(seed):
     rng = np.random.default_rng(seed)
     shapes = [generated_space(rng, min(seed, 1)) for _ in range(2)]  # SB3 nests one deep at most

@@ -372,7 +372,6 @@ def test_samples_are_tensors_on_another_device():
 
 
 @pytest.mark.parametrize("capacity", [3, 10, 1000])
-@pytest.mark.thorough_cases("1000")
 def test_the_latest_transitions_survive_a_save_and_more_can_follow(tmp_path, capacity):
     store, everything = TransitionStore(capacity), TransitionStore(1000)
     for each in store, everything:
