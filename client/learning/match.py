@@ -12,14 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envloom.client.batch import Batch
-from envloom.client.learning.episode_player import (
-    MAX_EPISODES,
-    EpisodePlayer,
-    Policy,
-    Schedule,
-    asking,
-    check_pool,
-)
+from envloom.client.learning import episode_player
+from envloom.client.learning.episode_player import MAX_EPISODES, EpisodePlayer, Policy, Schedule
 from envloom.client.learning.intervals import Interval, interval_of, students
 from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import Integer, integer, wrong
@@ -87,7 +81,7 @@ class Match:
 
 
 def match(pool: Pool, policies: Sequence[Policy], games: Integer, seed: Integer) -> Match:
-    check_pool(pool, "match")
+    episode_player.check_pool(pool, "match")
     spec = core_of(pool).layout.spec
     if spec.seats < 2:
         raise Refused("match needs a turn-based game with two seats or more. Use evaluate.")
@@ -101,7 +95,7 @@ def match(pool: Pool, policies: Sequence[Policy], games: Integer, seed: Integer)
         expected = f"a multiple of {orders:,}, to play each seed in every order of seats,"
         raise ValueError(wrong("games", expected, count))
     first = integer(0, MAX_SEED - count + 1)("seed", seed)
-    asks = [asking(pool, policy, first, k) for k, policy in enumerate(policies)]
+    asks = [episode_player.asking(pool, policy, first, k) for k, policy in enumerate(policies)]
     seats = np.tile(list(itertools.permutations(range(spec.seats))), (count // orders, 1))
     player = EpisodePlayer(pool, Schedule(count, first, repeats=orders))
 

@@ -161,10 +161,10 @@ def _pool_families(stats: Stats) -> Iterator[Metric]:
     by_task = {(one_line(k),): x["recent_return"] for k, x in tasks if x["recent_episodes"]}
     text = f"The same for each of the first {MAX_TASKS} tasks."
     yield _family("gauge", "task_recent_return", text, by_task, "task")
-    for key in "mean_return", "recent_return":
+    for mean in "mean_return", "recent_return":
         seats: Any = enumerate(stats["seats"])
-        by_seat = {(str(seat),): x[key] for seat, x in seats if x[key] is not None}
-        yield _family("gauge", f"seat_{key}", f"Each seat's {key}, in a game.", by_seat, "seat")
+        by_seat = {(str(seat),): x[mean] for seat, x in seats if x[mean] is not None}
+        yield _family("gauge", f"seat_{mean}", f"Each seat's {mean}, in a game.", by_seat, "seat")
     # Every status from the start: Prometheus sees no increase in a series that begins at 1.
     faults = [s.name for s in Status if s not in (Status.OK, Status.COLLATERAL, Status.RETIRED)]
     by_status = {(status,): stats["panics_by_status"].get(status, 0) for status in faults}
