@@ -15,6 +15,7 @@ import logging
 import math
 import multiprocessing.process
 import multiprocessing.util
+import os
 import sys
 import threading
 import time
@@ -53,6 +54,12 @@ def disown_inherited() -> None:
     _kept.extend(multiprocessing.util._finalizer_registry.values())
     multiprocessing.util._finalizer_registry.clear()
     multiprocessing.util._run_after_forkers()
+
+
+def adopt_finalizers() -> None:
+    """In a standby that takes over: those of ``multiprocessing`` run only in their own process."""
+    for finalizer in multiprocessing.util._finalizer_registry.values():
+        finalizer._pid = os.getpid()
 
 
 def forget_handlers() -> None:

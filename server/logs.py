@@ -8,6 +8,7 @@ import time
 from datetime import datetime, timezone
 
 from envloom.server.instances.muting import Mute
+from envloom.shared import system
 from envloom.shared.faults.panic import panic_to_plain
 from envloom.shared.memory.control import Control
 from envloom.shared.protocol import log_records
@@ -73,7 +74,7 @@ def forward_records(launch: Launch, descriptor: int) -> None:
             logging.Handler().handleError(record)
             return
         with contextlib.suppress(OSError):  # the coordinator has gone
-            os.write(descriptor, data)
+            system.own_write(os.write(descriptor, data))
         _alerts[0] = time.perf_counter_ns()
 
     logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign,assignment]

@@ -65,6 +65,7 @@ class ShardState:
     wake: Wake = field(default_factory=Wake)
     no_standby: str | None = None  # why it has none
     farewell: messages.Farewell | None = None
+    kept: dict[int, messages.KeptState] = field(default_factory=dict)
     doomed_rollout: tuple[int, str] = (0, "")
     _kills_in_policy: tuple[int, int, int] = (0, 0, 0)  # a rollout, a command, and how many there
     _lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already

@@ -66,6 +66,7 @@ class Supervisor:
         self.buffer_files: list[int] = []
         self.started = False
         self._dismissed = False
+        self._constructed: dict[str, tuple[int, int]] = {}
         self._bystanders = system.own_children()  # such as the metrics exporter
         self._template, self._run_template = TemplateProcess(), run_template
         self._start_method = options.start_method
@@ -196,6 +197,7 @@ class Supervisor:
         plan = self.recorder.recovery_plan(shard.index) if shard.generation else None
         if plan:
             plan.farewell, plan.doomed_rollout = shard.farewell, shard.doomed_rollout
+            plan.kept, plan.constructed = shard.kept, self._constructed
         spec, files = self.shards[0].spec, self.buffer_files
         shard.tell(messages.Attach(spec, pickle.dumps(plan, 5), fds=files))
 
@@ -232,6 +234,10 @@ class Supervisor:
                 process.paused = message
                 if self._dismissed:
                     shard.answer_pause(messages.Leave())
+            case messages.Keep(data):
+                states, files = pickle.loads(data)
+                shard.kept |= states
+                self._constructed |= files
             case messages.NoStandby(reason):
                 shard.no_standby = reason
             case messages.Recycling():

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.muting import Mute
+from envloom.server.instances.muting import Constructing
 from envloom.server.state import close_core
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import RecordedCall
@@ -20,14 +20,16 @@ class LiveEnvs:
         self.handles: list[EnvHandle | None] = [None] * count
         self.calls: dict[int, list[RecordedCall]] = {}  # for each env to get when it is built
         self.crashed: set[int] = set()  # these get a new core with their next reset
+        # Those that go on with an earlier copy of their core, and from which episode.
+        self.stale: dict[int, int] = {}
         self.uncapturable: set[int] = set()
-        self._build, self._capture_limit = build, capture_limit
+        self.build, self._capture_limit = build, capture_limit
 
     def __getitem__(self, i: int) -> EnvHandle:
         """Env ``i``, built now if it has not been."""
         handle = self.handles[i]
         if handle is None:
-            handle = self._build(i)
+            handle = self.build(i)
             if i not in self.uncapturable:
                 handle.prepare_captures(self._capture_limit)
             self.handles[i] = handle
@@ -41,8 +43,8 @@ class LiveEnvs:
         if handle is None or i not in self.crashed:
             return self[i]
         handle.remains = handle.remains or close_core(handle.env)
-        with Mute.constructors():
-            fresh = self._build(i)
+        with Constructing():
+            fresh = self.build(i)
             apply_calls(fresh, self.calls.get(i, []))
         self.handles[i] = handle = handle.with_core_of(fresh)
         self.crashed.remove(i)

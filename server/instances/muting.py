@@ -20,6 +20,10 @@ from envloom.shared import system
 
 _CREATING = os.O_CREAT | os.O_EXCL | os.O_TRUNC
 
+constructed: dict[
+    str, tuple[int, int]
+] = {}  # the size and time that a constructor left a file with
+
 
 def open_logs() -> list[int]:
     """Lists the descriptors of this process that are logs."""
@@ -48,13 +52,13 @@ class Mute:
     one that died, and where in each file the two parted. Lines that died in a buffer are saved.
     """
 
-    active = 0  # how many have not ended
+    active = 0  # how many of them mute the terminal now
 
     def __init__(
         self, starts: Mapping[int, int] | None = None, *, held: bool = True, opened: bool = True
     ) -> None:
         self.ends: dict[int, int] = {}  # afterwards: the `starts` of what is repeated next
-        self._saves_lines, self._spares_content = starts is not None, False
+        self._saves_lines, self._is_held = starts is not None, held
         self._muted: dict[int, _Muted] = {}
         self._created: set[str] = set()
         self._open, self._os_open, self._is_on = builtins.open, os.open, True
@@ -63,19 +67,12 @@ class Mute:
         for descriptor in open_logs() if held else ():
             flags, sink = fcntl.fcntl(descriptor, fcntl.F_GETFL), system.scratch_file("envloom-log")
             self._note(descriptor, os.dup(descriptor), flags, (starts or {}).get(descriptor), sink)
-            _move(sink, descriptor)
+            move_descriptor(sink, descriptor)
         self._patched = opened
         if opened:
             vars(builtins)["open"] = vars(io)["open"] = self._open_file
             vars(os)["open"] = self._open_descriptor
-        Mute.active += 1
-
-    @classmethod
-    def constructors(cls) -> Mute:
-        """A constructor that runs again prints as usual, and empties no file that it opens."""
-        mute = cls(held=False)
-        mute._spares_content = True
-        return mute
+        Mute.active += held
 
     def __enter__(self) -> Mute:
         return self
@@ -101,22 +98,25 @@ class Mute:
         if not (self._is_on and flags & os.O_ACCMODE) or kwargs.get("dir_fd") is not None:
             return self._os_open(path, flags, *args, **kwargs)
         name = os.path.realpath(os.fsdecode(path))
-        if name in self._created or not os.path.isfile(name):
-            self._created.add(name)
+        if name in self._created or not os.path.isfile(name) or self._lets_through(name, flags):
+            self._created |= set() if flags & os.O_APPEND and os.path.exists(name) else {name}
         elif flags & os.O_ACCMODE == os.O_WRONLY:
             sink = system.scratch_file("envloom-log")
             self._note(sink, name, flags, None if flags & os.O_APPEND else 0, sink)
             return sink
-        elif self._spares_content:
+        elif not self._is_held:
             flags &= ~os.O_TRUNC
         return self._os_open(path, flags, *args, **kwargs)
+
+    def _lets_through(self, name: str, flags: int) -> bool:
+        return False
 
     def end(self) -> None:
         """Each log that is still open goes on at the end of its file."""
         if not self._is_on:
             return
         self._is_on = False
-        Mute.active -= 1
+        Mute.active -= self._is_held
         if self._patched:
             vars(builtins)["open"] = vars(io)["open"] = self._open
             vars(os)["open"] = self._os_open
@@ -139,7 +139,7 @@ class Mute:
         if isinstance(real, str):
             real = self._os_open(real, muted.flags & ~_CREATING)
             os.lseek(real, 0, os.SEEK_END)
-        _move(real, descriptor)
+        move_descriptor(real, descriptor)
         if not self._saves_lines:
             return
         missing = repeated[max(flushed - start, 0) :]  # what was still in a buffer
@@ -150,6 +150,31 @@ class Mute:
                     missing, self.ends[descriptor] = repeated[len(written) :], start + len(repeated)
         with open(descriptor, "wb", closefd=False) as log:
             log.write(missing)
+
+
+class Constructing(Mute):
+    """In here, a constructor that runs again empties no file that its env has written to.
+
+    What it writes to such a log is dropped. It prints and appends as usual, and it may write anew
+    a file that is still as a constructor left it, such as a simulator's settings.
+    """
+
+    def __init__(self, *, again: bool = True) -> None:
+        super().__init__(held=False)
+        self._again = again
+
+    def _lets_through(self, name: str, flags: int) -> bool:
+        is_untouched = flags & os.O_WRONLY and constructed.get(name) == _version_of(name)
+        return bool(not self._again or flags & os.O_APPEND or is_untouched)
+
+    def end(self) -> None:
+        super().end()
+        constructed.update({x: _version_of(x) for x in self._created if os.path.isfile(x)})
+
+
+def _version_of(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
 
 
 def _flush(descriptors: list[int]) -> None:
@@ -164,7 +189,7 @@ def _number_of(file: io.IOBase) -> int | None:
         return None
 
 
-def _move(source: int, target: int) -> None:
+def move_descriptor(source: int, target: int) -> None:
     os.dup2(source, target, os.get_inheritable(target))
     os.close(source)
 

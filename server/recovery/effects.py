@@ -35,6 +35,7 @@ _CLONE_THREAD, _AT_FDCWD, _LARGEST_COPY = 0x1_0000, -100, 64 << 20
 _QUERIES = (termios.TCGETS, termios.TIOCGWINSZ, termios.FIOCLEX, termios.FIONCLEX)
 _FLAG_COMMANDS = (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_GETLK)
 _DUPLICATING = (fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC)
+_LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW)
 _NEWER_FORMS = ("clone3", "openat2", "")  # the C library falls back to the older
 _READING = ("read", "readv", "dup", "dup2", "dup3")
 _ON_A_DESCRIPTOR = re.compile(
@@ -98,14 +99,17 @@ class Judge:
         elif self._only_shares_a_lock(call):
             self._require_private(first, "locked", or_a_file=True)
         elif _ON_A_DESCRIPTOR.fullmatch(name):
-            self._require_private(first, "wrote to" if "write" in name else "used")
+            locks = name == "flock" or (name == "fcntl" and second in _LOCKING)
+            self._require_private(
+                first, "locked" if locks else "wrote to" if "write" in name else "used"
+            )
         else:
             raise Effect(_PLAIN_WORDS.get(name, f"made the system call {name}"))
         return None
 
     def _only_shares_a_lock(self, call: Call) -> bool:
         _, command, details, *_ = call.arguments
-        if call.name == "fcntl" and command in (fcntl.F_SETLK, fcntl.F_SETLKW):
+        if call.name == "fcntl" and command in _LOCKING:
             return self._read(details, 1)[0] != fcntl.F_WRLCK
         return call.name == "flock" and not command & fcntl.LOCK_EX
 

@@ -5,13 +5,12 @@ it twice. Any other env loses its episode.
 """
 
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NoReturn
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.recovery.rehearsal import Outcome, Rehearsal, rehearse
-from envloom.shared.memory.control import WHOLE_SHARD, Stage, read_mark
+from envloom.shared.memory.control import IDLE_MARK, Stage, read_mark
 from envloom.shared.options import Options
 
 _CURES = (
@@ -34,23 +33,22 @@ def refusals(
     """
     doubtful = {i for i, handle in handles.items() if not (options.repeatable or handle.is_known)}
     refused: dict[int, str] = {}
-    deadline = time.monotonic() + options.restore_timeout
+    seconds = max(options.restore_timeout, 1.0)
 
     def work(rehearsal: Rehearsal) -> Iterator[None]:
-        for _ in play(handles.keys() - refused.keys(), rehearsal.marker) or ():
-            pass
+        try:
+            for _ in play(handles.keys() - refused.keys(), rehearsal.marker) or ():
+                rehearsal.beat[0] += 1
+        finally:
+            rehearsal.marker[0] = IDLE_MARK  # an exception that comes this far is no one env's
         yield None
 
     while left := doubtful - refused.keys():
-        if (seconds := deadline - time.monotonic()) <= 0:
-            return refused | dict.fromkeys(left, "restore_timeout ran out")
-        if not (
-            found := _culprits(rehearse(work, beat=beat, seconds=seconds, envs=len(left)), left)
-        ):
+        outcome = rehearse(work, beat=beat, seconds=seconds, envs=len(left))
+        if not (found := _culprits(outcome, left)):
             break
-        refused |= {
-            i: f"its steps were not taken again, as {x}. {_CURES}" for i, x in found.items()
-        }
+        for i, why in found.items():
+            refused[i] = f"its steps were not taken again, as {why}. {_CURES}"
     return refused
 
 
@@ -67,6 +65,6 @@ def _culprits(outcome: Outcome, envs: set[int]) -> dict[int, str]:
     found: dict[int, str] = {}
     for marker, why in troubles.items():
         stage, i = read_mark(marker)
-        is_one = stage in _OF_AN_ENV and i != WHOLE_SHARD and i in envs
+        is_one = stage in _OF_AN_ENV and i in envs
         found = dict.fromkeys([i] if is_one else envs, why) | found
     return found

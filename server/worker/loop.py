@@ -4,9 +4,9 @@ import os
 import pickle
 from time import perf_counter_ns
 
+from envloom.server.recovery.catch_up import Command
 from envloom.server.shards.base import Shard, failed_reply
 from envloom.server.shards.saving.saver import Saver
-from envloom.server.worker.catch_up import Command
 from envloom.server.worker.placement import Placement
 from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.upkeep import Upkeep
@@ -67,7 +67,8 @@ class Worker:
         placement.look()
 
         last, busy, seen, timed, asleep[index] = progress[DONE], progress[BUSY_NS], -1, 0, 0
-        rolling = False
+        rolling, watching = False, upkeep.is_watching
+        totals, episodes = [rows.totals for rows in committed], int(Total.EPISODES)
         while True:
             word = command[0]
             if word != last:
@@ -86,6 +87,8 @@ class Worker:
                     self._carry_out(word)
                     took = perf_counter_ns() - began
                 progress[BUSY_NS] = busy = busy + took
+                if watching and (busy >= upkeep.look_ns or totals[slot][episodes] != upkeep.ended):
+                    upkeep.look_for_writes(shard, word, busy)
                 if order:
                     order()
                 progress[DONE] = last = word
@@ -145,6 +148,7 @@ class Worker:
         self._upkeep.log(Command(word, int(rows.totals[Total.STEPS]), request))
         if calls := carry_out(shard, word, request, self._replies):
             self._link.send(Called(word, pickle.dumps(calls, 5)))
+            self._upkeep.note_calls(calls)
 
 
 def answer_aside(saver: Saver, shard: Shard, word: int, cells: Mailboxes) -> None:

@@ -14,19 +14,22 @@ from collections.abc import Callable
 from setproctitle import setproctitle
 
 from envloom.server import exiting, terminating
-from envloom.server.instances import global_generators
+from envloom.server.instances import global_generators, muting
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.logs import announce_records
+from envloom.server.recovery import lost_envs
+from envloom.server.recovery.catch_up import Answer, CatchUp
+from envloom.server.recovery.in_flight import refusals_in_flight
+from envloom.server.recovery.standby import Promoted, Standby
+from envloom.server.recovery.writes import Writes
 from envloom.server.shards import shard_kind
 from envloom.server.shards.base import Shard, ShardContext, crashed_envs
 from envloom.server.slots.rows import Rows
 from envloom.server.tracebacks import DUMP_SIGNAL, format_exception
-from envloom.server.worker.catch_up import Answer, catch_up
 from envloom.server.worker.loop import Worker
 from envloom.server.worker.reward_space import RewardSpaces
 from envloom.server.worker.rollouts import Rollouts
-from envloom.server.worker.standby import Promoted, Standby
 from envloom.server.worker.upkeep import Upkeep
 from envloom.shared import errors, system
 from envloom.shared.fingerprints import episode_seed
@@ -94,27 +97,27 @@ def run_worker(
     launch: ResolvedLaunch, builder: Builder, index: int, link: Channel, files: list[io.IOBase]
 ) -> None:
     """``files`` are those that the template's imports opened."""
-    life = _Life(launch, builder, index, link)
+    process = _WorkerProcess(launch, builder, index, link)
     try:
-        life.live()
+        process.run()
     finally:
-        life.close_envs()
-    if not life.is_dismissed():  # it is recycled, and its envs' state goes on in the next worker
+        process.close_envs()
+    if not process.is_dismissed():  # it is recycled, and its envs' state goes on in the next worker
         exiting.flush([*files, *exiting.written_files()])
         return
-    beat = life.begin_exit()
+    beat = process.begin_exit()
     exiting.join_threads(launch.options.close_timeout, beat)
     exiting.run_handlers()
     beat()
     own = exiting.written_files()
-    del life  # and the envs with it
+    del process  # and the envs with it
     gc.collect()
     exiting.flush([*files, *own])
     exiting.close(own)
 
 
-class _Life:
-    """What a worker keeps from its start on, and a standby has of it."""
+class _WorkerProcess:
+    """This is all that a worker keeps from its start on, and so all that its standby has."""
 
     def __init__(self, launch: ResolvedLaunch, builder: Builder, index: int, link: Channel) -> None:
         options, inherited = launch.options, system.open_descriptors() - {link.fileno()}
@@ -135,11 +138,12 @@ class _Life:
             launch, builder, index, own, marker, beat, self._record_fault
         )
         _prepare_process(context, stack_file, assignment.generation)
+        writes, self._new_cores = Writes(), lost_envs.NewCores()
         self._standby = Standby(self._control, index, link, wake, inherited)
-        self._upkeep = Upkeep(options, self._control, index, link, self._standby)
+        self._upkeep = Upkeep(options, self._control, index, link, self._standby, writes)
         self._kind, self._envs = unbuilt_envs(context)
 
-    def live(self) -> None:
+    def run(self) -> None:
         begin: Callable[[], Worker | None] = self.start
         while True:
             try:
@@ -151,13 +155,19 @@ class _Life:
 
     def _record_fault(self, fault: Fault) -> bool:
         self._link.send(fault)
+        i = 0 if self._kind.batched else fault.index
+        was_stale = self._envs.stale.get(i) == self._committed().episode_index[i]
+        if was_stale and fault.stage == Stage.RESET:  # its core may name files that have gone
+            self._envs.crashed.add(i)
         retire = isinstance(answer := self._link.receive(), Recorded) and answer.retire
         self._upkeep.log(Answer(fault.index, retire))
         return retire
 
     def start(self) -> Worker | None:
         if self._is_first:
-            self._link.send(build_all(self._context, self._kind, self._envs))
+            with muting.Constructing(again=False):
+                built = build_all(self._context, self._kind, self._envs)
+            self._link.send(built)
         if not isinstance(attach := self._link.receive(), Attach):
             return None
         launch, recovery = self._context.launch, Recovery()
@@ -171,11 +181,13 @@ class _Life:
         self._rollouts = Rollouts(self._control, index, self._buffers, self._rollout_memory)
         if plan:
             self._envs.uncapturable = plan.uncapturable
+            muting.constructed |= plan.constructed
             self._shard.rebuild(self._committed(), plan, recovery)
+            lost_envs.after_rebuild(self._shard, self._committed(), plan, recovery.lost)
             if plan.farewell:
                 global_generators.put_back(plan.farewell.generators)
         self._upkeep.begin(self._committed())
-        return self._go_on(plan, recovery, {})
+        return self._go_on(plan, recovery, {}, {})
 
     def take_over(self) -> Worker | None:
         if not isinstance(attach := self._link.receive(), Attach):
@@ -183,36 +195,46 @@ class _Life:
         plan: RecoveryPlan = pickle.loads(attach.plan)
         self._standby.close_own(attach.fds)
         assert self._standby.point is not None
-        self._upkeep.promoted()
-        done = self._control.done(self._context.worker)
-        pending, lost = catch_up(self._shard, self._standby.point, done, plan)
+        muting.constructed |= plan.constructed
+        shard, rows, done = self._shard, self._committed(), self._control.done(self._context.worker)
+        catch_up = CatchUp(shard, self._standby.point, done, plan)
+        lost = catch_up.run()
         gc.collect()  # the double's buffers, or each later standby would inherit them
-        crashed = crashed_envs(plan) | plan.abandoned
-        self._envs.crashed |= {0} if self._kind.batched and crashed else crashed
+        lost_envs.after_catch_up(shard, rows, plan, lost, catch_up)
+        crashed = {0 if shard.batched else i for i in crashed_envs(plan)} - self._envs.crashed
+        self._envs.crashed |= self._new_cores.choose(shard, rows, crashed - plan.abandoned)
+        self._envs.crashed |= {0 if shard.batched else i for i in plan.abandoned}
         self._envs.uncapturable = plan.uncapturable
         for i in plan.uncapturable:
             if handle := self._envs.handles[i]:
                 handle.give_up_captures()
-        return self._go_on(plan, Recovery(lost), pending)
+        return self._go_on(plan, Recovery(lost), catch_up.pending, catch_up.log_ends)
 
     def _go_on(
-        self, plan: RecoveryPlan | None, recovery: Recovery, pending: dict[int, PendingFault]
+        self,
+        plan: RecoveryPlan | None,
+        recovery: Recovery,
+        pending: dict[int, PendingFault],
+        log_ends: dict[int, int],
     ) -> Worker:
-        index, upkeep = self._context.worker, self._upkeep
+        index, upkeep, rows = self._context.worker, self._upkeep, self._committed()
         if plan is None:
-            self._shard.take_stock(self._committed())
+            self._shard.take_stock(rows)
         else:  # anew, since what it makes of the envs may have changed with them
             self._shard = self._kind(self._context, self._envs, self._buffers)
             self._shard.pending = pending
-            self._shard.go_on(self._committed(), plan, recovery)
+            word = int(self._control.commands[index])
+            refused = refusals_in_flight(self._shard, word, self._buffers, plan, set(recovery.lost))
+            self._envs.stale |= {i: rows.episode_index[i] for i in refused}
+            recovery.lost |= refused
+            self._shard.go_on(rows, plan, recovery)
             self._rollouts.take_over(plan.doomed_rollout)
-        upkeep.renew(
-            self._shard, self._control.done(index), int(self._control.progress[index, BUSY_NS])
-        )
+        busy_ns = int(self._control.progress[index, BUSY_NS])
+        upkeep.take_charge(self._shard, self._control.done(index), busy_ns)
         if plan and plan.pending:  # so that no standby has to build a core again
             upkeep.hurry()
         if plan and plan.reached >= 0:
-            upkeep.unmute_after(self._shard, plan.reached)
+            upkeep.carry_out_again(self._shard, plan.reached, log_ends)
         self._link.send(Ready(recovery, upkeep.fix_memory_limit(), os.getppid()))
         return Worker(self._shard, self._buffers, self._control, self._link, upkeep, self._rollouts)
 

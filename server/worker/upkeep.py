@@ -1,43 +1,59 @@
-"""What a worker does between two commands: it renews its standby, and minds its memory."""
+"""What a worker does besides its commands: it renews its standby, and minds its memory."""
 
 import math
 import os
 import pickle
 from time import perf_counter_ns
-from typing import cast
 
-from envloom.server.instances import global_generators
+from envloom.server.instances import global_generators, muting
+from envloom.server.recovery.catch_up import Answer, Command
+from envloom.server.recovery.held_files import Obstacle
+from envloom.server.recovery.in_flight import mute_until
+from envloom.server.recovery.lost_envs import EpisodeStarts
+from envloom.server.recovery.renewal import Decision, Renewals
+from envloom.server.recovery.standby import Standby
+from envloom.server.recovery.writes import Writes
 from envloom.server.shards.base import Shard
 from envloom.server.slots.rows import Rows
-from envloom.server.worker.catch_up import Answer, Command, Unmuting
-from envloom.server.worker.standby import Standby
 from envloom.shared import system
-from envloom.shared.memory.control import ATTENTION, LOST_STANDBY, Control, Stage
-from envloom.shared.memory.fields import Total
+from envloom.shared.faults.call_log import FORGET
+from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.memory.control import ATTENTION, Control, Stage
+from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.options import ResolvedOptions
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import Farewell, NoStandby, Recycling
+from envloom.shared.protocol.messages import Farewell, Keep, NoStandby, Recycling
+from envloom.shared.system.mappings import shared_mappings
 
 _MEMORY_CHECK_NS = 2_000_000
+_LOOK_NS = 500_000  # of work between two looks for writes, unless an episode ends
 _NEVER = 1 << 62
-_RENEWALS_IN_A_ROW = 8  # that faults may call for
 
 
 class Upkeep:
-    """The worker's loop calls ``attend`` when one of the two counts has run out."""
+    """The worker's loop calls ``attend`` and ``look_for_writes`` when their counts have run out."""
 
     def __init__(
-        self, options: ResolvedOptions, words: Control, index: int, link: Channel, standby: Standby
+        self,
+        options: ResolvedOptions,
+        words: Control,
+        index: int,
+        link: Channel,
+        standby: Standby,
+        writes: Writes,
     ) -> None:
         self.due_ns, self.commands_left = 0, 0  # of the worker's time at work, and from now
-        self._unmuting: Unmuting | None = None
-        self.standby = standby
+        self.is_watching, self.look_ns, self.ended = False, 0, 0.0
+        self.standby, self._writes, self._renewals = standby, writes, Renewals()
         self._options, self._control, self._index, self._link = options, words, index, link
         self._switched_off = _switched_off(options)
         self._obstacle: str | None = ""
-        self._renewed_at = self._renewed_word = self._paid_until = self._memory_checked = 0
-        self._urgent = False
-        self._memory_limit = int(options.memory_limit or 0)
+        self._mute: muting.Mute | None = None  # while a command is carried out again
+        self._starts = EpisodeStarts(0)
+        self._is_behind = False  # its envs have had an effect since the standby's fork
+        self._is_unstarted = False
+        self._constructed: dict[str, tuple[int, int]] = {}  # as the coordinator knows them
+        self._memory_limit, self._memory_checked = int(options.memory_limit or 0), 0
         self._first_step, self._first_generators = 0.0, b""
 
     def begin(self, rows: Rows) -> None:
@@ -52,92 +68,116 @@ class Upkeep:
             self._memory_limit = memory * 5 // 4
         return memory
 
+    def take_charge(self, shard: Shard, word: int, busy_ns: int) -> None:
+        """Begins in a new process, or in a standby that has taken over."""
+        handles = shard.envs.handles
+        is_known = all(handle and handle.is_known for handle in handles)
+        self.is_watching = not (is_known or self._options.repeatable) and bool(shard.journal.size)
+        self._obstacle, self._starts = "", EpisodeStarts(len(handles))
+        self._is_unstarted = Phase.UNSTARTED in shard.episodes.committed[word & 1].phase
+        self._starts.always = bool(shard.envs.stale)
+        self._renew(shard, word, busy_ns)
+
+    def carry_out_again(self, shard: Shard, reached: int, log_ends: dict[int, int]) -> None:
+        """Prepares for the command in flight, which a worker before this one had begun."""
+        self._mute = mute_until(shard, reached, log_ends)
+        self.hurry()
+
     def log(self, entry: Command | Answer) -> None:
-        has_room = self.standby.log(entry)
+        has_room, self.look_ns = self.standby.log(entry), 0
         if not has_room or (isinstance(entry, Answer) and self._affords_a_renewal()):
             self.hurry()
 
-    def _affords_a_renewal(self) -> bool:
-        """A fault may not recur when the standby catches up, so it had better come before the fork.
+    def note_calls(self, calls: list[tuple[int, RecordedCall]]) -> None:
+        for i, call in calls if self.is_watching else ():
+            if call.persistent or call is FORGET:
+                self._starts.changed(i)
 
-        But an env that faults all the time must not keep its worker forking.
-        """
-        if self._urgent:
-            return True
-        now, price = perf_counter_ns(), self.standby.calm_period_ns
-        if now < self._paid_until + price:
-            return False
-        self._paid_until = max(self._paid_until, now - _RENEWALS_IN_A_ROW * price) + price
-        return True
+    def _affords_a_renewal(self) -> bool:
+        return self._renewals.is_urgent or self._renewals.take_extra(perf_counter_ns())
 
     def hurry(self) -> None:
         """Renew after the next command."""
-        self._urgent, self.commands_left = True, 0
+        self._renewals.is_urgent, self.commands_left = True, 0
+
+    def look_for_writes(self, shard: Shard, word: int, busy_ns: int) -> None:
+        """Puts an effect behind the standby, or else keeps the states that a lost env needs.
+
+        This comes before the commit of command ``word``, so that it holds for any later death.
+        """
+        rows = shard.episodes.committed[word & 1]
+        ended = rows.totals[Total.EPISODES]
+        resets_next = ended != self.ended and not shard.layout.same_step
+        self.look_ns, self.ended = 0 if resets_next else busy_ns + _LOOK_NS, ended
+        if self._mute:
+            self._unmute(shard)
+        wrote = self._writes.seen()
+        self._is_behind |= wrote
+        if self._is_unstarted and Phase.UNSTARTED not in rows.phase:
+            # A first reset often starts or makes something, which no count of bytes shows.
+            self._is_unstarted, self._renewals.is_urgent, self._is_behind = False, True, True
+        if self._is_behind and self.standby.point and self._affords_a_renewal():
+            self._renew(shard, word, busy_ns)
+        if wrote and not self.standby.point and (anchors := getattr(shard, "anchors", None)):
+            for i in range(shard.size):  # so that no replay has to pass this step
+                anchors.changed(i)
+        if states := self._starts.capture(shard, word, wrote and self._is_behind):
+            self._link.send(Keep(pickle.dumps((states, {}), 5)))
 
     def attend(self, shard: Shard, word: int, busy_ns: int) -> bool:
-        """False if the worker is to be recycled."""
-        if self._unmuting and word != self._renewed_word:
-            self._unmuting.mute.end()
-            shard.use_marker(shard.context.marker)
-            self._unmuting = None
-        if self._unmuting:  # until the command in flight is done
-            self.commands_left = 0
-        elif self._past_memory_limit():
+        """Returns False if the worker is to be recycled."""
+        if self._mute and word == self._renewals.word:  # the command in flight is not done yet
+            return True
+        if self._mute:
+            self._unmute(shard)
+        if self._past_memory_limit():
             self._bid_farewell(shard, word)
             return False
-        elif self._has_lost_standby() or self._must_renew(shard, word, busy_ns):
-            self.renew(shard, word, busy_ns)
+        room, asked = self._room(shard, word), int(self._control.renewal[0])
+        decision = self._renewals.decide(word, busy_ns, room=room, asked=asked)
+        if decision is Decision.RENEW or self.standby.has_died:
+            self._renew(shard, word, busy_ns)
+        elif decision is Decision.WAIT or self._switched_off:
+            self._plan(shard, word)
         else:
-            self._renew_with_others(shard, word, busy_ns)
+            self.commands_left = 0
+            if decision is Decision.ASK_ALL:
+                self._control.renewal[0] = word
+                self._control.notices[:, ATTENTION] = perf_counter_ns()
         return True
 
-    def _has_lost_standby(self) -> bool:
-        return 0 != self.standby.pid == self._control.notices[self._index, LOST_STANDBY]
+    def _unmute(self, shard: Shard) -> None:
+        assert self._mute is not None
+        self._mute.end()
+        self._mute = None
+        shard.use_marker(shard.context.marker)
 
-    def _must_renew(self, shard: Shard, word: int, busy_ns: int) -> bool:
-        overdue = busy_ns - self._renewed_at > 2 * self.standby.period_ns
-        return word != self._renewed_word and (
-            self._urgent or overdue or self._room(shard, word) <= 0
-        )
-
-    def _renew_with_others(self, shard: Shard, word: int, busy_ns: int) -> None:
-        """A step waits for its slowest worker, so all fork after the same one: the one after
-        that in which any of them asked.
-        """
-        worked, period = busy_ns - self._renewed_at, self.standby.period_ns
-        asked = int(self._control.renewal[0])
-        joins = asked > self._renewed_word and worked > period // 4
-        if joins and word > asked:
-            self.renew(shard, word, busy_ns)
-        elif joins or self._urgent:
-            self.commands_left = 0
-        elif worked >= period and not self._switched_off:
-            self._control.renewal[0], self.commands_left = word, 0
-            self._control.notices[:, ATTENTION] = perf_counter_ns()
-        else:
-            self._plan(shard, word)
-
-    def renew(self, shard: Shard, word: int, busy_ns: int) -> None:
-        self._renewed_at, self._renewed_word, self._urgent = busy_ns, word, False
-        obstacle = self._switched_off or self.standby.renew(shard.episodes.committed[word & 1])
+    def _renew(self, shard: Shard, word: int, busy_ns: int) -> None:
+        rows, obstacle, fork_ns = shard.episodes.committed[word & 1], self._switched_off, None
+        try:
+            fork_ns = None if obstacle else self.standby.renew(word, rows)
+        except Obstacle as error:
+            obstacle, self._starts.always = str(error), True
+        self._renewals.renewed(word, busy_ns, fork_ns)
         if obstacle:  # an earlier copy would start those threads and processes again
             self.standby.drop()
+        elif self.is_watching:
+            self._starts.standby_has(rows)
+            self._is_behind = False
         if obstacle != self._obstacle:
             self._obstacle = obstacle
             self._link.send(NoStandby(obstacle))
+        if self.is_watching:
+            self._writes.start()
+            maps_a_file = any(os.path.isfile(mapping.name) for mapping in shared_mappings())
+            self._starts.always |= maps_a_file or self._writes.is_blind
+        if muting.constructed != self._constructed:
+            self._constructed = dict(muting.constructed)
+            self._link.send(Keep(pickle.dumps(({}, self._constructed), 5)))
         self._plan(shard, word)
 
-    def unmute_after(self, shard: Shard, reached: int) -> None:
-        """For the command in flight, which a worker before this one had begun."""
-        self._unmuting = Unmuting(shard.marker, reached)
-        shard.use_marker(cast(memoryview, self._unmuting))
-        self.commands_left = 0
-
-    def promoted(self) -> None:
-        self._obstacle, self._unmuting = "", None
-
     def _plan(self, shard: Shard, word: int) -> None:
-        self.due_ns = _NEVER if self._switched_off else self._renewed_at + self.standby.period_ns
+        self.due_ns = _NEVER if self._switched_off else self._renewals.due_ns
         self.commands_left = 0 if self._memory_limit else self._room(shard, word)
 
     def _room(self, shard: Shard, word: int) -> int:

@@ -59,7 +59,7 @@ class Doorbells:
 
 def ring(bell: int) -> None:
     try:  # noqa: SIM105
-        os.write(bell, RING)
+        system.own_writes[0] += os.write(bell, RING)
     except (BlockingIOError, BrokenPipeError):  # full of rings already, or nobody is left
         pass
 

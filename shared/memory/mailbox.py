@@ -72,7 +72,7 @@ class SpillFile:
             )
         if (end := cell * self._stretch + len(data)) > self._reach:
             raise ValueError(f"this process needs `ulimit -f` to allow {end:,} bytes")
-        if os.pwrite(self.descriptor, data, cell * self._stretch) != len(data):
+        if system.own_write(os.pwrite(self.descriptor, data, cell * self._stretch)) != len(data):
             raise MemoryError(f"no room for a message of {len(data):,} bytes")
 
     def read(self, cell: int, size: int) -> bytes:

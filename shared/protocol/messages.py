@@ -147,6 +147,14 @@ class Farewell(Struct):
     earliest_replay: float  # the step; from before it, a state of `states` is the better way
 
 
+class KeptState(Struct):
+    """This is where an env that writes files goes on from, should it lose its episode."""
+
+    word: int  # the command after which it was captured
+    episode: int
+    state: bytes
+
+
 class RecoveryPlan(Struct):
     """What a worker that replaces another is told, by index within the shard."""
 
@@ -159,6 +167,8 @@ class RecoveryPlan(Struct):
     farewell: Farewell | None = None
     crashed: frozenset[int] = frozenset()  # these have begun no episode since their worker died
     doomed_rollout: tuple[int, str] = (0, "")  # the last whose policy ended a worker, and how
+    kept: dict[int, KeptState] = {}
+    constructed: dict[str, tuple[int, int]] = {}  # the files that constructors have written
 
 
 class Recovery(Struct):
@@ -207,6 +217,10 @@ class Recorded(Message):
 class Called(Message):
     command: int
     calls: bytes  # each env's index and `RecordedCall`: a pickle holds a shared argument once
+
+
+class Keep(Message):
+    data: bytes  # a pickle of additions to the next plan's `kept` and `constructed`
 
 
 class NoStandby(Message):

@@ -15,6 +15,15 @@ NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # without it, Python still igno
 _MFD_CLOEXEC = 1
 
 
+own_writes = [0]  # the bytes that envloom has written in this process, as opposed to its envs
+
+
+def own_write(count: int) -> int:
+    """Takes note of what a write of envloom's own has returned, and passes it on."""
+    own_writes[0] += count
+    return count
+
+
 def counter_pair() -> tuple[int, int]:
     """The read and write ends of the cheapest thing that one process can wake another with."""
     if not LINUX:

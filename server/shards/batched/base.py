@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
-from envloom.server.instances.muting import Mute
+from envloom.server.instances.muting import Constructing, Mute
 from envloom.server.shards.base import (
     LOSS,
     Answers,
@@ -224,7 +224,7 @@ class BatchedShard(Shard):
                 raise NotRestored(ABANDONED)
             if plan.overflowed:
                 raise NotRestored("it had more calls since its last step than the journal keeps")
-            with Mute.constructors():
+            with Constructing():
                 bare = self.envs[0].is_bare
                 failed = WHOLE_SHARD in plan.pending or min(rows.phase) >= Phase.BROKEN
                 with Mute():

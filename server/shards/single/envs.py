@@ -5,7 +5,7 @@ import math
 from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.instances.muting import Mute
+from envloom.server.instances.muting import Constructing, Mute
 from envloom.server.instances.padded import Padded
 from envloom.server.shards.base import (
     Answers,
@@ -70,7 +70,7 @@ class SingleEnvs(Shard):
         self.resting = [i for i, phase in enumerate(rows.phase) if phase > Phase.FRESH]
 
     def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
-        with Mute.constructors():
+        with Constructing():
             for i in range(self.size):
                 self.marker[0] = Stage.BUILD.mark(i)
                 if why := self._build_again(rows, i, plan):

@@ -174,6 +174,8 @@ class SingleShard(SingleEnvs):
         """The envs that step."""
         for i, fault in self.pending.items():
             handle = self.envs.handles[i]
+            if self.envs.stale.get(i) == before.episode_index[i]:
+                continue
             if fault.row and handle and not handle.is_bare and saved_row(fault)["valid"]:
                 # Its row is saved, but the wrappers have yet to see the step before that reset.
                 self.marker[0] = Stage.RESTORE.mark(i)

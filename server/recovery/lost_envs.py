@@ -1,0 +1,147 @@
+"""Looks after the envs that lose their episodes, so that their next ones do no harm.
+
+A counter that went back would overwrite files. So an env that writes has its state kept whenever
+it begins an episode, and goes on from there. And a constructor may empty what the env has written,
+so it runs again only if a rehearsal shows it harmless, or if nothing else helps.
+"""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from envloom.server.instances.muting import Mute
+from envloom.server.recovery.catch_up import CatchUp
+from envloom.server.recovery.rehearsal import Rehearsal, rehearse
+from envloom.server.recovery.repeating import refusals
+from envloom.server.shards.base import Shard
+from envloom.server.slots.rows import Rows
+from envloom.shared.memory.control import IDLE_MARK, Call, Stage
+from envloom.shared.protocol.messages import KeptState, RecoveryPlan
+
+logger = logging.getLogger("envloom.worker")
+
+_CRASHES_IN_A_ROW = 3  # after which the standby's copy of a core is taken to be broken itself
+
+
+class EpisodeStarts:
+    """Captures the envs whose standby is behind what they have written, for the coordinator."""
+
+    def __init__(self, count: int) -> None:
+        self.always = False  # they may touch what no count of bytes shows
+        self._episodes, self._due = np.full(count, -1), np.zeros(count, bool)
+        self._kept = np.zeros(count, bool)
+
+    def changed(self, i: int) -> None:
+        """Notes that the learner has given the env a setting or a state."""
+        self._due[i] |= self._kept[i]
+        self._episodes[i] = -1
+
+    def standby_has(self, rows: Rows) -> None:
+        self._episodes[:], self._due[:] = rows.fields["episode_index"][: len(self._due)], False
+
+    def capture(self, shard: Shard, word: int, wrote: bool) -> dict[int, KeptState]:
+        """Returns the states of those that have begun an episode since theirs was last kept."""
+        if wrote or self.always:
+            self._due[:] = True
+        elif not self._due.any():
+            return {}
+        episodes = shard.episodes.committed[word & 1].fields["episode_index"][: len(self._due)]
+        found, mark = {}, shard.marker[0]
+        for i in np.flatnonzero(self._due & (episodes != self._episodes)).tolist():
+            self._episodes[i], self._due[i] = episodes[i], wrote
+            handle, shard.marker[0] = shard.envs.handles[i], Stage.CAPTURE.mark(i)
+            if state := handle and not handle.is_known and handle.capture():
+                found[i], self._kept[i] = KeptState(word, int(episodes[i]), state), True
+        shard.marker[0] = mark
+        return found
+
+
+def after_rebuild(shard: Shard, rows: Rows, plan: RecoveryPlan, lost: Iterable[int]) -> None:
+    """Gives the new wrappers of lost envs the states of their episodes' starts."""
+    for i in plan.kept.keys() & lost:
+        if plan.kept[i].episode == rows.episode_index[i]:
+            _load(shard, i, plan.kept[i], core=False)
+
+
+def after_catch_up(
+    shard: Shard, rows: Rows, plan: RecoveryPlan, lost: Iterable[int], catch_up: CatchUp
+) -> None:
+    """Brings lost envs as near to ``rows`` as their kept states and the learner's calls allow."""
+    calls = {}
+    for i in plan.kept.keys() & lost:
+        kept = plan.kept[i]
+        is_later = i in catch_up.left_out or kept.episode == rows.episode_index[i]
+        if is_later and kept.word > catch_up.since:
+            _load(shard, i, kept, core=i not in plan.abandoned)
+            calls[i] = catch_up.calls_to(i, kept.word)
+    for i in catch_up.left_out.keys() - plan.abandoned:
+        shard.envs.stale[i] = rows.episode_index[i]
+        calls.setdefault(i, catch_up.calls_to(i, catch_up.since))
+    _repeat_calls(shard, calls)
+
+
+def _load(shard: Shard, i: int, kept: KeptState, *, core: bool) -> None:
+    shard.marker[0] = Stage.RESTORE.mark(i)
+    for with_core in (
+        (False, True) if core else (False,)
+    ):  # the wrappers first, which stay if the core fails
+        with contextlib.suppress(Exception):
+            shard.envs[i].load(kept.state, core=with_core)
+    shard.marker[0] = IDLE_MARK
+
+
+def _repeat_calls(shard: Shard, calls: dict[int, list[Call]]) -> None:
+    """Halves an env's calls until it has found those with effects, which are left out."""
+
+    def play(envs: set[int], marker: memoryview) -> None:
+        for i in envs:
+            marker[0] = Stage.RESTORE.mark(i)
+            for call in calls[i]:
+                with contextlib.suppress(Exception):
+                    shard.envs[i].invoke(call)
+        marker[0] = IDLE_MARK
+
+    handles = {i: shard.envs[i] for i, each in calls.items() if any(x.kind == "call" for x in each)}
+    refused = refusals(handles, shard.options, shard.context.beat, play)
+    if envs := {i for i, each in calls.items() if each} - refused.keys():
+        with Mute():
+            play(envs, shard.marker)
+    for i, each in ((i, calls[i]) for i in refused):
+        if len(each) == 1:
+            logger.warning("a lost env goes on without the earlier call of %r", each[0].name)
+        for half in (each[: len(each) // 2], each[len(each) // 2 :]) if len(each) > 1 else ():
+            _repeat_calls(shard, {i: half})
+
+
+class NewCores:
+    """Decides which envs that crashed get a new core. The rest keep the standby's copy."""
+
+    def __init__(self) -> None:
+        self._harmless: set[int] = set()  # whose constructors have been shown to be
+        self._crashes: dict[int, int] = {}  # in a row
+
+    def choose(self, shard: Shard, rows: Rows, crashed: set[int]) -> set[int]:
+        envs, chosen = shard.envs, set()
+        for i in crashed:
+            is_next = rows.episode_index[i] <= envs.stale.get(i, -2) + 1
+            self._crashes[i] = self._crashes.get(i, 0) * is_next + 1
+            if self._crashes[i] >= _CRASHES_IN_A_ROW or self._builds_harmlessly(shard, i):
+                chosen.add(i)
+            else:
+                envs.stale[i] = rows.episode_index[i]
+        return chosen
+
+    def _builds_harmlessly(self, shard: Shard, i: int) -> bool:
+        def work(_: Rehearsal) -> Iterator[None]:
+            shard.envs.build(i)
+            yield None
+
+        handle, seconds = shard.envs.handles[i], shard.options.start_timeout or math.inf
+        if not (handle is None or handle.is_known or i in self._harmless):
+            if not rehearse(work, beat=shard.context.beat, seconds=seconds).shown:
+                return False
+            self._harmless.add(i)
+        return True
