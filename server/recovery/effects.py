@@ -101,7 +101,7 @@ class Judge:
         elif _ON_A_DESCRIPTOR.fullmatch(name):
             locks = name == "flock" or (name == "fcntl" and second in _LOCKING)
             self._require_private(
-                first, "locked" if locks else "wrote to" if "write" in name else "used"
+                first, "locked" if locks else "wrote to" if "write" in name else f"called {name} on"
             )
         else:
             raise Effect(_PLAIN_WORDS.get(name, f"made the system call {name}"))

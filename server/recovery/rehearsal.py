@@ -249,6 +249,7 @@ def _run(work: Work, rehearsal: Rehearsal, end: socket.socket, setting: _Setting
                 socket.send_fds(end, [b"!"], listener)
             for result in work(rehearsal):
                 line.send((_RESULT, result))
+            failure = unavailable()  # a thread that it has started may yet have an effect
         except BaseException as error:
             what = "its rehearsal raised" if listener else "no rehearsal could be started:"
             failure = f"{what} {clip(one_line(repr(error)), 300)}"

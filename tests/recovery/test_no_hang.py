@@ -92,7 +92,7 @@ def test_a_killed_standby_is_replaced_while_the_pool_is_idle():
 
 def test_a_standby_that_is_killed_in_its_takeover_has_one_of_its_own(tmp_path):
     gate = tmp_path / "gate"
-    with make(Gated, env_kwargs={"gate": gate}) as pool:
+    with make(Gated, env_kwargs={"gate": gate}, repeatable=True) as pool:
         seed = pool.reset().episode_seed[0]
         for _ in range(3):
             pool.step(act(pool))

@@ -63,6 +63,11 @@ def temporary_files(_):
         return Path(folder, "a").rename(Path(folder, "b")).read_text()
 
 
+def own_thread(_):
+    with ThreadPoolExecutor() as threads:
+        return threads.submit(int, "1").result()
+
+
 def constructor(rehearsal):
     with rehearsal.building():
         os.makedirs("run/logs")
@@ -74,6 +79,7 @@ def constructor(rehearsal):
 
 WORK = {
     **{x.__name__: x for x in (swallowed_error, logs, reading, temporary_files, constructor)},
+    "own_thread": own_thread,
     "open_database": lambda _: database.execute("insert into t values (1)"),
     "new_database": lambda _: sqlite3.connect("new.db").execute("create table t(x)"),
     "memmap": lambda _: mapped.fill(1),
@@ -94,7 +100,7 @@ WORK = {
     "crash": lambda _: ctypes.string_at(8),
     "exception": lambda _: 1 / 0,
     "existing_folder": lambda _: os.makedirs(os.getcwd(), exist_ok=True),
-    "own_thread": lambda _: ThreadPoolExecutor().submit(int, "1").result(),
+    "lasting_thread": lambda _: threading.Thread(target=threading.Event().wait, name="lasting").start(),
     "global_generator": lambda _: random.random() == expected_draw,
     "with_a_thread": int,
     "without_libseccomp": int,

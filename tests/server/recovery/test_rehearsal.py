@@ -31,6 +31,7 @@ EFFECTS = {
     "hang": "hung",
     "crash": "died",
     "exception": "ZeroDivisionError",
+    "lasting_thread": "holds a thread (lasting)",
     "with_a_thread": "holds a thread (sender)",
     "without_libseccomp": "libseccomp",
 }
