@@ -86,6 +86,8 @@ class Judge:
         name, (first, second, third, _, fifth, _) = call.name, call.arguments
         if name in _NEWER_FORMS:
             return -errno.ENOSYS
+        if name == "ioctl" and second == termios.FIONBIO:  # the parent's mode must stay as it is
+            return 0
         if name in ("open", "openat"):
             flags = third if name == "openat" else second
             return self._open(call, self._paths(call, 1)[0], flags, building)

@@ -135,13 +135,16 @@ class NewCores:
         return chosen
 
     def _builds_harmlessly(self, shard: Shard, i: int) -> bool:
-        def work(_: Rehearsal) -> Iterator[None]:
+        """A constructor that fails before it has touched anything may as well fail for real."""
+
+        def work(rehearsal: Rehearsal) -> Iterator[None]:
+            rehearsal.marker[0] = Stage.BUILD.mark(i)
             shard.envs.build(i)
             yield None
 
         handle, seconds = shard.envs.handles[i], shard.options.start_timeout or math.inf
-        if not (handle is None or handle.is_known or i in self._harmless):
-            if not rehearse(work, beat=shard.context.beat, seconds=seconds).shown:
-                return False
-            self._harmless.add(i)
-        return True
+        if handle is None or handle.is_known or i in self._harmless:
+            return True
+        outcome = rehearse(work, beat=shard.context.beat, seconds=seconds)
+        self._harmless |= {i} if outcome.shown else set()
+        return not outcome.effects and outcome.marker == Stage.BUILD.mark(i)

@@ -19,7 +19,7 @@ from envloom.shared import system
 from envloom.shared.faults.call_log import FORGET
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.memory.control import ATTENTION, Control, Stage
-from envloom.shared.memory.fields import Phase, Total
+from envloom.shared.memory.fields import Total
 from envloom.shared.options import ResolvedOptions
 from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.messages import Farewell, Keep, NoStandby, Recycling
@@ -51,7 +51,6 @@ class Upkeep:
         self._mute: muting.Mute | None = None  # while a command is carried out again
         self._starts = EpisodeStarts(0)
         self._is_behind = False  # its envs have had an effect since the standby's fork
-        self._is_unstarted = False
         self._constructed: dict[str, tuple[int, int]] = {}  # as the coordinator knows them
         self._memory_limit, self._memory_checked = int(options.memory_limit or 0), 0
         self._first_step, self._first_generators = 0.0, b""
@@ -74,7 +73,6 @@ class Upkeep:
         is_known = all(handle and handle.is_known for handle in handles)
         self.is_watching = not (is_known or self._options.repeatable) and bool(shard.journal.size)
         self._obstacle, self._starts = "", EpisodeStarts(len(handles))
-        self._is_unstarted = Phase.UNSTARTED in shard.episodes.committed[word & 1].phase
         self._starts.always = bool(shard.envs.stale)
         self._renew(shard, word, busy_ns)
 
@@ -105,17 +103,13 @@ class Upkeep:
 
         This comes before the commit of command ``word``, so that it holds for any later death.
         """
-        rows = shard.episodes.committed[word & 1]
-        ended = rows.totals[Total.EPISODES]
+        ended = shard.episodes.committed[word & 1].totals[Total.EPISODES]
         resets_next = ended != self.ended and not shard.layout.same_step
         self.look_ns, self.ended = 0 if resets_next else busy_ns + _LOOK_NS, ended
         if self._mute:
             self._unmute(shard)
         wrote = self._writes.seen()
         self._is_behind |= wrote
-        if self._is_unstarted and Phase.UNSTARTED not in rows.phase:
-            # A first reset often starts or makes something, which no count of bytes shows.
-            self._is_unstarted, self._renewals.is_urgent, self._is_behind = False, True, True
         if self._is_behind and self.standby.point and self._affords_a_renewal():
             self._renew(shard, word, busy_ns)
         if wrote and not self.standby.point and (anchors := getattr(shard, "anchors", None)):

@@ -103,7 +103,7 @@ def test_a_killed_template_is_replaced_and_no_episode_is_lost(caplog):
 @pytest.mark.parametrize("standby", [True, False])
 def test_a_worker_that_was_just_ready_is_not_blamed_for_its_template(tmp_path, standby):
     gate = tmp_path / "gate"
-    with make(Gated, env_kwargs={"gate": gate}, standby=standby) as pool:
+    with make(Gated, env_kwargs={"gate": gate}, standby=standby, repeatable=True) as pool:
         pool.reset()
         pool.step(act(pool))
         words, old = core_of(pool).transport.control, psutil.Process(pool.worker_pids[0])

@@ -124,7 +124,7 @@ def test_settings_calls_and_reset_options_survive_a_death():
 
 def test_a_worker_that_is_killed_while_it_restores_is_replaced_in_turn(tmp_path):
     gate = tmp_path / "gate"
-    with make(Gated, env_kwargs={"gate": gate}) as pool:
+    with make(Gated, env_kwargs={"gate": gate}, repeatable=True) as pool:
         pool.reset()
         pool.step(act(pool))
         gate.touch()
@@ -142,7 +142,8 @@ def test_a_worker_that_is_killed_while_it_restores_is_replaced_in_turn(tmp_path)
 def test_an_env_that_hangs_in_its_replay_is_given_up(tmp_path):
     gate = tmp_path / "gate"
     kwargs = [{"gate": gate}, {"gate": tmp_path / "open"}]
-    with make(Gated, 2, num_workers=1, env_kwargs=kwargs, restore_timeout=1) as pool:
+    options = {"env_kwargs": kwargs, "restore_timeout": 1, "repeatable": True}
+    with make(Gated, 2, num_workers=1, **options) as pool:
         pool.reset()
         pool.step(act(pool))
         gate.touch()

@@ -28,7 +28,9 @@ def walked():
     [("thread", "build"), ("thread", "step"), ("process", "reset"), ("connection", "step")],
 )
 def test_an_env_that_holds_something_goes_on_from_captured_state(what, when, walked):
-    with make(Holding, env_kwargs={"what": what, "when": when}, repeatable=what != "connection") as pool:
+    with make(
+        Holding, env_kwargs={"what": what, "when": when}, repeatable=what != "connection"
+    ) as pool:
         rows = play(pool, 40, lambda step: step in (14, 30) and kill_worker(pool))
         assert_same_rows(rows, walked)
         assert losses(pool) == (0, 0)

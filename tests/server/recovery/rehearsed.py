@@ -100,7 +100,9 @@ WORK = {
     "crash": lambda _: ctypes.string_at(8),
     "exception": lambda _: 1 / 0,
     "existing_folder": lambda _: os.makedirs(os.getcwd(), exist_ok=True),
-    "lasting_thread": lambda _: threading.Thread(target=threading.Event().wait, name="lasting").start(),
+    "lasting_thread": lambda _: threading.Thread(
+        target=threading.Event().wait, name="lasting"
+    ).start(),
     "global_generator": lambda _: random.random() == expected_draw,
     "with_a_thread": int,
     "without_libseccomp": int,
