@@ -27,9 +27,11 @@ _THREAD_VARIABLES = (
     *("OPENCV_FOR_THREADS_NUM", "VECLIB_MAXIMUM_THREADS"),
 )
 # The learner's path goes in first, so that the server runs the same envloom as the learner.
+# Imports leave next to no garbage, and collecting during them would only slow the start.
 _BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from envloom.server.main import {0}; {0}(*map(int, sys.argv[2:]))"
+    "import gc, json, sys; sys.path[:] = json.loads(sys.argv[1]); gc.disable(); "
+    "from envloom.server.main import {0}; gc.freeze(); gc.enable(); "
+    "{0}(*map(int, sys.argv[2:]))"
 )
 # What a scheduler sends to every process of a job, as a warning that is the learner's to heed.
 JOB_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
