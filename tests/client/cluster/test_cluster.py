@@ -18,6 +18,7 @@ from envloom.client.cluster.ray_session import kept_on_this_machine
 from envloom.client.pool import core_of
 from envloom.shared.errors import Refused, StartError
 from envloom.shared.fingerprints import episode_seed
+from tests.client.cluster.envs import Echo, Walk
 from tests.recovery import policies
 from tests.support import alive, descendants, run_cli, run_python, wait_until
 from tests.support.rollouts import OF_STEP
@@ -30,48 +31,6 @@ FIELDS = (
     "env_id", "episode_index", "episode_seed", "episode_return", "episode_length", "decision_id",
     "spec_hash", "needs_action", "agent_id",
 )  # fmt: skip
-
-
-class Walk(gymnasium.Env):
-    """Shows its step count, its level and a random number. Action 2 raises."""
-
-    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
-    action_space = spaces.Discrete(3)
-
-    def __init__(self, length=1000, gate=None):
-        self.length, self.gate, self.level, self.bonus = length, gate, 0, 0
-
-    def add_bonus(self, amount):
-        self.bonus += amount
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.steps = 0
-        return self._obs(), {"options": options}
-
-    def step(self, action):
-        if action == 2:
-            raise RuntimeError("a bad move")
-        if self.gate:
-            wait_until(Path(self.gate).exists, 200)
-        self.steps += 1
-        return self._obs(), 1.0, self.steps == self.length, False, {"steps": self.steps}
-
-    def _obs(self):
-        return np.array([self.steps, self.level, self.np_random.random()])
-
-
-class Echo(gymnasium.Env):
-    observation_space = spaces.Dict(said=spaces.Text(9), count=spaces.Discrete(9))
-    action_space = spaces.Text(9)
-
-    def reset(self, *, seed=None, options=None):
-        self.count = 0
-        return {"said": "hello", "count": 0}, {}
-
-    def step(self, action):
-        self.count += 1
-        return {"said": action, "count": self.count}, 0.0, action == "bye", False, {}
 
 
 @pytest.fixture(scope="module")
