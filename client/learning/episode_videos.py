@@ -60,19 +60,22 @@ class EpisodeVideos:
 
     def finish(self, episode: int) -> None:
         if episode in self._open:
-            with contextlib.closing(self._open.pop(episode)) as video:
+            video = self._open[episode]
+            try:
                 self.paths[episode] = write_new_file(
                     video.path, video.finish(), private=False, number_at=len(video.path.stem)
                 )
+            finally:
+                self.discard(episode)
 
     def discard(self, episode: int) -> None:
         if episode in self._open:
-            self._open.pop(episode).close()
+            self._open.pop(episode).discard()
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             for video in self._open.values():
-                stack.callback(video.close)
+                stack.callback(video.discard)
 
     def _path(self, episode: int) -> Path:
         return self._folder / f"episode-{episode:04}.mp4"

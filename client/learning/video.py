@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from envloom.shared.errors import Refused
+from envloom.shared.file_writer import write_file
 from envloom.shared.text import one_line
 
 # By suffix: ffmpeg's codec and pixel format.
@@ -52,7 +53,7 @@ class Video:
         self.path, self._suffix, self.frames = path, path.suffix.lower(), 0
         self._fps = Fraction(float(metadata.get("render_fps") or _DEFAULT_FPS)).limit_denominator()
         self._encoder: subprocess.Popen[bytes] | None = None
-        self._encoded = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
+        self._encoded = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `discard`)
         self._shape: tuple[int, ...] = ()
 
     def add(self, image: Any) -> None:
@@ -90,6 +91,13 @@ class Video:
         return iter(functools.partial(self._encoded.read, 1 << 20), b"")
 
     def close(self) -> None:
+        """Write it to its path, whole or not at all."""
+        try:
+            write_file(self.path, self.finish(), private=False)
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
         if self._encoder is not None and self._encoder.returncode is None:
             self._encoder.kill()
             self._encoder.communicate()

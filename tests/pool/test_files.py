@@ -56,8 +56,8 @@ def test_a_video_that_ffmpeg_cannot_finish_is_an_error(tmp_path):
     video = Video(tmp_path / "a.mp4", {"render_fps": -1})
     video.add(gymnasium.spaces.Box(0, 255, (4, 4, 3), "uint8").sample())
     with pytest.raises(OSError, match="ffmpeg ended with status"):
-        video.finish()
-    video.close()
+        video.close()
+    assert not video.path.exists()
 
 
 def test_a_run_outlasts_a_failed_save_and_ends_with_a_plain_error(tmp_path, monkeypatch):

@@ -23,7 +23,6 @@ from envloom.server.instances.builder import WEISS
 from envloom.server.instances.unpacking import Unpacker
 from envloom.shared.errors import Refused, ServerGone, StartError
 from envloom.shared.faults.reports import Report
-from envloom.shared.file_writer import write_file
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.text import one_line
 
@@ -49,7 +48,8 @@ def film(report: Report, path: Path, loading: Loading) -> Playback:
             player = stack.enter_context(EpisodePlayer.open(_rendering(report), None, loading))
         except StartError:  # its callable takes no render_mode
             player = stack.enter_context(EpisodePlayer.open(report, None, loading))
-        video = stack.enter_context(contextlib.closing(Video(path, player.metadata)))
+        video = Video(path, player.metadata)
+        stack.callback(video.discard)
 
         def watch(pool: Pool, steps: int) -> bool:
             video.add(_image(pool))
@@ -59,7 +59,7 @@ def film(report: Report, path: Path, loading: Loading) -> Playback:
         if not video.frames:
             why = f"with render_mode={_MODE!r}, the reset failed: {playback.panic}"
             raise Refused(f"no video: {why}")
-        write_file(path, video.finish(), private=False)
+        video.close()
     return playback
 
 
