@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from envloom.server.coordinator import stats
 from envloom.server.coordinator.blame import Blame
@@ -33,7 +34,7 @@ from envloom.shared.memory.control import Control
 from envloom.shared.memory.layout import MemoryLayout, shard_ranges
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.memory.segment import create_sparse_segment
-from envloom.shared.protocol.launch import ResolvedLaunch
+from envloom.shared.protocol.launch import JOB_SIGNALS, ResolvedLaunch
 from envloom.shared.protocol.messages import Error, Fault
 from envloom.shared.protocol.stats import Stats
 
@@ -83,18 +84,20 @@ _interrupts = _Interrupts()
 
 @contextlib.contextmanager
 def _termination_held() -> Iterator[None]:
-    """A handler of SIGTERM may want to save, so it waits for the end of the command."""
-    handler, came = signal.getsignal(signal.SIGTERM), list[FrameType | None]()
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda _, frame: came.append(frame))
+    """A handler of a scheduler's signal may want to save, so it waits for the command's end."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, *JOB_SIGNALS) * is_main
+    handlers = {x: handler for x in numbers if callable(handler := signal.getsignal(x))}
+    came: dict[Any, FrameType | None] = {}
+    for number in handlers:
+        signal.signal(number, came.__setitem__)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
-        for frame in came[:1]:
-            handler(signal.SIGTERM, frame)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in came.items():
+            handlers[number](number, frame)
 
 
 class InlineServer:

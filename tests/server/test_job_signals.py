@@ -51,3 +51,20 @@ def test_a_named_server_goes_on_but_for_a_hangup_which_stops_it_in_good_order(tm
         assert pool.step([PASS] * 4).valid.all() and not pool.stats()["restarts"]
         server.send_signal(signal.SIGHUP)
         assert server.wait(30) == 0
+
+
+class Warned(CartPoleEnv):
+    def step(self, action):
+        signal.raise_signal(signal.SIGUSR1)
+        return super().step(action)
+
+
+def test_a_handler_that_saves_an_inline_pool_waits_for_the_steps_end():
+    saved = []
+    usual = signal.signal(signal.SIGUSR1, lambda *_: saved.append(pool.get_attr("state")[0]))
+    try:
+        with envloom.make(Warned, 1, start_method="inline") as pool:
+            pool.reset()
+            assert np.allclose(pool.step([0]).obs, saved)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
