@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from envloom.client.adapters.gymnasium_env import VectorEnv as VectorEnv
-    from envloom.client.adapters.gymnasium_env import make_vec as make_vec
+    from envloom.client.adapters.make_vec import make_vec as make_vec
     from envloom.client.adapters.sb3 import VecEnv as VecEnv
     from envloom.client.batch import Batch as Batch
     from envloom.client.cluster import make_cluster as make_cluster
@@ -52,7 +52,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "client.batch": ("Batch",),
     "client.cluster": ("make_cluster",),
-    "client.adapters.gymnasium_env": ("VectorEnv", "make_vec"),
+    "client.adapters.gymnasium_env": ("VectorEnv",),
+    "client.adapters.make_vec": ("make_vec",),
     "client.learning.evaluation": ("Evaluation",),
     "client.learning.match": ("Match",),
     "client.make": ("connect", "make"),

@@ -1,7 +1,8 @@
 """Simultaneous agents, for a library that takes each row for an env of its own.
 
 Such a library cannot leave a row out. So a row's episode is its env's: an agent that is out, or
-not yet in, shows zeros and earns nothing, and all the rows of an env end together.
+not yet in, shows zeros and earns nothing, and all the rows of an env end together. The row of an
+agent that is truncated sooner ends then too, or no learner could bootstrap from it.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,10 @@ def endings(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     """Each row's terminated and truncated. An agent that was out already has nothing to come."""
     over = frame.per_env("terminated") | frame.per_env("truncated")
     over = over.repeat(len(frame.layout.spec.agents))
-    return over & (frame.terminated | ~frame.truncated), over & frame.truncated
+    truncated = over & frame.truncated
+    if frame.layout.options.autoreset != "disabled":  # where the learner would reset that row alone
+        truncated |= frame.truncated & ~frame.terminated
+    return over & (frame.terminated | ~frame.truncated), truncated
 
 
 def absent(frame: Frame) -> list[int]:

@@ -116,3 +116,9 @@ def fault_infos(pool: Pool, batch: Batch) -> dict[int, dict[str, Any]]:
         fault = {"status": status, "panic": panic, "valid": bool(batch.valid[row])}
         faults[row] = {FAULT_KEY: fault}
     return faults
+
+
+def has_own_halves(adapter: object, ours: type, kind: str) -> bool:
+    """Whether a subclass has its own ``step_async`` or ``step_wait``, say, for ``step`` to run."""
+    names = f"{kind}_async", f"{kind}_wait"
+    return any(getattr(type(adapter), name) is not getattr(ours, name) for name in names)

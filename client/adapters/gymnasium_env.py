@@ -1,23 +1,21 @@
-"""A pool as a Gymnasium vector env, and the drop-ins for ``AsyncVectorEnv`` and ``make_vec``."""
+"""A pool as a Gymnasium vector env, and the drop-in for ``AsyncVectorEnv``."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import error as misuse
-from gymnasium.envs.registration import EnvSpec, VectorizeMode
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from typing_extensions import Unpack
@@ -36,7 +34,7 @@ from envloom.shared.checks import Integer, integer, wrong
 from envloom.shared.errors import SpecMismatch
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps_by_value
-from envloom.shared.options import AdapterOptions, MakeOptions, Options
+from envloom.shared.options import AdapterOptions
 from envloom.shared.saving.checkpoint import Checkpoint
 
 _ObservationMode = str | tuple[gymnasium.Space, gymnasium.Space]
@@ -64,7 +62,7 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
         env_fns: A callable for each env.
         shared_memory: Ignored, as is ``daemon``: memory is always shared, and envs may start
             processes.
-        copy: False returns observations that are valid only until the second later step.
+        copy: False spares the copy of a large observation, unless you keep it.
         context: The option ``start_method``. ``"forkserver"`` is ``"template"``, the default.
         worker: Must be None.
         observation_mode: ``"same"``, ``"different"`` (in their bounds), or the batched and the
@@ -100,6 +98,10 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
             )
         _check_observation_mode(observation_mode)
         self.copy, self.observation_mode = copy, observation_mode
+        self.shared_memory, self.context, self.daemon = shared_memory, context, daemon
+        self.worker, self.max_concurrency = worker, max_concurrency
+        kinds = ("reset", "step", "call")
+        self._in_halves = {kind for kind in kinds if common.has_own_halves(self, VectorEnv, kind)}
         self._private = not isinstance(env_fns, Pool)
         if isinstance(env_fns, Pool):  # from `as_gymnasium`
             common.refuse_options(
@@ -172,6 +174,9 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, VectorInfos]:
         """Reset every env, or those that ``options["reset_mask"]`` marks."""
+        if "reset" in self._in_halves:
+            self.reset_async(seed=seed, options=options)
+            return self.reset_wait()
         self._require_idle("reset")
         return self._prepare_reset(seed, options)()
 
@@ -186,6 +191,9 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
 
     def step(self, actions: Any) -> _Step:
         """Step every env: observations, float64 rewards, terminations, truncations and infos."""
+        if "step" in self._in_halves:
+            self.step_async(actions)
+            return self.step_wait()
         if self._pending or self.closed or not self._core.scheduler.fast_path_ok:
             self._require_steppable("step")
         return self._step_result(common.raising_env_errors(self.pool.step, actions))
@@ -206,6 +214,9 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result of a method, or its attribute if that is not callable."""
+        if "call" in self._in_halves:
+            self.call_async(name, *args, **kwargs)
+            return self.call_wait()
         self._require_idle("call")
         return self._call(name, args, kwargs)
 
@@ -368,54 +379,6 @@ class VectorEnv(gymnasium.vector.VectorEnv, Saving):
         plain = self.copy and frame.layout.plain_obs
         obs = frame.copy_of("obs.0") if plain else self._observations(batch)
         return obs, frame.copy_of("rewards64"), terminated, truncated, infos
-
-
-@overload  # for editors to complete; the other keywords of the second form go to the env
-def make_vec(
-    id: Any, num_envs: Integer | None = None, **kwargs: Unpack[MakeOptions]
-) -> VectorEnv: ...
-@overload
-def make_vec(id: Any, *args: Any, **kwargs: Any) -> VectorEnv: ...
-def make_vec(
-    id: Any,
-    num_envs: Integer | None = None,
-    vectorization_mode: VectorizeMode | str | None = None,
-    vector_kwargs: dict[str, Any] | None = None,
-    wrappers: Sequence[Any] | None = None,
-    **kwargs: Any,
-) -> VectorEnv:
-    """Takes the place of ``gymnasium.make_vec``, with the same arguments.
-
-    Args:
-        id: A Gymnasium id or ``EnvSpec``, or anything else that :func:`make` takes.
-        num_envs: How many envs; by default one, or one for each callable of a list.
-        vectorization_mode: ``"vector_entry_point"`` means ``batched=True``. The others all run
-            single envs in the pool's workers.
-        vector_kwargs: Arguments of :class:`VectorEnv`.
-        wrappers: Applied to each env, in order.
-        **kwargs: Options of :func:`make`, ``autoreset_mode`` and ``observation_mode``. Any other
-            goes to the env's constructor; use ``env_kwargs`` for a name that is also an option.
-    """
-    ours = {field.name for field in dataclasses.fields(Options)}
-    ours |= {"autoreset_mode", "observation_mode"}
-    options = {**(vector_kwargs or {}), **{k: v for k, v in kwargs.items() if k in ours}}
-    if for_env := {k: v for k, v in kwargs.items() if k not in ours}:
-        given = options.get("env_kwargs") or {}
-        each = isinstance(given, (list, tuple))
-        options["env_kwargs"] = [{**x, **for_env} for x in given] if each else {**given, **for_env}
-    if vectorization_mode and VectorizeMode(vectorization_mode) is VectorizeMode.VECTOR_ENTRY_POINT:
-        options["batched"] = True
-    if num_envs is None and not isinstance(id, (list, tuple)):
-        num_envs = 1
-    env: Any = id
-    if isinstance(id, EnvSpec) and options.get("batched"):
-        env = functools.partial(gymnasium.make_vec, id, vectorization_mode="vector_entry_point")
-    elif isinstance(id, EnvSpec):
-        env = functools.partial(gymnasium.make, id)
-    envs = VectorEnv(env, num_envs=num_envs, wrappers=wrappers or (), **options)
-    if isinstance(id, (str, EnvSpec)):
-        envs.spec = gymnasium.registry.get(id) if isinstance(id, str) else id
-    return envs
 
 
 def _check_observation_mode(mode: object) -> None:

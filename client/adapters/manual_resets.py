@@ -26,6 +26,7 @@ class Decision(NamedTuple):
 
     obs: list[Any]  # per leaf: an array, or a list
     masks: np.ndarray | None
+    actors: np.ndarray | None  # of a turn-based game
     statuses: np.ndarray
     infos: list[dict[Any, Any]]
 
@@ -35,6 +36,7 @@ class Outcome(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     valid: np.ndarray
+    seat_rewards: np.ndarray | None
 
 
 class _Begun(NamedTuple):
@@ -74,6 +76,10 @@ class ManualResets:
         shown = _shown(frame, np.arange(count), None)
         return Decision(*shown, np.zeros(count, np.uint8), [{} for _ in range(count)])
 
+    def ended(self, envs: Sequence[int]) -> list[int]:
+        """Those of these envs that must be reset before their next step."""
+        return sorted(self._ended.intersection(envs))
+
     def forget_begun(self, envs: Sequence[int]) -> None:
         """Something has changed that their next resets should see."""
         for env in envs:
@@ -104,7 +110,7 @@ class ManualResets:
 
     def step(self, envs: list[int], actions: Any) -> tuple[Decision, Outcome]:
         """A row that is no real transition is truncated, and not valid."""
-        if ended := sorted(self._ended.intersection(envs)):
+        if ended := self.ended(envs):
             raise UsageError(f"envs {ended!r:.200} have ended: reset them before their next step")
         pool, rows = self._pool, np.array(envs, np.intp)
         ids = None if envs == self.everyone else [pool.env_ids[env] for env in envs]
@@ -121,9 +127,9 @@ class ManualResets:
             self._ended.update(rows[lost].tolist())
         given = frame.env_infos("step_infos") if self._reads_infos else {}
         infos = [dict(given.get(env, {})) for env in envs]
-        outcome = Outcome(
-            frame.per_row("rewards64")[rows], terminated & valid, truncated | ~valid, valid
-        )
+        rewards = frame.per_row("rewards64")[rows]
+        by_seat = frame.per_env("seat_rewards")[rows] if frame.layout.spec.seats else None
+        outcome = Outcome(rewards, terminated & valid, truncated | ~valid, valid, by_seat)
         return Decision(*shown, statuses, infos), outcome
 
     def _waiting(self) -> set[int]:
@@ -170,8 +176,8 @@ class ManualResets:
 
 def _shown(
     frame: Frame, rows: np.ndarray, final: np.ndarray | None
-) -> tuple[list[Any], np.ndarray | None]:
-    """Observations and masks, from the ``final_`` fields in the rows that ``final`` marks."""
+) -> tuple[list[Any], np.ndarray | None, np.ndarray | None]:
+    """Observations, masks and actors, from the ``final_`` fields where ``final`` is true."""
     last = np.empty(0, np.intp) if final is None else np.flatnonzero(final)
 
     def array(name: str) -> np.ndarray:
@@ -188,4 +194,5 @@ def _shown(
 
     leaves = enumerate(frame.layout.spec.obs_leaves)
     obs = [(objects if leaf.opaque else array)(f"obs.{k}") for k, leaf in leaves]
-    return obs, array("masks") if frame.mask_format else None
+    masks = array("masks") if frame.mask_format else None
+    return obs, masks, array("actor") if frame.layout.spec.seats else None

@@ -78,6 +78,9 @@ class VecEnv(_Base, Saving):
             )
         self.pool, self._fault_share = pool, FaultShare(pool, "Stable-Baselines3")
         self._latest: Batch | None = None
+        self._is_begun = False  # its episodes wait for a `reset` to hand them over
+        self._in_halves = common.has_own_halves(self, VecEnv, "step")
+        self.waiting = self.closed = False
         self._called_since = False  # a call or a set_attr may have changed the masks
         self._nested_actions = any(leaf.path for leaf in layout.spec.action_leaves)
         self._has_agents, self._rows_per_env = bool(pool.agents), len(pool.agents) or 1
@@ -93,30 +96,31 @@ class VecEnv(_Base, Saving):
 
     def reset(self) -> Any:
         """Reset every env, with what ``seed`` and ``set_options`` were last given."""
-        firsts = slice(None, None, self._rows_per_env)  # an env gets its first agent's
-        options = [dumps_by_value(each) if each else None for each in self._options[firsts]]
-        envs = list(range(self.pool.num_envs))
-        batch = common.raising_env_errors(self._core.reset, envs, self._seeds[firsts], options)
-        self._reset_seeds()
-        self._reset_options()
-        self.reset_infos = self._infos_of_reset(batch, range(self.num_envs))
-        return self._take(batch)
+        is_plain = not (self._called_since or any(self._options)) and {*self._seeds} == {None}
+        if self._latest is None or not (self._is_begun and is_plain):
+            return self._take(self._reset_all())
+        return self._take(self._latest)
 
     def step(self, actions: Any) -> _Step:
         """Step every env: observations, float32 rewards, dones and an info for each."""
+        if self._in_halves:
+            self.step_async(actions)
+            return self.step_wait()
         return self._step_result(common.raising_env_errors(self.pool.step, self._batched(actions)))
 
     def step_async(self, actions: Any) -> None:
         """Start a step; ``step_wait`` gives its result."""
         self.pool.send(self._batched(actions))
+        self.waiting = True
 
     def step_wait(self) -> _Step:
         """The result of ``step_async``."""
+        self.waiting = False
         return self._step_result(common.raising_env_errors(self.pool.recv))
 
     def close(self) -> None:
         """Close the pool."""
-        self._latest = None
+        self._latest, self.closed = None, True
         self.pool.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -194,6 +198,11 @@ class VecEnv(_Base, Saving):
         return all(self._call("query", "has_attr", (has, ()), None))
 
     def _shared_masks(self) -> np.ndarray | None:
+        if self._latest is None and self._core.layout.mask_width and not self._envs_have(_MASKS):
+            # A mask in an info or an observation shows only in an episode.
+            if self._core.begin().was_reset:
+                return self._core.scheduler.current_frame().copy().dense_masks()
+            self._latest, self._called_since, self._is_begun = self._reset_all(), False, True
         if self._latest is None or (masks := frame_of(self._latest).dense_masks()) is None:
             return None
         if self._has_agents:  # a policy must be able to sample the action that is ignored
@@ -219,6 +228,16 @@ class VecEnv(_Base, Saving):
         rounds = [ids] if len(set(ids)) == len(ids) else [[each] for each in ids]
         return [x for some in rounds for x in self._core.call_each(kind, name, payload, some)]
 
+    def _reset_all(self) -> Batch:
+        firsts = slice(None, None, self._rows_per_env)  # an env gets its first agent's
+        options = [dumps_by_value(each) if each else None for each in self._options[firsts]]
+        envs = list(range(self.pool.num_envs))
+        batch = common.raising_env_errors(self._core.reset, envs, self._seeds[firsts], options)
+        self._reset_seeds()
+        self._reset_options()
+        self.reset_infos = self._infos_of_reset(batch, range(self.num_envs))
+        return batch
+
     def _reset_some(
         self, rows: list[int], seed: int | None = None, options: Any = None
     ) -> list[Any]:
@@ -226,7 +245,7 @@ class VecEnv(_Base, Saving):
         once = agent_rows.whole_envs(rows, self._rows_per_env, "indices")
         pickled = pickled_options(options, len(once))
         batch = common.raising_env_errors(self._core.reset, once, [seed] * len(once), pickled)
-        self._latest = batch
+        self._latest, self._is_begun = batch, False
         observations = common.single_observations(batch, rows, final=False)
         return list(zip(observations, self._infos_of_reset(batch, rows), strict=True))
 
@@ -237,7 +256,7 @@ class VecEnv(_Base, Saving):
         return from_rows(self._core.layout.spec, actions)
 
     def _take(self, batch: Batch) -> Any:
-        self._latest, self._called_since = batch, False
+        self._latest, self._called_since, self._is_begun = batch, False, False
         obs = common.observations(batch, copy=True)
         return OrderedDict(obs) if type(obs) is dict else obs
 

@@ -43,6 +43,9 @@ class TianshouEnv(BaseVectorEnv):
         self.pool, self._spec = pool, core_of(pool).layout.spec
         self.env_num = self.wait_num = pool.num_envs
         self.is_async, self.is_closed, self.timeout = False, False, None
+        self.waiting_id: list[int] = []  # none are ever left stepping
+        self.ready_id = list(range(pool.num_envs))
+        self._agents = self._spec.metadata.get("tianshou_agents")  # of Tianshou's PettingZooEnv
         # Tianshou samples from these here, and each has its own generator.
         self._action_spaces = [copy.deepcopy(pool.single_action_space) for _ in pool.env_ids]
         for space in self._action_spaces:
@@ -72,16 +75,19 @@ class TianshouEnv(BaseVectorEnv):
         decision, outcome = self._envs.step(envs, self._batched(action))
         for info, env, valid in zip(decision.infos, envs, outcome.valid.tolist(), strict=True):
             info["env_id"], info[VALID_KEY] = env, valid
-        rewards, terminated, truncated, _ = outcome
+        rewards, terminated, truncated, _, by_seat = outcome
+        if self._agents and by_seat is not None:  # an info's are not rounded to float32
+            pairs = zip(decision.infos, by_seat, strict=True)
+            rewards = np.array([info.pop("seat_rewards", row) for info, row in pairs], float)
         return self._observations(decision), rewards, terminated, truncated, _infos(decision)
 
-    def seed(self, seed: Integer | Sequence[int] | None = None) -> list[list[int | None]]:
+    def seed(self, seed: Integer | Sequence[int | None] | None = None) -> list[list[int | None]]:
         """Seed each env's action space, and the env by a reset. An integer gives ``seed + i``."""
         seeds: list[int | None] = [None] * self.env_num
         if isinstance(seed, int | np.integer):
             seeds = [int(seed) + env for env in range(self.env_num)]
         elif seed is not None:
-            seeds = [int(each) for each in seed]
+            seeds = [None if each is None else int(each) for each in seed]
         if len(seeds) != self.env_num:
             raise ValueError(f"seed: expected {self.env_num} seeds but received {len(seeds)}")
         self._envs.reset(self._envs.everyone, seeds)
@@ -136,9 +142,21 @@ class TianshouEnv(BaseVectorEnv):
             obs = _objects([_nested(space, (x[row] for x in decision.obs)) for row in rows])
         else:
             obs = decision.obs[0]
+        if self._agents:
+            return _objects([self._turn(obs[row], decision, row) for row in rows])
         if not self._masks_in_obs or decision.masks is None:
             return obs
         return _objects([{"obs": obs[row], "mask": decision.masks[row]} for row in rows])
+
+    def _turn(self, obs: Any, decision: Decision, row: int) -> dict[str, Any]:
+        """An observation as Tianshou's ``PettingZooEnv`` gives it."""
+        assert self._agents and decision.actors is not None
+        turn = {"agent_id": self._agents[decision.actors[row]], "obs": obs}
+        if isinstance(obs, dict) and "action_mask" in obs:
+            turn.update(obs=obs["observation"], mask=obs["action_mask"] == 1)
+        elif isinstance(space := self._spec.action_space, spaces.Discrete):
+            turn["mask"] = np.ones(space.n, bool) if decision.masks is None else decision.masks[row]
+        return turn
 
 
 def _part(leaf: Leaf, action: Any) -> Any:

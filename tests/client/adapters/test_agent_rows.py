@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 import envloom
 
@@ -76,3 +78,40 @@ def test_an_agent_that_is_out_is_marked_and_its_row_ends_with_its_env():
             assert (terminated | truncated).tolist() == [batch.episode_index[0] > before] * 8
             seen.add(absent.tobytes())
         assert len(seen) > 1
+
+
+class Relay(ParallelEnv):
+    """The first agent is truncated after two steps, and the second after four."""
+
+    metadata, render_mode, possible_agents = {}, None, (2, 4)
+
+    def observation_space(self, agent):
+        return spaces.Discrete(9)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.steps = [2, 4], 0
+        return {2: 8, 4: 8}, {}
+
+    def step(self, actions):
+        self.steps += 1
+        self.agents = [agent for agent in actions if agent > self.steps]
+        obs, no = dict.fromkeys(actions, self.steps), dict.fromkeys(actions, False)
+        return obs, dict.fromkeys(actions, 1), no, {x: x == self.steps for x in actions}, {}
+
+
+def test_an_agent_that_is_truncated_early_can_be_bootstrapped_in_that_step():
+    with envloom.VectorEnv([Relay], autoreset_mode="SameStep", **INLINE) as envs:
+        envs.reset()
+        steps = [envs.step(np.zeros(2, int)) for _ in range(4)]
+    assert [x[3].tolist() for x in steps] == [[0, 0], [1, 0], [0, 0], [0, 1]]
+    assert [x[2].tolist() for x in steps] == [[0, 0], [0, 0], [0, 0], [1, 0]]
+    assert steps[1][4]["final_obs"].tolist() == [2, None]
+    pytest.importorskip("stable_baselines3")
+    envs = envloom.VecEnv([Relay], **INLINE)
+    envs.reset(), envs.step(np.zeros(2, int))
+    _, rewards, dones, (info, _) = envs.step(np.zeros(2, int))
+    envs.close()
+    assert rewards.tolist() == [1, 1] and dones.tolist() == [True, False]
+    assert info["TimeLimit.truncated"] and info["terminal_observation"] == 2

@@ -127,7 +127,7 @@ def test_arrays_are_the_callers_unless_copy_is_off_and_keep_the_spaces_dtype():
         for _ in range(2):
             envs.step([GO, GO])
         assert_same(kept[:2], (np.array([[1], [1]], np.int32), np.array([1.0, 1.0])))
-        assert_same(shared[:2], (np.array([[4], [4]], np.int32), np.array([2.0, 2.0])))
+        assert_same(shared[:2], (np.array([[2], [2]], np.int32), np.array([2.0, 2.0])))
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
@@ -280,3 +280,55 @@ def test_make_vec_can_run_a_vector_entry_point(env):
         obs, _ = envs.reset(seed=0)
         pushed = envs.step(np.ones(4, np.int64))[0]
         assert pushed in envs.observation_space and (pushed[:, 1] > obs[:, 1]).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Pendulum", "gymnasium.envs:Pendulum-v1"])
+def test_a_spec_builds_the_same_envs_again_in_either_library(env_id):
+    def described(envs):
+        with closing(envs):
+            limits = [spec.max_episode_steps for spec in envs.get_attr("spec")]
+            return envs.get_attr("g"), limits, envs.observation_space, envs.autoreset_mode
+
+    given = {
+        "g": 1.5,
+        "max_episode_steps": 7,
+        "wrappers": [gymnasium.wrappers.TimeAwareObservation],
+    }
+    given["vector_kwargs"] = {"autoreset_mode": AutoresetMode.SAME_STEP}
+    theirs = gymnasium.make_vec(env_id, 2, "sync", **given)
+    ours = envloom.make_vec(env_id, 2, "sync", start_method="inline", **given)
+    assert ours.spec.kwargs["vector_kwargs"].pop("start_method") and ours.spec == theirs.spec
+    expected, spec = described(theirs), ours.spec
+    assert described(ours) == described(envloom.make_vec(spec, start_method="inline")) == expected
+
+
+def test_a_spec_keeps_each_envs_arguments_and_a_vector_entry_point():
+    each = [{"g": 1.0}, {"g": 2.0}]
+    with envloom.make_vec("Pendulum-v1", 2, env_kwargs=each, start_method="inline") as envs:
+        spec = envs.spec
+    with envloom.make_vec(spec) as again:
+        assert again.get_attr("g") == (1.0, 2.0) and again.spec == spec
+    native = gymnasium.make_vec("CartPole-v1", 3, max_episode_steps=2)
+    with envloom.make_vec(native.spec, start_method="inline") as envs:
+        envs.reset(), envs.step(np.zeros(3, int))
+        assert envs.step(np.ones(3, int))[3].tolist() == [True] * 3
+
+
+def test_the_halves_of_a_subclass_run_in_reset_step_and_call():
+    ran = []
+
+    class Noting(envloom.VectorEnv):
+        def reset_wait(self):
+            return ran.append("reset") or super().reset_wait()
+
+        def step_async(self, actions):
+            return ran.append("step") or super().step_async(actions)
+
+        def call_wait(self):
+            return ran.append("call") or super().call_wait()
+
+    with Noting([Counter], context="inline") as envs:
+        envs.reset()
+        assert envs.step(np.array([GO]))[0].item() == 1 and envs.get_attr("render_mode") == (None,)
+    assert ran == ["reset", "step", "call"]

@@ -179,3 +179,31 @@ def test_a_missing_extra_names_its_install_command():
         from envloom import VecEnv
     """)
     assert "pip install 'envloom[sb3]'" in result.stderr
+
+
+def test_the_step_wait_of_a_subclass_runs_in_step():
+    class Scaled(envloom.VecEnv):
+        def step_wait(self):
+            assert self.waiting
+            obs, rewards, dones, infos = super().step_wait()
+            return obs, rewards * 10, dones, infos
+
+    with closing(Scaled([lambda: gymnasium.make("CartPole-v1")], "inline")) as envs:
+        envs.reset()
+        assert envs.step(np.array([0]))[1].tolist() == [10] and not (envs.waiting or envs.closed)
+    assert envs.closed
+
+
+@pytest.mark.parametrize(("env_id", "has_masks"), [(TAXI, True), ("CartPole-v1", False)])
+def test_masks_are_known_before_the_first_reset_which_gets_the_same_episodes(env_id, has_masks):
+    def make():
+        return envloom.VecEnv([lambda: gymnasium.make(env_id)] * 2, "inline", seed=3)
+
+    with closing(make()) as asked, closing(make()) as plain:
+        assert asked.has_attr("action_masks") == has_masks
+        for _ in range(2):
+            assert_same(asked.reset(), plain.reset())
+            assert_same(asked.reset_infos, plain.reset_infos)
+    with closing(make()) as asked, closing(make()) as plain:
+        asked.has_attr("action_masks"), asked.seed(8), plain.seed(8)
+        assert_same(asked.reset(), plain.reset())

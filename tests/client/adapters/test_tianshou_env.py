@@ -16,8 +16,8 @@ pytest.importorskip("tianshou")
 import torch
 from tianshou.algorithm.algorithm_base import Policy
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
-from tianshou.data import Batch, Collector, VectorReplayBuffer
-from tianshou.env import DummyVectorEnv
+from tianshou.data import AsyncCollector, Batch, Collector, VectorReplayBuffer
+from tianshou.env import DummyVectorEnv, PettingZooEnv
 
 pytestmark = pytest.mark.filterwarnings("ignore:n_step=", "ignore:n_episode=")
 
@@ -160,3 +160,38 @@ def test_an_episode_lost_to_a_partial_reset_of_its_shard_is_not_valid():
     *_, truncated, infos = envs.step([0, 0])
     assert truncated.tolist() == [False, True] == [not info["envloom_valid"] for info in infos]
     assert envs.reset([1])[0].tolist() == [[0]]
+
+
+@pytest.mark.filterwarnings("ignore:Using async")
+def test_the_async_collector_stores_what_it_does_from_a_dummy_env():
+    class Hinted(Rule):
+        def forward(self, batch, state=None):
+            return Batch(act=batch.info.hint, state=Batch(hidden=batch.info.hint.copy()))
+
+    def collect(envs):
+        envs.seed(3)
+        collector = AsyncCollector(Hinted(None), envs, VectorReplayBuffer(600, 3))
+        collector.collect(n_step=30, reset_before_collect=True)
+        return stored(collector)
+
+    assert_same_transitions(collect(ours(Dice)), collect(DummyVectorEnv([Dice] * 3)))
+
+
+def test_a_game_in_tianshous_wrapper_gives_its_turns_and_every_seats_reward():
+    from pettingzoo.classic.tictactoe import tictactoe
+
+    def game():
+        return PettingZooEnv(tictactoe.env())
+
+    def collect(envs):
+        collector = collector_of(envs, Rule(lambda batch: batch.obs.mask.argmax(1)))
+        collector.collect(n_step=45)
+        return stored(collector)
+
+    data, expected = collect(ours(game)), collect(DummyVectorEnv([game] * 3))
+    assert data.rew.shape == (45, 2) and data.rew.min() == -1
+    for key in "act", "rew", "terminated", "truncated":
+        assert np.array_equal(data[key], expected[key]), key
+    for key in "agent_id", "obs", "mask":
+        assert np.array_equal(data.obs[key], expected.obs[key]), key
+        assert np.array_equal(data.obs_next[key], expected.obs_next[key]), key

@@ -17,10 +17,12 @@ import torch
 from torchrl.collectors import Collector
 from torchrl.envs import (
     ActionMask,
+    FrameSkipTransform,
     GymWrapper,
     SerialEnv,
     StepCounter,
     TransformedEnv,
+    VecNormV2,
     check_env_specs,
 )
 
@@ -155,3 +157,42 @@ def test_misuse_is_refused_and_the_pool_outlives_its_adapter():
         ours(lambda: Generated(spaces.Dict(reward=Dice.action_space), Dice.action_space, "mixed"))
     with pytest.raises(ValueError, match="next_step"):
         ours("CartPole-v1", batched=True)
+
+
+def test_running_statistics_equal_those_over_a_serial_env_past_partial_resets():
+    def normalized(env):
+        env = TransformedEnv(env, VecNormV2(in_keys=["observation"], reduce_batch_dims=True))
+        env.set_seed(2)
+        return env.rollout(40, lambda observation: torch.ones(3).long(), break_when_any_done=False)
+
+    data = normalized(ours("CartPole-v1"))
+    assert_equal(data, normalized(serial(lambda: gymnasium.make("CartPole-v1"))))
+    assert (data["next", "done"].sum(0) == 1).any()
+
+
+@pytest.mark.parametrize("autoreset", ["same_step", "disabled"])
+def test_skipped_frames_stop_at_an_episodes_end(autoreset):
+    limited = [lambda n=n: gymnasium.make("CartPole-v1", max_episode_steps=n) for n in (2, 4)]
+    env = TransformedEnv(ours(limited, 2, autoreset=autoreset), FrameSkipTransform(3))
+    ends = env.rollout(4, break_when_any_done=False)["next"]
+    assert ends["reward"].squeeze(-1).tolist() == [[2, 2, 2, 2], [3, 1, 3, 1]]
+    assert ends["truncated"].squeeze(-1).tolist() == [[1, 1, 1, 1], [0, 1, 0, 1]]
+    assert not ends["faulted"].any() and ends["observation"].all()
+
+
+def test_a_game_says_whose_turn_it_is_and_what_every_seat_got():
+    env = ours("pettingzoo.classic.tictactoe.tictactoe:env", 1)
+    moves = iter([0, 3, 1, 4, 2])
+    data = env.rollout(5, lambda *observed: torch.tensor([next(moves)]))[0]
+    assert data["actor"].ravel().tolist() == [0, 1, 0, 1, 0]
+    assert data["next", "seat_rewards"].tolist() == [[0, 0]] * 4 + [[1, -1]]
+
+
+def test_the_envs_attributes_methods_and_reset_arguments_are_reached_as_in_a_serial_env():
+    env, reference = ours("CartPole-v1"), serial(lambda: gymnasium.make("CartPole-v1"))
+    each = [{"seed": seed, "options": {"low": 0.01 * seed}} for seed in (1, 2, 3)]
+    assert_equal(env.reset(list_of_kwargs=each), reference.reset(list_of_kwargs=each))
+    assert env.gravity == [9.8] * 3 and env.get_wrapper_attr("tau") == [0.02] * 3
+    assert not hasattr(env, "missing") and not env.pool.panics()
+    env.close()
+    assert not hasattr(env, "gravity")
