@@ -188,7 +188,7 @@ def _worker_families(workers: list[WorkerStats]) -> Iterator[Metric]:
     text = "Time spent on steps, resets and calls."
     yield _family("counter", "worker_busy_seconds", text, busy, "worker")
     memory = {(str(x["worker"]),): x["memory_bytes"] for x in workers}
-    text = "Resident memory, without files and shared segments."
+    text = "Resident memory, with its standby's and without files and shared segments."
     yield _family("gauge", "worker_memory_bytes", text, memory, "worker")
     times = {
         (str(worker["worker"]), rank[1:]): seconds

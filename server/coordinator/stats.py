@@ -1,5 +1,6 @@
 """A pool's counters, read from shared memory without disturbing the workers."""
 
+import functools
 import os
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from envloom.shared import system
 from envloom.shared.faults.panic_log import PanicLog, PanicTally
 from envloom.shared.memory import control
 from envloom.shared.memory.fields import Total
+from envloom.shared.options import MAX_WORKERS
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.stats import (
     Figures,
@@ -22,6 +24,8 @@ from envloom.shared.protocol.stats import (
     recent_stats,
     step_stats,
 )
+
+_BYTES_READ_PER_SECOND = 200 << 20
 
 
 class _Shard(Protocol):
@@ -135,21 +139,30 @@ def snapshot(
     }
 
 
+@functools.lru_cache(MAX_WORKERS)
+def _standby_memory(pid: int, period: float) -> int:
+    """The kernel walks every page for this, so a large standby is measured once in a period."""
+    return system.unshared_memory(pid)
+
+
 def _worker(supervisor: Supervising, index: int, totals: np.ndarray, busy_ns: int) -> WorkerStats:
     words, envs = supervisor.control, supervisor.shards[index].envs
     pid = int(words.notices[index, control.PID])
+    standby, memory = int(words.progress[index, control.STANDBY]), system.private_memory(pid)
+    of_standby = _standby_memory(standby, time.monotonic() * _BYTES_READ_PER_SECOND // (memory + 1))
     durations = words.step_ns[index][words.step_ns[index] > 0] / 1e9
     ranks = (50, 90, 99)
     times = np.percentile(durations, ranks).tolist() if len(durations) else [None] * len(ranks)
     return {
         "worker": index,
         "pid": pid,
-        "standby_pid": int(words.progress[index, control.STANDBY]) or None,
+        "standby_pid": standby or None,
         "no_standby": supervisor.shards[index].no_standby,
         "tasks": _tasks(supervisor, envs),
         "num_envs": len(envs),
         "env_steps": int(totals[Total.STEPS] * len(envs) - totals[Total.HELD]),
         "busy_seconds": int(busy_ns) / 1e9,
-        "memory_bytes": system.private_memory(pid),
-        "step_seconds": {f"p{rank}": time for rank, time in zip(ranks, times, strict=True)},
+        "memory_bytes": memory + of_standby,
+        "standby_memory_bytes": of_standby,
+        "step_seconds": {f"p{rank}": x for rank, x in zip(ranks, times, strict=True)},
     }

@@ -23,7 +23,8 @@ class WorkerStats(_Sometimes):
     num_envs: int
     env_steps: int
     busy_seconds: float
-    memory_bytes: int
+    memory_bytes: int  # with its standby's
+    standby_memory_bytes: int
     step_seconds: dict[str, float | None]
 
 

@@ -58,6 +58,7 @@ from envloom.shared.system.process_table import (
     start_time,
     thread_names,
     title_of,
+    unshared_memory,
 )
 
 __all__ = [
@@ -106,6 +107,7 @@ __all__ = [
     "start_time",
     "thread_names",
     "title_of",
+    "unshared_memory",
     "usable_cores",
     "watch_process",
     "yields_to",

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -86,6 +87,12 @@ def private_memory(pid: int) -> int:
         return _ask(pid, lambda x: x.memory_info().rss, 0) if pid else 0
     pages = read(f"/proc/{pid}/statm").split()
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
+
+
+def unshared_memory(pid: int) -> int:
+    """The bytes that a fork no longer shares with any other process, or 0 if unknown."""
+    found = re.search(r"Private_Dirty: *(\d+)", read(f"/proc/{pid}/smaps_rollup"))
+    return int(found[1]) << 10 if found else 0
 
 
 def thread_names() -> dict[int, str]:
