@@ -90,3 +90,17 @@ def test_planning_keeps_the_pole_up(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["plan", "--steps", "120"])
     runpy.run_path(str(ROOT / "examples/plan.py"), run_name="__main__")
     assert "stood for 120 steps" in capsys.readouterr().out
+
+
+def test_recurrent_ppo_solves_its_task_and_resumes_to_the_same_run(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("torch")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["recurrent_ppo", *map(str, arguments)])
+        with pytest.raises(SystemExit):
+            runpy.run_path(str(ROOT / "examples/recurrent_ppo.py"), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    first = run("--checkpoint", tmp_path / "gru.pt", "--steps", 4096)
+    assert first[:-1] + run("--checkpoint", tmp_path / "gru.pt") == (whole := run())
+    assert (first[-1], whole[-1]) == ("Not solved.", "Solved.")
