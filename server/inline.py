@@ -31,7 +31,7 @@ from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Control
-from envloom.shared.memory.layout import MemoryLayout, shard_ranges
+from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.memory.segment import create_sparse_segment
 from envloom.shared.protocol.launch import JOB_SIGNALS, ResolvedLaunch
@@ -103,7 +103,7 @@ def _termination_held() -> Iterator[None]:
 class InlineServer:
     def __init__(self, launch: ResolvedLaunch) -> None:
         self.launch, options = launch, launch.options
-        self.shards = [_Seat(x) for x in shard_ranges(options.num_envs, options.num_workers)]
+        self.shards = [_Seat(x) for x in options.shards()]
         descriptor = Control.regions(len(self.shards)).create(create_sparse_segment)
         self.control = Control.map(descriptor, len(self.shards))
         os.close(descriptor)

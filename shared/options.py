@@ -69,6 +69,7 @@ class CommonOptions(TypedDict, total=False):
     fault_budget: Integer | None
     report_dir: str | os.PathLike[str] | None
     batch_size: Integer | None
+    groups: Integer
 
 
 class AdapterOptions(CommonOptions, total=False):
@@ -158,6 +159,7 @@ class Options:
     batch_size: int | None = _option(
         None, integer(1, MAX_ENVS), "Envs that recv waits for. Default: all."
     )
+    groups: int = _option(1, integer(1, MAX_WORKERS), "Equal groups of envs that step in turn.")
     copy: bool = _option(False, boolean, "Copy even large fields out of shared memory.")
     # No keyword of `make`: the user gave `fault_reward` or `fault_budget`, if only its default.
     chose_fault_terms: dataclasses.InitVar[bool] = False
@@ -173,6 +175,11 @@ class Options:
         if self.batch_size is not None and self.batch_size > self.num_envs:
             expected = f"at most num_envs ({self.num_envs})"
             raise ValueError(checks.wrong("batch_size", expected, self.batch_size))
+        if self.num_envs % self.groups:
+            expected = f"a number that divides num_envs ({self.num_envs})"
+            raise ValueError(checks.wrong("groups", expected, self.groups))
+        if self.groups > 1 and self.batch_size is not None:
+            raise ValueError("groups does not go with batch_size: a batch is one group")
         if self.pad and self.batched:
             raise ValueError("batched=True does not go with pad=True: that needs single envs")
         for name in ("pin", "memory_limit") if self.start_method == "inline" else ():
@@ -218,3 +225,17 @@ class ResolvedOptions(Options):
 
     num_workers: int = _option(1, integer(1, MAX_WORKERS), "")
     seed: int = _option(0, integer(0, MAX_SEED), "")
+
+    def shards(self) -> list[range]:
+        """Split each group's envs among its own workers."""
+        size = self.num_envs // self.groups
+        within = shard_ranges(size, self.num_workers // self.groups)
+        starts = range(0, self.num_envs, size)
+        return [range(first + x.start, first + x.stop) for first in starts for x in within]
+
+
+def shard_ranges(num_envs: int, num_workers: int) -> list[range]:
+    """Split the envs as evenly as they go, the larger shards first."""
+    size, extra = divmod(num_envs, num_workers)
+    starts = [worker * size + min(worker, extra) for worker in range(num_workers + 1)]
+    return [range(starts[worker], starts[worker + 1]) for worker in range(num_workers)]

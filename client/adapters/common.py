@@ -54,6 +54,8 @@ def refuse_misfits(pool: Pool, library: str, *, takes_agents: bool = False) -> N
             f"{library} has a row per env: expected one agent at a time but received "
             f"{len(pool.agents)} simultaneous agents. Step this pool directly."
         )
+    if core.scheduler.groups:
+        raise ValueError(f"{library} steps all envs together: leave groups out")
     if not core.scheduler.synchronous:
         raise ValueError(
             f"{library} steps all envs together: expected batch_size={pool.num_envs} but received "

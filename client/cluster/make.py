@@ -14,8 +14,7 @@ from envloom.client.make import describe_launch
 from envloom.client.pool import Pool
 from envloom.shared.checks import Integer, integer
 from envloom.shared.errors import StartError
-from envloom.shared.memory.layout import shard_ranges
-from envloom.shared.options import MAX_WORKERS, MakeOptions, Options
+from envloom.shared.options import MAX_WORKERS, MakeOptions, Options, shard_ranges
 from envloom.shared.protocol.launch import ResolvedLaunch
 
 logger = logging.getLogger("envloom")
@@ -41,6 +40,8 @@ def make_cluster(
     """
     launch = describe_launch(env, num_envs, options)
     launch.options.refuse_inheriting("A cluster")
+    if launch.options.groups > 1:
+        raise ValueError("groups: a cluster's nodes step at their own pace. Use batch_size.")
     most = min(launch.options.num_envs, launch.options.num_workers or MAX_WORKERS)
     if num_nodes is not None:
         num_nodes = integer(1, most)("num_nodes", num_nodes)
@@ -77,7 +78,7 @@ def _places(num_nodes: int | None, most: int) -> list[tuple[str, int]]:
 def _divide(launch: ResolvedLaunch, places: list[tuple[str, int]]) -> list[NodeHandle]:
     """Give each node a run of the shards that a local pool would have, by its share of CPUs."""
     options = launch.options
-    shards = shard_ranges(options.num_envs, options.num_workers)
+    shards = options.shards()
     counts = [1] * len(places)
     for _ in range(len(shards) - len(places)):
         counts[min(range(len(places)), key=lambda k: (counts[k] + 1) / places[k][1])] += 1

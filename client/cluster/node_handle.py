@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from envloom.client.cluster.node_actor import NodeActor
 from envloom.client.cluster.ray_session import import_ray
 from envloom.shared.errors import EnvloomError, ServerGone, StartError
-from envloom.shared.memory.layout import shard_ranges
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.stats import NodeStats, Stats
 
@@ -38,7 +37,7 @@ class NodeHandle:
         self.index, self.launch, self.groups = index, launch, groups
         first, options = launch.first_env_id, launch.options
         self.envs = range(first, first + options.num_envs)
-        shards = shard_ranges(options.num_envs, options.num_workers)
+        shards = options.shards()
         self.shards = [self.envs[shards[x[0]].start : shards[x[-1]].stop] for x in groups]
         self.whereabouts: NodeStats = {"node_id": node_id}
         self.actor: ActorHandle = None

@@ -16,7 +16,7 @@ from envloom.shared.faults.panic_log import MAX_RECENT, PanicLog
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import hash_bytes
-from envloom.shared.memory.layout import shard_ranges
+from envloom.shared.options import shard_ranges
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.stats import (
     EpisodeSums,

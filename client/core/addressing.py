@@ -1,6 +1,6 @@
 """Which envs a call is for, and with which seeds."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +42,16 @@ class Address(NamedTuple):
 class Addresses:
     """From env ids to workers. A learner names the same few groups again and again."""
 
-    def __init__(self, own: range, shards: list[range], *, synchronous: bool, agents: bool) -> None:
+    def __init__(
+        self,
+        own: range,
+        shards: list[range],
+        groups: Sequence[range] = (),
+        *,
+        synchronous: bool,
+        agents: bool,
+    ) -> None:
+        self._group_of = {worker: group for group in groups for worker in group}
         self._own, self._shards = own, shards
         self._synchronous, self._agents = synchronous, agents
         self.worker_of = [worker for worker, shard in enumerate(shards) for _ in shard]
@@ -89,23 +98,32 @@ class Addresses:
             envs = [env for worker in default for env in self._shards[worker]]
         else:
             envs = self.stepping(env_ids)
-        workers = sorted({self.worker_of[env] for env in envs})
+        workers = self._workers_of(envs)
         needed = len(self._own) if self._synchronous else sum(len(self._shards[w]) for w in workers)
         if len(envs) != needed or not envs:
             all_envs = "all envs (pass batch_size to step fewer)"
-            what = all_envs if self._synchronous else "whole shards"
+            what = (
+                all_envs
+                if self._synchronous
+                else f"whole {'groups' if self._group_of else 'shards'}"
+            )
             raise ValueError(f"env_ids: expected {what} but received {len(envs)} of {needed} envs")
         run = range(envs[0], envs[0] + len(envs))
         index = slice(run.start, run.stop) if envs == list(run) else np.array(envs)
         return Address(workers, index, [self._own[env] for env in envs])
 
+    def _workers_of(self, envs: Iterable[int]) -> list[int]:
+        """With the others of their groups, whose rows always come together."""
+        workers = {self.worker_of[env] for env in envs}
+        return sorted({each for w in workers for each in self._group_of.get(w, (w,))})
+
     def by_worker(self, items: Mapping[int, Any], *, everyone: bool) -> Requests:
         """Each worker's request: its envs' items, by index within its shard."""
-        workers = range(len(self._shards)) if everyone else ()
+        workers = range(len(self._shards)) if everyone else self._workers_of(items)
         requests: dict[int, dict[int, Any]] = {worker: {} for worker in workers}
         for env in sorted(items):
             worker = self.worker_of[env]
-            requests.setdefault(worker, {})[env - self._shards[worker].start] = items[env]
+            requests[worker][env - self._shards[worker].start] = items[env]
         return requests
 
 

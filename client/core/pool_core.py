@@ -7,6 +7,7 @@ import pickle
 import types
 import warnings
 import weakref
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -43,10 +44,16 @@ class PoolCore:
         self._server_pid = transport.server_pid
         spec, size = self.layout.spec, len(self.env_ids)
         wanted = size if batch_size is None else integer(1, size)("batch_size", batch_size)
-        self.scheduler = StepScheduler(transport, wanted, copy=copy)
+        groups = _groups(transport) if batch_size is None else []
+        wanted = transport.shards[groups[0][-1]].stop if groups else wanted
+        self.scheduler = StepScheduler(transport, wanted, groups, copy=copy)
         self._close = weakref.finalize(self, _close, self.scheduler)
         self.addresses = addressing.Addresses(
-            self.env_ids, transport.shards, synchronous=wanted == size, agents=bool(spec.agents)
+            self.env_ids,
+            transport.shards,
+            groups,
+            synchronous=wanted == size,
+            agents=bool(spec.agents),
         )
         self.refusal: str | None = None
         self.next_seed: int | None = None  # after an evaluation: for a reset that is given none
@@ -216,6 +223,15 @@ class PoolCore:
             return pickle.loads(reply.data)
         failure = f"{call.name!r} failed in env {self.env_ids[env]}:\n{printable(reply.traceback)}"
         raise remote_error(reply.data, failure) or EnvloomError(failure)
+
+
+def _groups(transport: Transport) -> list[range]:
+    """The workers of each group that the pool has a part of; none if that is just one."""
+    options, first = transport.layout.options, transport.env_ids.start
+    first -= transport.layout.first_env_id
+    numbers = [(first + x.start) * options.groups // options.num_envs for x in transport.shards]
+    groups = [range(bisect_left(numbers, k), bisect_right(numbers, k)) for k in sorted({*numbers})]
+    return groups if len(groups) > 1 else []
 
 
 def _close(scheduler: StepScheduler) -> None:

@@ -36,11 +36,13 @@ class Rolling(Protocol):
 
 
 class StepScheduler:
-    def __init__(self, transport: Transport, batch_size: int, *, copy: bool) -> None:
+    def __init__(
+        self, transport: Transport, batch_size: int, groups: list[range], *, copy: bool
+    ) -> None:
         self.transport = transport
         self.batch_size = batch_size
         self.synchronous = batch_size == len(transport.env_ids)  # else ready-first
-        self.groups: list[range] = []  # of workers, under the option of that name
+        self.groups = groups  # of workers
         self.rolling: Rolling | None = None
         self.keeper = Keeper(copies=copy)
         self.faults = FaultPolicy(transport.layout.options.on_fault)

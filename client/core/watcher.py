@@ -17,7 +17,7 @@ from typing import TypedDict
 from envloom.client.core.connection import Connection
 from envloom.shared.memory import control
 from envloom.shared.memory.control import Control, Stage
-from envloom.shared.memory.layout import shard_ranges
+from envloom.shared.options import ResolvedOptions
 from envloom.shared.protocol.stats import LeaseStats, Stats
 
 _WINDOW_SECONDS = 5.0
@@ -65,7 +65,7 @@ class Watcher(AbstractContextManager["Watcher"]):
         self._connection = Connection.to_named(name, "watcher", timeout)
         welcome = self._connection.welcome
         options = welcome.options
-        self._shards = shard_ranges(options["num_envs"], options["num_workers"])
+        self._shards = ResolvedOptions(**options).shards()
         self._first_env_id: int = welcome.first_env_id
         self._control = Control.map(welcome.fds[0], len(self._shards))
         self._latest: Stats | None = None

@@ -17,7 +17,7 @@ _LABELS = {"runs": "runs cleanly", "spaces": "true to its spaces"}
 # The check sets these itself, or they change nothing that it looks at.
 _NOT_OFFERED = (
     "autoreset", "batch_size", "copy", "fault_budget", "fault_reward", "fingerprint_every",
-    "mask_format", "memory_limit", "on_fault", "restore_timeout",
+    "groups", "mask_format", "memory_limit", "on_fault", "restore_timeout",
 )  # fmt: skip
 
 

@@ -43,7 +43,7 @@ _ARRAYS = "returns", "lengths", "faulted", "seat_returns", "agent_returns"
 @click.option("--seed", type=click.IntRange(0, 2**63), help="Episode k gets seed + k. Default: 0.")
 @click.option("--success", metavar="KEY", help="Also sum up this key of each episode's last info.")
 @click.option("--json", "as_json", is_flag=True, help="Print every episode as JSON.")
-@pool_options(without=["batch_size", "copy", "seed"])
+@pool_options(without=["batch_size", "groups", "copy", "seed"])
 def command(**flags: Any) -> None:
     """Play exactly so many episodes of ENV, and print the mean return with its 95% interval.
 

@@ -37,7 +37,7 @@ _Show = Callable[[float, str], None]
 @click.option("--steps", type=click.IntRange(min=0), help="How many batches, in place of a time.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @checkpoint_options
-@pool_options(without=["batch_size", "copy"])
+@pool_options(without=["batch_size", "groups", "copy"])
 def command(**flags: Any) -> None:
     """Step ENV with random actions, with live progress, and print a summary.
 

@@ -38,7 +38,7 @@ from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Control, Stage
 from envloom.shared.memory.doorbell import ring
-from envloom.shared.memory.layout import MemoryLayout, shard_ranges
+from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.protocol import messages
 from envloom.shared.protocol.channel import Channel
@@ -56,7 +56,7 @@ class Supervisor:
     def __init__(self, launch: ResolvedLaunch, log: PanicLog, run_template: TemplateMain) -> None:
         self.launch, self.log = launch, log
         options = launch.options
-        shards = shard_ranges(options.num_envs, options.num_workers)
+        shards = options.shards()
         self.control_file = Control.regions(len(shards)).create()
         self.control = Control.map(self.control_file, len(shards))
         self.rollout_file = system.scratch_file("envloom-rollouts")

@@ -44,7 +44,7 @@ from envloom.shared.memory.control import (
     Control,
     Stage,
 )
-from envloom.shared.memory.layout import MemoryLayout, shard_ranges
+from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.options import ResolvedOptions
@@ -133,7 +133,7 @@ class _WorkerProcess:
         marker[0] = IDLE_MARK
         announce_records(self._control)
         terminating.outlive_the_jobs(self._control, index)
-        own = shard_ranges(options.num_envs, options.num_workers)[index]
+        own = options.shards()[index]
         self._context = context = ShardContext(
             launch, builder, index, own, marker, beat, self._record_fault
         )

@@ -25,13 +25,6 @@ _VECTOR_ROWS = 64
 _JOURNAL_STEPS = 32_768  # above Atari's 27,000
 
 
-def shard_ranges(num_envs: int, num_workers: int) -> list[range]:
-    """Split the envs as evenly as they go, the larger shards first."""
-    size, extra = divmod(num_envs, num_workers)
-    starts = [worker * size + min(worker, extra) for worker in range(num_workers + 1)]
-    return [range(starts[worker], starts[worker + 1]) for worker in range(num_workers)]
-
-
 def digest_dtype(leaf: Leaf, agents: int = 0) -> np.dtype:
     """The widest word into which one env's part of an observation leaf divides."""
     size = leaf.dtype.itemsize * math.prod(leaf.shape) * max(agents, 1)
@@ -44,7 +37,7 @@ class MemoryLayout:
     def __init__(self, spec: Spec, options: ResolvedOptions, first_env_id: int = 0) -> None:
         self.spec = spec
         self.first_env_id = first_env_id
-        self.shards = shard_ranges(options.num_envs, options.num_workers)
+        self.shards = options.shards()
         self.is_batched = bool(spec.autoreset or spec.engine_hash)
         self.agent_shape = (len(spec.agents),) if spec.agents else ()
         self.columns = {**spec.columns, **(options.columns or {})}

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import envloom
 from envloom.shared import limits, system
 from envloom.shared.errors import StartError
-from envloom.shared.options import Options, ResolvedOptions
+from envloom.shared.options import MAX_WORKERS, Options, ResolvedOptions
 from envloom.shared.protocol import channel
 from envloom.shared.protocol.log_records import LogSettings
 from envloom.shared.recipe import Recipe
@@ -64,7 +64,10 @@ class Launch:
         options = self.options
         seed = secrets.randbits(31) if options.seed is None else options.seed
         pinned = options.pin if isinstance(options.pin, list) else []
-        workers = min(options.num_workers or len(pinned) or system.usable_cores(), options.num_envs)
+        # Each group has workers of its own: as many as there are cores, unless the user says.
+        asked = -(-(options.num_workers or 0) // options.groups)
+        most = min(options.num_envs, MAX_WORKERS) // options.groups
+        workers = options.groups * min(asked or len(pinned) or system.usable_cores(), most)
         resolved = ResolvedOptions(**{**options.plain(), "seed": seed, "num_workers": workers})
         return ResolvedLaunch(**{**vars(self), "options": resolved})
 

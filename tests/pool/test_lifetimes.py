@@ -350,24 +350,25 @@ def test_pools_opened_and_closed_under_a_low_ulimit_leak_nothing():
     assert (done.stdout, done.stderr) == ("1 [] []\n", "")
 
 
-def test_views_outlive_their_pool_and_the_memory_goes_with_the_last():
-    done = run_python("""
+def test_arrays_outlive_their_pool_and_hold_none_of_its_memory():
+    done = run_python(
+        """
         import gc, envloom
         def mapped():
             return sum("/dev/shm" in line for line in open("/proc/self/maps"))
-        pool = envloom.make("Taxi", 2)
-        batch = pool.reset()
-        view, expected = batch.obs[1:], batch.obs[1:].tolist()
+        pool = envloom.make("tests.client.keeping.screens:Screen", 2)
+        pool.reset()
+        batch = pool.step([7, 8])
+        view, before = batch.obs[1:], mapped()
         pool.close()
-        print(batch.infos[1]["prob"])
-        del pool, batch
+        print(batch.infos[1]["shown"])
+        del pool
         gc.collect()
-        print(view.tolist() == expected, mapped())
-        del view
-        gc.collect()
-        print(mapped())
-    """)
-    assert (done.stdout, done.stderr) == ("1.0\nTrue 1\n0\n", "")
+        print((view == 8).all(), before > 0, mapped())
+    """,
+        cwd=ROOT,
+    )
+    assert (done.stdout, done.stderr) == ("8\nTrue True 0\n", "")
 
 
 def test_a_docker_sized_dev_shm_runs_what_fits_and_refuses_the_rest():

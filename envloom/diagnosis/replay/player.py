@@ -86,7 +86,9 @@ def options_of(report: Report, timeout: float | None) -> Options:
     """The run's options, for one worker that stops at a fault. ``timeout`` replaces the run's."""
     known = {field.name for field in dataclasses.fields(Options)}
     options = {name: value for name, value in report.options.items() if name in known}
-    options.update(num_workers=1, batch_size=None, copy=False, memory_limit=None, report_dir=None)
+    options.update(
+        num_workers=1, groups=1, batch_size=None, copy=False, memory_limit=None, report_dir=None
+    )
     options.update(pin=False)
     # With no budget, a fault is not retried, and its env rests until the next playback.
     options.update(on_fault="restart", fault_budget=0, restore_timeout=0)
