@@ -82,7 +82,7 @@ def _export(name: str, listener: socket.socket) -> None:
     processes.close_all_but({listener.fileno()})
     from prometheus_client import CollectorRegistry, MetricsHandler
 
-    registry = CollectorRegistry()
+    registry = CollectorRegistry(support_collectors_without_names=True)  # for `name[]` to filter
     registry.register(_Collector(name))  # type: ignore[arg-type]
     handler = MetricsHandler.factory(registry)
     handler.timeout = _SILENCE_SECONDS  # type: ignore[attr-defined]

@@ -24,10 +24,10 @@ def port_of(server):
     return int(re.search(r"http://127\.0\.0\.1:(\d+)/metrics", server.log)[1])
 
 
-def scrape(server):
+def scrape(server, query=""):
     """Each sample's value, by its name and its labels' values."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{port_of(server)}/metrics", timeout=60) as answer:
+    with direct.open(f"http://127.0.0.1:{port_of(server)}/metrics{query}", timeout=60) as answer:
         families = text_string_to_metric_families(answer.read().decode())
     return {
         (sample.name.removeprefix("envloom_"), *sample.labels.values()): sample.value
@@ -48,6 +48,8 @@ def test_metrics_count_what_the_pool_did_and_listen_on_loopback_only():
         for actions in ([WIN, PASS], [WIN, RAISE], [CRASH, PASS]):
             pool.step(actions)
         found, stats = scrape(server), pool.stats()
+        chosen = scrape(server, "?name[]=envloom_up&name[]=envloom_restarts_total")
+        assert chosen == {("up",): 1, ("restarts_total",): 1}
         raised = pool.panics()[0].signature
         sockets = child(server, "metrics").net_connections()
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
