@@ -17,7 +17,7 @@ from envloom.shared.memory.fields import Phase
 from envloom.shared.spaces.leaves import entry_of
 
 Leaves = Callable[[Any], list[np.ndarray]]
-_STEP_BITS, _NOWHERE = np.uint64(32), np.uint64(2**64 - 1)
+_STEP_BITS, _ONE_STEP, _NOWHERE = np.uint64(32), np.uint32(1), np.uint64(2**64 - 1)
 # By phase, what to keep of `episode_length`, and what to set. No step begins where an env rests.
 _KEPT_STEPS = np.array([0xFFFF_FFFF * (x == Phase.RUNNING) for x in Phase], np.uint64)
 _SET_STEPS = np.array([0xFFFF_FFFF * (x > Phase.FRESH) for x in Phase], np.uint64)
@@ -57,29 +57,27 @@ class LatestRows:
     def read_batch(self, batch: Batch, leaves: Leaves, limit: int, writes: Writes) -> Steps | None:
         """The latest ``limit`` transitions that led to the batch. ``writes`` then remember it."""
         frame = frame_of(batch)
-        rows, obs = self._rows_of(frame), leaves(batch.obs)
-        began = frame.per_env("step_episode").astype(np.uint64) << _STEP_BITS
-        began |= frame.per_env("episode_length") - np.uint32(1)
-        valid, env_ended = batch.valid, frame.per_env("terminated") | frame.per_env("truncated")
-        ended = env_ended
-        if self._agents:
-            ended = batch.terminated | batch.truncated
-            valid = valid & (ended | ~self._per_row(env_ended))  # else it has no last observation
-        timelines = self._per_row(frame.timelines)
-        known = np.where(self._timelines[rows] == timelines, self._positions[rows], _NOWHERE)
+        field = frame.per_env if self._agents else frame.per_row  # which is quicker
+        rows, obs, valid = self._rows_of(field("env_id")), leaves(batch.obs), batch.valid
+        began = field("step_episode").astype(np.uint64) << _STEP_BITS
+        began |= field("episode_length") - _ONE_STEP
+        ended = batch.terminated | batch.truncated
+        if self._agents:  # one that has not ended with its env has no last observation
+            valid = valid & (ended | ~self._per_row(field("terminated") | field("truncated")))
+        timelines, now = self._per_row(frame.timelines), self._per_row(_positions(field))
+        known = self._positions[rows]
+        known[self._timelines[rows] != timelines] = _NOWHERE
         paired, skipped = _latest(valid & (known == self._per_row(began)), limit)
-        now = self._per_row(_positions(frame.per_env))
         self._remember(rows, known != now, timelines, now, obs, batch.actor, writes)
         picked = paired.nonzero()[0]
         if not len(picked):
             return None
 
-        columns = columns_of(batch, picked)
-        rows, ended = rows[picked], ended[picked]
-        columns["actor"], next_obs = self._actor[rows], obs
+        columns, actions, next_obs = columns_of(batch), batch.actions, obs
         has_finals = frame.layout.same_step and np.count_nonzero(ended)
         if has_finals or len(picked) < len(paired):
-            next_obs = [x[picked] for x in obs]
+            columns, actions = _picked(columns, picked), entry_of(actions, picked)
+            rows, ended, next_obs = rows[picked], ended[picked], [x[picked] for x in obs]
         if has_finals:
             last = picked[ended]
             for target, final in zip(next_obs, leaves(batch.final_obs), strict=True):
@@ -88,7 +86,7 @@ class LatestRows:
                 columns["next_masks"][ended] = batch.final_masks[last]
             if not self._agents:  # who have no turns
                 columns["next_actor"][ended] = batch.final_actor[last]
-        before, actions = [x.take(rows, 0) for x in self._obs], entry_of(batch.actions, picked)
+        columns["actor"], before = self._actor[rows], [x.take(rows, 0) for x in self._obs]
         return Steps(before, next_obs, actions, columns, rows, None, None, ~ended, skipped)
 
     def read_rollout(
@@ -97,7 +95,7 @@ class LatestRows:
         """The same for a rollout, which has both ends of each of its transitions."""
         batch, start = rollout.batch, start_of(rollout)
         frame = frame_of(batch)
-        rows, timelines = self._rows_of(frame), self._per_row(frame.timelines)
+        rows, timelines = self._rows_of(frame.per_env("env_id")), self._per_row(frame.timelines)
         began = self._per_row(_positions(start.__getitem__))
         resumes = (self._timelines[rows] == timelines) & (self._positions[rows] == began)
         now, everyone = self._per_row(_positions(frame.per_env)), np.ones(len(rows), bool)
@@ -125,8 +123,8 @@ class LatestRows:
             skipped,
         )
 
-    def _rows_of(self, frame: Frame) -> np.ndarray:
-        envs = frame.per_env("env_id").astype(np.int64) - self._first_env_id
+    def _rows_of(self, env_ids: np.ndarray) -> np.ndarray:
+        envs = env_ids.astype(np.int64) - self._first_env_id
         if not self._agents:
             return envs
         return (envs[:, None] * self._agents + np.arange(self._agents)).ravel()
@@ -147,26 +145,26 @@ class LatestRows:
         """Rows that have not moved, as after a reset of others, go on from what they had."""
         targets = [self._timelines, self._positions, self._actor, *self._obs]
         values = [timelines, positions, actor, *obs]
-        if not moved.all():
+        if np.count_nonzero(moved) < len(moved):
             rows, values = rows[moved], [x[moved] for x in values]
         writes += [(target, rows, value) for target, value in zip(targets, values, strict=True)]
         writes += [(target, rows, UNKNOWN) for target in (self.transitions, *self.numbers)]
 
 
-def columns_of(batch: Batch, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """What some rows of a batch tell of the steps that led to them, but for any autoreset."""
+def columns_of(batch: Batch) -> dict[str, np.ndarray]:
+    """What a batch tells of the steps that led to its rows, but for any autoreset."""
     arrays = {name: getattr(batch, name) for name in _OF_STEP}
     arrays |= {"next_actor": batch.actor, "next_masks": frame_of(batch).dense_masks()}
-    return _picked(arrays, rows)
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def end_where_nothing_follows(columns: dict[str, np.ndarray]) -> None:
     """Mark a truncation as terminated too if it leaves no seat or legal action to go on with."""
-    if columns["truncated"].any():
+    if np.count_nonzero(columns["truncated"]):
         is_over = (columns["next_actor"] < 0) & (columns["actor"] >= 0)
         if "next_masks" in columns:
             is_over |= ~columns["next_masks"].any(axis=1)
-        columns["terminated"] |= columns["truncated"] & is_over
+        columns["terminated"] = columns["terminated"] | columns["truncated"] & is_over
 
 
 def pool_of(frame: Frame) -> int:

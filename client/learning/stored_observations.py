@@ -58,7 +58,8 @@ class StoredObservations:
             writes: What the caller will carry out. Until then, no transition changes.
         """
         count, depth = len(obs), self.depth
-        obs, next_obs = (x.reshape(count, depth, *self._frame_shape) for x in (obs, next_obs))
+        if not self.is_stack:
+            obs, next_obs = obs[:, None], next_obs[:, None]
         is_new = np.zeros((count, 2, depth), bool)
         begins = known[:, 0] == UNKNOWN
         if follows is not None:

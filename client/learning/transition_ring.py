@@ -66,7 +66,7 @@ class TransitionRing:
         pairs = [*matching_leaves(self.actions, steps.actions), *self._column_pairs(steps.columns)]
         writes += [(target, place, values) for target, values in pairs]
 
-        goes_on = slice(None) if steps.goes_on.all() else steps.goes_on
+        goes_on = slice(None) if np.count_nonzero(steps.goes_on) == count else steps.goes_on
         open_rows = steps.rows[goes_on]
         for k, stored in enumerate(self.observations):
             known = latest.numbers[k].take(steps.rows, 0)

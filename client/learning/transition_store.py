@@ -250,7 +250,7 @@ class TransitionStore:
         spec, settings = frame_of(batch).layout.spec, self._settings
         for space in spec.observation_space, spec.action_space:
             array_leaves(space)  # refuses what is not made of arrays
-        columns = columns_of(batch, np.arange(0)) | {"actor": batch.actor}
+        columns = columns_of(batch) | {"actor": batch.actor}
         try:
             ring = settings.new_ring(batch.obs, batch.actions, columns)
         except MemoryError as error:
