@@ -54,13 +54,15 @@ def fill(pool, stores, buffer, steps):
     batch = pool.reset(seed=0)
     for store in stores:
         store.add(batch)
-    for _ in range(steps):
+    for step in range(steps):
         obs, batch = batch.obs, pool.step(envloom.sample_legal(batch))
         ended = batch.terminated | batch.truncated
         next_obs = batch.obs.copy()
         next_obs[ended] = batch.final_obs[ended]
         given = obs, next_obs, batch.actions, batch.rewards, ended, infos
-        times.append([*(seconds(x.add, batch) for x in stores), seconds(buffer.add, *given)])
+        order = 1 if step % 2 else -1  # the first to read a batch's fields pays for that
+        own = [seconds(store.add, batch) for store in stores[::order]][::order]
+        times.append([*own, seconds(buffer.add, *given)])
     return np.mean(times, axis=0)
 
 
@@ -97,7 +99,7 @@ def compare(name, pool, frame_stack, capacity, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--capacity", type=int, default=16_000)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     torch.set_num_threads(1)
     stack = functools.partial(FrameStackObservation, stack_size=4)

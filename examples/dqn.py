@@ -1,6 +1,6 @@
-"""Double DQN on a TransitionStore. It needs `pip install 'envloom[torch,plot]'`.
+"""Double DQN with 3-step returns. It needs `pip install 'envloom[torch,plot]'`.
 
-The store pairs each observation with its true successor and leaves out rows that are not valid.
+A TransitionStore pairs each observation with its true successor, and leaves out faulted steps.
 Each gradient step runs while the workers step the envs.
 """
 
@@ -20,7 +20,7 @@ args = arguments("dqn", __doc__, steps=80_000, env="CartPole-v1")
 torch.manual_seed(args.seed)
 torch.set_num_threads(1)
 rng = np.random.default_rng(args.seed)
-store = envloom.TransitionStore(100_000)
+store = envloom.TransitionStore(100_000, n_step=3, gamma=GAMMA)
 returns = deque(maxlen=30)
 
 
@@ -28,8 +28,8 @@ def learn(sample):
     obs, next_obs = torch.from_numpy(sample.obs), torch.from_numpy(sample.next_obs)
     with torch.no_grad():
         best = online(next_obs).argmax(1, keepdim=True)
-        future = lagging(next_obs).gather(1, best)[:, 0] * torch.from_numpy(~sample.terminated)
-        target = torch.from_numpy(sample.rewards) + GAMMA * future
+        future = lagging(next_obs).gather(1, best)[:, 0]
+        target = torch.from_numpy(sample.rewards) + torch.from_numpy(sample.discount) * future
     value = online(obs).gather(1, torch.from_numpy(sample.actions)[:, None])[:, 0]
     optimizer.zero_grad()
     nn.functional.mse_loss(value, target).backward()
@@ -56,7 +56,7 @@ with envloom.make(args.env, ENVS, seed=args.seed) as pool, Curve(args.out, "mean
             optimizer.param_groups[0]["lr"] = 1e-3 * (1 - turn * ENVS / args.steps)
             learn(store.sample(128, rng))
         batch = pool.recv()
-        store.add(batch, actions)
+        store.add(batch)
 
         returns.extend(batch.episode_return[(batch.terminated | batch.truncated) & batch.valid])
         if turn % 25 == 0:
