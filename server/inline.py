@@ -17,14 +17,14 @@ from typing import Any
 from envloom.server.coordinator import stats
 from envloom.server.coordinator.blame import Blame
 from envloom.server.coordinator.fault_recorder import FaultRecorder
-from envloom.server.instances import global_generators
 from envloom.server.instances.builder import Builder
+from envloom.server.recovery.saving import Saver
+from envloom.server.shards import unbuilt_envs
 from envloom.server.shards.base import Shard, ShardContext
-from envloom.server.shards.saving.saver import Saver
 from envloom.server.worker.loop import answer_aside, carry_out
 from envloom.server.worker.rollouts import Rollouts
-from envloom.server.worker.start import build_all, seed_generators, start_error, unbuilt_envs
-from envloom.shared import system
+from envloom.server.worker.start import build_all, seed_generators, start_error
+from envloom.shared import generators, system
 from envloom.shared.errors import ServerGone
 from envloom.shared.faults.panic import Alert
 from envloom.shared.faults.panic_log import PanicLog
@@ -140,7 +140,7 @@ class InlineServer:
                 if _interrupts.count:
                     raise KeyboardInterrupt
                 raise answer.exception()
-            seat.generators = global_generators.saved()
+            seat.generators = generators.saved()
             whole.add(seat.envs, pickle.loads(answer.spec))
             built.append(functools.partial(kind, context, envs))
         builder.pad_to(spec := whole.spec())
@@ -149,7 +149,7 @@ class InlineServer:
         self._running = [make_shard(self.buffers) for make_shard in built]
         for shard in self._running:
             shard.take_stock(shard.episodes.committed[0])
-        self._savers = [Saver(shard, lambda: False) for shard in self._running]
+        self._savers = [Saver(shard) for shard in self._running]
         self.rollout_memory = memory = RolloutMemory(
             file := system.scratch_file("envloom-rollouts")
         )
@@ -161,14 +161,14 @@ class InlineServer:
     @contextlib.contextmanager
     def _apart_from_learner(self) -> Iterator[None]:
         """The envs draw from global generators as in their workers, and not from the learner's."""
-        learners = global_generators.saved()
+        learners = generators.saved()
         try:
             with contextlib.ExitStack() as exits:
                 if self.launch.prints_to_stderr:
                     exits.enter_context(contextlib.redirect_stdout(sys.stderr))
                 yield
         finally:
-            global_generators.put_back(learners)
+            generators.put_back(learners)
 
     def carry_out(self, workers: Sequence[int]) -> None:
         """Each of these shards' commands to its commit, or their rollouts to the end."""
@@ -178,12 +178,12 @@ class InlineServer:
             self._cut_short = True
             for index in workers:
                 seat = self.shards[index]
-                global_generators.put_back(seat.generators)
+                generators.put_back(seat.generators)
                 if self.control.in_flight(index):
                     self._commit(index, seat, int(self.control.commands[index]))
                 while self._rolls_on(index):
                     self._commit(index, seat, int(self.control.commands[index]))
-                seat.generators = global_generators.saved()
+                seat.generators = generators.saved()
             self._cut_short = False
 
     def _rolls_on(self, index: int) -> bool:

@@ -30,6 +30,7 @@ Autoreset = Literal["same_step", "next_step", "disabled"]
 LayoutName = Literal["minimal", "minimal_i16", "minimal_nomask", "debug"]
 MaskFormat = Literal["dense", "bits", "ids"]
 OnFault = Literal["restart", "raise", "retire"]
+StateBy = Literal["auto", "capture", "replay"]
 StartMethod = Literal["template", "spawn", "fork", "inline"]
 EnvKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Wrappers = Sequence[Callable[..., Any] | str]
@@ -63,6 +64,7 @@ class CommonOptions(TypedDict, total=False):
     restore_timeout: Number
     standby: Flag
     repeatable: Flag
+    state_by: StateBy
     pin: Flag | Sequence[Integer]
     journal_size: Integer | None
     memory_limit: Number | str | None
@@ -144,6 +146,9 @@ class Options:
     repeatable: bool = _option(
         False, boolean, "Vouch that a step may be taken twice, whatever it touches."
     )
+    state_by: StateBy = _option(
+        "auto", one_of(StateBy), "How a state brings an env to its point: auto, capture or replay."
+    )
     journal_size: int | None = _option(
         None, integer(0, 1 << 24), "Actions kept per env. Default: from its time limit."
     )
@@ -169,6 +174,8 @@ class Options:
         for field in dataclasses.fields(self):
             checked = field.metadata["check"](field.name, getattr(self, field.name))
             object.__setattr__(self, field.name, checked)
+        if self.state_by == "replay":
+            object.__setattr__(self, "repeatable", True)
         if isinstance(self.env_kwargs, list) and len(self.env_kwargs) != self.num_envs:
             expected = f"{self.num_envs} dicts, one per env,"
             raise ValueError(checks.wrong("env_kwargs", expected, len(self.env_kwargs)))

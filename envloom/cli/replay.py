@@ -10,10 +10,10 @@ import click
 
 from envloom.cli.common.outputs import writing
 from envloom.cli.common.streams import stdout_to_stderr
+from envloom.diagnosis.replay.anchors import Loading
 from envloom.diagnosis.replay.debugger import debug
 from envloom.diagnosis.replay.emit_test import emit_test, is_unedited
 from envloom.diagnosis.replay.filming import check_filmable, film
-from envloom.diagnosis.replay.loading import Loading
 from envloom.diagnosis.replay.player import episode_of
 from envloom.diagnosis.replay.replay import Replay, replay
 from envloom.diagnosis.replay.shrink import shrink

@@ -9,7 +9,8 @@ import numpy as np
 
 from envloom.server.coordinator import blame
 from envloom.server.coordinator.blame import Blame, FaultsSinceCommit, Streaks
-from envloom.server.slots.journal import Journal, NotJournalled
+from envloom.server.slots.journal import Journal
+from envloom.server.slots.recordings import recordings_of
 from envloom.server.slots.rows import Rows
 from envloom.shared.errors import ServerGone
 from envloom.shared.faults.call_log import CallLog
@@ -25,6 +26,7 @@ from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import PendingFault, RecoveryPlan
 from envloom.shared.spaces.leaves import assemble
+from envloom.shared.state.recording import NotRecorded
 from envloom.shared.text import clip
 
 _MAX_ACTION_VALUES = 4096
@@ -163,7 +165,7 @@ class FaultRecorder:
             envs = shard if whole else shard[i : i + 1]
             try:
                 return self._report(panic, envs, self._episode(worker, rows, blamed), None)
-            except NotJournalled as error:
+            except NotRecorded as error:
                 return self._report(panic, envs, None, str(error))
 
         over_budget = exhausted and options.on_fault != "retire"
@@ -172,27 +174,22 @@ class FaultRecorder:
         return retire
 
     def _episode(self, worker: int, rows: Rows, blamed: Blame) -> Episode:
-        journal, i = Journal(self.buffers, worker), blamed.env
+        recordings, i = recordings_of(Journal(self.buffers, worker), self.layout), blamed.env
         assert i is not None
         if blamed.stage == Stage.CALL:
-            raise NotJournalled(
-                "the fault was in call, get_attr or set_attr, not in a step or reset"
-            )
+            raise NotRecorded("the fault was in call, get_attr or set_attr, not in a step or reset")
         if i == WHOLE_SHARD:
             calls = self.calls.of(self.layout.shards[worker][0], self._episode_of_calls(rows, 0))
             later = self._episode_of_calls(self.committed(worker), 0) * (blamed.stage == Stage.STEP)
             calls = [
                 x._replace(episode=1 << 32 if 0 < later == x.episode else -1, step=0) for x in calls
             ]
-            anchor = pickle.dumps(journal.history(rows), 5)
-            return journal.stretch(rows, anchor, 0, slice(None), calls, blamed.stage == Stage.STEP)
+            return recordings.report_of_shard(rows, calls, blamed.stage == Stage.STEP)
         env = self.layout.shards[worker][i]
         if self.calls.overflowed.get(env) == rows.episode_index[i]:
-            raise NotJournalled("the episode had more calls than the journal keeps")
+            raise NotRecorded("the episode had more calls than the journal keeps")
         calls = self.calls.of(env, rows.episode_index[i])
-        if blamed.stage == Stage.STEP:
-            return journal.episode(rows, i, calls, in_flight=True)
-        return journal.stretch(rows, journal.anchor_of(rows, i, steps=0), 0, i, calls, False)
+        return recordings.report(rows, i, calls, blamed.stage == Stage.STEP)
 
     def _report(
         self, panic: Panic, envs: range, episode: Episode | None, cannot_replay: str | None

@@ -64,7 +64,7 @@ class ShardState:
     spec: bytes = b""
     wake: Wake = field(default_factory=Wake)
     no_standby: str | None = None  # why it has none
-    farewell: messages.Farewell | None = None
+    last_states: list[bytes] = field(default_factory=list)  # of a worker that is recycled
     kept: dict[int, messages.KeptState] = field(default_factory=dict)
     doomed_rollout: tuple[int, str] = (0, "")
     _kills_in_policy: tuple[int, int, int] = (0, 0, 0)  # a rollout, a command, and how many there

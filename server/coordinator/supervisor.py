@@ -196,7 +196,7 @@ class Supervisor:
     def _attach(self, shard: ShardState) -> None:
         plan = self.recorder.recovery_plan(shard.index) if shard.generation else None
         if plan:
-            plan.farewell, plan.doomed_rollout = shard.farewell, shard.doomed_rollout
+            plan.last_states, plan.doomed_rollout = shard.last_states, shard.doomed_rollout
             plan.kept, plan.constructed = shard.kept, self._constructed
         spec, files = self.shards[0].spec, self.buffer_files
         shard.tell(messages.Attach(spec, pickle.dumps(plan, 5), fds=files))
@@ -238,10 +238,14 @@ class Supervisor:
                 states, files = pickle.loads(data)
                 shard.kept |= states
                 self._constructed |= files
+            case messages.Spawn():
+                if self._template.link:
+                    self._template.link.send(message)
+                os.close(message.fds[0])
             case messages.NoStandby(reason):
                 shard.no_standby = reason
             case messages.Recycling():
-                process.leaving, shard.farewell = True, pickle.loads(message.farewell)
+                process.leaving, shard.last_states = True, message.states
                 self.log.count(shard.index, recycles=1)
                 self.log.warn(shard.index, "a worker passed memory_limit and is being recycled")
             case messages.Error():
@@ -258,7 +262,7 @@ class Supervisor:
             self._attach(shard)
 
     def _welcome(self, shard: ShardState, process: Process, message: messages.Ready) -> None:
-        process.ready, shard.deaths_unready, shard.farewell = True, 0, None
+        process.ready, shard.deaths_unready, shard.last_states = True, 0, []
         process.adopted = message.parent == os.getpid()
         process.innocent &= not process.adopted
         limit = self.launch.options.memory_limit

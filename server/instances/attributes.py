@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
-from envloom.server.state import layers_of
+from envloom.server.capture import layers_of
 
 _MISSING = object()
 

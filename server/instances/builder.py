@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, get_env_id, load_env_creator
 
+from envloom.server.capture import layers_of
 from envloom.server.envs import OTHERS, register_bundled
 from envloom.server.instances.conversions import conversion_for, is_for_gymnasium
 from envloom.server.instances.neighbours import Neighbours
 from envloom.server.instances.padded import Padded
 from envloom.server.instances.unpacking import Unpacker
-from envloom.server.state import layers_of
 from envloom.server.tracebacks import remember_sources
 from envloom.shared.errors import Refused
 from envloom.shared.options import suggestion

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import operator
@@ -10,27 +11,29 @@ import pickle
 import sys
 from collections.abc import Callable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from envloom.server.capture import Capturer, layers_of, load_state
+from envloom.server.capture.kinds import Kind, has_finalizer, kind_of
+from envloom.server.capture.known import is_known
+from envloom.server.capture.new_core import OldCore, replace_core
 from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.padded import Padded
 from envloom.server.slots.generators import RAW, raw_state
-from envloom.server.state import Capturer, layers_of, load_state, renew_core
-from envloom.server.state.known import is_known
-from envloom.server.state.renewal import Remains
-from envloom.shared.env_state import EnvState, OmissionKind
 from envloom.shared.errors import Refused, StateError
 from envloom.shared.events import Event, EventLog, events_fingerprint
-from envloom.shared.faults.episode import Anchor, Seed
+from envloom.shared.faults.episode import Seed
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.speedups import Stepper
+from envloom.shared.state.env_state import EnvState, Reason
+from envloom.shared.state.recording import NotRecorded, Reset
 from envloom.shared.text import one_line
 
 logger = logging.getLogger("envloom.worker")
@@ -41,12 +44,8 @@ _DATA = (int, float, str, bytes, list, tuple, dict, set, np.ndarray, np.generic)
 _GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
 _GENERATOR_SEED = "_np_random_seed"
 _USUAL_BYTES, _MOST_BYTES = 16 << 20, 128 << 20  # of one attribute in a saved state
-_OUTLINED = 64  # values of each container
+_OUTLINED, _OUTLINED_DEPTH = 64, 3  # values of each container, and objects within objects
 _Outline = tuple[list[object], object]  # compared by identity, and by value
-
-
-class Midway(NamedTuple):
-    row: dict[str, bytes]
 
 
 class EnvHandle:
@@ -70,7 +69,7 @@ class EnvHandle:
         self.is_bare = all(type(layer) in _STATELESS for layer in self.layers[:-1])
         if self.holds_game(self.core) and self.core.has_foreign_wrappers:
             self.is_bare = False
-        self.remains: Remains | None = None  # of a crashed core, from its closing to its renewal
+        self.old_core: OldCore | None = None  # a crashed one, from its closing to its replacement
         self.was_reset = False
         self.call_left_a_trace = False  # on the core
         self._set_by_calls: set[str] = set()  # the core's attributes
@@ -108,6 +107,10 @@ class EnvHandle:
     def is_known(self) -> bool:
         """Tells whether all its layers are known to be exact, and to touch nothing outside."""
         return is_known(self.env)
+
+    @property
+    def action_space(self) -> gymnasium.Space[Any]:
+        return self.env.action_space
 
     def stepper(self) -> Stepper:
         env = self.env
@@ -167,7 +170,7 @@ class EnvHandle:
         if not hasattr(self.env, "__dict__"):  # a native engine, which its shard restores
             return
         try:
-            self._capturer, self._limit = Capturer(self.env), limit
+            self._capturer, self._limit = Capturer(self.env), limit or _USUAL_BYTES
         except Exception as error:
             _warn_uncaptured(error)
 
@@ -180,41 +183,44 @@ class EnvHandle:
         name = getattr(getattr(self.core, "__dict__", {}).get("spec"), "id", "")
         return tuple(type(layer).__name__ for layer in layers), str(name)
 
-    def whole_state(self) -> EnvState:
-        """For the learner, who waits for it however large it is."""
+    def whole_state(self, *, core: bool, large: bool) -> EnvState:
+        """Captures it for the learner, who with ``large`` waits for it however large it is."""
         if self._capturer is None:
-            raise StateError("an earlier attempt to capture it failed, or ended its worker")
-        state = self._capturer.capture(limit=self._limit or _USUAL_BYTES)
-        omissions = (x for layer in state.layers for x in layer.left_out)
-        if any(x.is_loss and x.kind is OmissionKind.TOO_LARGE for x in omissions):
-            return self._capturer.capture(limit=_MOST_BYTES)
+            raise NotRecorded("an earlier attempt to capture it failed, or ended its worker")
+        capture = functools.partial(self._capturer.capture, core=core, is_used=self.was_reset)
+        state = capture(limit=self._limit)
+        if large and any(x.reason in (Reason.TOO_LARGE, Reason.GROWN) for x in state.omissions):
+            return capture(limit=_MOST_BYTES)
         return state
 
-    def capture(self, *, generators: bool = False, whole: bool = False) -> bytes | None:
-        """None if it cannot be done, or with ``whole`` if the core is not in it."""
-        if not self._limit:
-            return None
+    def capture(self, *, core: bool = True) -> EnvState | None:
+        """Captures it, or gives up capturing it for good."""
         try:
-            state = self._capturer and self._capturer.capture(
-                limit=self._limit, generators=generators
-            )
+            return self.whole_state(core=core, large=False) if self._capturer else None
         except Exception as error:
-            self._capturer = state = None
+            self._capturer = None
             _warn_uncaptured(error)
-        return state.pack() if state and (state.has_core or not whole) else None
+            return None
 
-    def load(self, state: bytes, *, core: bool = True) -> None:
-        try:
-            load_state(self.env, EnvState.unpack(state), core=core)
-        except (ImportError, AttributeError, pickle.UnpicklingError) as error:
-            raise StateError(f"the state cannot be loaded: {error!r}") from error
+    def contents(self) -> set[object]:
+        """Names the kinds of things in its last capture."""
+        return self._capturer.contents() if self._capturer else set()
+
+    @property
+    def has_a_lasting_world(self) -> bool:
+        return bool(self._capturer and self._capturer.lasting_worlds())
+
+    def load(self, state: EnvState, *, core: bool = True) -> None:
+        load_state(self.env, state if core else state.only_wrappers())
 
     def with_core_of(self, fresh: EnvHandle) -> EnvHandle:
         """This env's wrappers around the other's core, which gets what calls did to the old one."""
         old = getattr(self._innermost, "__dict__", {})
-        settings = {name: old[name] for name in self._set_by_calls if _is_data(old.get(name, self))}
+        settings = {
+            name: old[name] for name in self._set_by_calls & old.keys() if _is_data(old[name])
+        }
         try:
-            renew_core(self.env, fresh.env, self.remains)
+            replace_core(self.env, fresh.env, self.old_core)
         except StateError as error:
             if not self.is_bare:
                 logger.warning("a crashed env's wrappers start afresh: %s", one_line(str(error)))
@@ -229,7 +235,7 @@ class EnvHandle:
         return renewed
 
     def anchor(self, seed: Seed, options: bytes | None) -> bytes:
-        """Of the reset about to be made, without a state. ``full_anchor`` makes it a pickle."""
+        """Returns what the coming reset depends on, for ``reset_in`` to read."""
         generator = getattr(self.core, _GENERATOR, None) if seed is None else None
         if generator is not None and options is None:
             if generator is not self._generator:
@@ -238,7 +244,7 @@ class EnvHandle:
                 return RAW + self._raw_state
         if type(generator) is np.random.Generator:
             generator = generator.bit_generator.state
-        return Anchor(seed, options, generator).pack()
+        return pickle.dumps((seed, options, generator), 5)
 
     def reset(self, seed: Seed, options: bytes | None) -> Any:
         self.was_reset = True
@@ -248,49 +254,14 @@ class EnvHandle:
             return self.env.reset(seed=seed, options=None)
         return self.env.reset(seed=seed)  # many envs written for Stable-Baselines3 take no more
 
-    def reset_from(self, packed: bytes, episode_seed: int, beat: memoryview | None = None) -> Any:
-        """Make the reset that an anchor was taken before. For one from midway, return its row."""
-        anchor = Anchor.unpack(packed)
-        self.lead_up_to(anchor, episode_seed, beat)
-        return Midway(anchor.midway) if anchor.midway else self.reset(anchor.seed, anchor.options)
-
-    def lead_up_to(self, anchor: Anchor, episode_seed: int, beat: memoryview | None = None) -> None:
-        """All before that reset. ``beat`` is raised at each call, for a watchdog to see."""
-        beat = np.zeros(1, np.int64).data if beat is None else beat
-        if not (self.was_reset and anchor.state) and self.needs_a_first_reset(anchor):
-            # The options that a reset may need are not known from midway.
-            with contextlib.suppress(*[Exception] * bool(anchor.midway)):
-                self.reset(episode_seed, anchor.first_reset.options)
-            self.drain_events()
-            beat[0] += 1
-        if anchor.state is not None:
-            self.load(anchor.state)
-            beat[0] += 1
-        for episode in anchor.lead_in:
-            self.reset(episode.seed, episode.options)
-            for action in episode.each_action(self.env.action_space):
-                beat[0] += 1
-                if any(self.env.step(action)[2:4]):
-                    break
-            self.drain_events()
-            beat[0] += 1
-        if anchor.seed is None:
-            self._set_generator(anchor.generator)
-        if anchor.snapshot is not None:
+    def reset_as(self, reset: Reset) -> Any:
+        """Makes a recorded reset again."""
+        if reset.seed is None:
+            self._set_generator(reset.generator)
+        if reset.snapshot is not None:
             restore: Any = self._restore if self.takes_snapshots else self.core.restore_state
-            restore(anchor.snapshot)
-
-    def needs_a_first_reset(self, anchor: Anchor) -> bool:
-        """Whether the original had one behind it, which may have started a simulator."""
-        if anchor.first_reset.seed is None:
-            return True
-        saved = EnvState.unpack(anchor.state).layers if anchor.state else ()
-        return any(
-            omission.kind is OmissionKind.RESOURCE
-            and vars(layer).get(omission.attribute.partition(".")[0]) is None
-            for state, layer in zip(saved, layers_of(self.env), strict=False)
-            for omission in state.left_out
-        )
+            restore(reset.snapshot)
+        return self.reset(reset.seed, reset.options)
 
     def _set_generator(self, saved: Any) -> None:
         if isinstance(saved, dict):
@@ -373,19 +344,24 @@ def _requires_options(layer: Any) -> bool:
     return options.default is options.empty and options.kind is not options.VAR_KEYWORD
 
 
-def _is_data(value: object) -> bool:
-    return value is None or isinstance(value, _DATA)
-
-
-def _outline(core: object) -> dict[str, _Outline]:
-    """Enough of each attribute to see that it was replaced, or changed in place."""
+def _outline(holder: object, depth: int = _OUTLINED_DEPTH) -> dict[str, _Outline]:
+    """Notes enough of each attribute to see that it was replaced, or changed in place."""
     found: dict[str, _Outline] = {}
-    for name, x in getattr(core, "__dict__", {}).items():
+    for name, x in getattr(holder, "__dict__", {}).items():
         if type(x) in (list, dict, set):
             found[name] = [x, *islice(x.values() if type(x) is dict else x, _OUTLINED)], len(x)
+        elif depth and kind_of(x) is Kind.OBJECT:
+            parts = _outline(x, depth - 1).values()
+            found[name] = [x, *(y for held, _ in parts for y in held)], [size for _, size in parts]
         else:
             found[name] = [x], type(x) is np.ndarray and x.size <= _OUTLINED and x.tobytes()
     return found
+
+
+def _is_data(value: object, depth: int = _OUTLINED_DEPTH) -> bool:
+    if depth and kind_of(value) is Kind.OBJECT and not has_finalizer(type(value)):
+        return all(_is_data(x, depth - 1) for x in vars(value).values())
+    return value is None or isinstance(value, _DATA)
 
 
 def _has_changed(old: _Outline, new: _Outline) -> bool:

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Iterable
 
+from envloom.server.capture.new_core import close_core
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.muting import Constructing
-from envloom.server.state import close_core
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.text import one_line
@@ -15,7 +15,6 @@ logger = logging.getLogger("envloom.worker")
 
 class LiveEnvs:
     def __init__(self, count: int, build: Callable[[int], EnvHandle], capture_limit: int) -> None:
-        """With a ``capture_limit`` of 0, a state is captured only when the learner asks."""
         self.log = CallLog(count)  # as the coordinator's, for saved states
         self.handles: list[EnvHandle | None] = [None] * count
         self.calls: dict[int, list[RecordedCall]] = {}  # for each env to get when it is built
@@ -42,7 +41,7 @@ class LiveEnvs:
         handle = self.handles[i]
         if handle is None or i not in self.crashed:
             return self[i]
-        handle.remains = handle.remains or close_core(handle.env)
+        handle.old_core = handle.old_core or close_core(handle.env)
         with Constructing():
             fresh = self.build(i)
             apply_calls(fresh, self.calls.get(i, []))

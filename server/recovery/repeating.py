@@ -20,7 +20,7 @@ _CURES = (
 _OF_AN_ENV = (Stage.STEP, Stage.RESET, Stage.CALL, Stage.BUILD, Stage.RESTORE, Stage.CAPTURE)
 _FINISHED = Stage.CLOSE.mark()
 
-Play = Callable[[set[int], memoryview], Iterator[object] | None]
+Play = Callable[[set[int], memoryview], Iterator[object] | dict[int, str] | None]
 
 
 def refusals(
@@ -29,24 +29,26 @@ def refusals(
     """Says why, for each of these envs that must not be played again.
 
     ``play(envs, marker)`` plays some of them, and sets the marker around each call into one. It is
-    rehearsed until it has no effect, since leaving one env out may change what another does.
+    rehearsed until it has no effect, since leaving one env out may change what another does. If it
+    returns a dict, that says why each env in it is lost anyway, and so is not played for real.
     """
     doubtful = {i for i, handle in handles.items() if not (options.repeatable or handle.is_known)}
     refused: dict[int, str] = {}
     seconds = max(options.restore_timeout, 1.0)
 
-    def work(rehearsal: Rehearsal) -> Iterator[None]:
+    def work(rehearsal: Rehearsal) -> Iterator[dict[int, str]]:
         try:
-            for _ in play(handles.keys() - refused.keys(), rehearsal.marker) or ():
+            played = play(handles.keys() - refused.keys(), rehearsal.marker)
+            for _ in played or ():
                 rehearsal.beat[0] += 1
         finally:
             rehearsal.marker[0] = IDLE_MARK  # an exception that comes this far is no one env's
-        yield None
+        yield played if isinstance(played, dict) else {}
 
     while left := doubtful - refused.keys():
         outcome = rehearse(work, beat=beat, seconds=seconds, envs=len(left))
         if not (found := _culprits(outcome, left)):
-            break
+            return refused | (outcome.results[0] if outcome.results else {})
         for i, why in found.items():
             refused[i] = f"its steps were not taken again, as {why}. {_CURES}"
     return refused

@@ -113,14 +113,6 @@ class Standby:
         self._register(0)
         self._replace_point(None)
 
-    def can_fork(self) -> bool:
-        """Whether a copy of this process would have all that its envs hold."""
-        try:
-            self._files()
-        except Obstacle:
-            return False
-        return True
-
     def _files(self) -> dict[int, HeldFile]:
         if threads := needed_threads():
             raise Obstacle(f"its envs hold a thread ({threads[0]})")

@@ -1,27 +1,30 @@
 """What every shard kind has: its envs, rows and journal, and its line to the coordinator."""
 
 import abc
+import contextlib
 import inspect
 import os
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from envloom.server.capture.results import dumps_result
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.shards import loading
 from envloom.server.shards.extras import AgentExtras, Extras
+from envloom.server.shards.restore import Deadline
 from envloom.server.slots.derived_fields import derivations
 from envloom.server.slots.episodes import Episodes
-from envloom.server.slots.journal import Journal
+from envloom.server.slots.journal import Journal, Origin
 from envloom.server.slots.obs_writer import ObsWriter
+from envloom.server.slots.recordings import recordings_of
 from envloom.server.slots.rows import NO_ROWS, Rows
 from envloom.server.slots.transitions import Event
-from envloom.server.state.results import dumps_result
 from envloom.server.tracebacks import cause_of_exception, format_exception
 from envloom.shared.errors import EnvloomError, StateError
 from envloom.shared.faults.episode import RecordedCall
@@ -46,9 +49,10 @@ from envloom.shared.memory.info_codec import InfoEncoder, Infos
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Fault, PendingFault, Recovery, RecoveryPlan
-from envloom.shared.saving.saved_env import SavedEnv
+from envloom.shared.saving.saved_env import SavedEnv, Tie
 from envloom.shared.spaces.padding import BadOutput, LackedAction
 from envloom.shared.spaces.spec import Spec
+from envloom.shared.state.recording import Checksum, NotRecorded, Recording, Stretch
 
 MAX_REWARD = 3.4028234e38  # float32's
 FORBIDDEN = "the mask forbids this action, or it is out of range"
@@ -56,18 +60,7 @@ LOSS = PendingFault(Status.COLLATERAL, Stage.RESTORE)
 MAX_RESETS, _MOST_RESETS = 16, 100  # of one env in one command, and under a small budget
 _STEPS, _HELD = int(Total.STEPS), int(Total.HELD)
 
-CURE = "Give that class snapshot() and restore(snapshot) methods that cover it."
-
 Answers = tuple[list[Reply], list[tuple[int, RecordedCall]]]
-
-
-class Way(NamedTuple):
-    """What brings another env to where one stands."""
-
-    data: bytes
-    calls: list[RecordedCall]
-    replays: bool
-    lost: dict[str, str]  # why each of these attributes of the core is not in it
 
 
 @dataclass(frozen=True)
@@ -84,12 +77,16 @@ class ShardContext:
     def env_id(self, i: int) -> int:
         return self.launch.first_env_id + self.envs.start + i
 
+    def task(self, i: int) -> str:
+        tasks = self.launch.recipe.tasks
+        return tasks[self.envs[i] if len(tasks) > 1 else 0] if tasks else ""
+
 
 class Shard(abc.ABC):
     """A kind says how to build and step its envs. ``Episodes`` says what follows from that."""
 
     batched = False  # whether one simulator holds all the envs
-    needs_trials = True  # whether a saved state may miss something
+    tie = Tie.NONE  # what holds their saved states together
 
     @classmethod
     @abc.abstractmethod
@@ -105,6 +102,7 @@ class Shard(abc.ABC):
         self.size = len(context.envs)
         self.episodes = Episodes(buffers, context.worker)
         self.journal = Journal(buffers, context.worker)
+        self.recordings = recordings_of(self.journal, self.layout)
         self.writer = ObsWriter(self.layout.spec)
         kind = AgentExtras if self.layout.spec.agents else Extras
         self.extras = kind(buffers, filter(None, envs.handles))
@@ -116,9 +114,13 @@ class Shard(abc.ABC):
         self._encoders = {False: InfoEncoder(), True: InfoEncoder()}
         self._recorders = [self.journal.recorder(self.actions, x) for x in self.episodes.committed]
 
-    @abc.abstractmethod
-    def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
-        """Without a standby: build the envs again, and restore them to ``rows``."""
+    def mates(self, i: int) -> range:
+        """Returns the envs of env ``i``'s simulator. The first has the index of its handle."""
+        return range(i, i + 1)
+
+    def blamed(self, i: int) -> int:
+        """Returns the index under which a fault of env ``i``'s simulator is recorded."""
+        return i
 
     def take_stock(self, rows: Rows) -> None:  # noqa: B027
         """The envs stand at ``rows``, by other means than this object's last command."""
@@ -141,34 +143,54 @@ class Shard(abc.ABC):
         """A reply for each call, and what the journal is to record."""
 
     @abc.abstractmethod
-    def way_to(self, rows: Rows, i: int, *, by_replay: bool) -> Way:
-        """Raises StateError. Without ``by_replay`` it takes steps only if it must."""
+    def play(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> None:
+        """Brings one simulator to ``rows`` by the recordings of its envs, or raises."""
 
-    @abc.abstractmethod
-    def load(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> list[int]:
-        """Their rows are in ``out``. Returns those that loaded: the rest have begun anew."""
+    def record(self, rows: Rows, i: int, *, large: bool = True) -> Recording:
+        """Returns a capture of env ``i``, or the journal's recording if it needs a replay.
 
-    def pend(self, i: int, fault: PendingFault) -> None:
-        self.pending[WHOLE_SHARD if self.batched else i] = fault
+        With ``large``, it takes even very large attributes. Raises ``NotRecorded``.
+        """
+        handle, by_replay = self.envs[i], self.options.state_by == "replay"
+        state, episode = handle.whole_state(core=not by_replay, large=large), rows.episode_index[i]
+        by_replay |= state.holds_box2d or (bool(state.losses()) and handle.is_known)
+        if by_replay and rows.phase[i] < Phase.BROKEN and self.blamed(i) not in self.pending:
+            recording = self.journalled(rows, i)[i]
+            recording = recording.but(calls=self.calls_to_replay(rows, i))
+        else:
+            skipped = rows.steps_into_episode(i)
+            recording = Recording(state, [Stretch()], episode, skipped, self.envs.log.settings(i))
+        return recording.but(
+            checksum=Checksum(recording.moves, rows.checksum[i], handle.latest_events)
+        )
+
+    def calls_to_replay(self, rows: Rows, i: int) -> list[RecordedCall]:
+        if self.envs.log.overflowed.get(i) == rows.episode_index[i]:
+            raise NotRecorded("its episode had more calls than the journal keeps")
+        return self.envs.log.of(i, rows.episode_index[i])
+
+    def journalled(self, rows: Rows, i: int) -> dict[int, Recording]:
+        """Returns what ``play`` takes for env ``i``'s simulator, but for the learner's calls."""
+        return {i: self.recordings.of(rows, i)}
+
+    def put_origin(self, before: Rows, out: Rows, i: int, origin: Origin) -> None:
+        """Has the journal of env ``i`` go on from a state that is being loaded."""
+        if self.writes_anchors:
+            self.journal.put_origin(before, out, i, origin)
 
     def lose(self, rows: Rows, envs: Iterable[int]) -> set[int]:
         """Have their next rows say that they lost their state. Returns those that will."""
         envs = {i for i in envs if rows.phase[i] <= Phase.BROKEN and i not in self.pending}
-        if not self.batched:
-            self.pending.update(dict.fromkeys(envs, LOSS))
-        elif envs and self.pending.setdefault(WHOLE_SHARD, LOSS) is not LOSS:
-            return set()
-        return envs
+        return {i for i in envs if self.pending.setdefault(self.blamed(i), LOSS) is LOSS}
 
     def go_on(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
         """The envs have been brought to ``rows``, as far as ``recovery`` says."""
         self.pending |= plan.pending
         self.envs.take_calls(plan.calls, {i: rows.episode_index[i] for i in plan.overflowed})
-        if self.batched and recovery.lost:
-            recovery.lost = dict.fromkeys(range(self.size), next(iter(recovery.lost.values())))
-        recovery.lost = {i: x for i, x in recovery.lost.items() if rows.phase[i] != Phase.UNSTARTED}
+        lost = {mate: why for i, why in recovery.lost.items() for mate in self.mates(i)}
+        recovery.lost = {i: why for i, why in lost.items() if rows.phase[i] != Phase.UNSTARTED}
         recovery.collateral = self.lose(rows, recovery.lost)
-        spoilt = {*recovery.lost, *crashed_envs(plan)}
+        spoilt = {*recovery.lost, *plan.crashed}
         recovery.restored = 0 if WHOLE_SHARD in spoilt else self.size - len(spoilt)
         self.take_stock(rows)
 
@@ -236,8 +258,14 @@ class Shard(abc.ABC):
                     out.fields["seed_origin"][i] = np.array(origin, np.uint64)
         self.restart(before, out, due)
 
-    def _resume(self, before: Rows, out: Rows, fields: dict[str, np.ndarray]) -> None:
+    def _resume(self, before: Rows, out: Rows, fields: dict[str, Any]) -> None:
+        """Goes on from the rows of a lost node, and from what is known of its envs' wrappers."""
         self.episodes.open_reset(before, out)
+        for i, packed in fields.pop("wrappers", {}).items():
+            self.marker[0] = Stage.RESTORE.mark(self.blamed(i))
+            with contextlib.suppress(Exception):  # its row is flagged in any case
+                if state := SavedEnv.unpack(packed).unpickle_recording().state:
+                    self.envs[i].load(state, core=False)
         out.totals[:] = fields.pop("totals").data
         self.episodes.load(out, slice(None), fields)
         self.lose(out, np.flatnonzero(out.phases <= Phase.ENDED).tolist())
@@ -279,10 +307,6 @@ class Shard(abc.ABC):
             problems = problems or dict.fromkeys(infos, too_large)
         box[0] = encode({i: info for i, info in infos.items() if i not in problems})
         return problems
-
-
-def crashed_envs(plan: RecoveryPlan) -> set[int]:
-    return set(plan.crashed)
 
 
 def event_of(fault: PendingFault) -> Event:

@@ -1,21 +1,31 @@
-"""The LOAD command: states go into envs, and their rows into the slot."""
+"""Carries out the LOAD command: states go into envs, and their rows into the slot."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import pickle
 from typing import TYPE_CHECKING
 
-from envloom.server.instances import global_generators
+import numpy as np
+
+from envloom.server.instances.live_envs import apply_calls
+from envloom.server.instances.muting import Constructing, Mute
+from envloom.server.shards.restore import Deadline
+from envloom.server.slots.journal import Origin
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import row_values
-from envloom.shared.faults.call_log import FORGET
+from envloom.server.slots.transitions import Event
+from envloom.shared import generators
+from envloom.shared.faults.call_log import FORGET, as_settings
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
-from envloom.shared.memory.control import Stage
+from envloom.shared.memory.control import IDLE_MARK, Stage, Start
 from envloom.shared.memory.fields import Lifetime, Phase, Total
 from envloom.shared.memory.info_codec import decode_infos
 from envloom.shared.protocol.messages import PendingFault
 from envloom.shared.saving.saved_env import Put, SavedEnv, Shown
+from envloom.shared.state.recording import Recording
 
 if TYPE_CHECKING:
     from envloom.server.shards.base import Shard
@@ -29,8 +39,6 @@ def load(
     """Returns the calls that the journal is to hold for these envs from now on."""
     shard.episodes.open_reset(before, out)
     shard.extras.due = False
-    if not puts:
-        return []
     states = {i: SavedEnv.unpack(put.state) for i, put in puts.items()}
     rows = {i: row_values(shard.layout, out, state.row) for i, state in states.items()}
     for i, state in states.items():
@@ -38,30 +46,121 @@ def load(
         if puts[i].shown is not Shown.UNTOUCHED:
             shard.episodes.load(out, i, rows[i])
             out.clear(Lifetime.BATCH, i)
-    loaded = shard.load(before, out, states)
-    calls = []
-    for i in loaded:
-        if puts[i].shown is Shown.AS_IT_WAS:
-            shard.episodes.load(out, i, rows[i])
-        elif puts[i].shown is Shown.AS_RESET:
-            _show_no_step(out, i)
-        if states[i].pending:
-            shard.pend(i, PendingFault(Status(states[i].pending), Stage.RESTORE))
-        if not (shard.batched and i):
-            calls += [(i, call) for call in (FORGET, *states[i].calls)]
+    calls, due = [], list[int]()
+    for first in dict.fromkeys(shard.mates(i).start for i in puts):
+        mates = {i: states[i] for i in shard.mates(first)}
+        anew = any(puts[i].anew for i in mates)
+        if fault := _give(shard, before, out, mates, anew=anew):
+            outcome = Event.RESET_FAILED, fault.code
+            envs = np.array(list(mates))
+            due += shard.episodes.apply_each(
+                before, out, envs, *outcome, retire=fault.retire
+            ).tolist()
+            continue
+        calls += [(first, call) for call in (FORGET, *_calls_of(states[first], anew=anew))]
+        for i in mates:
+            if anew and out.phase[i] != Phase.RETIRED:
+                shard.episodes.apply(
+                    before, out, i, Phase.BROKEN, Event.RESET_ASKED, Status.COLLATERAL
+                )
+                due.append(i)
+            elif puts[i].shown is Shown.AS_IT_WAS:
+                shard.episodes.load(out, i, rows[i])
+            elif puts[i].shown is Shown.AS_RESET:
+                _show_no_step(out, i)
+            if states[i].pending and not anew:
+                shard.pending[shard.blamed(i)] = PendingFault(
+                    Status(states[i].pending), Stage.RESTORE
+                )
     for i, call in calls:
         shard.envs.log.add(i, call)
-    _put_infos(shard, out, {i: states[i] for i in loaded if puts[i].shown is not Shown.UNTOUCHED})
-    if len(loaded) == shard.size and fills_the_shard(states, shard.size) and states[0].generators:
-        global_generators.put_back(states[0].generators)
+    if fills_the_shard(states, shard.size) and states[0].generators:
+        generators.put_back(states[0].generators)
+    if due:
+        shard.restart(before, out, dict.fromkeys(due, Start()))
+    going_on = {i for i, put in puts.items() if put.shown is not Shown.UNTOUCHED} - set(due)
+    _put_infos(shard, out, {i: states[i] for i in going_on})
     if puts.get(0) and puts[0].shown is Shown.AS_IT_WAS:
         out.totals[Total.EARLIER_STEPS] = states[0].shard_steps - out.totals[Total.STEPS]
     shard.take_stock(out)
+    shard.marker[0] = IDLE_MARK
     return calls
 
 
+def _give(
+    shard: Shard, before: Rows, out: Rows, states: dict[int, SavedEnv], *, anew: bool
+) -> PendingFault | None:
+    """Gives one simulator the states of its envs. Returns the fault, if that fails."""
+    first, saved = next(iter(states.items()))
+    fault = shard.pending.pop(shard.blamed(first), None)
+    if fault and fault.row:  # a worker has died over it
+        return fault
+    shard.marker[0] = Stage.RESET.mark(shard.blamed(first))
+    if shard.journal.size:  # so that a fault here is not told by an old origin
+        shard.journal.put_anchor(before, out, first, b"")
+    try:
+        if anew:
+            load_wrappers(shard, first, saved)
+            return None
+        recordings = {i: recording_for(shard, state) for i, state in states.items()}
+        for i, recording in recordings.items():
+            origin = Origin(out.own_steps(i), recording.but(calls=()), bool(states[i].pending))
+            shard.put_origin(before, out, i, origin)
+        _play(shard, out, first, recordings)
+    except BaseException as error:
+        return shard.record_fault(shard.blamed(first), Status.RESET_ERROR, Stage.RESET, error)
+    shard.envs.calls[first] = [call for call in saved.calls if call.persistent]
+    if saved.crashed:
+        shard.envs.crashed.add(first)
+    return None
+
+
+def _play(shard: Shard, out: Rows, first: int, recordings: dict[int, Recording]) -> None:
+    envs, recording, is_vouched = shard.envs, recordings[first], shard.options.state_by == "replay"
+    earlier = [call for call in recording.calls if call.episode < recording.episode]
+    handle = envs.handles[first]
+    if (
+        recording.moves
+        and handle
+        and handle.was_reset
+        and (is_vouched or handle.has_a_lasting_world)
+    ):
+        envs.discard(first)
+        envs.calls[first] = []
+        with Constructing():
+            envs[first]
+    elif [x.call for x in earlier] == [x.call for x in envs.log.settings(first)]:
+        recordings[first] = recording.but(calls=recording.calls[len(earlier) :])
+    handle = envs.for_reset(first)
+    writes_again = recording.moves and not (is_vouched or handle.is_known)
+    with Mute() if writes_again else contextlib.nullcontext():
+        shard.play(out, recordings, Deadline(math.inf, shard.context.beat))
+
+
+def recording_for(shard: Shard, saved: SavedEnv) -> Recording:
+    """Unpickles a state's recording. A replay of version 1 held its core's handles too."""
+    recording, by = saved.unpickle_recording(), shard.options.state_by
+    if saved.version == 1 and recording.moves and recording.state and by == "replay":
+        return recording.but(state=recording.state.only_wrappers())
+    return recording
+
+
+def load_wrappers(shard: Shard, i: int, saved: SavedEnv) -> None:
+    """Gives an env that is to begin a new episode the settings and the wrappers of a state."""
+    handle, settings = shard.envs.for_reset(i), as_settings(saved.calls)
+    if [x.call for x in settings] != [x.call for x in shard.envs.log.settings(i)]:
+        apply_calls(handle, settings)
+    shard.envs.calls[i] = settings
+    if state := saved.unpickle_recording().state:
+        handle.load(state, core=False)
+
+
+def _calls_of(saved: SavedEnv, *, anew: bool) -> list[RecordedCall]:
+    return as_settings(saved.calls) if anew else saved.calls
+
+
 def fills_the_shard(states: dict[int, SavedEnv], size: int) -> bool:
-    """Whether these are all the states of one shard of this size, in their order."""
+    """Tells whether these are all the states of one shard of this size, in their order."""
     key = states[0].group.key if 0 in states and states[0].group else None
     return len(states) == size and all(
         (x.group.key, x.group.place, x.group.size) == (key, i, size) if x.group else key is None
@@ -70,7 +169,7 @@ def fills_the_shard(states: dict[int, SavedEnv], size: int) -> bool:
 
 
 def _show_no_step(out: Rows, i: int) -> None:
-    """An episode's totals stay, since its next step builds on them, and so does its end."""
+    """Clears the rewards. An episode's totals stay, since its next step builds on them."""
     if out.phase[i] == Phase.FRESH:
         out.clear_step(i)
         return

@@ -6,28 +6,12 @@ import time
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
-from envloom.server.slots.journal import NotJournalled
 from envloom.server.slots.rows import Rows
 from envloom.shared.memory.fields import Lifetime
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
 
 ABANDONED = "a worker died or hung over rebuilding it"
-# What a wrapper's constructor starts again. Its generator, or its place in a file, is state.
-STARTED_ANEW = {
-    f"cannot be pickled: a {kind}"
-    for kind in (
-        "Thread",
-        "Timer",
-        "Event",
-        "ThreadPoolExecutor",
-        "Popen",
-        "Process",
-        "socket",
-        "Connection",
-        "TemporaryDirectory",
-    )
-}
 _PLAIN_NAMES = {
     "checksum": "masks, columns, reward vectors, state_bytes(), or an episode's last obs, rewards "
     "or flags",
@@ -43,16 +27,6 @@ def diverged(field: str) -> str:
     name = field.removeprefix("agent.").removeprefix("vector.").removesuffix("64")
     what = "obs" if name.startswith("obs.") else _PLAIN_NAMES.get(name, name)
     return f"it did not repeat itself when replayed (in {what}); `envloom check` says why"
-
-
-def why_not_restored(error: BaseException) -> str:
-    if isinstance(error, NotJournalled):
-        return str(error).partition(" (")[0]
-    return (
-        str(error)
-        if isinstance(error, NotRestored)
-        else f"its replay raised {type(error).__name__}"
-    )
 
 
 class Deadline:

@@ -1,4 +1,4 @@
-"""Reading a PCG64 generator's state as raw bytes.
+"""Reads a PCG64 generator's state as raw bytes.
 
 An anchor is taken at every reset. Asking NumPy for the state and pickling it costs a twentieth of
 a CartPole episode, and copying 40 bytes costs nothing. The layout is NumPy's own business, so it
@@ -6,11 +6,12 @@ is checked against the public state each time that a generator is first seen.
 """
 
 import ctypes
+import pickle
 import struct
 
 import numpy as np
 
-from envloom.shared.faults.episode import Anchor
+from envloom.shared.state.recording import Reset
 
 RAW = b"R"  # before the bytes, in an anchor that is only those; a pickle starts with 0x80
 
@@ -19,7 +20,7 @@ _LAYOUTS = {each.size: each for each in map(struct.Struct, ("<8xiI16s16s", "<8xi
 
 
 def raw_state(generator: object) -> memoryview | None:
-    """A live view of the state, valid while ``generator`` lives; None if it cannot be had."""
+    """Returns a view of the state that is valid while ``generator`` lives, if there can be one."""
     bits = generator.bit_generator if type(generator) is np.random.Generator else None
     if type(bits) is not np.random.PCG64:
         return None
@@ -37,6 +38,8 @@ def public_state(raw: bytes) -> dict[str, object]:
     return {"bit_generator": "PCG64", "state": words, "has_uint32": buffered, "uinteger": half}
 
 
-def full_anchor(anchor: bytes) -> bytes:
-    """An anchor as reports store it."""
-    return Anchor(None, None, public_state(anchor[1:])).pack() if anchor[:1] == RAW else anchor
+def reset_in(anchor: bytes) -> Reset:
+    """Reads what ``EnvHandle.anchor`` wrote."""
+    if anchor[:1] == RAW:
+        return Reset(None, None, public_state(anchor[1:]))
+    return Reset(*pickle.loads(anchor))

@@ -1,4 +1,4 @@
-"""One shard's journal in shared memory, where it outlives the worker.
+"""A shard's journal is in shared memory, where it outlives the worker.
 
 Each step of the shard adds an entry to a ring: every env's action, and the phase, reward and
 observation's digest of the row that it answered. An env that is held does not move on in the ring.
@@ -6,85 +6,41 @@ Each env also has two anchors, which name one of its two origins. A reset writes
 committed rows do not point to, so that publishing a command commits the journal with the rows.
 """
 
-import dataclasses
 import functools
 import pickle
 from collections.abc import Callable
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 
-from envloom.server.slots.generators import full_anchor
 from envloom.server.slots.rows import Rows, bytes_of
-from envloom.shared.events import Event
-from envloom.shared.faults.episode import (
-    DIGEST_PERIOD,
-    Anchor,
-    EarlierEpisode,
-    Episode,
-    RecordedCall,
-    digest_weights,
-)
-from envloom.shared.fingerprints import episode_seed
+from envloom.shared.faults.episode import DIGEST_PERIOD, digest_weights
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.fields import Phase, Total, Values
+from envloom.shared.memory.fields import Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.speedups import digest, record
+from envloom.shared.state.recording import Recording, Stretch
 
 Dot = Callable[..., np.ndarray]
-Played = tuple[Episode, list[float | None]]  # with each step's reward, where that is known
-_PROGRESS = (
-    "episode_index",
-    "episode_seed",
-    "decision_id",
-    "episode_return",
-    "episode_length",
-    "phase",
-)
-
-
-class History(TypedDict):
-    """All that brings a batched shard to some rows. Reports store it, so its keys are a format."""
-
-    anchors: list[bytes]
-    steps: list[int]  # each env's are the last of `actions`; a vector env counts as one env
-    actions: list[np.ndarray]
-    book: dict[str, np.ndarray]  # the rows' own numbers
-
-
-class Loaded(NamedTuple):
-    """Of an env that was given a saved state, and has begun no episode since."""
-
-    played: Episode  # from its origin's anchor up to that state
-    skipped: int  # the episode's steps before that anchor
-    owes_a_fault: bool
 
 
 class Origin(NamedTuple):
-    """An env's last captured state, and the reset that it was captured before."""
+    """An origin is the recording from which the ring goes on: a capture, or a state that loaded."""
 
     step: int  # the env's own, from which the ring has its steps
-    episode: int
-    anchor: bytes
-    state: bytes | None
-    checksum: int
-    events: list[Event]  # that the row showed along with the reset's
-    loaded: Loaded | None = None  # then the step, the checksum and the events are that state's
-
-
-class NotJournalled(Exception):
-    """The journal does not reach back to the start of the episode. The message says why."""
+    recording: Recording
+    owes_a_fault: bool = False  # its next row has to show one
 
 
 class Journal:
+    """This writes one shard's journal. ``recordings.py`` reads it back."""
+
     def __init__(self, buffers: Buffers, worker: int) -> None:
         layout = buffers.layout
         self.size, self.spare = layout.journal_size, layout.journal_spare
         self.entries = self.size + self.spare + 1
-        self._reseeds = layout.options.seeding == "episode"
         self.shown: list[tuple[str, np.ndarray]] = []  # the rings of what the envs showed
         self._envs = len(layout.shards[worker])
-        self._is_vector = layout.spec.autoreset is not None
         self.actions: list[Values] = []
         self._digests: list[tuple[int, np.ndarray, np.ndarray]] = []
         if not self.size:
@@ -92,8 +48,8 @@ class Journal:
         name = f"journal.{worker}"
         self.anchors: Mailboxes = buffers[f"{name}/anchors"]
         self._origins: Mailboxes = buffers[f"{name}/origins"]
-        self._rewards, self._phases = buffers[f"{name}/rewards"], buffers[f"{name}/phase"]
-        self.shown = [("rewards", self._rewards), ("phase", self._phases)]
+        self.rewards, self.phases = buffers[f"{name}/rewards"], buffers[f"{name}/phase"]
+        self.shown = [("rewards", self.rewards), ("phase", self.phases)]
         leaves = range(len(layout.spec.action_leaves))
         self.actions = [buffers[f"{name}/actions.{k}"] for k in leaves]
         for k, leaf in enumerate(layout.spec.obs_leaves):
@@ -104,11 +60,11 @@ class Journal:
                 self.shown.append(("obs", ring))
 
     def recorder(self, actions: list[Values], rows: Rows) -> Callable[[int], None]:
-        """What writes an entry, for a step that takes these actions and answers these rows."""
+        """Returns what writes the entry of a step that takes these actions after these rows."""
         if not self.size:
             return functools.partial(record, [])
-        width, slower = self._phases.shape[1], list[Callable[[int], object]]()
-        copies = [(self._rewards, rows.rewards64[:width]), (self._phases, rows.phases[:width])]
+        width, slower = self.phases.shape[1], list[Callable[[int], object]]()
+        copies = [(self.rewards, rows.rewards64[:width]), (self.phases, rows.phases[:width])]
         for ring, leaf in zip(self.actions, actions, strict=True):
             if isinstance(ring, Mailboxes):
                 slower.append(functools.partial(_record_pickles, ring, leaf))
@@ -146,7 +102,7 @@ class Journal:
         return (int(rows.totals[Total.STEPS]) - rows.held) % self.entries
 
     def digesters(self, obs: list[Values]) -> list[tuple[Dot, np.ndarray]]:
-        """For each array leaf: ``dot(weights)`` gives the digests of its rows."""
+        """Returns a pair for each array leaf, whose ``dot(weights)`` digests its rows."""
         found = []
         for k, ring, weights in self._digests:
             words = _words(obs[k], ring, weights)
@@ -154,7 +110,7 @@ class Journal:
         return found
 
     def copy_actions(self, rows: Rows, targets: list[Values]) -> None:
-        """Those of the step that followed these rows."""
+        """Copies out the actions of the step that followed these rows."""
         places = self._places(rows)
         for ring, target in zip(self.actions, targets, strict=True):
             if isinstance(ring, Mailboxes):
@@ -163,169 +119,36 @@ class Journal:
             else:
                 target[...] = ring[places, np.arange(self._envs)]
 
-    def outcomes(self, rows: Rows, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """The journalled envs' rewards and phases before each of the last steps, and now."""
-        now, width = int(rows.totals[Total.STEPS]), self._phases.shape[1]
-        entries = np.arange(now - steps, now) % self.entries
-        rewards = np.vstack([self._rewards[entries], rows.rewards64[:width]])
-        return rewards, np.vstack([self._phases[entries], rows.phases[:width]])
+    def put_origin(self, before: Rows, out: Rows, i: int, origin: Origin) -> bytes:
+        """Gives env ``i`` a new origin. Returns the byte by which an anchor names that."""
+        name = bytes([self.anchors[2 * i + before.anchor_side[i]][:1] == b"\0"])
+        self._origins[2 * i + name[0]] = pickle.dumps(origin, 5)
+        self.put_anchor(before, out, i, name)
+        return name
 
-    def put_origin(self, cell: int, origin: Origin) -> None:
-        self._origins[cell] = pickle.dumps(origin, 5)
+    def put_anchor(self, before: Rows, out: Rows, i: int, anchor: bytes) -> None:
+        """An empty one says that the env has no origin."""
+        out.anchor_side[i] = side = 1 - before.anchor_side[i]
+        self.anchors[2 * i + side] = anchor
 
-    def _anchor(self, rows: Rows, i: int) -> bytes:
-        if not self.size:
-            raise NotJournalled("the journal is off (journal_size=0)")
-        anchor = self.anchors[2 * i + rows.anchor_side[i]]
-        if not anchor:
-            raise NotJournalled("the env's state before its reset could not be recorded")
-        return anchor
+    def origin(self, rows: Rows, i: int) -> tuple[Origin | None, bytes]:
+        """Returns env ``i``'s origin, and what its anchor says of its latest reset."""
+        anchor = self.anchors[2 * i + rows.anchor_side[i]] if self.size else b""
+        return pickle.loads(self._origins[2 * i + anchor[0]]) if anchor else None, anchor[1:]
 
-    def origin(self, rows: Rows, i: int) -> Origin | None:
-        """None for a batched env, whose anchor stands alone."""
-        side = self._anchor(rows, i)[0]
-        return pickle.loads(self._origins[2 * i + side]) if side < 2 else None
-
-    def anchor_of(self, rows: Rows, i: int, *, steps: int | None = None) -> bytes:
-        """All that leads to the reset of env ``i``'s episode, which has had so many steps."""
-        if (origin := self.origin(rows, i)) is None:
-            return self._anchor(rows, i)
-        if origin.loaded:
-            return Anchor.unpack(origin.anchor)._replace(state=origin.state).pack()
-        *earlier, _ = self._episodes(
-            rows, i, origin, rows.steps_into_episode(i) if steps is None else steps
-        )
-        lead_in = (
-            EarlierEpisode(*Anchor.unpack(x.anchor)[:2], x.steps, x.actions) for x, _ in earlier
-        )
-        anchor = Anchor.unpack(full_anchor(self._anchor(rows, i)[1:]))
-        return anchor._replace(state=origin.state, lead_in=tuple(lead_in)).pack()
-
-    def episode(self, rows: Rows, i: int, calls: list[RecordedCall], *, in_flight: bool) -> Episode:
-        """Env ``i``'s episode up to the committed ``rows``, or with the step after them too."""
-        if (origin := self.origin(rows, i)) and origin.loaded:
-            return self._since_loaded(rows, i, origin, calls, in_flight)[0]
-        steps = rows.steps_into_episode(i)
-        return self.stretch(rows, self.anchor_of(rows, i), steps, i, calls, in_flight)
-
-    def episodes(
-        self, rows: Rows, i: int, calls: list[RecordedCall]
-    ) -> tuple[Origin, list[Played]]:
-        """The episodes since env ``i``'s state was captured. The first one's anchor has it."""
-        origin = self.origin(rows, i)
-        assert origin is not None
-        if origin.loaded:
-            return origin, [self._since_loaded(rows, i, origin, calls, False)]
-        played = self._episodes(rows, i, origin, rows.steps_into_episode(i))
-        played[-1] = dataclasses.replace(played[-1][0], calls=calls), played[-1][1]
-        return origin, played
-
-    def _since_loaded(
-        self, rows: Rows, i: int, origin: Origin, calls: list[RecordedCall], in_flight: bool
-    ) -> Played:
-        assert origin.loaded is not None
-        first, entries = origin.loaded.played, self._entries_since(rows, i, origin, in_flight)
-        anchor = Anchor.unpack(origin.anchor)._replace(state=origin.state).pack()
-        later = self._read(entries, anchor, i, shifted(calls, origin.loaded.skipped))
-        rewards = [*[None] * first.steps, *self._rewards[entries[1:], i].tolist(), None]
-        return (_joined(first, later) if first.steps else later), rewards
-
-    def _entries_since(self, rows: Rows, i: int, origin: Origin, in_flight: bool) -> np.ndarray:
-        """Those in which the env stepped."""
-        now = rows.own_steps(i)
-        if now - origin.step >= self.entries:
-            raise NotJournalled("its last episode is no longer in the journal")
-        entries = np.arange(origin.step, now + in_flight) % self.entries
-        return entries[self._phases[entries, i] <= Phase.FRESH]
-
-    def _episodes(self, rows: Rows, i: int, origin: Origin, steps: int) -> list[Played]:
-        self._require(steps)
-        entries = self._entries_since(rows, i, origin, False)
-        groups = np.split(entries, np.flatnonzero(self._phases[entries, i] == Phase.FRESH))[1:]
-        groups += [entries[:0]] * (rows.episode_index[i] - origin.episode + 1 - len(groups))
-        base, first, env_id = rows.fields["seed_origin"][i].tolist()
-        played = []
-        for index, group in enumerate(groups, origin.episode):
-            if index == origin.episode:
-                anchor = Anchor.unpack(full_anchor(origin.anchor))._replace(state=origin.state)
-            else:
-                seed = episode_seed(base, env_id, index - first)
-                anchor = Anchor(seed if self._reseeds else None, None)
-            # An entry has the reward of the step before. A reset may have cleared the last one.
-            rewards = [*self._rewards[group[1:], i].tolist(), None]
-            played.append((self._read(group, anchor.pack(), i, []), rewards))
-        return played
-
-    def history(self, rows: Rows) -> History:
-        if self._is_vector:
-            anchors = [self.anchor_of(rows, 0)]
-            steps = [int(rows.totals[Total.STEPS] - rows.totals[Total.ANCHORED_AT])]
-        else:
-            playing = [phase <= Phase.FRESH for phase in rows.phase]
-            anchors = [self.anchor_of(rows, i) for i in range(self._envs) if playing[i]]
-            steps = [rows.steps_into_episode(i) * playing[i] for i in range(self._envs)]
-        actions = self.stretch(rows, b"", max(steps), slice(None), [], False).actions
-        for i in () if self._is_vector else np.flatnonzero(steps).tolist():
-            # An engine's game that was loaded had its first moves elsewhere.
-            for earlier in Anchor.unpack(self._anchor(rows, i)).lead_in:
-                start = max(steps) - steps[i]
-                actions[0][start : start + earlier.steps, i] = earlier.actions[0]
-        return {
-            "anchors": anchors,
-            "steps": steps,
-            "actions": actions,
-            "book": {name: rows.fields[name].copy() for name in _PROGRESS},
-        }
-
-    def stretch(
-        self,
-        rows: Rows,
-        anchor: bytes,
-        steps: int,
-        envs: int | slice,
-        calls: list[RecordedCall],
-        in_flight: bool,
-    ) -> Episode:
-        self._require(steps)
-        now = rows.own_steps(envs if isinstance(envs, int) else 0)  # a batched shard holds none
-        entries = np.arange(now - steps, now + in_flight) % self.entries
-        return self._read(entries, anchor, envs, calls)
-
-    def _require(self, steps: int) -> None:
-        if steps > self.size:
-            raise NotJournalled(
-                f"the episode was longer than the journal ({steps:,} steps; "
-                f"journal_size={self.size})"
-            )
-
-    def _read(
-        self, entries: np.ndarray, anchor: bytes, envs: int | slice, calls: list[RecordedCall]
-    ) -> Episode:
+    def stretch(self, entries: np.ndarray, envs: int | slice, *, digests: bool = True) -> Stretch:
+        """Reads these entries, of one env or of all."""
         actions = [
             [ring[int(entry) * self._envs + envs] for entry in entries]
             if isinstance(ring, Mailboxes) and isinstance(envs, int)
             else ring[entries, envs]
             for ring in self.actions
         ]
-        digests = [
+        found = [
             ring[entries, envs] if ring.ndim == 2 else ring[entries, envs].dot(weights)
-            for _, ring, weights in self._digests
+            for _, ring, weights in (self._digests if digests else ())
         ]
-        return Episode(anchor, len(entries), actions, digests, calls)
-
-
-def shifted(calls: list[RecordedCall], skipped: int) -> list[RecordedCall]:
-    """For an episode that is played from midway."""
-    return [call._replace(step=max(call.step - skipped, 0)) for call in calls]
-
-
-def _joined(first: Episode, later: Episode) -> Episode:
-    def both(one: Values, other: Values) -> Values:
-        return one + other if isinstance(one, list) else np.concatenate([one, other])
-
-    actions = list(map(both, first.actions, later.actions))
-    digests = list(map(both, first.digests, later.digests))
-    return Episode(later.anchor, first.steps + later.steps, actions, digests, later.calls)
+        return Stretch(None, len(entries), actions, found)
 
 
 def _record_pickles(ring: Mailboxes, leaf: Mailboxes, entry: int) -> None:

@@ -2,11 +2,12 @@
 
 import os
 import pickle
+import socket
 from time import perf_counter_ns
 
 from envloom.server.recovery.catch_up import Command
+from envloom.server.recovery.saving import Saver
 from envloom.server.shards.base import Shard, failed_reply
-from envloom.server.shards.saving.saver import Saver
 from envloom.server.worker.placement import Placement
 from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.upkeep import Upkeep
@@ -29,8 +30,16 @@ from envloom.shared.memory.doorbell import Poller, fence, order, ring
 from envloom.shared.memory.fields import Total
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import Aside, Called, Done, Paused
-from envloom.shared.saving.saved_env import Unfit
+from envloom.shared.protocol.messages import (
+    REHEARSER,
+    Aside,
+    Called,
+    Done,
+    Paused,
+    Recycling,
+    Spawn,
+)
+from envloom.shared.saving.saved_env import Purpose, Take, Unfit
 from envloom.shared.speedups import copy_all
 from envloom.shared.system import current_core
 
@@ -49,7 +58,7 @@ class Worker:
         self._shard, self._control, self._link, self._upkeep = shard, words, link, upkeep
         self._index = shard.context.worker
         self._requests, self._replies = buffers["requests"], buffers["replies"]
-        self._asides, self._saver = buffers["asides"], Saver(shard, upkeep.standby.can_fork)
+        self._asides, self._saver = buffers["asides"], Saver(shard, self._start_rehearser)
 
     def serve(self, go_bell: int, done_bell: int) -> None:
         # After a sleep the caches are cold, and a line here costs several times what it would in
@@ -111,7 +120,10 @@ class Worker:
                     seen = -1
                 elif notices[control.LEAVE] and command[0] != last:
                     seen = -1
-                elif notices[control.LEAVE] or not upkeep.attend(shard, last, busy):
+                elif notices[control.LEAVE]:
+                    return
+                elif not upkeep.attend(shard, last, busy):
+                    self._leave_states(last)
                     return
                 rolling = self._rollouts.are_due()
             if rolling and command[0] == last:
@@ -137,6 +149,15 @@ class Worker:
             rows, request = self._shard.episodes.committed[last & 1], pickle.loads(message.request)
             self._link.send(Paused(pickle.dumps(self._saver.answer(rows, request), 5)))
         return isinstance(message, Done)
+
+    def _start_rehearser(self, line: socket.socket) -> None:
+        self._link.send(Spawn(REHEARSER, fds=[line.fileno()]))
+
+    def _leave_states(self, last: int) -> None:
+        """Hands the envs on to a new worker, since a fork of this one would carry its leak."""
+        rows, take = self._shard.episodes.committed[last & 1], Take(Purpose.RECYCLING)
+        answers = self._saver.answer(rows, dict.fromkeys(range(self._shard.size), take))
+        self._link.send(Recycling([x if isinstance(x, bytes) else b"" for x in answers]))
 
     def _carry_out(self, word: int) -> None:
         """Any command but a step."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import faulthandler
-import functools
 import gc
 import io
 import os
@@ -14,24 +13,26 @@ from collections.abc import Callable
 from setproctitle import setproctitle
 
 from envloom.server import exiting, terminating
-from envloom.server.instances import global_generators, muting
+from envloom.server.instances import muting
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.logs import announce_records
 from envloom.server.recovery import lost_envs
 from envloom.server.recovery.catch_up import Answer, CatchUp
 from envloom.server.recovery.in_flight import refusals_in_flight
+from envloom.server.recovery.rebuilding import Rebuild
 from envloom.server.recovery.standby import Promoted, Standby
 from envloom.server.recovery.writes import Writes
-from envloom.server.shards import shard_kind
-from envloom.server.shards.base import Shard, ShardContext, crashed_envs
+from envloom.server.shards import unbuilt_envs
+from envloom.server.shards.base import Shard, ShardContext
 from envloom.server.slots.rows import Rows
 from envloom.server.tracebacks import DUMP_SIGNAL, format_exception
 from envloom.server.worker.loop import Worker
+from envloom.server.worker.rehearser import run_rehearser
 from envloom.server.worker.reward_space import RewardSpaces
 from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.upkeep import Upkeep
-from envloom.shared import errors, system
+from envloom.shared import errors, generators, system
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
@@ -47,10 +48,10 @@ from envloom.shared.memory.control import (
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.memory.rollout import RolloutMemory
-from envloom.shared.options import ResolvedOptions
 from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import (
+    REHEARSER,
     Assign,
     Attach,
     Built,
@@ -63,8 +64,6 @@ from envloom.shared.protocol.messages import (
     RecoveryPlan,
 )
 from envloom.shared.text import printable
-
-MAX_ATTRIBUTE_BYTES = 16 << 20
 
 
 def start_error(error: BaseException, doing: str) -> errors.EnvloomError:
@@ -97,6 +96,9 @@ def run_worker(
     launch: ResolvedLaunch, builder: Builder, index: int, link: Channel, files: list[io.IOBase]
 ) -> None:
     """``files`` are those that the template's imports opened."""
+    if index == REHEARSER:
+        run_rehearser(launch, builder, link)
+        return
     process = _WorkerProcess(launch, builder, index, link)
     try:
         process.run()
@@ -182,11 +184,8 @@ class _WorkerProcess:
         if plan:
             self._envs.uncapturable = plan.uncapturable
             muting.constructed |= plan.constructed
-            self._shard.rebuild(self._committed(), plan, recovery)
+            recovery = Rebuild(self._shard, self._committed(), plan).run()
             lost_envs.after_rebuild(self._shard, self._committed(), plan, recovery.lost)
-            if plan.farewell:
-                global_generators.put_back(plan.farewell.generators)
-        self._upkeep.begin(self._committed())
         return self._go_on(plan, recovery, {}, {})
 
     def take_over(self) -> Worker | None:
@@ -201,7 +200,7 @@ class _WorkerProcess:
         lost = catch_up.run()
         gc.collect()  # the double's buffers, or each later standby would inherit them
         lost_envs.after_catch_up(shard, rows, plan, lost, catch_up)
-        crashed = {0 if shard.batched else i for i in crashed_envs(plan)} - self._envs.crashed
+        crashed = {0 if shard.batched else i for i in plan.crashed} - self._envs.crashed
         self._envs.crashed |= self._new_cores.choose(shard, rows, crashed - plan.abandoned)
         self._envs.crashed |= {0 if shard.batched else i for i in plan.abandoned}
         self._envs.uncapturable = plan.uncapturable
@@ -261,24 +260,10 @@ class _WorkerProcess:
         return beat
 
 
-def unbuilt_envs(context: ShardContext) -> tuple[type[Shard], LiveEnvs]:
-    options = context.launch.options
-    kind = shard_kind(context.builder, options)
-    count = 1 if kind.batched else len(context.envs)
-    limit = 0 if options.journal_size == 0 else _capture_limit(options, count)
-    return kind, LiveEnvs(count, functools.partial(kind.build, context), limit)
-
-
 def seed_generators(context: ShardContext, generation: int) -> None:
     """Forks share their parent's global random state, and would repeat each other."""
     seed = episode_seed(context.launch.options.seed, context.env_id(0), 0xFFFF_FFFF - generation)
-    global_generators.seed_all(seed)
-
-
-def _capture_limit(options: ResolvedOptions, envs: int) -> int:
-    """Per attribute. Under a memory limit it is lower, so that a leak is left behind."""
-    share = int(options.memory_limit or 1 << 60) // (16 * envs)
-    return max(256 << 10, min(MAX_ATTRIBUTE_BYTES, share))
+    generators.seed_all(seed)
 
 
 def _prepare_process(context: ShardContext, stack_file: int, generation: int) -> None:

@@ -23,7 +23,7 @@ from envloom.shared import errors, system
 from envloom.shared.memory.control import MARKER, PID, Control, Stage
 from envloom.shared.protocol.channel import Channel, readable
 from envloom.shared.protocol.launch import ResolvedLaunch, worker_command
-from envloom.shared.protocol.messages import Died, Error, Spawn, Spawned, Unforkable
+from envloom.shared.protocol.messages import REHEARSER, Died, Error, Spawn, Spawned, Unforkable
 
 
 def run_template(
@@ -118,10 +118,12 @@ class _Template:
                 else self._spawn(index, link)
             )
         except OSError as error:
-            self._channel.send(Error.of(errors.StartError(f"cannot fork: {error}")))
+            if index != REHEARSER:  # whose worker reads the end of its line
+                self._channel.send(Error.of(errors.StartError(f"cannot fork: {error}")))
         else:
-            self._control.notices[index, PID] = pid
-            self._channel.send(Spawned(index, pid))
+            if index != REHEARSER:
+                self._control.notices[index, PID] = pid
+                self._channel.send(Spawned(index, pid))
         os.close(link)
 
     def _fork(self, builder: Builder, index: int, link: int) -> int:
@@ -137,7 +139,8 @@ class _Template:
         return fork(work)
 
     def _spawn(self, index: int, link: int) -> int:
-        self._control.progress[index, MARKER] = Stage.IMPORT.mark()
+        if index != REHEARSER:
+            self._control.progress[index, MARKER] = Stage.IMPORT.mark()
         numbers = map(str, (os.getpid(), index, link, self._logs))
         command = [*worker_command(self._launch_file), *numbers]
         return spawn(command, [self._launch_file, link, self._logs])

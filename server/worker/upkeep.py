@@ -1,11 +1,10 @@
 """What a worker does besides its commands: it renews its standby, and minds its memory."""
 
-import math
 import os
 import pickle
 from time import perf_counter_ns
 
-from envloom.server.instances import global_generators, muting
+from envloom.server.instances import muting
 from envloom.server.recovery.catch_up import Answer, Command
 from envloom.server.recovery.held_files import Obstacle
 from envloom.server.recovery.in_flight import mute_until
@@ -14,15 +13,14 @@ from envloom.server.recovery.renewal import Decision, Renewals
 from envloom.server.recovery.standby import Standby
 from envloom.server.recovery.writes import Writes
 from envloom.server.shards.base import Shard
-from envloom.server.slots.rows import Rows
 from envloom.shared import system
 from envloom.shared.faults.call_log import FORGET
 from envloom.shared.faults.episode import RecordedCall
-from envloom.shared.memory.control import ATTENTION, Control, Stage
+from envloom.shared.memory.control import ATTENTION, Control
 from envloom.shared.memory.fields import Total
 from envloom.shared.options import ResolvedOptions
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import Farewell, Keep, NoStandby, Recycling
+from envloom.shared.protocol.messages import Keep, NoStandby
 from envloom.shared.system.mappings import shared_mappings
 
 _MEMORY_CHECK_NS = 2_000_000
@@ -53,12 +51,6 @@ class Upkeep:
         self._is_behind = False  # its envs have had an effect since the standby's fork
         self._constructed: dict[str, tuple[int, int]] = {}  # as the coordinator knows them
         self._memory_limit, self._memory_checked = int(options.memory_limit or 0), 0
-        self._first_step, self._first_generators = 0.0, b""
-
-    def begin(self, rows: Rows) -> None:
-        """The envs have been built and restored. A standby inherits this, with their leaks."""
-        self._first_step = rows.totals[Total.STEPS]
-        self._first_generators = global_generators.saved()
 
     def fix_memory_limit(self) -> int:
         """Restoring may leak as much as playing did. A margin prevents endless recycling."""
@@ -125,7 +117,6 @@ class Upkeep:
         if self._mute:
             self._unmute(shard)
         if self._past_memory_limit():
-            self._bid_farewell(shard, word)
             return False
         room, asked = self._room(shard, word), int(self._control.renewal[0])
         decision = self._renewals.decide(word, busy_ns, room=room, asked=asked)
@@ -186,20 +177,6 @@ class Upkeep:
             return False
         self._memory_checked = perf_counter_ns()
         return system.private_memory(os.getpid()) > self._memory_limit
-
-    def _bid_farewell(self, shard: Shard, word: int) -> None:
-        """A fork would carry the leak, so the next worker starts from captured state."""
-        states = []
-        for i, handle in enumerate(shard.envs.handles):
-            shard.marker[0] = Stage.CAPTURE.mark(i)
-            states.append(handle.capture(whole=True) if handle else None)
-        generators = global_generators.saved()
-        # A replay leaks again what its steps leaked, and cannot share out the global generators.
-        now = shard.episodes.committed[word & 1].totals[Total.STEPS]
-        earliest = (self._first_step + now) / 2
-        drew = generators != self._first_generators
-        farewell = Farewell(states, generators, math.inf if drew else earliest)
-        self._link.send(Recycling(pickle.dumps(farewell, 5)))
 
 
 def _switched_off(options: ResolvedOptions) -> str | None:

@@ -36,6 +36,9 @@ class CallLog:
         earlier = _persistent([call for call in calls if call.episode < episode])
         return earlier + [call for call in calls if call.episode >= episode]
 
+    def settings(self, env: int) -> list[RecordedCall]:
+        return as_settings(self._calls.get(env, []))
+
     def forget(self, env: int) -> None:
         self._calls.pop(env, None), self._bytes.pop(env, None), self.overflowed.pop(env, None)
 

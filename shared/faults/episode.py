@@ -1,10 +1,10 @@
-"""What the journal knows of one env: enough to bring a new one to the same point."""
+"""An episode is a list of actions, with the learner's calls between them."""
 
 from __future__ import annotations
 
 import pickle
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ DIGEST_PERIOD = 251  # a prime, so that no image's rows line up with it
 
 
 class RecordedCall(NamedTuple):
-    """A ``set_attr`` or ``call``, made after ``step`` steps of an episode (-1: before any)."""
+    """This is a ``set_attr`` or ``call``, after ``step`` steps of an episode (-1: before any)."""
 
     episode: int
     step: int
@@ -34,49 +34,8 @@ class RecordedCall(NamedTuple):
         return Call(self.kind, self.name, self.payload)
 
 
-class EarlierEpisode(NamedTuple):
-    """One of those between an env's captured state and the reset of an anchor."""
-
-    seed: Seed
-    options: bytes | None
-    steps: int
-    actions: list[Values]  # as an ``Episode`` has them
-
-    def each_action(self, space: Space) -> Iterator[Any]:
-        played = Episode(b"", self.steps, self.actions, [])
-        return (played.action(space, step) for step in range(self.steps))
-
-
-class Anchor(NamedTuple):
-    """All that a reset depends on."""
-
-    seed: Seed
-    options: bytes | None  # pickled
-    generator: Any = None  # before an unseeded reset: the env's RNG, or its state
-    snapshot: Any = None  # the env's own, in reports of version 1
-    state: bytes | None = None  # a packed ``EnvState``, from before the lead-in
-    lead_in: tuple[EarlierEpisode, ...] = ()
-    # With this, no reset follows: the state is from within the episode, and this is its row there.
-    midway: dict[str, bytes] | None = None
-
-    @property
-    def first_reset(self) -> Anchor | EarlierEpisode:
-        """The one that follows the state."""
-        return self.lead_in[0] if self.lead_in else self
-
-    def pack(self) -> bytes:
-        """A pickle of a plain tuple: reports store it, so it names nothing of envloom."""
-        midway = () if self.midway is None else (self.midway,)
-        return pickle.dumps((*self[:5], tuple(map(tuple, self.lead_in)), *midway), 5)
-
-    @classmethod
-    def unpack(cls, packed: bytes) -> Anchor:
-        anchor = cls(*pickle.loads(packed))
-        return anchor._replace(lead_in=tuple(map(EarlierEpisode._make, anchor.lead_in)))
-
-
-class Reset(NamedTuple):
-    anchor: bytes  # packed
+class Opening(NamedTuple):
+    """In a script, this is where the episode begins."""
 
 
 class Step(NamedTuple):
@@ -86,35 +45,35 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Episode:
-    """An episode so far. Every array has one entry per step."""
+    """This is the episode of a report, whose steps can be read and edited without unpickling."""
 
-    anchor: bytes  # a packed ``Anchor``; of a batched shard, its pickled history
+    anchor: bytes  # the packed recordings that lead up to its first step
     steps: int
     actions: list[Values]  # per leaf: an array, or a list of pickles
     digests: list[np.ndarray]  # per array leaf, of the observation that the action answered
     calls: list[RecordedCall] = field(default_factory=list)
 
-    def script(
-        self, action_space: Space, episode_index: int
-    ) -> Iterator[RecordedCall | Reset | Step]:
-        """What to do to a new env, in order. Calls made after the last step come last."""
-        yield from (call for call in self.calls if call.episode < episode_index)
-        yield Reset(self.anchor)
-        within = deque(call for call in self.calls if call.episode >= episode_index)
-        for number in range(self.steps):
-            while within and within[0].step <= number:
-                yield within.popleft()
-            yield Step(number, self.action(action_space, number))
-        yield from within
+    def script(self, space: Space, index: int) -> Iterator[RecordedCall | Opening | Step]:
+        """Yields what to do to a new env, in order, for the episode with this index."""
+        yield from (call for call in self.calls if call.episode < index)
+        yield Opening()
+        within = [call for call in self.calls if call.episode >= index]
+        yield from steps_and_calls(space, self.steps, self.actions, within)
 
-    def action(self, space: Space, step: int) -> Any:
-        return assemble(
-            space,
-            (
-                pickle.loads(x[step]) if isinstance(x, list) else x[step].copy()
-                for x in self.actions
-            ),
+
+def steps_and_calls(
+    space: Space, steps: int, actions: Sequence[Values], calls: Iterable[RecordedCall]
+) -> Iterator[RecordedCall | Step]:
+    """Yields them in the order in which they were made."""
+    waiting = deque(calls)
+    for number in range(steps):
+        while waiting and waiting[0].step <= number:
+            yield waiting.popleft()
+        leaves = (
+            pickle.loads(x[number]) if isinstance(x, list) else x[number].copy() for x in actions
         )
+        yield Step(number, assemble(space, leaves))
+    yield from waiting
 
 
 def digest_weights(words: int, dtype: np.dtype) -> np.ndarray:

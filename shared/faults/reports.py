@@ -30,7 +30,7 @@ from envloom.shared.recipe import Recipe
 from envloom.shared.text import one_line
 
 FORMAT = "envloom-panic-report"
-VERSION = 2  # 1 differs only in its anchors, which have no captured state
+VERSION = 3  # the earlier ones differ only in their anchors, which state/legacy.py reads
 MAX_REPORT = 1 << 30
 _LAST_TIME = 253_402_000_000  # the year 9999
 _COMPLAINT = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)  # msgspec's
@@ -107,7 +107,7 @@ def read_report(path: str | os.PathLike[str]) -> Report:
     version = document.get("version")
     if type(version) is not int or not 1 <= version <= VERSION:
         newer = " A newer envloom may read it." if type(version) is int and version > 1 else ""
-        expected = f"report version 1 or {VERSION}"
+        expected = f"a report version from 1 to {VERSION}"
         raise Refused(f"{path}: expected {expected} but received {version!r:.20}.{newer}")
     try:
         return _report(document, path)

@@ -127,6 +127,6 @@ def _command(code: str, launch_descriptor: int) -> list[str]:
 
 
 def server_environment() -> dict[str, str]:
-    """The learner's, with one thread per math library unless the user has chosen otherwise."""
+    """Returns the learner's, with one thread per math library and a fixed hash seed by default."""
     threads = os.environ.get("OMP_NUM_THREADS", "1")
-    return {**dict.fromkeys(_THREAD_VARIABLES, threads), **os.environ}
+    return {**dict.fromkeys(_THREAD_VARIABLES, threads), "PYTHONHASHSEED": "0", **os.environ}

@@ -12,6 +12,7 @@ from envloom.shared.faults.panic import Alert, Cause, Panic
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import Stage
 from envloom.shared.protocol.stats import Stats
+from envloom.shared.state.env_state import EnvState
 
 
 class Message(Struct, tag=str.lower, kw_only=True, omit_defaults=True):
@@ -107,8 +108,13 @@ class Logged(Message):
 # The coordinator and the template.
 
 
+REHEARSER = -1
+
+
 class Spawn(Message):
-    worker: int  # `fds`: its link to the coordinator
+    """``fds``: the new worker's link. A worker may ask for a ``REHEARSER``, with a line to that."""
+
+    worker: int
 
 
 class Spawned(Message):
@@ -139,20 +145,12 @@ class PendingFault(Struct, frozen=True):
     step_infos: bytes = b""
 
 
-class Farewell(Struct):
-    """What a worker that is recycled leaves to the next."""
-
-    states: list[bytes | None]  # of each env that could be captured whole
-    generators: bytes
-    earliest_replay: float  # the step; from before it, a state of `states` is the better way
-
-
 class KeptState(Struct):
     """This is where an env that writes files goes on from, should it lose its episode."""
 
     word: int  # the command after which it was captured
     episode: int
-    state: bytes
+    state: EnvState
 
 
 class RecoveryPlan(Struct):
@@ -164,7 +162,7 @@ class RecoveryPlan(Struct):
     calls: dict[int, list[RecordedCall]]
     overflowed: set[int]  # their episodes have had more calls than are kept
     reached: int  # how far earlier attempts at the command in flight got, as a marker
-    farewell: Farewell | None = None
+    last_states: list[bytes] = []  # that a recycled worker has saved
     crashed: frozenset[int] = frozenset()  # these have begun no episode since their worker died
     doomed_rollout: tuple[int, str] = (0, "")  # the last whose policy ended a worker, and how
     kept: dict[int, KeptState] = {}
@@ -228,7 +226,7 @@ class NoStandby(Message):
 
 
 class Recycling(Message):
-    farewell: bytes  # pickled
+    states: list[bytes]
 
 
 class Paused(Message):

@@ -1,4 +1,4 @@
-"""One env's saved state, as ``Pool.get_state`` returns it. docs/checkpoints.md has the format."""
+"""A saved state is what ``Pool.get_state`` returns. docs/checkpoints.md has the format."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ import msgspec
 from envloom.shared.envelope import Envelope
 from envloom.shared.errors import StateError
 from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.state import legacy
+from envloom.shared.state.recording import Recording, unpack
 
-VERSION = 1
+VERSION = 2
 _ENVELOPE = Envelope(b"ENVLOOMS", VERSION, "a state from get_state", StateError)
 
 
 class Kind(msgspec.Struct, frozen=True):
-    """What a state and the env that takes it must share."""
+    """This is what a state and the env that takes it must share."""
 
     layers: tuple[str, ...]  # class names, from the outermost wrapper
     id: str  # Gymnasium's, or empty
@@ -27,16 +29,26 @@ class Kind(msgspec.Struct, frozen=True):
         return f"{self.id or self.layers[-1]} ({' > '.join(self.layers):.300})"
 
 
-class Group(msgspec.Struct, frozen=True):
-    """Of a state that goes on exactly only beside those of the envs that shared its worker."""
+class Tie(enum.Enum):
+    """Says what holds the states of one worker's envs together."""
 
-    why: str
+    NONE = "none"  # they load apart, and together they also bring back the global generators
+    GENERATORS = "generators"  # the envs draw from the global ones
+    SIMULATOR = "simulator"  # the envs are the rows of one vector env
+
+
+class Group(msgspec.Struct, frozen=True):
+    """This is a state's place among those that were taken with it from one worker."""
+
+    tie: Tie
     key: int  # the same for all of them
     place: int
     size: int
 
 
 class SavedEnv(msgspec.Struct, frozen=True):
+    """This is an env's recording, with all that the pool keeps for it."""
+
     kind: Kind
     server: str  # which took it
     episode_index: int
@@ -47,27 +59,39 @@ class SavedEnv(msgspec.Struct, frozen=True):
     calls: list[RecordedCall]
     pending: int  # the status of a fault that its next step has yet to show
     crashed: bool
-    way: bytes  # a pickle of what brings an env there, in a form that is its shard kind's
-    replays: bool  # whether that takes steps
-    group: Group | None = msgspec.field(default=None, name="bond")
-    generators: bytes = b""  # the worker's global ones, with its first env
+    recording: bytes  # packed, without the calls and the row
     not_whole: str = ""  # why it has only the wrappers, and the cure
+    hashing: tuple[str, int] | None = None  # its worker's PYTHONHASHSEED, and a string's hash there
+    group: Group | None = None
+    generators: bytes = b""  # the worker's global ones, with its first env
+    version: int = VERSION
 
     def pack(self) -> bytes:
         return _ENVELOPE.pack(msgspec.msgpack.encode(self))
 
     @classmethod
     def unpack(cls, packed: bytes) -> SavedEnv:
-        """Unpickles nothing."""
-        _, body = _ENVELOPE.unpack(packed, "the value")
+        """Checks and decodes a state of any version. It unpickles nothing."""
+        version, body = _ENVELOPE.unpack(packed, "the value")
         try:
+            if version == 1:
+                body = memoryview(
+                    msgspec.msgpack.encode(legacy.saved_fields(msgspec.msgpack.decode(body)))
+                )
             return msgspec.msgpack.decode(body, type=cls)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, KeyError, TypeError) as error:
             raise StateError(f"the state is malformed: {error}") from None
+
+    def unpickle_recording(self) -> Recording:
+        if self.version == 1:
+            return legacy.recording_of_state(self.recording, self.kind.layers, self.row, self.calls)
+        (recording,) = unpack(self.recording)
+        goes_on = recording.stretches[0].reset is None and not recording.moves
+        return recording.but(calls=self.calls, row=self.row if goes_on else recording.row)
 
 
 class Shown(enum.Enum):
-    """What the row of an env shows when it has been given a state."""
+    """Says what the row of an env shows when it has been given a state."""
 
     AS_RESET = enum.auto()  # no transition
     AS_IT_WAS = enum.auto()
@@ -79,6 +103,7 @@ class Purpose(enum.Enum):
 
     BRANCH = enum.auto()  # it is refused
     CHECKPOINT = enum.auto()  # it has only the wrappers, and says why
+    RECYCLING = enum.auto()  # the same, and a list that has grown too large may stay behind
     WRAPPERS = enum.auto()  # each has only the wrappers, so nothing is rehearsed
 
 

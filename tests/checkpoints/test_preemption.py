@@ -23,7 +23,8 @@ LEARNER = """
     import signal, sys, envloom
     folder, method = sys.argv[1:]
     pool = envloom.make(
-        {env!r}, 4, env_kwargs={{"folder": folder}}, num_workers=2, seed=0, start_method=method
+        {env!r}, 4, env_kwargs={{"folder": folder}}, num_workers=2, seed=0, start_method=method,
+        state_by="capture" if method == "inline" else "auto",
     )
 
     def save(*_):
@@ -54,7 +55,7 @@ def all_closed(folder, count):
 
 
 def twin(folder, num_envs=4):
-    options = {"env_kwargs": {"folder": folder}, "start_method": "inline"}
+    options = {"env_kwargs": {"folder": folder}, "start_method": "inline", "state_by": "capture"}
     return make(envs.logging_walk, num_envs, **options)
 
 

@@ -1,4 +1,4 @@
-"""A state that would be incomplete, or does not fit, is refused, and the pool stays as it was."""
+"""A state that does not fit is refused, and the pool stays as it was."""
 
 import io
 import pickle
@@ -14,33 +14,6 @@ from tests.recovery import stacks
 from tests.recovery.disturbing import assert_same_rows, make
 
 inline = partial(make, start_method="inline")
-
-
-@pytest.mark.parametrize(
-    ("env", "words"),
-    [
-        (envs.Generating, r"env 1 .*Generating\.levels .*snapshot\(\)"),
-        (envs.InItsClass, r"env 1 .*InItsClass\.count.*snapshot\(\)"),
-        (envs.BehindAHandle, r"env 1 .*in no attribute.*snapshot\(\)"),
-    ],
-)
-def test_a_state_that_would_miss_something_is_refused(env, words):
-    with make(env) as pool:
-        play_on(pool, pool.reset(), 5)  # steps that no replay from the next reset brings back
-        _, batch = play_on(pool, pool.reset(seed=1), 12)
-        with pytest.raises(StateError, match=words):
-            pool.get_state([1])
-        assert pool.step([0, 0]).valid.all() and not pool.panics()
-        assert (batch.episode_length == 3).all()
-
-
-@pytest.mark.parametrize("env", [envs.GeneratingAnew, envs.BehindAHandleAnew])
-def test_what_a_reset_brings_back_is_saved_as_the_episodes_actions(env):
-    with make(env) as pool:
-        _, batch = play_on(pool, pool.reset(), 12)
-        state = pool.state_dict()
-        expected, _ = play_on(pool, batch, 20)
-        assert_same_rows(play_on(pool, pool.load_state_dict(state), 20)[0], expected)
 
 
 def test_an_env_that_shares_the_global_generators_is_not_moved_alone():

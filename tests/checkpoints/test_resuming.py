@@ -15,7 +15,7 @@ from tests.checkpoints.playing import play_on, seen
 from tests.recovery import stacks
 from tests.recovery.disturbing import BOTH_PATHS, assert_same_rows, kill_worker, losses, make
 from tests.recovery.test_stacks import STACKS, open_pool
-from tests.server.state import stacks as common
+from tests.server.capture import stacks as common
 from tests.support import run_python
 
 MODES = "same_step", "next_step", "disabled"
@@ -94,13 +94,13 @@ def test_one_game_of_an_engine_takes_a_state_and_the_others_go_on():
 @BOTH_PATHS
 def test_settings_travel_with_a_state_and_a_later_fault_replays(standby, tmp_path):
     options = {"wrappers": ["gymnasium.wrappers:NormalizeReward"], "standby": standby}
-    with make(envs.Leveled, start_method="inline", **options) as source:
+    with make(envs.Leveled, start_method="inline", state_by="capture", **options) as source:
         source.reset()
         source.call("raise_level", 10)
         for _ in range(12):
             source.step([0, 0])
         state = source.get_state([1])
-    with make(envs.Leveled, seed=5, **options) as pool:
+    with make(envs.Leveled, seed=5, state_by="capture", **options) as pool:
         pool.set_attr("level", 99)
         pool.reset()
         pool.set_state(state, [0])
@@ -122,7 +122,7 @@ def test_a_random_rollout_goes_on_alike_after_a_checkpoint():
     def policy(batch, rng):
         return rng.integers(2, size=len(batch))
 
-    options = {"start_method": "inline", "fingerprint_every": 7}
+    options = {"start_method": "inline", "fingerprint_every": 7, "state_by": "capture"}
     with make(stacks.Walk, **options) as first, make(stacks.Walk, seed=4, **options) as second:
         first.reset()
         first.rollout(policy, 11)

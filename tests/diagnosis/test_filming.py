@@ -5,8 +5,8 @@ from click.testing import CliRunner
 
 import envloom
 from envloom.cli import main
+from envloom.diagnosis.replay.anchors import Loading
 from envloom.diagnosis.replay.filming import film
-from envloom.diagnosis.replay.loading import Loading
 from envloom.shared.errors import Refused
 from tests.diagnosis.faulting import first_report
 from tests.support import ROOT

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import envloom
+from envloom.diagnosis.replay.anchors import Loading, recordings_in
 from envloom.diagnosis.replay.emit_test import emit_test
-from envloom.diagnosis.replay.loading import Loading, state_in
 from envloom.diagnosis.replay.replay import replay
 from envloom.diagnosis.replay.shrink import shrink
-from envloom.shared.faults.episode import Anchor, EarlierEpisode
 from envloom.shared.faults.reports import read_report
+from envloom.shared.state.recording import Reset, Stretch, pack
 from tests.diagnosis import stateful
 from tests.diagnosis.faulting import first_report
 from tests.diagnosis.test_debugging import debug
@@ -101,15 +101,15 @@ def test_shrinking_debugging_and_a_test_start_from_the_state(tmp_path):
 
 def test_a_test_has_no_state_that_it_does_not_need(report_of):
     report = report_of("raise")
-    assert state_in(report.episode.anchor, report.recipe)
-    assert "def load(" not in emit_test(report)[0]
+    assert recordings_in(report.episode.anchor)[0].state
+    assert "def plan(" not in emit_test(report)[0]
 
 
 def test_a_long_lead_in_is_no_hang(tmp_path, monkeypatch):
     report = report_from(stateful.Slow, tmp_path)
-    anchor = Anchor.unpack(report.episode.anchor)
-    lead_in = (EarlierEpisode(None, None, 2, [np.zeros(2, int)]),) * 14
-    longest = anchor._replace(state=None, lead_in=lead_in).pack()
+    (recording,) = recordings_in(report.episode.anchor)
+    earlier = [Stretch(Reset(None), 2, [np.zeros(2, int)])] * 14
+    longest = pack([recording.but(state=None, stretches=[*earlier, recording.stretches[-1]])])
     episode = dataclasses.replace(report.episode, anchor=longest)
     monkeypatch.setenv("IS_SLOW", "1")
     assert replay(dataclasses.replace(report, episode=episode), timeout=1).recurred
@@ -149,6 +149,6 @@ def test_a_state_that_no_longer_fits_is_passed_over(tmp_path, monkeypatch):
 def test_a_version_2_report_replays():
     """Every later release must open this file. Never rewrite it."""
     report = read_report(Path(__file__).parent / "reports_v2" / "normalized.json")
-    assert state_in(report.episode.anchor, report.recipe).complete
-    assert Anchor.unpack(report.episode.anchor).lead_in
+    (recording,) = recordings_in(report.episode.anchor)
+    assert not recording.state.losses() and len(recording.stretches) > 1
     assert_exact(report)

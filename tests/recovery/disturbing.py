@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import envloom
-from tests.server.state.stacks import plain
+from tests.server.capture.stacks import plain
 from tests.support import alive, wait_until
 
 BOTH_PATHS = pytest.mark.parametrize("standby", [True, False], ids=["standby", "captured"])

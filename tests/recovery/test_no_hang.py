@@ -26,7 +26,7 @@ from tests.recovery.disturbing import (
 )
 from tests.recovery.envs import Fragile, Unresettable, UnresettableWalk, Unsaveable, WithDaemon
 from tests.recovery.stacks import Counting
-from tests.server.state.stacks import cartpole
+from tests.server.capture.stacks import cartpole
 from tests.support import ROOT, alive, descendants, wait_until
 from tests.support.fault_envs import Gated, act, is_waiting, undisturbed
 

@@ -19,7 +19,7 @@ from tests.diagnosis.envs import Lock
 from tests.diagnosis.faulting import OPENING
 from tests.recovery import policies, stacks
 from tests.recovery.disturbing import BOTH_PATHS, kill_worker, losses, make, shown
-from tests.server.state.stacks import cartpole
+from tests.server.capture.stacks import cartpole
 from tests.support import serving, wait_until
 from tests.support.rollouts import assert_rollout_is, stepped
 

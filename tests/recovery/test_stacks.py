@@ -19,7 +19,7 @@ from tests.recovery.disturbing import (
     standby_of,
     worker_stats,
 )
-from tests.server.state import stacks as common
+from tests.server.capture import stacks as common
 from tests.support import wait_until
 
 STEPS, KILLS, RENEWALS = 130, (0, 3, 4, 40, 41, 90, 117), (20, 85)

@@ -9,7 +9,7 @@ from tests.diagnosis.envs import Lock
 from tests.diagnosis.faulting import OPENING
 from tests.recovery import stacks
 from tests.recovery.disturbing import BOTH_PATHS, kill_worker, losses, make
-from tests.server.state.stacks import cartpole
+from tests.server.capture.stacks import cartpole
 
 
 class Alone:

@@ -24,10 +24,11 @@ from envloom.client.pool import Pool, core_of
 from envloom.diagnosis.check import probes
 from envloom.diagnosis.check.recovery import Killing, Recovery
 from envloom.diagnosis.check.traces import Divergence, Stretch, first_divergence, moment_of
-from envloom.diagnosis.replay.loading import state_in
+from envloom.diagnosis.replay.anchors import lacks, recordings_in
 from envloom.diagnosis.replay.player import local_recipe
 from envloom.server.instances.builder import WEISS
-from envloom.server.slots.journal import Journal, NotJournalled
+from envloom.server.slots.journal import Journal
+from envloom.server.slots.recordings import recordings_of
 from envloom.server.slots.rows import Rows
 from envloom.shared.errors import ServerGone
 from envloom.shared.faults.panic import Panic, explain
@@ -35,6 +36,7 @@ from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.memory.control import Start
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.spaces.leaves import assemble
+from envloom.shared.state.recording import NotRecorded
 from envloom.shared.text import one_line
 
 _MOST_WORKERS = 8
@@ -197,13 +199,13 @@ class _FirstRun:
         try:
             for worker, shard in enumerate(transport.shards):
                 rows = Rows(transport.buffers, transport.slot(worker), worker)
-                journal = Journal(transport.buffers, worker)
-                whole = pickle.dumps(journal.history(rows)) if batched else None
+                reader = recordings_of(Journal(transport.buffers, worker), transport.buffers.layout)
+                whole = reader.report_of_shard(rows, [], False) if batched else None
                 for i, env in enumerate(shard):
-                    anchor = whole or journal.anchor_of(rows, i)
+                    anchor = (whole or reader.report(rows, i, [], False)).anchor
                     resume = anchor, rows.episode_index[i], rows.episode_seed[i]
                     self.starts[env] = Start(base=self.seed, resume=resume)
-        except NotJournalled as error:
+        except NotRecorded as error:
             self.unjournalled = str(error)
 
     def _judge_running(self) -> Finding:
@@ -296,12 +298,12 @@ def _check_recovery(launch: Launch, first: _FirstRun, deterministic: Finding) ->
     """With the first run's seed and workers, so that even the global generators agree."""
     if first.later is None:
         return None
-    state = None
+    lacked = None
     if not first.unjournalled and (resume := first.starts[0].resume):
         with local_recipe(launch.recipe):
-            state = state_in(resume[0], launch.recipe)
+            lacked = lacks(recordings_in(resume[0])[0])
     launch = _with(launch, num_workers=launch.options.num_workers or 1)
     with open_private(dataclasses.replace(launch, write_reports=False)) as pool:
         core_of(pool).scheduler.faults.collect()
         killing = Killing(pool, first.seed, bool(deterministic.ok))
-        return killing.run([first.early, first.later], state.lost if state else None)
+        return killing.run([first.early, first.later], lacked)

@@ -1,7 +1,6 @@
 """Playing a report's episode in this process, and stopping the debugger where it goes wrong."""
 
 import contextlib
-import functools
 import os
 import pdb
 import re
@@ -12,17 +11,17 @@ from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from envloom.diagnosis.replay.loading import Loading, anchor_for
+from envloom.diagnosis.replay.anchors import Loading, recordings_in
 from envloom.diagnosis.replay.player import episode_of, is_of_a_shard, local_recipe
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.live_envs import apply_calls
+from envloom.server.instances.player import lead_up
 from envloom.server.tracebacks import format_exception, is_own
 from envloom.shared.errors import Refused
-from envloom.shared.faults.episode import Anchor, RecordedCall, Reset
 from envloom.shared.faults.panic import Panic
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import DEATHS, Status
+from envloom.shared.state.recording import Stretch
 from envloom.shared.text import printable
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in ', re.MULTILINE)
@@ -73,22 +72,13 @@ def _play_up_to_the_fault(
 ) -> Callable[[], object]:
     """Return the call that is to fail, not yet made."""
     episode, panic = episode_of(report), report.panic
-    for item in episode.script(handle.env.action_space, panic.episode_index):
-        if isinstance(item, RecordedCall):
-            apply_calls(handle, [item])
-            continue
-        if isinstance(item, Reset):
-            anchor = Anchor.unpack(anchor_for(loading, item.anchor, report.recipe))
-            call = functools.partial(handle.lead_up_to, anchor, panic.episode_seed)
-            if not anchor.midway:
-                call()
-                call = functools.partial(handle.reset, anchor.seed, anchor.options)
-        else:
-            call = functools.partial(handle.env.step, item.action)
-        if episode.steps == (0 if isinstance(item, Reset) else item.number + 1):
-            break
-        call()
-    return call
+    (recording,) = recordings_in(episode.anchor, loading)
+    *earlier, last = recording.stretches
+    stretches = [*earlier, last.followed_by(Stretch(None, episode.steps, episode.actions))]
+    place = {"episode": panic.episode_index, "skipped": 0, "calls": episode.calls}
+    recording = recording.but(stretches=stretches, **place)
+    move = lead_up(handle, recording, panic.episode_seed, lambda: None)
+    return move.make if move else lambda: None
 
 
 def _what_to_expect(panic: Panic) -> str:

@@ -18,27 +18,29 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from envloom.diagnosis.replay.anchors import Loading, recordings_in, without_state
 from envloom.diagnosis.replay.debugger import built_here
 from envloom.diagnosis.replay.literals import Literals
-from envloom.diagnosis.replay.loading import Loading, anchor_for
 from envloom.diagnosis.replay.player import episode_of, options_of
 from envloom.diagnosis.replay.state_source import MODULES, state_parts
+from envloom.server.capture.survey import Survey
 from envloom.server.instances.attributes import get_attribute
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.conversions import Conversion
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.padded import Padded
-from envloom.server.state.survey import Survey
+from envloom.server.instances.player import needs_a_first_reset
 from envloom.server.worker.reward_space import RewardSpaces
-from envloom.shared.env_state import EnvState
 from envloom.shared.errors import Refused
-from envloom.shared.faults.episode import Anchor, RecordedCall, Reset, Seed, Step
+from envloom.shared.faults.episode import Opening, RecordedCall, Step, steps_and_calls
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.options import Options
 from envloom.shared.spaces.leaves import entry_of
 from envloom.shared.spaces.padding import LackedAction
+from envloom.shared.state.env_state import EnvState
+from envloom.shared.state.recording import Recording, Reset
 
 _HEADER = '"""Written by `envloom replay --emit-test`. It fails until the bug is fixed."""\n'
 
@@ -174,8 +176,8 @@ def emit_test(
         raise Refused("--emit-test: the illegal action never reached the env, so it has no bug")
     with built_here(report, "--emit-test") as (builder, handle):
         write = functools.partial(_Writer, report, options_of(report, timeout), builder, handle)
-        whole = Anchor.unpack(anchor_for(loading, episode.anchor, report.recipe))
-        anchor = whole if whole.midway else whole._replace(state=None, lead_in=())
+        (whole,) = recordings_in(episode.anchor, loading)
+        anchor = without_state(whole)
         if whole.state or panic.code == Status.BAD_OUTPUT:
             run = _try(write(anchor, is_trial=True))
             if whole.state and not _fails_alike(run, report):
@@ -240,7 +242,7 @@ class _Writer:
         options: Options,
         builder: Builder,
         handle: EnvHandle,
-        anchor: Anchor,
+        anchor: Recording,
         *,
         is_trial: bool,
     ) -> None:
@@ -317,17 +319,14 @@ class _Writer:
     def _state(self) -> list[str]:
         if self._anchor.state is None:
             return []
-        env, state = self._handle.env, EnvState.unpack(self._anchor.state)
-        survey = Survey.of(env)
-        lead_in = [
-            (
-                _reset_arguments(x.seed, x.options),
-                self._as_the_env_takes(x.each_action(env.action_space)),
-            )
-            for x in self._anchor.lead_in
-        ]
+        env, state, lead_in = self._handle.env, self._anchor.state, []
+        for x in self._anchor.stretches[:-1]:
+            steps = steps_and_calls(env.action_space, x.steps, x.actions, ())
+            actions = self._as_the_env_takes(y.action for y in steps if isinstance(y, Step))
+            lead_in.append((_reset_arguments(x.reset or Reset(None)), actions))
         self.text.modules |= MODULES
-        recorded = state.names, state.data, list(survey.holders) if survey else [], lead_in
+        holders = list(survey.holders) if (survey := Survey.of(env)) else []
+        recorded = state.layers, state.data, holders, self._anchor.generators, lead_in
         return state_parts(recorded, type(self._handle.core).__name__ if self._is_game else None)
 
     def _actions(self) -> str:
@@ -364,9 +363,9 @@ class _Writer:
         lines, calls = ["env = make_env()"], []
         if self._anchor.state is not None:
             lines += [
-                "names, state, holders, earlier_episodes = recorded()",
+                "names, state, holders, generators, earlier_episodes = recorded()",
                 "stack = Padded(layered(env))" if self._paddings else "stack = layered(env)",
-                "defaults = note_defaults(stack, holders)",
+                "notes = {}, note_defaults(stack, holders), {}",
             ]
         loop = self._before_a_call(self._options.step_timeout)
         header = "for action in ACTIONS:"
@@ -374,8 +373,8 @@ class _Writer:
             if isinstance(item, RecordedCall):
                 calls.append(self._call(item))
                 continue
-            if isinstance(item, Reset):
-                lines += [*calls, *self._resetting(self._anchor)]
+            if isinstance(item, Opening):
+                lines += [*calls, *self._resetting()]
             elif calls:
                 header = "for step, action in enumerate(ACTIONS):"
                 loop += [f"if step == {item.number}:", *(f"    {call}" for call in calls)]
@@ -398,30 +397,31 @@ class _Writer:
         self.text.modules.add("faulthandler")
         return [f"faulthandler.dump_traceback_later({seconds:g}, exit=True)"]
 
-    def _resetting(self, anchor: Anchor) -> list[str]:
-        """The source of ``EnvHandle.reset_from``."""
-        seed, options, generator, snapshot, *_ = anchor
-        text, lines = self.text, []
-        if self._handle.needs_a_first_reset(anchor):
-            first = self._report.panic.episode_seed, anchor.first_reset.options
+    def _resetting(self) -> list[str]:
+        """Returns the source of what ``player.moves`` does up to the last stretch's steps."""
+        anchor, text, lines = self._anchor, self.text, []
+        first, reset = anchor.stretches[0].reset or Reset(None), anchor.stretches[-1].reset
+        if needs_a_first_reset(self._handle, anchor):
+            first = Reset(self._report.panic.episode_seed, first.options)
             lines += self._deadline(self._options.reset_timeout)
-            lines.append(f"env.reset({text.arguments((), _reset_arguments(*first))})")
+            lines.append(f"env.reset({text.arguments((), _reset_arguments(first))})")
         if anchor.state is not None:
-            lines += self._leading_in(EnvState.unpack(anchor.state), bool(anchor.lead_in))
-        if seed is None:
-            lines += self._generator(generator)
-        if snapshot is not None and self._handle.takes_snapshots:
-            lines.append(f"{self._attribute('restore')}({text(snapshot)})")
-        elif snapshot is not None:
-            lines.append(f"env.unwrapped.restore_state({text(snapshot)})")
+            lines += self._leading_in(anchor.state, len(anchor.stretches) > 1)
+        if reset is None:
+            return lines + self._before_a_call(self._options.reset_timeout)
+        if reset.seed is None:
+            lines += self._generator(reset.generator)
+        if reset.snapshot is not None and self._handle.takes_snapshots:
+            lines.append(f"{self._attribute('restore')}({text(reset.snapshot)})")
+        elif reset.snapshot is not None:
+            lines.append(f"env.unwrapped.restore_state({text(reset.snapshot)})")
         lines += self._before_a_call(self._options.reset_timeout)
-        if anchor.midway:
-            return lines
-        arguments = text.arguments((), _reset_arguments(seed, options))
+        arguments = text.arguments((), _reset_arguments(reset))
         return lines + self._dialect.reset.format(arguments).splitlines()
 
     def _leading_in(self, state: EnvState, has_episodes: bool) -> list[str]:
-        lines = [f"load(stack, names, state, defaults=defaults, changes_only={state.changes_only})"]
+        lines = [f"plan(stack, names, state, {state.has_core}, {state.changes_only}, notes)()"]
+        lines += ["put_back(generators)"] * bool(self._anchor.generators)
         if has_episodes:
             reset = self._dialect.reset.format("**arguments").splitlines()
             step = self._deadline(self._options.step_timeout) + self._dialect.step.splitlines()
@@ -482,7 +482,8 @@ class _Writer:
         return source if rest else None
 
 
-def _reset_arguments(seed: Seed, options: bytes | None) -> dict[str, Any]:
+def _reset_arguments(reset: Reset) -> dict[str, Any]:
+    seed, options = reset[:2]
     return {"seed": seed} if options is None else {"seed": seed, "options": pickle.loads(options)}
 
 

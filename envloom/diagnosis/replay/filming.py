@@ -11,7 +11,7 @@ from typing import Any
 
 from envloom.client.learning.video import Video, check_suffix, import_encoder
 from envloom.client.pool import Pool, core_of
-from envloom.diagnosis.replay.loading import Loading
+from envloom.diagnosis.replay.anchors import Loading
 from envloom.diagnosis.replay.player import (
     EpisodePlayer,
     Playback,

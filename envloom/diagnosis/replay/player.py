@@ -17,10 +17,10 @@ from envloom.client.batch import frame_of
 from envloom.client.frames import Frame
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
-from envloom.diagnosis.replay.loading import Loading, anchor_for, state_in
+from envloom.diagnosis.replay.anchors import Loading, lacks, recordings_in
 from envloom.server.coordinator.fault_recorder import json_value
 from envloom.shared.errors import Refused, ServerGone, SpecMismatch, StartError
-from envloom.shared.faults.episode import Episode, RecordedCall, Reset, digest_of
+from envloom.shared.faults.episode import Episode, Opening, RecordedCall, digest_of
 from envloom.shared.faults.panic import Panic
 from envloom.shared.faults.reports import Report
 from envloom.shared.memory.control import Start
@@ -29,6 +29,7 @@ from envloom.shared.options import Options
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.recipe import Recipe
 from envloom.shared.spaces.leaves import assemble
+from envloom.shared.state.recording import pack
 from envloom.shared.text import one_line
 
 
@@ -112,8 +113,8 @@ class EpisodePlayer:
         self._arrays = [(k, leaf) for k, leaf in enumerate(spec.obs_leaves) if not leaf.opaque]
         self._refuse_other_spaces(episode := episode_of(report))
         try:
-            self.state = state_in(episode.anchor, report.recipe)
-            self._anchor = anchor_for(loading, episode.anchor, report.recipe)
+            recordings = recordings_in(episode.anchor, loading)
+            self.lacked, self._anchor = lacks(recordings_in(episode.anchor)[0]), pack(recordings)
         except Exception as error:  # unpickling raises any type
             raise Refused(f"cannot read the report's anchor: {one_line(repr(error))}") from None
 
@@ -148,7 +149,7 @@ class EpisodePlayer:
         for item in episode.script(self._spec.action_space, panic.episode_index):
             if isinstance(item, RecordedCall):
                 self._apply(item, playback)
-            elif isinstance(item, Reset):
+            elif isinstance(item, Opening):
                 start = Start(resume=(self._anchor, panic.episode_index, panic.episode_seed))
                 starts = dict.fromkeys(range(pool.num_envs), start)
                 frame = frame_of(self._core.start_episodes(starts))

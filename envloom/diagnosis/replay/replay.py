@@ -6,7 +6,7 @@ import os
 import signal
 from dataclasses import dataclass
 
-from envloom.diagnosis.replay.loading import Loading
+from envloom.diagnosis.replay.anchors import Loading
 from envloom.diagnosis.replay.player import EpisodePlayer, Playback, episode_of
 from envloom.shared.errors import StateError
 from envloom.shared.faults.reports import Report, current_versions, read_report
@@ -72,5 +72,4 @@ def replay(report: Report | str | os.PathLike[str], *, timeout: float | None = N
 
 def _play(report: Report, timeout: float | None, loading: Loading) -> Replay:
     with EpisodePlayer.open(report, timeout, loading) as player:
-        lost = player.state.lost if player.state else None
-        return Replay(report, player.play(episode_of(report)), loading, lost)
+        return Replay(report, player.play(episode_of(report)), loading, player.lacked)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from envloom.diagnosis.replay.loading import Loading
+from envloom.diagnosis.replay.anchors import Loading
 from envloom.diagnosis.replay.player import EpisodePlayer, Playback, episode_of, is_of_a_shard
 from envloom.shared.errors import Refused
 from envloom.shared.faults.episode import Episode

@@ -4,10 +4,13 @@ import base64
 import inspect
 import lzma
 import pickle
+import re
 import textwrap
 from typing import Any
 
-from envloom.server.state import loader
+from envloom.server.capture import loader
+from envloom.server.capture.natives import ale, mujoco
+from envloom.shared import generators
 
 MODULES = {"base64", "lzma", "pickle"}
 
@@ -40,13 +43,18 @@ def recorded():
 """
 
 
+def loader_source() -> str:
+    """Returns the loader and all that it needs as one module, which imports nothing of envloom."""
+    sources = (inspect.getsource(x).split('"""', 2)[2] for x in (generators, ale, mujoco, loader))
+    return re.sub(r"(?m)^from envloom.*\n", "", "\n".join(sources)).lstrip()
+
+
 def state_parts(recorded: tuple[Any, ...], adapter: str | None) -> list[str]:
-    """The functions ``layered`` and ``recorded``, and all of ``loader``."""
+    """Returns the functions ``layered`` and ``recorded``, and the loader with all that it needs."""
     text = base64.b64encode(lzma.compress(pickle.dumps(recorded, 5), preset=1)).decode()
     lines = (f'"{text[k : k + 88]}"' for k in range(0, len(text), 88))
-    _, _, source = inspect.getsource(loader).split('"""', 2)
     return [
         _PREPARE_GAME.format(name=adapter) if adapter else _PREPARE,
         _RECORDED.format(lines=textwrap.indent("\n".join(lines), 8 * " ")),
-        f"# The rest loads a captured state, and is alike in every such test.\n{source.lstrip()}",
+        f"# The rest loads a captured state, and is alike in every such test.\n{loader_source()}",
     ]

@@ -6,19 +6,17 @@ pinned on one: it costs the whole shard its episodes, and is one panic, of the s
 
 import abc
 import math
-import pickle
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from envloom.server.instances.live_envs import LiveEnvs, apply_calls
-from envloom.server.instances.muting import Constructing, Mute
+from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.shards.base import (
     LOSS,
     Answers,
     Shard,
     ShardContext,
-    crashed_envs,
     died_in_call,
     event_of,
     failed_reply,
@@ -26,24 +24,19 @@ from envloom.server.shards.base import (
     saved_row,
 )
 from envloom.server.shards.restore import (
-    ABANDONED,
     Deadline,
     NotRestored,
     diverged,
-    why_not_restored,
 )
-from envloom.server.slots.journal import History
-from envloom.server.slots.reward_vectors import sums_of
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
-from envloom.shared.faults.call_log import as_settings
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Call, Stage, Start
 from envloom.shared.memory.fields import Phase, Total
-from envloom.shared.protocol.messages import Farewell, PendingFault, Recovery, RecoveryPlan
-from envloom.shared.saving.saved_env import SavedEnv
+from envloom.shared.protocol.messages import PendingFault
+from envloom.shared.state.recording import Recording, unpack
 
 
 class ShardFault(Exception):
@@ -59,8 +52,15 @@ class BatchedShard(Shard):
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
         self.all = np.arange(self.size)
-        self._deadline = Deadline(math.inf, context.beat)
-        self._outcomes: tuple[np.ndarray, np.ndarray] | None = None  # while it is being rebuilt
+
+    def mates(self, i: int) -> range:
+        return range(self.size)
+
+    def blamed(self, i: int) -> int:
+        return WHOLE_SHARD
+
+    def calls_to_replay(self, rows: Rows, i: int) -> list[RecordedCall]:
+        return self.envs.log.settings(0)
 
     @abc.abstractmethod
     def advance(self, before: Rows, out: Rows) -> None:
@@ -75,43 +75,27 @@ class BatchedShard(Shard):
         """Put each env's seed in its row, before any fault of the reset can need it."""
 
     @abc.abstractmethod
-    def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
-        """Bring the simulator through a journal's history, and return its observations."""
+    def replay(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> Any:
+        """Plays the simulator through these. Returns what it then shows, if it has shown any."""
+
+    @abc.abstractmethod
+    def show(self, out: Rows, shown: Any) -> None:
+        """Stores what ``replay`` returned."""
+
+    @abc.abstractmethod
+    def obs_in(self, shown: Any) -> list[np.ndarray]:
+        """Returns the leaves of its observations."""
 
     @abc.abstractmethod
     def answer(self, call: Call) -> list[Any]:
         """A result for each env."""
 
-    @abc.abstractmethod
-    def bring_to(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> None:
-        """Give the simulator all its envs' states, and the journal the way to them."""
-
-    def load(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> list[int]:
-        fault = self.pending.pop(WHOLE_SHARD, None)
-        if not (fault and fault.row):  # else a worker has died over it
-            self.marker[0] = Stage.RESET.mark(WHOLE_SHARD)
-            try:
-                handle, calls = self.envs.for_reset(0), saved[0].calls
-                if calls != as_settings(self.envs.log.of(0, 1 << 62)):
-                    apply_calls(handle, calls)
-                self.bring_to(before, out, saved)
-                self.envs.calls[0], self.marker[0] = list(calls), IDLE_MARK
-                self.envs.crashed |= {0} if saved[0].crashed else set()
-                return list(saved)
-            except BaseException as error:
-                fault = self.record_fault(WHOLE_SHARD, Status.RESET_ERROR, Stage.RESET, error)
-        again = self.episodes.apply_each(
-            before, out, self.all, Event.RESET_FAILED, fault.code, retire=fault.retire
-        )
-        self.restart(before, out, dict.fromkeys(again.tolist(), Start()))
-        return []
-
-    def require_rows(self, leaves: list[np.ndarray], out: Rows) -> None:
-        """The simulator shows these observations, which must be those of the rows."""
-        playing = np.flatnonzero(out.phases <= Phase.FRESH)
-        for new, old in zip(leaves, out.obs, strict=True):
-            if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
-                raise NotRestored(diverged("obs"))
+    def play(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> None:
+        if (shown := self.replay(rows, recordings, deadline)) is not None:
+            playing = np.flatnonzero(rows.phases <= Phase.FRESH)
+            for new, old in zip(self.obs_in(shown), rows.obs, strict=True):
+                if new[playing].astype(old.dtype).tobytes() != old[playing].tobytes():
+                    raise NotRestored(diverged("obs"))
 
     def fault(self, code: Status, stage: Stage, error: BaseException) -> ShardFault:
         culprits = getattr(error, "bad_rows", None)
@@ -195,15 +179,17 @@ class BatchedShard(Shard):
             if before.phase[0] != Phase.UNSTARTED:  # its random streams are not to be gone on from
                 self.episodes.apply(before, out, rows, Phase.BROKEN, Event.RESET_ASKED, fault.code)
         resume = starts[rows[0]].resume
-        history = pickle.loads(resume[0]) if resume else None
+        recordings = dict(enumerate(unpack(resume[0]))) if resume else {}
         if not resume:
             self.note_seeds(out, starts)
         self.marker[0] = Stage.RESET.mark(WHOLE_SHARD)
         try:
             self.envs.for_reset(0)
-            if isinstance(history, dict):
-                self.episodes.load(out, slice(None), history["book"])
-                self.restore(cast(History, history), out)
+            if recordings and recordings[0].shard_rows:
+                self.episodes.load(out, slice(None), recordings[0].shard_rows)
+                shown = self.replay(out, recordings, Deadline(math.inf, self.context.beat))
+                if shown is not None:
+                    self.show(out, shown)
             else:
                 self.begin(before, out, starts)
                 self.episodes.begin(out, rows)
@@ -211,58 +197,6 @@ class BatchedShard(Shard):
             raise
         except BaseException as error:
             raise self.fault(Status.RESET_ERROR, Stage.RESET, error) from None
-
-    def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
-        calls = plan.calls.get(0, [])
-        age = rows.shard_age()
-        since = [call for call in calls if call.episode == age]  # which no anchor holds yet
-        self.envs.calls[0] = [call for call in calls if call.persistent and call not in since]
-        self._deadline = Deadline(self.options.restore_timeout, self.context.beat)
-        self.marker[0] = Stage.RESTORE.mark(WHOLE_SHARD)
-        try:
-            if plan.abandoned:
-                raise NotRestored(ABANDONED)
-            if plan.overflowed:
-                raise NotRestored("it had more calls since its last step than the journal keeps")
-            with Constructing():
-                bare = self.envs[0].is_bare
-                failed = WHOLE_SHARD in plan.pending or min(rows.phase) >= Phase.BROKEN
-                with Mute():
-                    if not (rows.phase[0] == Phase.UNSTARTED or (failed and bare)):
-                        self._bring_to(rows, None if failed or since else plan.farewell)
-                        self.envs.crashed |= {0} if crashed_envs(plan) else set()
-                    apply_calls(self.envs[0], since)
-        except BaseException as error:
-            self.envs.discard(0)
-            recovery.lost[0] = why_not_restored(error)
-        self._deadline = Deadline(math.inf, self.context.beat)
-        self._outcomes, self.marker[0] = None, IDLE_MARK
-
-    def _bring_to(self, rows: Rows, farewell: Farewell | None) -> None:
-        """By a replay, which is checked, unless that would leak again what was recycled."""
-        last = farewell.states[0] if farewell and self.layout.spec.autoreset else None
-        if last and farewell and rows.totals[Total.ANCHORED_AT] < farewell.earliest_replay:
-            self.envs[0].reset(int(rows.episode_seed[0]), None)
-            self.envs[0].load(last)
-            return
-        self.beat()
-        history = self.journal.history(rows)
-        self._outcomes = self.journal.outcomes(rows, max(history["steps"]))
-        self.require_rows(self.restore(history, None), rows)
-
-    def check_step(self, step: int, rewards: Any, ended: np.ndarray) -> None:
-        """Hold a step of ``restore`` to what the journal has of it."""
-        if self._outcomes is None:
-            return
-        then, (before, after) = self._outcomes[0][step + 1], self._outcomes[1][step : step + 2]
-        rows = np.flatnonzero((before <= Phase.FRESH) & (after < Phase.BROKEN))
-        if (sums_of(rewards)[rows] != then[rows]).any():
-            raise NotRestored(diverged("rewards"))
-        if (ended[rows] != np.isin(after[rows], (Phase.FRESH, Phase.ENDED))).any():
-            raise NotRestored(diverged("phase"))
-
-    def beat(self) -> None:
-        self._deadline.check()
 
     def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
         """The simulator is asked once, for all its envs."""

@@ -1,26 +1,28 @@
 """A shard that is one Gymnasium vector env, which resets its envs by itself."""
 
 import pickle
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.env_handle import EnvHandle, Seed
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
-from envloom.server.shards.base import CURE, MAX_REWARD, ShardContext, Way, step_status
+from envloom.server.instances.player import moves
+from envloom.server.shards.base import MAX_REWARD, ShardContext, step_status
 from envloom.server.shards.batched.base import BatchedShard
 from envloom.server.shards.extras import Info, split_infos
-from envloom.server.slots.generators import full_anchor
-from envloom.server.slots.journal import History, NotJournalled
+from envloom.server.shards.restore import Deadline, NotRestored, diverged
+from envloom.server.slots.generators import reset_in
+from envloom.server.slots.journal import Origin
 from envloom.server.slots.obs_writer import has_nan
-from envloom.server.slots.reward_vectors import store_vectors
+from envloom.server.slots.reward_vectors import store_vectors, sums_of
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
-from envloom.shared.errors import Refused, StateError
-from envloom.shared.faults.call_log import as_settings
-from envloom.shared.faults.episode import Anchor
+from envloom.shared.errors import Refused
 from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.buffers import Buffers
@@ -29,10 +31,12 @@ from envloom.shared.memory.fields import Phase, Total, Values
 from envloom.shared.memory.info_codec import Infos
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.options import Autoreset
-from envloom.shared.saving.saved_env import SavedEnv
+from envloom.shared.saving.saved_env import Tie
 from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import assemble, leaves_of
 from envloom.shared.spaces.spec import Spec
+from envloom.shared.state.env_state import EnvState
+from envloom.shared.state.recording import Recording, Stretch
 
 _ENDED, _BOOL = np.uint8(Phase.ENDED), np.dtype(bool)
 
@@ -52,6 +56,10 @@ class VectorHandle(EnvHandle):
         if not hasattr(self.core, "envs"):  # they are in other processes
             return self.core.set_attr(call.name, [payload] * self.core.num_envs)
         return [set_attribute(x, call.name, payload, outermost=False) for x in self.core.envs]
+
+    @property
+    def action_space(self) -> Space[Any]:
+        return self.env.single_action_space
 
     @property
     def is_ale(self) -> bool:
@@ -75,6 +83,10 @@ class VectorHandle(EnvHandle):
 
 
 class VectorShard(BatchedShard):
+    """This is a shard of one Gymnasium vector env."""
+
+    tie = Tie.SIMULATOR
+
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
         env, size = context.builder.build_batched(context.envs), len(context.envs)
@@ -109,7 +121,7 @@ class VectorShard(BatchedShard):
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
-        self._checkpoints = self.writes_anchors
+        self._is_capturable = True
         self._changed = True  # in a way that the anchor and the actions do not capture
 
     @property
@@ -118,12 +130,12 @@ class VectorShard(BatchedShard):
 
     def step(self, before: Rows, out: Rows) -> None:
         super().step(before, out)
-        self._anchor_if_broken(before, out)
+        self._capture_if_broken(before, out)
 
-    def _anchor_if_broken(self, before: Rows, out: Rows) -> None:
+    def _capture_if_broken(self, before: Rows, out: Rows) -> None:
         """Replaying the journal would run into the fault again."""
-        if out.phase[0] == Phase.BROKEN and self.envs.handles[0] and (state := self._checkpoint()):
-            self._set_anchor(before, out, dumps((None, None, state)))
+        if out.phase[0] == Phase.BROKEN and self.envs.handles[0] and (state := self._capture()):
+            self.put_origin(before, out, 0, Origin(out.own_steps(0), Recording(state)))
 
     def advance(self, before: Rows, out: Rows) -> None:
         if before.phase[0] in (Phase.BROKEN, Phase.RETIRED):  # these are only ever all or none
@@ -133,7 +145,7 @@ class VectorShard(BatchedShard):
         actions = assemble(self.layout.spec.action_space, [x.copy() for x in self.actions])
         self.marker[0] = Stage.STEP.mark(WHOLE_SHARD)
         try:
-            self._renew_anchor(before, out)
+            self._renew_origin(before, out)
             result = self.envs[0].env.step(actions)
         except BaseException as error:
             raise self.fault(step_status(error), Stage.STEP, error) from None
@@ -227,7 +239,7 @@ class VectorShard(BatchedShard):
             starts = starts | dict.fromkeys(due.tolist(), Start())
         super().restart(before, out, starts)
         if starts:  # else its age is the same, and the latest calls would be made twice
-            self._anchor_if_broken(before, out)
+            self._capture_if_broken(before, out)
 
     def note_seeds(self, out: Rows, starts: dict[int, Start]) -> list[int | None]:
         seeds, first = (
@@ -253,10 +265,11 @@ class VectorShard(BatchedShard):
         if partial:
             mask = np.isin(self.all, rows)
             options = dumps({**(pickle.loads(options) if options else {}), "reset_mask": mask})
-        self._set_anchor(before, out, b"")
-        if self.writes_anchors and ((state := self._checkpoint()) or not partial):
-            anchor = full_anchor(handle.anchor(seed, options))
-            self._set_anchor(before, out, dumps((anchor, None, state, partial)))
+        if self.writes_anchors:
+            self.journal.put_anchor(before, out, 0, b"")
+            if (state := self._capture(whole=partial)) or not partial:
+                recording = Recording(state, [Stretch(reset_in(handle.anchor(seed, options)))])
+                self.put_origin(before, out, 0, Origin(out.own_steps(0), recording))
         result = handle.reset(seed, options)
         try:
             self._store_reset(before, out, rows, *result)
@@ -283,109 +296,57 @@ class VectorShard(BatchedShard):
             begun = set(rows.tolist())
             self._send_infos(out, {i: x for i, x in split_infos(info).items() if i in begun}, True)
 
-    def _set_anchor(self, before: Rows, out: Rows, anchor: bytes) -> None:
-        if self.journal.size:
-            out.anchor_side[0] = side = 1 - before.anchor_side[0]
-            self.journal.anchors[side] = anchor
-            out.totals[Total.ANCHORED_AT] = out.totals[Total.STEPS]
+    def put_origin(self, before: Rows, out: Rows, i: int, origin: Origin) -> None:
+        if not i:
+            super().put_origin(before, out, i, origin)
+            out.totals[Total.ANCHORED_AT], self._changed = origin.step, False
 
-    def _checkpoint(self) -> bytes | None:
-        """The env's whole state, if it can be captured."""
+    def _capture(self, *, whole: bool = True) -> EnvState | None:
+        """With ``whole``, returns a state only if the env could go on from it with no reset."""
+        if not self.writes_anchors or (whole and not self._is_capturable):
+            return None
         mark, self.marker[0] = self.marker[0], Stage.CAPTURE.mark()
-        state = self.envs[0].capture(whole=True) if self._checkpoints else None
-        self._checkpoints, self.marker[0] = bool(state), mark
-        return state
+        state = self.envs[0].capture(core=self.options.state_by != "replay")
+        self.marker[0] = mark
+        self._is_capturable = bool(
+            state and state.has_core and not any(x.in_core for x in state.losses())
+        )
+        return state if self._is_capturable or not whole else None
 
-    def _renew_anchor(self, before: Rows, out: Rows) -> None:
+    def _renew_origin(self, before: Rows, out: Rows) -> None:
         """The env never begins again as a whole, so it is captured before the journal runs out.
 
         That is done before a step, whose observations then show whether the state was whole.
         """
         age = before.totals[Total.STEPS] - before.totals[Total.ANCHORED_AT]
-        if (self._changed or age >= self.journal.size) and (checkpoint := self._checkpoint()):
-            self._set_anchor(before, out, dumps((None, None, checkpoint)))
-            out.totals[Total.ANCHORED_AT] -= 1
+        if (self._changed or age >= self.journal.size) and (state := self._capture()):
+            self.put_origin(before, out, 0, Origin(before.own_steps(0), Recording(state)))
         self._changed = False
 
-    def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
-        # Version 1 of reports has the first two, and its checkpoint is a pickle of the env.
-        stored = pickle.loads(history["anchors"][0])
-        anchor, pickled, state, partial, loaded = stored + (None,) * (5 - len(stored))
-        handle, seed = self.envs[0], int(history["book"]["episode_seed"][0])
-        if loaded:
-            obs = self._restore_loaded(state, loaded, seed)
-        elif pickled:
+    def replay(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> Any:
+        recording, seed, obs = recordings[0], rows.episode_seed[0], None
+        if recording.pickled_env:
             self.envs.discard(0)
-            handle = self.envs.handles[0] = VectorHandle(pickle.loads(pickled))
-            apply_calls(handle, [x for x in self.envs.calls.get(0, []) if x.kind != "call"])
-        elif state and not anchor and not history["steps"][0] and out is None:
-            handle.load(state)  # of a broken env, which shows nothing until it is reset
-            return self.episodes.slots[0].obs
-        elif state:
-            if partial or not anchor:
-                handle.reset(seed, None)
-            handle.load(state)
-        if anchor and (state or pickled):
-            obs, _ = handle.reset(*Anchor.unpack(anchor)[:2])
-        elif anchor:
-            obs, _ = handle.reset_from(anchor, seed)
-        for step in range(history["steps"][0]):
-            self.beat()
-            leaves = [ring[step].copy() for ring in history["actions"]]
-            actions = assemble(self.layout.spec.action_space, leaves)
-            obs, rewards, terminated, truncated, _ = self.envs[0].env.step(actions)
-            self.check_step(step, rewards, np.logical_or(terminated, truncated))
-        leaves = out.obs if out else [np.empty_like(x) for x in self.episodes.slots[0].obs]
+            self.envs.handles[0] = VectorHandle(pickle.loads(recording.pickled_env))
+            apply_calls(self.envs[0], [x for x in self.envs.calls.get(0, []) if x.kind != "call"])
+        handle, reset = self.envs[0], recording.stretches[0].reset
+        if reset and reset.options and "reset_mask" in pickle.loads(reset.options):
+            handle.reset(seed, None)  # a new env takes no mask
+        for move in moves(handle, recording, seed):
+            deadline.check()
+            obs, *outcome = move.make()
+            if move.step is not None and move.stretch.ends:
+                _check_step(move.stretch.rewards[move.step], move.stretch.ends[move.step], *outcome)
+        return obs
+
+    def show(self, out: Rows, shown: Any) -> None:
         try:
-            self._store_obs(leaves, obs)
+            self._store_obs(out.obs, shown)
         except Exception as error:
-            if out is None:
-                raise
             raise self.fault(Status.BAD_OUTPUT, Stage.RESET, error) from None
-        return leaves
 
-    def _restore_loaded(
-        self, state: bytes | None, loaded: tuple[History | None, list[np.ndarray]], seed: int
-    ) -> Any:
-        """A saved state is a capture with its observations, or else a history."""
-        earlier, leaves = loaded
-        if earlier:
-            outcomes, self._outcomes = self._outcomes, None
-            leaves, self._outcomes = self.restore(earlier, None), outcomes
-        elif state:
-            if not self.envs[0].was_reset:
-                self.envs[0].reset(seed, None)
-            self.envs[0].load(state)
-        return assemble(self.layout.spec.observation_space, leaves)
-
-    def way_to(self, rows: Rows, i: int, *, by_replay: bool) -> Way:
-        """The first env's state has it all."""
-        if i:
-            return Way(b"", [], False, {})
-        state, calls = self.envs[0].whole_state(), as_settings(self.envs.log.of(0, 1 << 62))
-        if not (by_replay or state.lost):
-            return Way(dumps((state.pack(), None)), calls, False, {})
-        try:
-            if not (self._handle.is_ale and self._handle.is_bare) and state.lost:
-                raise NotJournalled("a reset may not bring that back")
-            return Way(dumps((None, self.journal.history(rows))), calls, True, {})
-        except NotJournalled as error:
-            what = next((f"{name} {why}" for name, why in state.lost.items()), "")
-            raise StateError(
-                f"{what or 'a capture misses something'}, so it has to be played again from its "
-                f"last whole reset, but {error}. Use single envs, or raise journal_size. Or: {CURE}"
-            ) from None
-
-    def bring_to(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> None:
-        state, earlier = pickle.loads(saved[0].way)
-        loaded = earlier, [] if earlier else [leaf.copy() for leaf in out.obs]
-        self._set_anchor(before, out, dumps((None, None, state, False, loaded)))
-        obs, leaves = (
-            self._restore_loaded(state, loaded, out.episode_seed[0]),
-            self.layout.spec.obs_leaves,
-        )
-        self.require_rows([leaf.pick(obs, "obs") for leaf in leaves], out)
-        self._changed = False
+    def obs_in(self, shown: Any) -> list[np.ndarray]:
+        return [np.asarray(leaf.pick(shown, "obs")) for leaf in self.layout.spec.obs_leaves]
 
     def answer(self, call: Call) -> list[Any]:
         if call.kind == "fingerprint" and call.name == "state":
@@ -395,6 +356,24 @@ class VectorShard(BatchedShard):
         result = handle.invoke(call)
         self._changed = self._changed or handle.acts(call)
         return list(result) if each and result is not None else [result] * self.size
+
+
+def _check_step(
+    then: np.ndarray | None,
+    ended: np.ndarray,
+    rewards: Any,
+    terminated: Any,
+    truncated: Any,
+    _: Info,
+) -> None:
+    """Holds a step that is taken again to the journal's rewards and ends of its first rows."""
+    if then is None:
+        return
+    rows = np.flatnonzero(~np.isnan(then))
+    if (sums_of(rewards)[rows] != then[rows]).any():
+        raise NotRestored(diverged("rewards"))
+    if (np.logical_or(terminated, truncated)[rows] != ended[rows]).any():
+        raise NotRestored(diverged("phase"))
 
 
 def _refuse(rows: np.ndarray, message: str) -> None:

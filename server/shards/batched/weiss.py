@@ -5,6 +5,7 @@ Games then do not depend on the sharding, and each can be replayed alone.
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,19 @@ import weiss_sim
 from gymnasium.spaces import Box, Discrete
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.shards.base import FORBIDDEN, ShardContext, Way, event_of, step_status
+from envloom.server.instances.live_envs import LiveEnvs, apply_calls
+from envloom.server.shards.base import FORBIDDEN, ShardContext, event_of, step_status
 from envloom.server.shards.batched.base import BatchedShard
-from envloom.server.slots.journal import History, NotJournalled
+from envloom.server.shards.restore import Deadline
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
-from envloom.shared.errors import Refused, StateError
-from envloom.shared.faults.call_log import as_settings
-from envloom.shared.faults.episode import Anchor, EarlierEpisode
+from envloom.shared.errors import Refused
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Call, Stage, Start
-from envloom.shared.memory.fields import Discovered, Phase, Total
-from envloom.shared.saving.saved_env import SavedEnv
+from envloom.shared.memory.fields import Discovered, Phase
 from envloom.shared.spaces.spec import Spec
+from envloom.shared.state.recording import Recording, Stretch
 
 _CONSTRUCTORS = {"train": "new_rl_train", "eval": "new_rl_eval", "debug": "new_debug"}
 _DEFAULT_DECK = "starter_deck_ws02_v1"
@@ -41,7 +40,7 @@ class EngineFault(Exception):
 
 
 class WeissShard(BatchedShard):
-    needs_trials = False  # a game is its seed and its moves
+    """This is a shard of weiss-sim games."""
 
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
@@ -80,7 +79,6 @@ class WeissShard(BatchedShard):
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
         self._reset_out = self._step_out = weiss_sim.BatchOutMinimal(self.size)
-        self._history: tuple[float, Any] = (-1, None)  # of the last rows that were saved
         kwargs, options = context.builder.kwargs(context.envs.start), self.options
         penalty = json.loads(kwargs.get("reward_json") or "{}").get("no_progress_penalty")
         self._debug = bool(options.layout == "debug" or options.event_capacity or penalty)
@@ -193,60 +191,48 @@ class WeissShard(BatchedShard):
     def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         resumes = any(start.resume for start in starts.values())
         seeds = self.note_seeds(out, starts) if resumes else [out.episode_seed[i] for i in starts]
-        for i, seed in zip(starts, seeds, strict=True):
-            if self.journal.size:
-                out.anchor_side[i] = side = 1 - before.anchor_side[i]
-                self.journal.anchors[2 * i + side] = Anchor(seed, None).pack()
+        for i in starts if self.journal.size else ():  # its seed is all that it depends on
+            self.journal.put_anchor(before, out, i, b"")
         if any(start.options for start in starts.values()):
             raise ValueError("weiss-sim takes no reset options")
         rows = list(starts)
         self.envs[0].env.reset_indices_with_episode_seeds_into(rows, seeds, self._reset_out)
         self._store_decision(out, self._reset_out, rows)
 
-    def restore(self, history: History, out: Rows | None) -> list[np.ndarray]:
+    def record(self, rows: Rows, i: int, *, large: bool = True) -> Recording:
+        """A game is its seed and its moves."""
+        recording = self.recordings.of(rows, i)
+        played = Stretch(*recording.stretches[0][:3])
+        return recording.but(stretches=[played], calls=self.calls_to_replay(rows, i))
+
+    def journalled(self, rows: Rows, i: int) -> dict[int, Recording]:
+        return {mate: self.recordings.of(rows, mate) for mate in self.mates(i)}
+
+    def replay(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> Any:
         """Each game begins so that all end together. Until then, its env plays any legal move."""
+        apply_calls(self.envs[0], recordings[0].calls)
         pool, engine = self.envs[0].env, self._reset_out
-        steps, (journalled,) = np.array(history["steps"]), history["actions"]
-        seeds = history["book"]["episode_seed"]
+        games = [recordings[i].stretches[0] for i in range(self.size)]
+        steps = np.array([game.steps for game in games])
+        moves = np.zeros((steps.max(), self.size), np.int64)
+        for i in np.flatnonzero(steps).tolist():
+            moves[-steps[i] :, i] = games[i].actions[0]
         pool.reset_into(engine)
-        for step in range(len(journalled) + 1):
-            self.beat()
-            left = len(journalled) - step
-            if rows := np.flatnonzero(steps == left).tolist():
-                pool.reset_indices_with_episode_seeds_into(rows, seeds[rows].tolist(), engine)
+        for left in range(len(moves), -1, -1):
+            deadline.check()
+            if due := np.flatnonzero(steps == left).tolist():
+                seeds = [rows.episode_seed[i] for i in due]
+                pool.reset_indices_with_episode_seeds_into(due, seeds, engine)
             if left:
-                idle = engine.masks.argmax(axis=1)
-                actions = _engine_actions(np.where(steps >= left, journalled[step], idle))
-                pool.step_into(actions, engine)
-        if out:
-            self._store_decision(out, engine, slice(None))
-        return [engine.obs]
+                actions = np.where(steps >= left, moves[-left], engine.masks.argmax(axis=1))
+                pool.step_into(_engine_actions(actions), engine)
+        return engine
 
-    def way_to(self, rows: Rows, i: int, *, by_replay: bool) -> Way:
-        key = rows.totals[Total.COMMANDS]
-        try:
-            if self._history[0] != key:
-                self._history = key, self.journal.history(rows)
-        except NotJournalled as error:
-            raise StateError(f"a game is saved as its moves, but {error}") from None
-        history = self._history[1]
-        (actions,) = history["actions"]
-        moves = actions[len(actions) - history["steps"][i] :, i]
-        return Way(moves.tobytes(), as_settings(self.envs.log.of(0, 1 << 62)), True, {})
+    def show(self, out: Rows, shown: Any) -> None:
+        self._store_decision(out, shown, slice(None))
 
-    def bring_to(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> None:
-        moves = [np.frombuffer(saved[i].way, self.actions[0].dtype) for i in range(self.size)]
-        actions = np.zeros((max(map(len, moves)), self.size), self.actions[0].dtype)
-        for i, own in enumerate(moves):
-            actions[len(actions) - len(own) :, i] = own
-            if self.journal.size:
-                earlier = EarlierEpisode(None, None, len(own), [own])
-                out.anchor_side[i] = side = 1 - before.anchor_side[i]
-                anchor = Anchor(out.episode_seed[i], None, lead_in=(earlier,))
-                self.journal.anchors[2 * i + side] = anchor.pack()
-        book = {"episode_seed": out.fields["episode_seed"]}
-        history = History(anchors=[], steps=[*map(len, moves)], actions=[actions], book=book)
-        self.require_rows(self.restore(history, None), out)
+    def obs_in(self, shown: Any) -> list[np.ndarray]:
+        return [shown.obs]
 
     def answer(self, call: Call) -> list[Any]:
         pool = self.envs[0].env

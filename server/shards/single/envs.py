@@ -1,32 +1,32 @@
-"""The envs of a shard of single envs: building, restoring and calling them."""
+"""The envs of a shard of single envs: building, calling and playing them."""
 
-import math
+import functools
+from collections.abc import Mapping
 
 from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
-from envloom.server.instances.muting import Constructing, Mute
 from envloom.server.instances.padded import Padded
+from envloom.server.instances.player import lead_up
 from envloom.server.shards.base import (
     Answers,
     Shard,
     ShardContext,
-    crashed_envs,
     died_in_call,
     failed_reply,
     reply_with,
 )
-from envloom.server.shards.restore import ABANDONED, why_not_restored
-from envloom.server.shards.single.restore import Restorer, Workbench
-from envloom.server.slots.journal import NotJournalled
+from envloom.server.shards.restore import Deadline
+from envloom.server.shards.single.checked_play import CheckedPlay
+from envloom.server.slots.journal import Origin
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import IDLE_MARK, Call, Stage, idle_after
+from envloom.shared.memory.control import Call, Stage, idle_after
 from envloom.shared.memory.fields import Phase
-from envloom.shared.protocol.messages import Recovery, RecoveryPlan
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.speedups import Stepper
+from envloom.shared.state.recording import Recording
 
 
 class SingleEnvs(Shard):
@@ -43,8 +43,7 @@ class SingleEnvs(Shard):
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
-        leaks = bool(self.options.memory_limit)
-        anchors = Anchors(self.journal, self.marker, self.size, leaks=leaks)
+        anchors = Anchors(self.journal, self.marker, self.size, self.options)
         self.anchors = anchors if self.writes_anchors else None
         self.steppers: list[Stepper] = []
         self.resting: list[int] = []  # envs that the next step passes over
@@ -69,58 +68,22 @@ class SingleEnvs(Shard):
         ]
         self.resting = [i for i, phase in enumerate(rows.phase) if phase > Phase.FRESH]
 
-    def rebuild(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
-        with Constructing():
-            for i in range(self.size):
-                self.marker[0] = Stage.BUILD.mark(i)
-                if why := self._build_again(rows, i, plan):
-                    recovery.lost[i] = why
-            self.marker[0] = IDLE_MARK
-            bench = Workbench(self, rows)
-            with Mute():
-                for i, handle in enumerate(self.envs.handles):
-                    if not handle or rows.phase[i] == Phase.UNSTARTED:
-                        continue
-                    self.marker[0] = Stage.RESTORE.mark(i)
-                    restorer = Restorer(bench, i, handle, plan.calls.get(i, []))
-                    try:
-                        self._restore(restorer, i, plan)
-                    except BaseException as error:
-                        recovery.lost[i] = why_not_restored(error)
-                        restorer.salvage()
-        self.marker[0] = IDLE_MARK
-        recovery.remarks += sorted(bench.remarks)
+    def play(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> None:
+        ((i, recording),) = recordings.items()
+        if recording.moves:
+            self._checked_play.play(rows, i, recording, deadline)
+        else:
+            lead_up(self.envs[i], recording, rows.episode_seed[i], deadline.check)
+            self.envs[i].latest_events = list(recording.checksum.events)
 
-    def _build_again(self, rows: Rows, i: int, plan: RecoveryPlan) -> str | None:
-        """With the calls from before its episode. Returns why not, if it fails."""
-        episode = math.inf if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
-        self.envs.calls[i] = [call for call in plan.calls.get(i, []) if call.episode < episode]
-        if i in plan.abandoned:
-            return ABANDONED
-        try:
-            if rows.phase[i] != Phase.RETIRED or self.options.on_fault != "retire":
-                self.envs[i]
-        except BaseException as error:  # its next reset tries again, and reports that
-            return f"its constructor raised {type(error).__name__}"
-        return None
+    @functools.cached_property
+    def _checked_play(self) -> CheckedPlay:
+        return CheckedPlay(self)
 
-    def _restore(self, restorer: Restorer, i: int, plan: RecoveryPlan) -> None:
-        """A replay is checked. A recycled worker's last state is not, and so comes second."""
-        if i in crashed_envs(plan):
-            if restorer.is_as_good_as_new():
-                restorer.salvage()
-                return
-            self.envs.crashed.add(i)
-        last = plan.farewell.states[i] if plan.farewell else None
-        try:
-            if i in plan.overflowed:
-                raise NotJournalled("its episode had more calls than the journal keeps")
-            earliest = plan.farewell.earliest_replay if plan.farewell and last else None
-            restorer.replay(earliest, leaks=bool(plan.farewell))
-        except NotJournalled:
-            if not last:
-                raise
-            restorer.load(last)
+    def put_origin(self, before: Rows, out: Rows, i: int, origin: Origin) -> None:
+        super().put_origin(before, out, i, origin)
+        if self.anchors:  # its next reset has an origin of its own
+            self.anchors.changed(i)
 
     def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
         replies, recorded = [], []

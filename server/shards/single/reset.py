@@ -1,9 +1,11 @@
 """Beginning the episodes of single envs: autoresets, resets, and their retries."""
 
+import math
 from typing import Any
 
-from envloom.server.instances.env_handle import Midway
+from envloom.server.instances.player import Move, lead_up
 from envloom.server.shards.base import saved_row
+from envloom.server.shards.restore import Deadline
 from envloom.server.shards.single.envs import SingleEnvs
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import row_values
@@ -15,6 +17,7 @@ from envloom.shared.memory.mailbox import dumps
 from envloom.shared.protocol.messages import PendingFault
 from envloom.shared.spaces.padding import BadOutput
 from envloom.shared.speedups import store_clean
+from envloom.shared.state.recording import unpack
 
 ONWARD = Start()
 _RESET_MARK = Stage.RESET.mark()
@@ -70,14 +73,11 @@ class Resets:
                     seed = None
                 if anchors:
                     anchors.write(before, out, i, handle, start, seed)
-                result = (
-                    handle.reset_from(resume[0], resume[2], shard.context.beat)
-                    if resume
-                    else handle.reset(seed, options)
-                )
-                if resume and isinstance(result, Midway):
-                    episodes.load(out, i, row_values(shard.layout, out, result.row))
-                    out.clear(Lifetime.BATCH, i)
+                if not resume:
+                    result = handle.reset(seed, options)
+                elif move := self._lead_up(out, i, resume[0]):
+                    result = move.make()
+                else:
                     return
                 returned = True
                 self._store(out, i, result, stepped)
@@ -94,11 +94,15 @@ class Resets:
                 episodes.begin(out, i)
                 return
 
-    def fail(self, before: Rows, out: Rows, i: int, error: BaseException) -> None:
-        """A state did not load, so the env begins anew."""
-        fault = self._shard.record_fault(i, Status.RESET_ERROR, Stage.RESET, error)
-        if self._failed(before, out, i, fault):
-            self.begin(before, out, i, ONWARD, False)
+    def _lead_up(self, out: Rows, i: int, packed: bytes) -> Move | None:
+        """Plays a report's anchor up to its reset. One from within an episode has a row instead."""
+        shard, (recording,) = self._shard, unpack(packed)
+        beat = Deadline(math.inf, shard.context.beat).check
+        move = lead_up(shard.envs[i], recording, out.episode_seed[i], beat)
+        if recording.row and not move:
+            self._episodes.load(out, i, row_values(shard.layout, out, recording.row))
+            out.clear(Lifetime.BATCH, i)
+        return move
 
     def _store(self, out: Rows, i: int, result: Any, stepped: bool) -> None:
         if type(result) is not tuple or len(result) != 2:

@@ -21,12 +21,10 @@ from envloom.server.shards.base import (
     FORBIDDEN,
     MAX_REWARD,
     ShardContext,
-    Way,
     event_of,
     saved_row,
     step_status,
 )
-from envloom.server.shards.single import states
 from envloom.server.shards.single.envs import SingleEnvs
 from envloom.server.shards.single.reset import ONWARD, Resets
 from envloom.server.slots.reward_vectors import store_vector
@@ -38,7 +36,6 @@ from envloom.shared.memory.control import Stage, Start, idle_after
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.info_codec import Infos, decode_infos
 from envloom.shared.memory.mailbox import Mailboxes
-from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.spaces.casting import one_number
 from envloom.shared.spaces.leaves import assemble
 from envloom.shared.speedups import step_envs
@@ -74,26 +71,6 @@ class SingleShard(SingleEnvs):
             )
         self._resets.send_infos(out)
         self.take_stock(out)
-
-    def way_to(self, rows: Rows, i: int, *, by_replay: bool) -> Way:
-        return states.way_to(self, rows, i, by_replay=by_replay)
-
-    def load(self, before: Rows, out: Rows, saved: dict[int, SavedEnv]) -> list[int]:
-        loaded = []
-        for i, state in saved.items():
-            if i in self.pending and self.pending[i].row:  # a worker has died over it
-                self._resets.resume(before, out, i, ONWARD, False)
-                continue
-            self.pending.pop(i, None)
-            out.anchor_side[i], self.marker[0] = 1 - before.anchor_side[i], Stage.RESET.mark(i)
-            try:
-                states.load(self, before, out, i, state)
-                loaded.append(i)
-            except BaseException as error:
-                self._resets.fail(before, out, i, error)
-        self.marker[0] = idle_after(Stage.RESET.mark(self.size))
-        self._resets.send_infos(out)
-        return loaded
 
     def step(self, before: Rows, out: Rows) -> None:
         self.open_step(before, out)

@@ -1,16 +1,7 @@
-import pickle
-
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from envloom.shared.faults.episode import Anchor, Episode, RecordedCall, Reset, Step
-
-
-def test_an_anchor_is_stored_as_a_plain_tuple():
-    anchor = Anchor(None, b"options", {"state": 1}, [2])
-    assert type(pickle.loads(anchor.pack())) is tuple
-    assert Anchor.unpack(pickle.dumps((None, b"options", {"state": 1}, [2]), 5)) == anchor
-    assert Anchor.unpack(anchor.pack()) == anchor
+from envloom.shared.faults.episode import Episode, Opening, RecordedCall, Step
 
 
 def test_a_script_puts_each_call_where_it_was_made():
@@ -19,5 +10,5 @@ def test_a_script_puts_each_call_where_it_was_made():
         for episode, step in [(2, 9), (3, 0), (3, 1), (3, 2)]
     )
     episode = Episode(b"anchor", 2, [np.array([4, 5])], [], [earlier, first, second, last])
-    expected = [earlier, Reset(b"anchor"), first, Step(0, 4), second, Step(1, 5), last]
+    expected = [earlier, Opening(), first, Step(0, 4), second, Step(1, 5), last]
     assert list(episode.script(Discrete(6), 3)) == expected

@@ -54,7 +54,7 @@ def test_a_version_1_report_opens():
 def test_it_is_written_again_byte_for_byte_and_for_its_owner_alone(tmp_path):
     path = tmp_path / "new" / "report.json"
     write_report(read_report(SAMPLE), path)
-    assert path.read_bytes() == SAMPLE.read_bytes().replace(b'"version": 1', b'"version": 2')
+    assert path.read_bytes() == SAMPLE.read_bytes().replace(b'"version": 1', b'"version": 3')
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
@@ -120,8 +120,8 @@ def test_a_cut_off_or_foreign_file_is_refused_by_name(tmp_path, content):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (["version"], 3, "expected report version 1 or 2 but received 3. A newer"),
-        (["version"], True, "expected report version 1 or 2 but received True"),
+        (["version"], 4, "expected a report version from 1 to 3 but received 4. A newer"),
+        (["version"], True, "expected a report version from 1 to 3 but received True"),
         (["panic", "episode_seed"], 1, "fingerprint does not match"),
         (["panic", "fingerprint"], 1.6e19, "panic.fingerprint: expected int"),
         (["panic", "time"], 1e300, "panic.time: expected seconds"),

@@ -1,0 +1,148 @@
+"""Saves and loads the state of MuJoCo's ``MjModel`` and ``MjData``."""
+
+import functools
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+_ASSET_BYTES = 1 << 15  # a model's larger arrays are textures and meshes, saved only if changed
+_POINTERS = ("plugin", "plugin_data")
+_AWAKE = ("ntree_awake", "nbody_awake", "nparent_awake", "nv_awake")
+_LOOKS = ("global_", "headlight", "map", "quality", "rgba", "scale")
+_SETTINGS = ("opt", "stat", *(f"vis.{name}" for name in _LOOKS))
+_fields: dict[type, list[str]] = {}
+
+
+def _arrays_of(handle: Any) -> dict[str, np.ndarray]:
+    """Finds those that stay in place. An array in the arena is a new object at each access."""
+    if type(handle) not in _fields:
+        _fields[type(handle)] = [
+            name
+            for name in dir(handle)
+            if isinstance(array := getattr(handle, name), np.ndarray)
+            and array is getattr(handle, name)
+            and name not in _POINTERS
+        ]
+    return {name: array for name in _fields[type(handle)] if (array := getattr(handle, name)).size}
+
+
+def _joined(arrays: Mapping[str, Any]) -> tuple[str, bytes]:
+    return " ".join(arrays), b"".join(arrays.values())
+
+
+def _plan_arrays(handle: Any, names: str, raw: bytes) -> Callable[[], None]:
+    arrays = [getattr(handle, name) for name in names.split()]
+    ends = [0, *itertools.accumulate(array.nbytes for array in arrays)]
+    if ends[-1] != len(raw):
+        raise ValueError("its MuJoCo model has other sizes")
+
+    def apply() -> None:
+        for array, start in zip(arrays, ends, strict=False):
+            array.data.cast("B")[:] = raw[start : start + array.nbytes]
+
+    return apply
+
+
+@functools.lru_cache(256)
+def _one_copy(asset: bytes) -> bytes:
+    """Returns equal bytes, which the envs of a worker then share."""
+    return asset
+
+
+class Model:
+    """This handles an ``MjModel``. Make it while the model is as it was built."""
+
+    kind = "model"
+
+    def __init__(self, handle: Any) -> None:
+        self.handle, self.arrays = handle, _arrays_of(handle)
+        self._assets = {
+            name: _one_copy(array.tobytes())
+            for name, array in self.arrays.items()
+            if array.nbytes > _ASSET_BYTES and name != "hfield_data"
+        }
+        self._groups = {name: operator.attrgetter(name)(handle) for name in _SETTINGS}
+        self._names = [(k, x) for k, group in self._groups.items() for x in _public(type(group))]
+        self.as_built = self.save()
+
+    def _unchanged_assets(self) -> set[str]:
+        return {
+            name for name, raw in self._assets.items() if raw.startswith(self.arrays[name].data)
+        }
+
+    def save(self) -> tuple[Any, ...]:
+        """Returns the arguments of ``plan``."""
+        unchanged, settings = self._unchanged_assets(), {}
+        for group, name in self._names:
+            value = getattr(self._groups[group], name)
+            settings[group, name] = value.tolist() if type(value) is np.ndarray else value
+        return *_joined({k: x for k, x in self.arrays.items() if k not in unchanged}), settings
+
+    def plan(self, names: str, raw: bytes, settings: dict[Any, Any]) -> Callable[[], None]:
+        """Checks that a state fits, and returns the call that loads it."""
+        if (names, raw, settings) == self.save():  # as it mostly is, and reading is the quicker
+            return lambda: None
+        write = _plan_arrays(self.handle, names, raw)
+
+        def apply() -> None:
+            _plan_arrays(self.handle, *_joined(self._assets))()
+            write()
+            for (group, name), value in settings.items():
+                setattr(self._groups[group], name, value)
+
+        return apply
+
+
+@functools.cache
+def _public(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name[0] != "_"]
+
+
+class Data:
+    """This handles an ``MjData``."""
+
+    kind = "data"
+
+    def __init__(self, handle: Any) -> None:
+        self.handle, self.arrays = handle, _arrays_of(handle)
+        self._mujoco = sys.modules["mujoco"]
+
+    def save(self) -> tuple[Any, ...]:
+        """Returns the arguments of ``plan``. MuJoCo's own pickle lacks which bodies sleep."""
+        data = self.handle
+        arena = data.contact.pos.tobytes(), data.efc_force.tobytes()
+        awake = [(name, getattr(data, name)) for name in _AWAKE if hasattr(data, name)]
+        return *_joined(self.arrays), data.time, *arena, awake
+
+    def plan(
+        self, names: str, raw: bytes, time: float, contacts: bytes, forces: bytes, awake: Any = ()
+    ) -> Callable[[], None]:
+        """Checks that a state fits, and returns the call that loads it."""
+        mujoco, data, model = self._mujoco, self.handle, self.handle.model
+        write_arrays = _plan_arrays(data, names, raw)
+
+        def write() -> None:
+            write_arrays()
+            for name, value in ("time", time), *awake:
+                setattr(data, name, value)
+
+        def apply() -> None:
+            # Contacts and constraints lie in an arena that only MuJoCo can lay out.
+            write()
+            mujoco.mj_forward(model, data)
+            write()
+            if (
+                data.contact.pos.tobytes() != contacts
+            ):  # a step leaves those of before it integrated
+                for stage in "collision", "makeConstraint", "island", "projectConstraint":
+                    getattr(mujoco, f"mj_{stage}")(model, data)
+                mujoco.mj_referenceConstraint(model, data)
+                write()
+            if data.efc_force.nbytes == len(forces):
+                data.efc_force[:] = np.frombuffer(forces)
+
+        return apply

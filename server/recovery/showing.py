@@ -1,0 +1,249 @@
+"""Shows that a state is whole, by two rehearsals.
+
+In the first, the env plays on. In the second, a new env that was given its state plays the same
+actions, in a fork of the template. That process has never stepped an env, so no handle, global or
+class attribute can make up for what the state lacks. Both must show the same, and touch nothing.
+"""
+
+import copy
+import itertools
+import math
+import socket
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from envloom.server.recovery.rehearsal import Outcome, Rehearsal, rehearse
+from envloom.server.recovery.states import States, what_it_lacks
+from envloom.server.shards.base import Shard
+from envloom.server.shards.restore import shown_fields
+from envloom.server.shards.scratch import double_of
+from envloom.server.slots.rows import Rows
+from envloom.shared import generators
+from envloom.shared.memory.control import LOAD, RESET, STEP_SOME, Start
+from envloom.shared.memory.fields import Lifetime, Phase, Values
+from envloom.shared.memory.mailbox import Mailboxes, dumps
+from envloom.shared.options import Options
+from envloom.shared.protocol.messages import Fault
+from envloom.shared.saving.saved_env import Put, Shown
+from envloom.shared.spaces.leaves import Leaf
+from envloom.shared.state.env_state import Reason
+from envloom.shared.state.recording import Recording
+from envloom.shared.text import one_line
+
+STEPS, STEPS_AFTER_RESET = 48, 16
+_INTO_THE_EPISODE, _MOST_TO_GET_THERE = 3, 12  # steps before a capture, for its losses to show
+_SECONDS = 60.0  # for the steps of one rehearsal
+_ATTEMPTS = 3  # the template ends its other children when a worker dies
+
+StartRehearser = Callable[[socket.socket], None]
+
+
+@dataclass
+class Script:
+    """This is all that the second rehearsal needs to do as the first did."""
+
+    worker: int
+    spec: bytes
+    envs: range  # one single env, or all the rows of a vector env
+    modules: list[str]
+    actions: list[Values] | None = None  # one for all steps; None for random ones
+    states: dict[int, bytes] = field(default_factory=dict)
+    generators: bytes = b""
+
+
+@dataclass
+class Finding:
+    """This is what the two rehearsals showed."""
+
+    why_not: str | None = None
+    draws: bool = False  # from the global generators
+    contents: set[object] = field(default_factory=set)  # of the state that was tried
+
+
+class Playing:
+    """This plays some envs of a shard that nobody else sees, and digests what they show."""
+
+    def __init__(
+        self, script: Script, make_shard: Callable[[Callable[[Fault], bool]], Shard]
+    ) -> None:
+        self.faults: list[Fault] = []
+        self.shard, self._script, self._slot = make_shard(self._record_fault), script, 0
+        self._envs, self._deadline = list(script.envs), time.monotonic() + _SECONDS
+
+    def _record_fault(self, fault: Fault) -> bool:
+        self.faults.append(fault)
+        return False
+
+    @property
+    def rows(self) -> Rows:
+        return self.shard.episodes.committed[self._slot]
+
+    def play(self) -> Iterator[int]:
+        """Yields a digest for each command. It always resets, as state may be read only there."""
+        generators.put_back(self._script.generators)
+        for number in range(STEPS + STEPS_AFTER_RESET):
+            if number == STEPS:
+                yield self.command(RESET, dict.fromkeys(self._envs, Start()))
+            yield self.step(number)
+            if self.faults and not number:
+                raise RuntimeError(self.faults[0].cause.message)
+
+    def play_as_a_copy(self) -> Iterator[int]:
+        self.command(LOAD, {i: Put(x, Shown.AS_RESET) for i, x in self._script.states.items()})
+        if self.faults:
+            raise RuntimeError(self.faults[0].cause.message)
+        return self.play()
+
+    def step(self, number: int) -> int:
+        rng, leaves = np.random.default_rng(number), self.shard.layout.spec.action_leaves
+        masks = self.rows.fields.get("masks") if self.shard.extras.active else None
+        for k, (leaf, target) in enumerate(zip(leaves, self.shard.actions, strict=True)):
+            if (given := self._script.actions) is None:
+                _draw(leaf, target, self._envs, masks if len(leaves) == 1 else None, rng)
+            for i, action in zip(self._envs, given[k] if given else (), strict=False):
+                target[i] = action
+        return self.command(STEP_SOME, {"moving": self._envs})
+
+    def command(self, operation: int, request: dict[Any, Any]) -> int:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError(f"{STEPS + STEPS_AFTER_RESET} steps took over {_SECONDS:g} seconds")
+        self._slot = 1 - self._slot
+        self.shard.carry_out(operation | self._slot, request)
+        digest, shown = 0, shown_fields(self.shard.layout, Lifetime.DECISION, Lifetime.STEP)
+        for values in (self.rows.fields[name] for name in (*shown, "checksum")):
+            if isinstance(values, Mailboxes):
+                digest = zlib.crc32(b"".join(values[i] for i in self._envs), digest)
+            else:
+                digest = zlib.crc32(values[self._envs].tobytes(), digest)
+        return digest
+
+
+def _draw(
+    leaf: Leaf, target: Any, envs: list[int], masks: np.ndarray | None, rng: np.random.Generator
+) -> None:
+    if isinstance(leaf.space, spaces.Discrete):
+        legal = True if masks is None else masks[envs]
+        shape = (*target[envs].shape, min(int(leaf.space.n), 1 << 20))
+        target[envs] = ((1 + rng.random(shape)) * legal).argmax(axis=-1) + leaf.space.start
+        return
+    space = copy.copy(leaf.space)
+    space.seed(int(rng.integers(1 << 31)))
+    for i in envs:
+        target[i] = dumps(space.sample()) if leaf.opaque else space.sample()
+
+
+def rehearse_state(
+    work: Callable[[Rehearsal], Iterator[Any]], options: Options, **more: Any
+) -> Outcome:
+    """Here a file that a step opens for writing is an effect, since the env may read it back."""
+    return rehearse(work, seconds=options.step_timeout or _SECONDS, logs=False, **more)
+
+
+def show(
+    shard: Shard,
+    rows: Rows,
+    i: int,
+    recording: Recording | None,
+    start_rehearser: StartRehearser | None,
+    *spared: Reason,
+) -> Finding:
+    """Rehearses env ``i``, and changes nothing. Without a recording, it tries what it can take."""
+    if start_rehearser is None:
+        return Finding("start_method='inline' has no process to rehearse it in")
+    script = Script(shard.context.worker, dumps(shard.layout.spec), shard.mates(i), [*sys.modules])
+    first = _play_on(shard, rows, script, recording, spared)
+    last = [
+        [rows.fields[f"actions.{k}"][j] for j in script.envs] for k in range(len(shard.actions))
+    ]
+    if (
+        first.failure
+        and not first.effects
+        and not any(type(x[0]) is bytes and not x[0] for x in last)
+    ):
+        script.actions = last  # random ones may be illegal, and those that it last took were not
+        first = _play_on(shard, rows, script, recording, spared)
+    if first.why:
+        return Finding(first.why)
+    (script.states, script.generators, contents), *shown, draws = first.results
+    second = _ask_rehearser(script, start_rehearser, shard)
+    if any(x != y for x, y in zip(shown, second.results, strict=False)):
+        return Finding(
+            "a new env that was given it went another way. So the env does not repeat itself, or "
+            "keeps state in no attribute: in a class, in a module, or behind a handle"
+        )
+    if second.why:
+        return Finding(f"a new env was given it, and {second.why}")
+    return Finding(None, draws, contents)
+
+
+def _play_on(
+    shard: Shard,
+    rows: Rows,
+    script: Script,
+    recording: Recording | None,
+    spared: tuple[Reason, ...],
+) -> Outcome:
+    def work(rehearsal: Rehearsal) -> Iterator[Any]:
+        i, tried = script.envs[0], recording
+        playing = Playing(
+            script, lambda x: double_of(shard, rows.fields, rows.totals, rehearsal.marker, x)
+        )
+        if rows.phase[i] == Phase.UNSTARTED:
+            playing.command(RESET, {k: Start(seed=k) for k in script.envs})
+        if not tried or not (tried.moves or (tried.state and tried.state.holds_box2d)):
+            for number in range(1, _MOST_TO_GET_THERE + 1):
+                playing.step(STEPS + STEPS_AFTER_RESET + number)
+                if playing.faults or (
+                    number >= _INTO_THE_EPISODE and _is_under_way(playing.rows, i)
+                ):
+                    break
+            tried = playing.shard.record(playing.rows, i, large=not spared)
+        handle = shard.envs[i]
+        if (
+            lacked := playing.faults[0].cause.message
+            if playing.faults
+            else what_it_lacks(tried, handle, *spared)
+        ):
+            raise RuntimeError(lacked)
+        recordings = dict.fromkeys(script.envs, Recording()) | {i: tried}
+        saved = States(playing.shard).saved(playing.rows, recordings)
+        script.generators = generators.saved()
+        yield {k: x.pack() for k, x in saved.items()}, script.generators, handle.contents()
+        yield from playing.play()
+        yield generators.saved() != script.generators
+
+    return rehearse_state(work, shard.options, beat=shard.context.beat)
+
+
+def _is_under_way(rows: Rows, i: int) -> bool:
+    return rows.phase[i] == Phase.RUNNING and rows.steps_into_episode(i) >= _INTO_THE_EPISODE
+
+
+def _ask_rehearser(script: Script, start: StartRehearser, shard: Shard) -> Outcome:
+    """``server/worker/rehearser.py`` is the other end."""
+    failure, seconds = "", (shard.options.start_timeout or math.inf) + 2 * _SECONDS
+    for _ in range(_ATTEMPTS):
+        ours, theirs = socket.socketpair()
+        with theirs:
+            start(theirs)
+        ours.settimeout(None)
+        try:
+            with Connection(ours.detach()) as line:
+                line.send(script)
+                for looks in itertools.count():
+                    shard.context.beat[0] += 1
+                    if line.poll(0.1):
+                        return line.recv()
+                    if looks > 10 * seconds:
+                        return Outcome(failure="its rehearsal hung")
+        except (EOFError, OSError) as error:
+            failure = f"no rehearsal could be started: {one_line(repr(error))}"
+    return Outcome(failure=failure)
