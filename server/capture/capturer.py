@@ -78,9 +78,10 @@ class Capturer:
             x.__qualname__ for x in self._classes if package_of(x) not in LIBRARIES
         }
         for k, layer in enumerate(self._survey.layers):
-            if not is_known_class(type(layer)):
+            kind: Any = type(layer)
+            if not is_known_class(kind):
                 found |= {(k, name) for name, x in vars(layer).items() if x is not None}
-                for cls in (x for x in type(layer).__mro__ if package_of(x) not in LIBRARIES):
+                for cls in (x for x in kind.__mro__ if package_of(x) not in LIBRARIES):
                     found |= {
                         (k, name, repr(x)) for name, x in vars(cls).items() if type(x) in ATOMS
                     }
