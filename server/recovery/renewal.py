@@ -1,15 +1,15 @@
 """Decides when a worker forks a newer standby. It does no I/O, and reads no clock.
 
-Deaths are rare, so renewals are too: a takeover may have a second of work to do again.
+Deaths are rare, so renewals are too: a takeover may take two seconds.
 """
 
 from collections import deque
 from enum import Enum, auto
 
 # A renewal costs about four times its fork call, with the pages that are then copied and the old
-# standby's exit. So these amounts of work between two, in forks, come to 0.4%, 2% and 1%.
-_CALM, _AT_LEAST, _PER_EXTRA = 1000, 200, 400
-_LONGEST_CATCH_UP_NS = 1_000_000_000
+# standby's exit. So these amounts of work between two, in forks, come to 0.2%, 2% and 0.7%.
+_CALM, _AT_LEAST, _PER_EXTRA = 2000, 200, 600
+_LONGEST_TAKEOVER_NS = 1_800_000_000
 _EXTRAS_IN_A_ROW = 8
 
 
@@ -26,6 +26,7 @@ class Renewals:
     def __init__(self) -> None:
         self.word = 0  # the command after which it last renewed
         self.is_urgent = False  # it is to renew after the next command
+        self.rehearses = False  # a takeover does its work twice
         self._renewed_at = self._paid_until = 0
         self._fork_ns = deque([500_000], maxlen=5)
 
@@ -35,7 +36,8 @@ class Renewals:
 
     @property
     def period_ns(self) -> int:
-        return max(_AT_LEAST * self._fork, min(_CALM * self._fork, _LONGEST_CATCH_UP_NS))
+        longest = _LONGEST_TAKEOVER_NS // (1 + self.rehearses)
+        return max(_AT_LEAST * self._fork, min(_CALM * self._fork, longest))
 
     @property
     def due_ns(self) -> int:

@@ -15,10 +15,13 @@ def schedule(fork_ns=MS):
 
 
 @pytest.mark.parametrize("fork_ns", [MS // 10, MS, 4 * MS, 100 * MS])
-def test_forking_takes_a_small_share_and_catching_up_a_second_where_both_can_be_had(fork_ns):
-    period = schedule(fork_ns).period_ns
+@pytest.mark.parametrize("rehearses", [False, True])
+def test_forking_is_cheap_and_a_takeover_under_two_seconds_if_both_can_be(fork_ns, rehearses):
+    renewals = schedule(fork_ns)
+    renewals.rehearses = rehearses
+    period = renewals.period_ns
     assert period >= 200 * fork_ns
-    assert period <= SECOND or period == 200 * fork_ns
+    assert period * (1 + rehearses) < 2 * SECOND or period == 200 * fork_ns
 
 
 def test_one_slow_fork_does_not_put_off_the_next():
