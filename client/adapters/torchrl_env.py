@@ -131,13 +131,13 @@ class TorchRLEnv(EnvBase):
     ) -> TensorDictBase:
         envs = self._marked(tensordict, "_reset")
         size = self.pool.num_envs
-        seeds = None if seed is None else [seed + env for env in envs]
+        seeds: list[int | None] = [None if seed is None else seed + env for env in envs]
         if list_of_kwargs is not None:
             if len(list_of_kwargs) != size or set().union(*list_of_kwargs) - {"seed", "options"}:
                 expected = f"a dict of seed and options for each of the {size} envs"
                 raise ValueError(wrong("list_of_kwargs", expected, list_of_kwargs))
             own = [list_of_kwargs[env] for env in envs]
-            seeds = seeds or [each.get("seed") for each in own]
+            seeds = seeds if seed is not None else [each.get("seed") for each in own]
             if options is None and any("options" in each for each in own):
                 options = PerEnv(each.get("options") for each in own)
         decision = self._envs.reset(envs, seeds, options)

@@ -65,12 +65,14 @@ from envloom.shared.protocol.messages import (
 )
 from envloom.shared.text import printable
 
+_INHERIT = "\nIf it needs what this program has set up as it ran, pass start_method='fork'."
 
-def start_error(error: BaseException, doing: str) -> errors.EnvloomError:
+
+def start_error(error: BaseException, doing: str, hint: str = "") -> errors.EnvloomError:
     if isinstance(error, (errors.Refused, errors.SpecMismatch)):
         return error
     return errors.StartError(
-        install_hint(error) or f"{doing} failed:\n{printable(format_exception(error))}"
+        install_hint(error) or f"{doing} failed:\n{printable(format_exception(error))}{hint}"
     )
 
 
@@ -291,4 +293,6 @@ def build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built
         context.marker[0] = IDLE_MARK
         return Built(dumps(whole.spec()))
     except BaseException as error:
-        return Error.of(start_error(error, f"building env {context.env_id(i)}"))
+        is_copied = context.launch.recipe.makers and not context.launch.options.inherits
+        doing = f"building env {context.env_id(i)}"
+        return Error.of(start_error(error, doing, _INHERIT if is_copied else ""))

@@ -26,3 +26,17 @@ def test_resolvers_run_in_the_workers_and_one_that_cannot_travel_does_no_harm():
             assert pool.get_attr("g") == [5.0, 5.0]
     finally:
         OmegaConf.clear_resolvers()
+
+
+def test_a_callable_that_misses_what_the_learner_registered_names_the_cure():
+    def make():
+        return gymnasium.make("Pendulum-v1", g=OmegaConf.create({"g": "${moon:}"}).g)
+
+    OmegaConf.register_new_resolver("moon", lambda: 1.6)
+    try:
+        with pytest.raises(envloom.EnvloomError, match="start_method='fork'"):
+            envloom.make(make, 1)
+        with envloom.make(make, 1, start_method="fork") as pool:
+            assert pool.get_attr("g") == [1.6]
+    finally:
+        OmegaConf.clear_resolvers()
