@@ -204,6 +204,7 @@ def test_a_store_holds_the_transitions_that_happened_and_no_others(
 ):
     stack = functools.partial(FrameStackObservation, stack_size=3)
     options = {"autoreset": autoreset, "batch_size": batch_size, "fault_budget": None}
+    options["state_by"] = "capture"  # its faults would end a rehearsal, and loads would not go back
     with envloom.make(
         Chain, ENVS, num_workers=2, wrappers=[stack], start_method="fork", **options
     ) as pool:
