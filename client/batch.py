@@ -82,6 +82,11 @@ class Batch:
         return self._frame.actions()
 
     @property
+    def steps_taken(self) -> IfAny[np.uint32]:
+        """How many of its actions each env took, in a batch of ``step_chunk``."""
+        return self._frame.steps_taken
+
+    @property
     def is_first(self) -> NDArray[np.bool_]:
         """Whether ``obs`` is the first of its episode, where a recurrent policy starts afresh."""
         return self._frame.per_row("phase") == _FRESH

@@ -29,6 +29,7 @@ class Frame(abc.ABC):
     """Some envs' slot fields, by their names in the layout."""
 
     timelines_by_id: np.ndarray | None = None  # the pool's, which it replaces and never changes
+    steps_taken: np.ndarray | None = None  # in a chunk
     is_shared = False  # whether `per_env` gives views of memory that will be written again
 
     def __init__(self, layout: MemoryLayout, discovered: np.ndarray, size: int) -> None:
@@ -177,7 +178,7 @@ class Frame(abc.ABC):
                 arrays[name] = values.copy()
         info_blobs = {kind: self.info_blobs(kind) for kind in INFO_KINDS}
         owned = OwnedFrame(self.layout, self.discovered.copy(), arrays, info_blobs)
-        owned.timelines_by_id = self.timelines_by_id
+        owned.timelines_by_id, owned.steps_taken = self.timelines_by_id, self.steps_taken
         return owned
 
 

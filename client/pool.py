@@ -142,6 +142,14 @@ class Pool:
             core.write_actions(actions, slice(None), core.env_ids)
         return scheduler.step_everyone()
 
+    def step_chunk(self, actions: Any) -> Batch:
+        """Have each env take several actions in turn, and stop where its episode ends.
+
+        ``actions`` is ``[rows, horizon, ...]``. The batch is of each env's last step, with the sum
+        of its rewards, and ``steps_taken``.
+        """
+        return self._core.step_chunk(actions)
+
     def rollout(
         self, policy: Any, steps: Integer, *, state: Any = None, where: Where = "workers"
     ) -> Rollout:

@@ -187,6 +187,10 @@ class InlineServer:
             self._cut_short = False
 
     def _rolls_on(self, index: int) -> bool:
+        if (last := self.control.done(index)) & control.GOES_ON:
+            rows = self._running[index].episodes.committed[last & 1]
+            self._rollouts[index].chunks.go_on(rows, last)
+            return True
         if not self._rollouts[index].are_due():
             return False
         if _interrupts.count:

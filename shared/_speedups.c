@@ -117,6 +117,20 @@ FUNCTION(copy_row) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(share_out) {
+    EXPECT(3);
+    const int64_t *held = DATA(args[1]);
+    Py_ssize_t steps = PyLong_AsSsize_t(args[2]), envs = PyArray_DIM((PyArrayObject *)args[1], 0);
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
+        PyArrayObject *ring = (PyArrayObject *)PyList_GET_ITEM(args[0], k);
+        Py_ssize_t last = PyArray_DIM(ring, 0) - 1, entry = PyArray_STRIDE(ring, 0);
+        char *part = PyArray_BYTES(ring);
+        for (Py_ssize_t i = 0, width = entry / envs; i < envs; i++, part += width)
+            memcpy(part + (steps - held[i]) % last * entry, part + last * entry, width);
+    }
+    Py_RETURN_NONE;
+}
+
 #define DIGEST(type) do { \
     const type *words = DATA(args[0]), *weights = DATA(args[1]); \
     for (Py_ssize_t i = 0; i < rows; i++, words += width) { \
@@ -372,7 +386,7 @@ static PyMethodDef methods[] = {
     METHOD(fence), METHOD(publish), METHOD(poll_word), METHOD(all_zero),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows),
-    METHOD(copy_step), {NULL},
+    METHOD(copy_step), METHOD(share_out), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 

@@ -79,6 +79,12 @@ def copy_row(pairs: list[tuple[Any, Any]], i: int, /) -> None:
         target[i] = 0 if source is None else source[i]
 
 
+def share_out(rings: list[np.ndarray], held: np.ndarray, steps: int, /) -> None:
+    """Move each env's part of a ring's last entry to that env's own step, going round the rest."""
+    for ring in rings:
+        ring[(steps - held) % (len(ring) - 1), np.arange(len(held))] = ring[-1]
+
+
 def digest(words: np.ndarray, weights: np.ndarray, out: np.ndarray, /) -> None:
     """The wrapping dot product of each row of unsigned words with the weights."""
     words.dot(weights, out)
@@ -176,6 +182,7 @@ def pack_rows(
 _TWINS = (
     *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
     *("store_clean", "account", "count_episodes", "step_envs", "pack_rows", "copy_step"),
+    "share_out",
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False

@@ -104,3 +104,10 @@ def test_recurrent_ppo_solves_its_task_and_resumes_to_the_same_run(monkeypatch, 
     first = run("--checkpoint", tmp_path / "gru.pt", "--steps", 4096)
     assert first[:-1] + run("--checkpoint", tmp_path / "gru.pt") == (whole := run())
     assert (first[-1], whole[-1]) == ("Not solved.", "Solved.")
+
+
+def test_a_chunked_policy_is_scored_by_task(monkeypatch, capsys):
+    pytest.importorskip("mujoco")
+    monkeypatch.setattr(sys, "argv", ["chunks", "--episodes", "1", "--length", "20"])
+    runpy.run_path(str(ROOT / "examples/chunks.py"), run_name="__main__")
+    assert re.search(r"Swimmer-v5 +\S+ +20.0 +3.0 +0", capsys.readouterr().out)

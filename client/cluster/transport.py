@@ -22,7 +22,7 @@ from envloom.client.cluster.packing import PackedFrame
 from envloom.client.cluster.ray_session import import_ray
 from envloom.client.cluster.starting import start_nodes
 from envloom.client.cluster.stats import ClusterStats
-from envloom.client.cluster.worker_group import ROLL, Actions, Resumption
+from envloom.client.cluster.worker_group import CHUNK, ROLL, Actions, Resumption
 from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
@@ -148,6 +148,11 @@ class RayTransport:
 
     def step_everyone(self, slot: int) -> None:
         self.start(STEP, self.everyone)
+        self.wait_idle(self.everyone)
+
+    def step_chunk(self, columns: Sequence[np.ndarray]) -> None:
+        parts = ([x[envs.start : envs.stop].copy() for x in columns] for envs in self.shards)
+        self._give(CHUNK, dict(enumerate(parts)))
         self.wait_idle(self.everyone)
 
     def start(self, operation: int, workers: Sequence[int]) -> None:

@@ -26,7 +26,7 @@ from envloom.shared.memory.control import (
 )
 from envloom.shared.memory.mailbox import dumps
 
-ROLL = 0  # a whole rollout: a command for a group, though not for a worker
+ROLL, CHUNK = 0, 1  # a whole rollout or chunk: commands for a group, though not for a worker
 Entries = Mapping[int, Start | Call]  # for some envs of the group
 Actions = list[Any]  # per leaf: an array's bytes, or a pickle for each env
 
@@ -51,6 +51,9 @@ class WorkerGroup:
         if operation == STEP:
             self._write_actions(request)
             transport.step_everyone(1 - transport.slot(0))
+            return self.changes()
+        if operation == CHUNK:
+            transport.step_chunk(request)
             return self.changes()
         if operation == STEP_SOME:
             self._write_actions(request[0])

@@ -20,6 +20,7 @@ from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
+    GOES_ON,
     NEXT_COMMAND,
     STEP,
     Control,
@@ -82,6 +83,13 @@ class LocalTransport(MappedTransport):
             if done[0] != word and (
                 (self._apart and self._in_the_way()) or not self._poll(done, word - 1)
             ):
+                self._sleep([worker], math.inf)
+        if order:
+            order()
+
+    def _await_chunk(self, end: int) -> None:
+        for worker, done in enumerate(self._done):
+            if (self._apart and self._in_the_way()) or not self._poll(done, end - 1):
                 self._sleep([worker], math.inf)
         if order:
             order()
@@ -155,7 +163,7 @@ class LocalTransport(MappedTransport):
         return system.current_core() in self._places[:, control.CORE].tolist()
 
     def _done_of(self, workers: Sequence[int]) -> list[int]:
-        return [w for w in workers if self._done[w][0] == self._command[w]]
+        return [w for w in workers if self._done[w][0] == self._command[w] & ~GOES_ON]
 
     def _sleep(self, workers: Sequence[int], deadline: float) -> list[int]:
         for worker in workers:

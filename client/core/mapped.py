@@ -1,11 +1,13 @@
 """What the local and the inline transport share: commands and rows in this process's memory."""
 
 import abc
+import itertools
 import pickle
 from collections.abc import Sequence
 
 import numpy as np
 
+from envloom.client.core.chunks import ChunkOrders
 from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.core.rollouts.orders import Orders
 from envloom.client.frames import Frame, GatheredFrame, JoinedFrame, SlotFrame
@@ -14,8 +16,10 @@ from envloom.shared.memory import control
 from envloom.shared.memory.buffers import KEPT, Buffers
 from envloom.shared.memory.control import (
     CALL,
+    GOES_ON,
     NEXT_COMMAND,
     RESET,
+    STEP,
     Control,
     Reply,
     Requests,
@@ -54,6 +58,8 @@ class MappedTransport(abc.ABC):
         self.whole = [self._slot_frame(slot, 0, len(lease)) for slot in (0, 1)]
         self._sequence = self._last_sequence()
         self._orders = Orders(buffers, lease, memory)
+        self._chunks = ChunkOrders(buffers, lease, memory)
+        self._chunk_ends = words.notices[lease.start : lease.stop, control.CHUNK_END]
         self._may_roll = True  # the learner before may have left a rollout running
         self._asides = 0  # that are under way
 
@@ -73,6 +79,22 @@ class MappedTransport(abc.ABC):
             command[workers[0]] = word | (command[workers[0]] & 1) ^ flip
         else:
             self._commands.put(workers, [word | (command[w] & 1) ^ flip for w in workers])
+
+    def step_chunk(self, columns: Sequence[np.ndarray]) -> None:
+        horizon = columns[0].shape[1]
+        self._chunks.place(columns)
+        self._may_roll = True  # so that after an interrupt the sequence is read again
+        self._chunk_ends.fill(end := self._sequence + horizon * NEXT_COMMAND)
+        self.start(STEP | GOES_ON * (horizon > 1), self.everyone)
+        self._await_chunk(end)
+        self._sequence, self._may_roll = max(self._sequence, end), False
+        for slot, run in itertools.groupby(self.everyone, self.slot):
+            workers = list(run)
+            frame = self._slot_frame(slot, workers[0], workers[-1] + 1)
+            self._chunks.complete(frame.per_env, slot, range(workers[0], workers[-1] + 1))
+
+    def _await_chunk(self, end: int) -> None:
+        self._await_commands(self.everyone)
 
     def ask(self, operation: int, requests: Requests) -> None:
         for worker, request in requests.items():
@@ -150,7 +172,7 @@ class MappedTransport(abc.ABC):
         return pickle.loads(self._replies[worker])
 
     def is_done(self, worker: int) -> bool:
-        return self._done[worker][0] == self._command[worker]
+        return self._done[worker][0] == self._command[worker] & ~GOES_ON
 
     def frame(self, workers: Sequence[int], *, kept: bool = False) -> Frame:
         command, first, last = self._command, workers[0], workers[-1]

@@ -16,6 +16,7 @@ from gymnasium import spaces
 
 from envloom.client.batch import Batch
 from envloom.client.core import addressing
+from envloom.client.core.chunks import chunk_columns
 from envloom.client.core.fault_policy import remote_error
 from envloom.client.core.scheduler import StepScheduler
 from envloom.client.core.transport import Transport, write_actions
@@ -137,6 +138,14 @@ class PoolCore:
             elif spec.agents:
                 columns[k] = columns[k].reshape(len(env_ids), len(spec.agents), *leaf.shape)
         write_actions(transport, envs, columns)
+
+    def step_chunk(self, actions: Any) -> Batch:
+        scheduler, everyone = self.begin(), self.transport.everyone
+        columns = chunk_columns(self.layout, len(self.env_ids), actions)
+        scheduler.check_idle(everyone)
+        if self.layout.options.autoreset == "disabled":
+            self.refuse_ended(everyone)
+        return scheduler.step_chunk(columns)
 
     def step_some(self, actions: Any, env_ids: addressing.EnvIds) -> Batch:
         scheduler, everyone = self.begin(), self.transport.everyone

@@ -15,7 +15,7 @@ from typing import Protocol
 
 import numpy as np
 
-from envloom.client.batch import Batch
+from envloom.client.batch import Batch, frame_of
 from envloom.client.core.fault_policy import FaultPolicy, remote_error
 from envloom.client.core.rollouts.arrays import Arrays, Request
 from envloom.client.core.transport import Transport
@@ -24,7 +24,10 @@ from envloom.client.keeping.keeper import Keeper
 from envloom.client.rollout import Rollout, start_arrays
 from envloom.shared.errors import EnvloomError, ServerGone, UsageError
 from envloom.shared.memory.control import CALL, RESET, STEP, Reply, Requests
+from envloom.shared.memory.fields import Phase
 from envloom.shared.text import printable
+
+_RUNNING = int(Phase.RUNNING)
 
 
 class Rolling(Protocol):
@@ -189,6 +192,18 @@ class StepScheduler:
         self._in_order()
         return self._deliver(workers)
 
+    def step_chunk(self, columns: Sequence[np.ndarray]) -> Batch:
+        transport, everyone = self.transport, self.transport.everyone
+        field = transport.frame(everyone).per_env
+        lengths = field("episode_length") * (field("phase") == _RUNNING)
+        self.drop_steps()
+        self.keeper.free_slots()
+        transport.step_chunk(columns)
+        self._in_order()
+        return self._deliver(
+            everyone, transport.frame(everyone).per_env("episode_length") - lengths
+        )
+
     def begin_roll(self) -> Arrays:
         """Return where the envs stand, for ``rollout_of``."""
         self.drop_steps()
@@ -266,10 +281,11 @@ class StepScheduler:
         for worker in workers:
             self.keeper.free_slot(1 - self.transport.slot(worker), worker)
 
-    def _deliver(self, workers: Sequence[int]) -> Batch:
+    def _deliver(self, workers: Sequence[int], steps_taken: np.ndarray | None = None) -> Batch:
         transport = self.transport
         places = [(transport.slot(w), w) for w in (workers[:1] if self.synchronous else workers)]
         batch = self.keeper.handout(transport.frame(workers), places).batch(self._timelines)
+        frame_of(batch).steps_taken = steps_taken
         self.returned = workers
         self._hear_alerts(batch, None)
         return batch

@@ -41,6 +41,9 @@ class Transport(Protocol):
     def step_everyone(self, slot: int) -> None:
         """A whole synchronous step into ``slot``."""
 
+    def step_chunk(self, columns: Sequence[np.ndarray]) -> None:
+        """A whole chunk of all workers, which are idle. It writes both slots."""
+
     def start(self, operation: int, workers: Sequence[int]) -> None:
         """Give a command to some idle workers."""
 

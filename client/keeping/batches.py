@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from sys import getrefcount
 from types import MappingProxyType
 
@@ -70,7 +71,7 @@ class HandedFrame(Frame):
     def copy(self, given: Mapping[str, Values] = MappingProxyType({})) -> OwnedFrame:
         with lock:  # with what the learner has written to the fields that it took
             owned = self.source.copy({name: x.copy() for name, x in self.taken.items()} | {**given})
-        owned.timelines_by_id = self.timelines_by_id
+        owned.timelines_by_id, owned.steps_taken = self.timelines_by_id, copy(self.steps_taken)
         return owned
 
     def leave_the_slot(self) -> None:
@@ -104,7 +105,7 @@ class Handout:
 
     def batch(self, timelines: np.ndarray | None = None) -> Batch:
         frame = self.frame
-        frame.timelines_by_id = timelines
+        frame.timelines_by_id, frame.steps_taken = timelines, None
         return Batch(frame)
 
     def take_back(self) -> None:

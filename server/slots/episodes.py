@@ -5,6 +5,7 @@ Every shard kind reports events here. ``rows`` is one index, or an array of them
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Lifetime, Phase, Total
 from envloom.shared.memory.mailbox import HEADER, Mailboxes
-from envloom.shared.speedups import Arrays, Pairs, account, copy_all, count_episodes
+from envloom.shared.speedups import Arrays, Pairs, account, copy_all, copy_row, count_episodes
 
 # Plain values: an enum member costs a lookup at each use.
 _STEPS, _COMMANDS, _UNSTARTED = int(Total.STEPS), int(Total.COMMANDS), int(Phase.UNSTARTED)
 _RUNNING = int(Phase.RUNNING)
+_HELD = int(Total.HELD)
 _CARRIED = ("episode_index", "anchor_side", "checksum")
 _SELDOM_CHANGED = ("episode_seed", "seed_origin", "held")
 
@@ -120,15 +122,26 @@ class Episodes:
 
     def hold(self, before: Rows, out: Rows, rows: np.ndarray) -> None:
         """The same for some rows of a step, whose envs sit it out."""
-        for name, values in before.fields.items():
-            target = self._phases[out.slot] if name == "phase" else out.fields[name]
-            for each in rows.tolist() if isinstance(target, Mailboxes) else (rows,):
-                target[each] = values[each]
-        out.clear(Lifetime.BATCH, rows)
-        out.held[rows] += 1
+        arrays, mailboxes, held = *self._repeats[out.slot], out.held.data
+        for i in rows.tolist():
+            copy_row(arrays, i)
+            for target, source in mailboxes:
+                target[i] = source[i] if source else b""
+            held[i] += 1
         out.sat_out = rows
-        out.totals[Total.HELD] += len(rows)
+        out.totals[_HELD] += len(rows)
         self._slots_differ = True
+
+    @functools.cached_property
+    def _repeats(self) -> list[tuple[list[Any], list[Any]]]:
+        """By slot, the arrays and the mailboxes of a held row, each with its source if any."""
+        found: list[tuple[list[Any], list[Any]]] = [([], []), ([], [])]
+        for out, before in zip(self.slots, reversed(self.committed), strict=True):
+            for name, field in self._layout.slot_fields.items():
+                target = self._phases[out.slot] if name == "phase" else out.fields[name]
+                source = None if field.lifetime is Lifetime.BATCH else before.fields[name]
+                found[out.slot][isinstance(target, Mailboxes)].append((target, source))
+        return found
 
     def keep(self, out: Rows) -> None:
         """Copy what a learner may write to, for the next command to build on."""

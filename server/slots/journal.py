@@ -18,9 +18,10 @@ from envloom.shared.faults.episode import DIGEST_PERIOD, digest_weights
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
-from envloom.shared.speedups import digest, record
+from envloom.shared.speedups import digest, record, share_out
 from envloom.shared.state.recording import Recording, Stretch
 
+_STEPS = int(Total.STEPS)
 Dot = Callable[..., np.ndarray]
 
 
@@ -90,13 +91,19 @@ class Journal:
 
     def share_out(self, rows: Rows) -> None:
         """Move the entry that was recorded past the ring's end to each env's own place."""
-        places, envs = self._places(rows), np.arange(self._envs)
-        for ring in (*self.actions, *(ring for _, ring in self.shown)):
-            if isinstance(ring, Mailboxes):
-                for i, place in enumerate(places.tolist()):
-                    ring[place * self._envs + i] = ring[self.entries * self._envs + i]
-            else:
-                ring[places, envs] = ring[self.entries]
+        share_out(self._array_rings, rows.held, int(rows.totals[_STEPS]))
+        for ring in self._pickle_rings:
+            for i, place in enumerate(self._places(rows).tolist()):
+                ring[place * self._envs + i] = ring[self.entries * self._envs + i]
+
+    @functools.cached_property
+    def _array_rings(self) -> list[np.ndarray]:
+        rings = *self.actions, *(ring for _, ring in self.shown)
+        return [x for x in rings if isinstance(x, np.ndarray) and x.size]
+
+    @functools.cached_property
+    def _pickle_rings(self) -> list[Mailboxes]:
+        return [x for x in self.actions if isinstance(x, Mailboxes)]
 
     def _places(self, rows: Rows) -> np.ndarray:
         return (int(rows.totals[Total.STEPS]) - rows.held) % self.entries

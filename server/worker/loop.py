@@ -19,6 +19,7 @@ from envloom.shared.memory.control import (
     BUSY_NS,
     CALL,
     DONE,
+    GOES_ON,
     IDLE_MARK,
     LEARNER_CORE,
     MARKER,
@@ -54,7 +55,7 @@ class Worker:
         upkeep: Upkeep,
         rollouts: Rollouts,
     ) -> None:
-        self._rollouts = rollouts
+        self._rollouts, self._chunks = rollouts, rollouts.chunks
         self._shard, self._control, self._link, self._upkeep = shard, words, link, upkeep
         self._index = shard.context.worker
         self._requests, self._replies = buffers["requests"], buffers["replies"]
@@ -114,7 +115,7 @@ class Worker:
                 seen = notices[attention]
                 if order:
                     order()
-                if notices[control.PAUSE] > rolling:
+                if notices[control.PAUSE] and not (rolling or last & GOES_ON):
                     if not self._pause(last):
                         return
                     seen = -1
@@ -126,6 +127,10 @@ class Worker:
                     self._leave_states(last)
                     return
                 rolling = self._rollouts.are_due()
+            if last & GOES_ON and command[0] == last:
+                self._chunks.go_on(committed[last & 1], last)
+                seen = -1 if notices[control.PAUSE] else seen
+                continue
             if rolling and command[0] == last:
                 if rolling := self._rollouts.go_on(shard, last):
                     continue

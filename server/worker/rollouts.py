@@ -3,6 +3,7 @@
 import pickle
 
 from envloom.server.shards.base import Shard, failed_reply
+from envloom.server.worker.chunks import Chunks
 from envloom.shared.errors import EnvloomError
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
@@ -29,6 +30,7 @@ class Rollouts:
     def __init__(self, words: Control, index: int, buffers: Buffers, memory: RolloutMemory) -> None:
         self._control, self._index, self._buffers, self._memory = words, index, buffers, memory
         self._progress, self._notices = words.progress[index].data, words.notices[index].data
+        self.chunks = Chunks(words, index, buffers, memory)  # whose steps it gives itself too
         self._actor: Actor | None = None
         self._order: Order | None = None
         self._doomed = (0, "")

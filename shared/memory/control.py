@@ -26,7 +26,8 @@ TIMED_STEPS = 256
 # command. So it counts on from the worker's last word, and stays below the next sequence. It may
 # interrupt another ASIDE too, so its count also picks one of several mailboxes.
 STEP, RESET, CALL, RESUME, STEP_SOME, ASIDE, LOAD = 2, 4, 6, 8, 10, 12, 14
-OPERATION_BITS = 0xFE
+OPERATION_BITS = 0x7E
+GOES_ON = 0x80  # set in each command of a chunk but the last
 NEXT_ASIDE, NEXT_COMMAND = 1 << 8, 1 << 24
 
 # The words of `Control.progress`, which the worker writes.
@@ -47,6 +48,7 @@ ROLLOUT = 4  # the number of the last one that was ordered
 HALT = 5  # the number of one that is to end early
 PAUSE = 6  # a `Pause`, while a served pool's coordinator wants states for a checkpoint
 NEXT_DRAWS = 7  # what DRAWS becomes as the rollout that was ordered begins
+CHUNK_END = 8  # the sequence of the last command of the latest chunk
 
 # The words of `Control.terminated`, each set when that process has had SIGTERM.
 COORDINATOR, TEMPLATE = 0, 1

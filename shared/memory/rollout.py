@@ -21,7 +21,6 @@ from envloom.shared.memory.control import Reply
 from envloom.shared.memory.segment import map_segment
 
 MAX_ROLLOUT_BYTES = 1 << 40
-_STRETCHES = 3
 
 
 class Actor(Protocol):
@@ -51,10 +50,20 @@ class Outcome(NamedTuple):
     failure: Reply | None = None
 
 
+class Stretches(NamedTuple):
+    """One lease's parts of the file. A rollout need not overwrite the arrays of the one before."""
+
+    policy: range
+    chunk: range
+    first_arrays: range
+    second_arrays: range
+
+
+_STRETCHES = len(Stretches._fields)
+
+
 class RolloutMemory:
-    """A server's sparse file. Each lease has three stretches in it, which grow and never shrink:
-    one for the policy, and two for arrays, so that a rollout need not overwrite the one before.
-    """
+    """A server's sparse file, in which each lease has stretches that grow and never shrink."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = os.dup(descriptor)
@@ -62,12 +71,13 @@ class RolloutMemory:
         self._mapped: dict[int, np.ndarray] = {}
 
     @staticmethod
-    def stretches(lease: range) -> list[range]:
+    def stretches(lease: range) -> Stretches:
         """Where a lease's stretches lie. The learner decides that, and tells the workers."""
         start = lease.start * _STRETCHES * MAX_ROLLOUT_BYTES
         size = min(MAX_ROLLOUT_BYTES, max(limits.largest_file() - start, 0) // _STRETCHES)
         size -= size % mmap.ALLOCATIONGRANULARITY
-        return [range(start + k * size, start + (k + 1) * size) for k in range(_STRETCHES)]
+        places = (start + k * size for k in range(_STRETCHES))
+        return Stretches(*(range(place, place + size) for place in places))
 
     def mapped(self, stretch: range) -> int:
         """How many of a stretch's bytes this process has taken."""

@@ -62,3 +62,17 @@ def test_a_recurrent_rollout_equals_its_steps_wherever_it_runs(pools, case):
         assert_rollout_is(first, entries[:7])
         assert_rollout_is(second, entries[7:])
         assert second.state.tolist() == state.tolist()
+
+
+@cases("plain", where=lambda case: case.kind.name == "single" and case.mode == "same_step")
+def test_a_chunk_equals_its_steps(pools, case):
+    with pools.lockstep(case, ()) as run:
+        actions = np.tile([0, 1, 3, 0], (len(run.batch), 1))  # "win" comes third
+        run.pool.reset(seed=5)
+        steps = [run.pool.step(column) for column in actions.T[:3]]
+        run.pool.reset(seed=5)
+        batch = run.pool.step_chunk(actions)
+        assert batch.terminated.all() and batch.valid.all() and (batch.steps_taken == 3).all()
+        np.testing.assert_equal(batch.final_obs, steps[-1].final_obs)
+        np.testing.assert_equal(batch.rewards, sum(x.rewards for x in steps))
+        np.testing.assert_equal(list(batch.final_infos), list(steps[-1].final_infos))

@@ -57,6 +57,13 @@ def test_a_step_is_copied_into_its_own_rows_only(data, shape, step):
     assert np.array_equal(whole, expected)
 
 
+@given(st.data(), st.sampled_from([(4, 1), (4, 3), (2, 3, 2)]), st.integers(5, 20))
+def test_a_rings_last_entry_is_shared_out(data, shape, steps):
+    held = data.draw(arrays("i8", shape[1], elements=st.integers(0, 5)))
+    _, (compiled, python) = both("share_out", [data.draw(arrays("i2", shape))], held, steps)
+    assert compiled == python
+
+
 @given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 2))), max_size=12))
 def test_episodes_are_counted_alike_and_once_in_a_step(steps):
     state = np.arange(3) / 4, np.arange(3, dtype="u4") + 1, np.zeros(10), np.zeros((3, 8))

@@ -18,7 +18,7 @@ class Orders:
         self._buffers, self._lease, self._memory = buffers, lease, memory
         self._rows = rows_of(buffers.layout, lease)
         self.first_env_id = 0  # of a learner's lease, from which its draws count
-        self._policy_stretch, *self._array_stretches = memory.stretches(lease)
+        self._policy_stretch, _, *self._array_stretches = memory.stretches(lease)
         self._structure = (None, 0)  # the key and the size of the one that is in the memory
 
     def place(self, request: Request, slots: list[int]) -> None:
