@@ -5,18 +5,15 @@ import functools
 import gc
 import os
 import pickle
-import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
 
 from envloom.server.coordinator import stats
 from envloom.server.coordinator.blame import Blame
 from envloom.server.coordinator.fault_recorder import FaultRecorder
+from envloom.server.held_signals import held_signals
 from envloom.server.instances.builder import Builder
 from envloom.server.recovery.saving import Saver
 from envloom.server.shards import unbuilt_envs
@@ -34,7 +31,7 @@ from envloom.shared.memory.control import Control
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.memory.segment import create_sparse_segment
-from envloom.shared.protocol.launch import JOB_SIGNALS, ResolvedLaunch
+from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Error, Fault
 from envloom.shared.protocol.stats import Stats
 
@@ -49,57 +46,6 @@ class _Seat:
     no_standby: str | None = "start_method='inline'"
 
 
-class _Interrupts:
-    """A Ctrl-C waits for the end of the command, as it does with workers. A second does not."""
-
-    def __init__(self) -> None:
-        self.count, self._holding = 0, False
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.count += self._holding
-        if self.count > 1 or not self._holding:  # pdb may have put this handler back later
-            raise KeyboardInterrupt
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()
-        usual = signal.getsignal(signal.SIGINT) in (signal.default_int_handler, self)
-        if self._holding or not (is_main and usual):
-            yield
-            return
-        signal.signal(signal.SIGINT, self)
-        try:
-            self._holding = True
-            yield
-        finally:
-            count, self.count, self._holding = self.count, 0, False
-            if signal.getsignal(signal.SIGINT) is self:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-        if count:
-            raise KeyboardInterrupt
-
-
-_interrupts = _Interrupts()
-
-
-@contextlib.contextmanager
-def _termination_held() -> Iterator[None]:
-    """A handler of a scheduler's signal may want to save, so it waits for the command's end."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, *JOB_SIGNALS) * is_main
-    handlers = {x: handler for x in numbers if callable(handler := signal.getsignal(x))}
-    came: dict[Any, FrameType | None] = {}
-    for number in handlers:
-        signal.signal(number, came.__setitem__)
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for number, frame in came.items():
-            handlers[number](number, frame)
-
-
 class InlineServer:
     def __init__(self, launch: ResolvedLaunch) -> None:
         self.launch, options = launch, launch.options
@@ -108,13 +54,15 @@ class InlineServer:
         self.control = Control.map(descriptor, len(self.shards))
         os.close(descriptor)
         self.control.notices[:, control.PID] = os.getpid()
+        self._commands, self._step_ns = self.control.commands.data, self.control.step_ns.data
+        self._progress = [words.data for words in self.control.progress]
         self.log = PanicLog(options, self._alert, launch.write_reports)
         self._alerts: list[Alert] = []
         self._began, self._cut_short = time.monotonic(), False
         self._running: list[Shard] = []
         self._closing = contextlib.ExitStack()
         try:
-            with _interrupts.held(), self._apart_from_learner():
+            with held_signals, self._apart_from_learner():
                 self._build()
         except BaseException:
             self.close()
@@ -137,7 +85,7 @@ class InlineServer:
             for i in reversed(range(len(envs.handles))):
                 self._closing.callback(envs.discard, i)
             if isinstance(answer := build_all(context, kind, envs), Error):
-                if _interrupts.count:
+                if held_signals.interrupts:
                     raise KeyboardInterrupt
                 raise answer.exception()
             seat.generators = generators.saved()
@@ -174,15 +122,15 @@ class InlineServer:
         """Each of these shards' commands to its commit, or their rollouts to the end."""
         if self._cut_short:
             raise ServerGone("a command of this inline pool was cut short: make a new pool")
-        with _termination_held(), _interrupts.held(), self._apart_from_learner():
+        with held_signals, self._apart_from_learner():
             self._cut_short = True
             for index in workers:
                 seat = self.shards[index]
                 generators.put_back(seat.generators)
-                if self.control.in_flight(index):
-                    self._commit(index, seat, int(self.control.commands[index]))
+                if self._commands[index] != self._progress[index][control.DONE]:
+                    self._commit(index, seat, self._commands[index])
                 while self._rolls_on(index):
-                    self._commit(index, seat, int(self.control.commands[index]))
+                    self._commit(index, seat, self._commands[index])
                 seat.generators = generators.saved()
             self._cut_short = False
 
@@ -193,17 +141,16 @@ class InlineServer:
             return True
         if not self._rollouts[index].are_due():
             return False
-        if _interrupts.count:
+        if held_signals.interrupts:
             self.control.halt(range(len(self.shards)))
         return self._rollouts[index].go_on(self._running[index], self.control.done(index))
 
     def _commit(self, index: int, seat: _Seat, word: int) -> None:
-        shard, progress = self._running[index], self.control.progress[index].data
+        shard, progress = self._running[index], self._progress[index]
         began = time.perf_counter_ns()
         if word & control.OPERATION_BITS == control.STEP:
             shard.carry_out(word, {})
-            took = time.perf_counter_ns() - began
-            self.control.step_ns[index, seat.steps % control.TIMED_STEPS] = took
+            self._step_ns[index, seat.steps % control.TIMED_STEPS] = time.perf_counter_ns() - began
             seat.steps += 1
         elif word & control.OPERATION_BITS == control.ASIDE:
             answer_aside(self._savers[index], shard, word, self.buffers["asides"])
@@ -216,7 +163,7 @@ class InlineServer:
 
     def _record_fault(self, index: int, fault: Fault) -> bool:
         """It is no fault of the env's that the user wants out."""
-        if _interrupts.count > 1:
+        if held_signals.interrupts > 1:
             raise KeyboardInterrupt
         if fault.cause.identity[0] == "BdbQuit":
             raise sys.modules["bdb"].BdbQuit

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from envloom.client.core.mapped import MappedTransport
 from envloom.server.inline import InlineServer
 from envloom.shared.faults.panic import Alert, Panic
-from envloom.shared.memory.control import STEP
+from envloom.shared.memory.control import NEXT_COMMAND, STEP
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.protocol.stats import Stats
+from envloom.shared.speedups import publish
 
 
 class InlineTransport(MappedTransport):
@@ -18,10 +19,12 @@ class InlineTransport(MappedTransport):
         super().__init__(
             server.control, server.buffers, range(len(server.shards)), server.rollout_memory
         )
-        self._may_roll = False
+        self._may_roll, self._asleep = False, server.control.asleep.data
 
     def step_everyone(self, slot: int) -> None:
-        self.start(STEP, self.everyone)
+        self._sequence += NEXT_COMMAND
+        publish(self._command, self._sequence | STEP | slot, self._asleep)
+        self._server.carry_out(self.everyone)
 
     def start(self, operation: int, workers: Sequence[int]) -> None:
         self._write_commands(operation, workers)
