@@ -8,7 +8,7 @@ import numpy as np
 from envloom.client.adapters import agent_rows
 from envloom.client.adapters.common import single_observations
 from envloom.client.batch import Batch, frame_of
-from envloom.shared.memory.info_codec import decode_infos, decode_table
+from envloom.shared.memory.info_codec import decode_infos, decode_tables
 
 VectorInfos = dict[str, Any]
 AddInfo = Callable[[VectorInfos, dict[Any, Any], int], VectorInfos]
@@ -81,8 +81,8 @@ def _merge_tables(blobs: list[_Blob], size: int, add_info: AddInfo) -> VectorInf
     infos: VectorInfos = {}
     types: dict[str, type] = {}
     rests: dict[int, dict[Any, Any]] = {}
-    for start, data, wanted in blobs:
-        indices, by_key, rest = decode_table(data)
+    tables = [(start, x, wanted) for start, data, wanted in blobs for x in decode_tables(data)]
+    for start, (indices, by_key, rest), wanted in tables:
         rests |= {start + i: x for i, x in rest.items() if wanted is None or wanted[start + i]}
         rows = indices.astype(np.intp) + start
         chosen = slice(None) if wanted is None else wanted[rows]
@@ -92,8 +92,9 @@ def _merge_tables(blobs: list[_Blob], size: int, add_info: AddInfo) -> VectorInf
                 if kind is np.bool_ or key == "final_obs" or key.startswith("_"):
                     return None  # Gymnasium has rules of its own for these
                 types[key] = kind
-                infos[key], infos[f"_{key}"] = np.zeros(size, kind), np.zeros(size, bool)
-            elif types[key] is not kind:
+                infos[key] = np.zeros((size, *values.shape[1:]), kind)
+                infos[f"_{key}"] = np.zeros(size, bool)
+            elif types[key] is not kind or infos[key].shape[1:] != values.shape[1:]:
                 return None
             infos[key][rows] = values[chosen]
             infos[f"_{key}"][rows] = True

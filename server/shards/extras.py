@@ -8,7 +8,7 @@ import functools
 import math
 import numbers
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -20,11 +20,11 @@ from envloom.shared.events import events_fingerprint, seen_by
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import MAX_REWARD_COMPONENTS, Discovered, Phase, Total
+from envloom.shared.memory.vector_infos import Info, split_infos
 from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import entry_of
 from envloom.shared.spaces.masks import MaskShape
 
-Info = Mapping[Any, Any]
 Place = Index | tuple[int, int]  # some envs, or an env and one of its agents
 
 
@@ -287,21 +287,6 @@ class AgentExtras(Extras):
             self.read_decision(out, (i, agent), info.get(agent, {}))
         self._read_env(out, i, handle, add=stepped)
         self._check(out, i, handle, ["needs_action", *["masks"] * bool(self._layout.mask_width)])
-
-
-def split_infos(info: Info) -> dict[int, dict[Any, Any]]:
-    """A vector env's info, where ``_key`` says which envs have ``key``, as a dict for each env."""
-    infos: dict[int, dict[Any, Any]] = {}
-    for key, values in info.items():
-        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in info
-        if is_mask or key in ("final_obs", "final_info"):
-            continue
-        nested, mask = isinstance(values, dict), info.get(f"_{key}")
-        values = split_infos(values) if nested else values
-        given = values if nested else range(len(values))
-        for i in given if mask is None else np.flatnonzero(mask).tolist():
-            infos.setdefault(i, {})[key] = values.get(i, {}) if nested else values[i]
-    return infos
 
 
 def _batched_values(info: Info, key: str, rows: np.ndarray) -> list[tuple[Place, Any]]:

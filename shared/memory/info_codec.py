@@ -2,7 +2,7 @@
 
 Pickling a NumPy scalar takes microseconds, and MuJoCo returns several on every step. So the plain
 numbers with which the dicts begin travel as a packed table, which an adapter can also read by
-key. Whatever else they hold is pickled.
+key. Whatever else they hold is pickled. A vector env's have a form of their own: ``vector_infos``.
 """
 
 import functools
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envloom.shared.memory.mailbox import dumps
+from envloom.shared.memory.vector_infos import MARK, Info, decode_parts, is_mask, split_infos
 from envloom.shared.speedups import pack_rows
 
 Infos = dict[int, dict[Any, Any]]  # by index within the shard; empty dicts are left out
@@ -68,7 +69,29 @@ def _table_shape(head: bytes) -> tuple[list[tuple[str, type, str]], np.dtype]:
     return fields, np.dtype([("index", np.uint32), *((name, kind) for _, kind, name in fields)])
 
 
-def decode_table(data: bytes) -> Table:
+def decode_tables(data: bytes) -> list[Table]:
+    if data.startswith(MARK):
+        return [_table_of(*part) for part in decode_parts(data)]
+    return [_decode_table(data)]
+
+
+def _table_of(info: Info, envs: np.ndarray) -> Table:
+    """Takes the arrays of numbers that all these envs have, and splits the rest."""
+    by_key = [
+        (key, values.dtype.type, values)
+        for key, values in info.items()
+        if type(key) is str
+        and type(values) is np.ndarray
+        and values.dtype.type in NUMBERS
+        and not is_mask(key, info)
+        and np.all(info.get(f"_{key}", True))
+    ]
+    taken = {name for key, _, _ in by_key for name in (key, f"_{key}")}
+    rest = split_infos({key: values for key, values in info.items() if key not in taken})
+    return Table(envs, by_key, {int(envs[entry]): each for entry, each in rest.items()})
+
+
+def _decode_table(data: bytes) -> Table:
     head, size = _SIZES.unpack_from(data)
     start = _SIZES.size + head
     fields, dtype = _table_shape(data[_SIZES.size : start])
@@ -80,7 +103,10 @@ def decode_table(data: bytes) -> Table:
 def decode_infos(data: bytes) -> Infos:
     if not data:
         return {}
-    indices, by_key, rest = decode_table(data)
+    if data.startswith(MARK):
+        parts = decode_parts(data)
+        return {int(envs[k]): x for info, envs in parts for k, x in split_infos(info).items()}
+    indices, by_key, rest = _decode_table(data)
     keys = [key for key, _, _ in by_key]
     values = [x.tolist() if kind in (float, int, bool) else list(x) for _, kind, x in by_key]
     infos = {i: dict(zip(keys, row)) for i, row in zip(indices.tolist(), zip(*values))}  # noqa: B905

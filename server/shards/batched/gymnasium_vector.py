@@ -14,7 +14,6 @@ from envloom.server.instances.live_envs import LiveEnvs, apply_calls
 from envloom.server.instances.player import moves
 from envloom.server.shards.base import MAX_REWARD, ShardContext, step_status
 from envloom.server.shards.batched.base import BatchedShard
-from envloom.server.shards.extras import Info, split_infos
 from envloom.server.shards.restore import Deadline, NotRestored, diverged
 from envloom.server.slots.generators import reset_in
 from envloom.server.slots.journal import Origin
@@ -28,8 +27,8 @@ from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Call, Stage, Start
 from envloom.shared.memory.fields import Phase, Total, Values
-from envloom.shared.memory.info_codec import Infos
 from envloom.shared.memory.mailbox import dumps
+from envloom.shared.memory.vector_infos import Info, encode_vector_infos
 from envloom.shared.options import Autoreset
 from envloom.shared.saving.saved_env import Tie
 from envloom.shared.spaces.casting import exact_array
@@ -38,7 +37,7 @@ from envloom.shared.spaces.spec import Spec
 from envloom.shared.state.env_state import EnvState
 from envloom.shared.state.recording import Recording, Stretch
 
-_ENDED, _BOOL = np.uint8(Phase.ENDED), np.dtype(bool)
+_FRESH, _ENDED, _BOOL = np.uint8(Phase.FRESH), np.uint8(Phase.ENDED), np.dtype(bool)
 
 
 class VectorHandle(EnvHandle):
@@ -189,9 +188,10 @@ class VectorShard(BatchedShard):
         if extras.active:
             extras.read_decision(out, self.all, info, self.envs[0].action_masks)
         if info and self.options.infos:
-            infos, of_last = split_infos(info), split_infos(last) if last is not info else {}
-            self._send_infos(out, {i: infos.pop(i) for i in begun.tolist() if i in infos}, True)
-            self._send_infos(out, infos | of_last, False)
+            is_fresh = out.phases == _FRESH
+            of_endings = [(last, is_fresh)] if last is not info else []
+            out.reset_infos[0] = encode_vector_infos((info, is_fresh))
+            out.step_infos[0] = encode_vector_infos((info, ~is_fresh), *of_endings)
         if extras.due:
             fields["state_fingerprint"][:] = [
                 hash_bytes(out.obs_bytes(i)) for i in range(self.size)
@@ -206,11 +206,6 @@ class VectorShard(BatchedShard):
         if self.extras.active:
             self.extras.read_step(before, out, done, info.get("final_info", {}))
             self.extras.read_decision(out, done, info.get("final_info", {}))
-
-    def _send_infos(self, out: Rows, infos: Infos, of_reset: bool) -> None:
-        box = out.reset_infos if of_reset else out.step_infos
-        for problem in self.put_infos(box, infos, of_reset=of_reset).values():
-            raise problem
 
     def _store_obs(self, leaves: list[Values], obs: Any, *, checked: bool = True) -> None:
         for leaf, target in zip(self.layout.spec.obs_leaves, leaves, strict=True):
@@ -293,8 +288,7 @@ class VectorShard(BatchedShard):
             self.extras.read_reset(out, rows[~out.fields["truncated"][rows]], info)
             self.extras.read_decision(out, rows, info, self.envs[0].action_masks)
         if info and self.options.infos:
-            begun = set(rows.tolist())
-            self._send_infos(out, {i: x for i, x in split_infos(info).items() if i in begun}, True)
+            out.reset_infos[0] = encode_vector_infos((info, np.isin(self.all, rows)))
 
     def put_origin(self, before: Rows, out: Rows, i: int, origin: Origin) -> None:
         if not i:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import from_dtype
 
-from envloom.shared.memory.info_codec import InfoEncoder, decode_infos, decode_table
+from envloom.shared.memory.info_codec import InfoEncoder, decode_infos, decode_tables
 
 KINDS = [
     *(st.integers(), st.floats(), st.booleans(), st.none(), st.text(max_size=3)),
@@ -34,7 +34,7 @@ def test_one_encoder_carries_any_run_of_infos_with_their_types(runs):
 
 def test_dicts_of_like_numbers_travel_as_a_table_that_reads_by_column():
     infos = {0: {"x": np.float32(0.5), "n": 1}, 3: {"x": np.float32(2), "n": -7}}
-    indices, columns, rest = decode_table(InfoEncoder().encode(infos))
+    ((indices, columns, rest),) = decode_tables(InfoEncoder().encode(infos))
     assert (indices.tolist(), rest) == ([0, 3], {})
     assert [(key, kind, column.tolist()) for key, kind, column in columns] == [
         ("x", np.float32, [0.5, 2]),
