@@ -12,7 +12,7 @@ from envloom.client.core.local import LocalTransport
 from envloom.client.core.pool_core import PoolCore
 from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import Integer, boolean, integer, optional, wrong
-from envloom.shared.options import MAX_ENVS, MakeOptions, Options
+from envloom.shared.options import ENVPOOL, MAX_ENVS, MakeOptions, Options
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.recipe import Recipe, is_list
 from envloom.shared.system import LINUX, allowed_cores
@@ -62,6 +62,8 @@ def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, o
         env = _repeated(env, integer(1, MAX_ENVS)("num_envs", num_envs))
     if not listed and num_envs is None:
         raise TypeError("num_envs: expected how many envs to run but received none")
+    if any(isinstance(x, str) and x.startswith(ENVPOOL) for x in (env if listed else [env])):
+        keywords = {"restore_timeout": 0, **keywords, "batched": True}  # it has no state to take
     options = Options.of({**keywords, "num_envs": max(len(env), 1) if listed else num_envs})
     if options.pin and not LINUX:
         raise ValueError(wrong("pin", "False, since only Linux can pin a process,", options.pin))

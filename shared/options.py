@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gymnasium.vector import AutoresetMode
     from numpy.typing import DTypeLike
 
+ENVPOOL = "envpool/"  # how the ids of EnvPool's envs begin
 MAX_ENVS = 1 << 22
 MAX_WORKERS = 1024
 MAX_SEED = (1 << 64) - (1 << 32)  # leaves room for seed + env_id in a uint64

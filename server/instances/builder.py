@@ -26,7 +26,7 @@ from envloom.server.instances.padded import Padded
 from envloom.server.instances.unpacking import Unpacker
 from envloom.server.tracebacks import remember_sources
 from envloom.shared.errors import Refused
-from envloom.shared.options import suggestion
+from envloom.shared.options import ENVPOOL, suggestion
 from envloom.shared.recipe import Recipe
 from envloom.shared.spaces.joining import RowSpaces
 from envloom.shared.spaces.spec import Spec
@@ -48,6 +48,7 @@ _FAMILIES = {
 _PACKAGES = {"dm_control": "dm_control 'envloom[shimmy]'", "mo_gymnasium": "mo-gymnasium"}
 _EXTRAS = {
     "ale_py": "atari",
+    "envpool": "envpool",
     "mujoco": "mujoco",
     "imageio": "mujoco",
     "minigrid": "minigrid",
@@ -132,6 +133,10 @@ class Builder:
     def _resolve(self, env_id: str) -> Maker:
         if env_id == WEISS:
             raise Refused(f"{WEISS!r} runs whole shards, so it cannot be one of several tasks")
+        if env_id.startswith(ENVPOOL):
+            from envloom.server.instances.envpool_env import envpool_spec  # needs the extra
+
+            return envpool_spec(env_id)
         if env_id in OTHERS:
             return _attribute(OTHERS[env_id])
         recipe, (module, _, name) = self._recipe, env_id.rpartition(":")

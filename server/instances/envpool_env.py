@@ -1,0 +1,131 @@
+"""EnvPool's C++ envs as a Gymnasium vector env that heeds seeds and partial resets.
+
+An engine takes its seeds only as it is built. So none is built before the first reset, and envs
+that are given seeds move to a new one.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import envpool
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from envloom.shared.errors import Refused
+from envloom.shared.options import ENVPOOL, suggestion
+from envloom.shared.spaces.leaves import entry_of, map_tree
+
+_POOLS_OWN = {"seed": "seed", "env_seed": "seed", "batch_size": "batch_size"}
+_OF_THE_ENGINE = ("env_id", "players")  # these count within one engine, and not within the pool
+
+
+def envpool_spec(env_id: str) -> EnvSpec:
+    """Returns the entry that ``"envpool/ID"`` would have in Gymnasium's registry."""
+    task_id, known = env_id.removeprefix(ENVPOOL), envpool.list_all_envs()
+    if task_id not in known:
+        hint = suggestion(env_id, [ENVPOOL + name for name in known])
+        raise Refused(f"EnvPool has no env {task_id!r}.{hint}")
+    name = ENVPOOL + task_id.replace("/", ".")
+    return EnvSpec(name, vector_entry_point=f"{__name__}:EnvPoolEnv", kwargs={"task_id": task_id})
+
+
+class EnvPoolEnv(VectorEnv):
+    """This is ``num_envs`` of one of EnvPool's envs. ``config`` goes to ``envpool.make``."""
+
+    metadata: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+        "autoreset_mode": AutoresetMode.NEXT_STEP,
+        "render_modes": ["rgb_array"],
+    }
+
+    def __init__(self, num_envs: int, task_id: str, **config: Any) -> None:
+        for name in config.keys() & _POOLS_OWN:
+            raise Refused(f"env_kwargs[{name!r}]: pass {_POOLS_OWN[name]} to make instead")
+        self.num_envs, self.render_mode = num_envs, config.get("render_mode")
+        self._task_id, self._config = task_id, {"num_threads": 1, **config}
+        spec = envpool.make_spec(task_id, **config)
+        if spec.config.max_num_players > 1:
+            raise Refused(f"{ENVPOOL}{task_id} has several players, and a pool takes only one")
+        self.single_observation_space = spec.gymnasium_observation_space
+        self.single_action_space = spec.gymnasium_action_space
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self._engines: dict[int, Any] = {}  # by number, those that still have an env
+        self._number = np.full(num_envs, -1)  # of each env's engine
+        self._id = np.zeros(num_envs, np.int32)  # within that
+        self._whole: Any = None  # the engine, while one has every env
+        self._shown: Any = None  # the last observations and infos, for a partial reset to repeat
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
+        options = dict(options or {})
+        chosen = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
+        if options:
+            raise ValueError(f"EnvPool takes no reset options but received {list(options)}")
+        if seed is None and not self._engines:
+            seed = int(self.np_random.integers(2**31))
+        seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed or ()
+        self._seed({i: x for i, x in enumerate(seeds) if x is not None and chosen[i]})
+        parts = [(rows, engine.reset(ids)) for engine, rows, ids in self._by_engine(chosen)]
+        return self._show(self._joined(parts, self._shown))
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        if self._whole is not None:
+            return self._show(self._whole.step(actions))
+        parts = [
+            (rows, engine.step(entry_of(actions, rows), ids))
+            for engine, rows, ids in self._by_engine()
+        ]
+        return self._show(self._joined(parts, None))
+
+    def render(self) -> tuple[np.ndarray, ...]:
+        parts = [(rows, engine.render(ids)) for engine, rows, ids in self._by_engine()]
+        return tuple(self._joined(parts, None))
+
+    def close_extras(self, **_: Any) -> None:
+        self._engines, self._whole = {}, None  # an engine's threads end as it is freed
+
+    def _seed(self, seeds: dict[int, int]) -> None:
+        if not seeds:
+            return
+        rows, number = list(seeds), int(self._number.max()) + 1
+        self._number[rows], self._id[rows], self._whole = number, range(len(rows)), None
+        self._engines = {k: x for k, x in self._engines.items() if k in self._number}
+        int32s = [seed % 2**31 for seed in seeds.values()]
+        self._engines[number] = engine = envpool.make_gymnasium(
+            self._task_id, num_envs=len(rows), env_seed=int32s, **self._config
+        )
+        self._whole = engine if len(rows) == self.num_envs else None
+
+    def _by_engine(self, chosen: Any = True) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+        """Yields each engine that has some of the chosen envs, with their rows and its ids."""
+        for number, engine in self._engines.items():
+            if len(rows := np.flatnonzero(chosen & (self._number == number))):
+                yield engine, rows, self._id[rows]
+
+    def _joined(self, parts: list[tuple[np.ndarray, Any]], others: Any) -> Any:
+        """Puts each engine's results in their rows. Any other row is taken from ``others``."""
+        if len(parts[0][0]) == self.num_envs:
+            return parts[0][1]
+        if others is None:
+            blank = np.zeros(self.num_envs, np.intp)
+            others = entry_of(parts[0][1], blank)
+        whole = map_tree(np.copy, others)
+        for rows, part in parts:
+            _put(whole, rows, part)
+        return whole
+
+    def _show(self, result: Any) -> Any:
+        obs, *outcome, info = result
+        self._shown = obs, info
+        return obs, *outcome, {k: x for k, x in info.items() if k not in _OF_THE_ENGINE}
+
+
+def _put(whole: Any, rows: np.ndarray, part: Any) -> None:
+    if isinstance(whole, np.ndarray):
+        whole[rows] = part
+        return
+    for key in whole if isinstance(whole, dict) else range(len(whole)):
+        _put(whole[key], rows, part[key])

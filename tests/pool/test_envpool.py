@@ -1,0 +1,119 @@
+"""EnvPool's envs in a pool: its own trajectories, under the pool's seeds and containment."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import envloom
+from envloom import Status
+from tests.support import run_cli
+
+envpool = pytest.importorskip("envpool")
+
+CARTPOLE = "envpool/CartPole-v1"
+pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
+
+
+def make(env=CARTPOLE, num_envs=4, **options):
+    return envloom.make(env, num_envs, **{"num_workers": 2, "start_method": "inline"} | options)
+
+
+def alone(seeds, task="CartPole-v1"):
+    envs = envpool.make_gymnasium(task, num_envs=len(seeds), env_seed=seeds, num_threads=1)
+    return envs, envs.reset()[0]
+
+
+def zeros(count=4):
+    return np.zeros(count, np.int64)
+
+
+@pytest.mark.parametrize("num_workers", [1, 3])
+def test_each_env_plays_as_in_envpool_with_its_own_seed(num_workers):
+    envs, obs = alone([7, 8, 9, 10])
+    with make(seed=7, num_workers=num_workers) as pool:
+        assert (pool.reset().obs == obs).all()
+        ended = np.zeros(4, bool)
+        for _ in range(30):
+            batch, (obs, rewards, terminated, _, info) = pool.step(zeros()), envs.step(zeros())
+            assert (batch.obs == obs).all() and (batch.rewards == rewards).all()
+            assert (batch.terminated == terminated).all() and (batch.valid == ~ended).all()
+            assert batch.infos == [{"elapsed_step": x} for x in info["elapsed_step"]]
+            ended = terminated
+        assert batch.episode_index.min() > 0
+        assert (pool.reset(seed=2**31 + 7).obs == alone([7, 8, 9, 10])[1]).all()
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "MiniGrid-Empty-Random-6x6-v0"])
+def test_a_partial_reset_seeds_those_envs_and_leaves_the_others(task):
+    def image(obs):
+        return obs["image"] if isinstance(obs, dict) else obs
+
+    (others, _), (reseeded, first) = alone([0, 1, 2, 3], task), alone([50], task)
+    with make(f"envpool/{task}", seed=0, num_workers=1) as pool:
+        pool.reset()
+        pool.step(zeros()), others.step(zeros())
+        batch = pool.reset(seed=[50], env_ids=[2])
+        assert (image(batch.obs)[2] == image(first)).all() and not batch.engine_status.any()
+        pool.reset(env_ids=[1]), others.reset(np.array([1]))
+        for _ in range(20):
+            expected = image(others.step(zeros())[0]).copy()
+            expected[2] = image(reseeded.step(zeros(1))[0])
+            assert (image(pool.step(zeros()).obs) == expected).all()
+
+
+def test_a_kill_costs_one_shard_its_episodes_and_is_reported():
+    envs, _ = alone([0, 1, 2, 3])
+    with make(seed=0, start_method="template") as pool:
+        pool.reset()
+        pool.step(zeros()), envs.step(zeros())
+        os.kill(pool.worker_pids[0], signal.SIGKILL)
+        batch = pool.step(zeros())
+        assert batch.engine_status[:2].all() and batch.truncated[:2].all()
+        assert batch.valid.tolist() == [False, False, True, True]
+        assert (batch.obs[2:] == envs.step(zeros())[0][2:]).all()
+        assert len(pool.panics()) == 1
+        assert pool.step(zeros()).is_first[:2].all()
+        rollout = pool.rollout(lambda batch, rng: np.zeros(len(batch), int), 20)
+        assert rollout.valid.any(axis=0).all() and not rollout.engine_status.any()
+
+
+def test_a_checkpoint_costs_the_episodes_and_the_rows_say_so(tmp_path):
+    with make(seed=0) as pool, make(seed=0) as later:
+        pool.reset()
+        pool.step(zeros())
+        with pytest.raises(envloom.StateError):
+            pool.get_state()
+        with pytest.warns(UserWarning):
+            pool.save(tmp_path / "pool")
+        with pytest.warns(UserWarning):
+            batch = later.load(tmp_path / "pool")
+        assert (batch.engine_status == Status.COLLATERAL).all() and batch.is_first.all()
+        assert len(np.unique(batch.obs[:, 0])) == 4
+        assert later.step(zeros()).valid.all()
+
+
+def test_a_report_replays():
+    with make("envpool/Pendulum-v1", 2, seed=0, num_workers=1) as pool:
+        pool.reset()
+        for _ in range(5):
+            pool.step(np.ones((2, 1), np.float32))
+        batch = pool.step(np.array([[0], [np.nan]], np.float32))
+        assert batch.engine_status.tolist() == [Status.COLLATERAL, Status.BAD_OUTPUT]
+        (panic,) = pool.panics()
+    assert run_cli("replay", panic.report_path).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        ("envpool/CartPol-v1", {}, "envpool/CartPole-v1"),
+        (CARTPOLE, {"env_kwargs": {"seed": 1}}, "pass seed to make"),
+        (CARTPOLE, {"env_kwargs": {"max_num_players": 2}}, "several players"),
+        (CARTPOLE, {"autoreset": "same_step"}, "next_step"),
+    ],
+)
+def test_what_cannot_run_is_refused_at_the_start(env, options, message):
+    with pytest.raises(ValueError, match=message):
+        make(env, **options)
