@@ -5,7 +5,7 @@ import dataclasses
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -152,12 +152,6 @@ def duel(reference: Build, contestant: Build, rounds: int) -> tuple[Score, float
     """The contestant's score against the reference, and the reference's own rate."""
     (lead,) = compare(contestant, [reference], rounds)
     return lead.score, statistics.median(lead.theirs)
-
-
-def in_fresh_process(measure: Callable[[], float]) -> float:
-    """Take a measurement that nothing imported or allocated earlier can touch."""
-    with Driver(lambda: nullcontext(lambda seconds: measure())) as driver:
-        return driver.play(0)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -5,12 +5,12 @@ from functools import partial
 
 import gymnasium
 import numpy as np
-from figures import in_fresh_process, race_parser, show
+from figures import race_parser, show
 from usage import family, memory
 
 from envloom.bench.contestants.bare_loop import limit
 from envloom.bench.contestants.ours import make_pool, native
-from envloom.bench.driver import Driver, wait_built
+from envloom.bench.driver import Driver, in_fresh_process, wait_built
 from envloom.bench.results import format_ratio
 from envloom.bench.timing import PLAY_SECONDS, Score
 from envloom.bench.workloads import Workload

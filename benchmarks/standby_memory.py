@@ -4,10 +4,11 @@ from contextlib import suppress
 from functools import partial
 
 import psutil
-from figures import NO_STANDBY, chosen, in_fresh_process, print_table, race_parser
+from figures import NO_STANDBY, chosen, print_table, race_parser
 from usage import descendants
 
 from envloom.bench.contestants.ours import make_pool, pool_step
+from envloom.bench.driver import in_fresh_process
 from envloom.bench.timing import timed
 from envloom.bench.workloads import WORKLOADS, Workload
 

@@ -6,10 +6,11 @@ import time
 from contextlib import closing
 
 import gymnasium
-from figures import in_fresh_process, positive, show
+from figures import positive, show
 from usage import family, memory
 
 import envloom
+from envloom.bench.driver import in_fresh_process
 
 ENV, NUM_ENVS, STEPS = "CartPole-v1", 64, 100
 ACTIONS = [0] * NUM_ENVS

@@ -9,9 +9,10 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TypeVar, cast
 
 import cloudpickle
 
@@ -20,6 +21,8 @@ from envloom.shared.text import clip
 
 #: Builds a contestant, in its driver process.
 Build = Callable[[], AbstractContextManager[Play]]
+
+_Result = TypeVar("_Result")
 
 _REPLY_SECONDS = 600.0
 _CLOSE_SECONDS = 10.0
@@ -118,6 +121,12 @@ def wait_built(drivers: Iterable[Driver]) -> None:
     for driver in drivers:
         with suppress(ContestantFailed):
             driver.wait_built()
+
+
+def in_fresh_process(work: Callable[[], _Result]) -> _Result:
+    """Returns what ``work`` does, from a process that nothing imported or allocated here is in."""
+    with Driver(lambda: nullcontext(cast(Play, lambda _: work()))) as driver:
+        return cast(_Result, driver.play(0))
 
 
 def _serve(pipe: Connection) -> None:

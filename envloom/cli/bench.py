@@ -6,6 +6,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from rich.table import Table
 from rich.text import Text
 
 from envloom.bench.contestants import ENTRANTS, PEERS
+from envloom.bench.driver import in_fresh_process
 from envloom.bench.machine import this_machine
+from envloom.bench.natives import native_versions
 from envloom.bench.results import Results, caption, format_rate, format_ratio, markdown_of
 from envloom.bench.suite import Result, run_workload
 from envloom.bench.timing import PLAY_SECONDS, ROUNDS, ContestantFailed
-from envloom.bench.tuning import make_call, plan, recommend, tune
+from envloom.bench.tuning import Run, make_call, plan, recommend, tune
 from envloom.bench.workloads import WORKLOADS, Workload
 from envloom.cli.common.outputs import writing
 from envloom.cli.common.progress import live_progress
@@ -64,6 +67,11 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, readable=False, path_type=Pa
 @click.option(
     "--wrapper", "wrappers", multiple=True, metavar="MODULE:NAME", help="With ENV. Repeatable."
 )
+@click.option(
+    "--policy-ms",
+    type=click.FloatRange(0, 10_000),
+    help="With ENV: how long your policy takes to answer a batch, as on a GPU. [default: 0]",
+)
 def command(
     env: str | None,
     workloads: tuple[str, ...],
@@ -75,6 +83,7 @@ def command(
     num_envs: int | None,
     env_kwargs: str | None,
     wrappers: tuple[str, ...],
+    policy_ms: float | None,
 ) -> None:
     """Measure envloom against the machine's limit and other vector envs.
 
@@ -82,11 +91,17 @@ def command(
     loops behind a barrier, and does nothing else. All contestants stay alive and take short turns,
     so that a drift in the machine's speed cancels out.
 
-    With ENV, a Gymnasium id or "module:callable", try worker counts and batch sizes on that env
-    instead, and print the make call to use. Up to four pools of it are alive at once.
+    With ENV, a Gymnasium id or "module:callable", try worker counts, batch sizes, groups and native
+    versions of that env instead, and print the make call to use. Up to four pools of it are alive
+    at once.
     """
     if env is None:
-        given = {"--num-envs": num_envs, "--env-kwargs": env_kwargs, "--wrapper": wrappers}
+        given = {
+            "--num-envs": num_envs,
+            "--env-kwargs": env_kwargs,
+            "--wrapper": wrappers,
+            "--policy-ms": policy_ms,
+        }
         _refuse(given, "needs ENV, as in: envloom bench CartPole-v1 --num-envs 64")
         _check_outputs(markdown, plot)
         run = _compare(_choose_workloads(workloads), _choose_peers(peers), rounds, as_json)
@@ -100,8 +115,11 @@ def command(
         {"--workload": workloads, "--peer": peers, "--markdown": markdown, "--plot": plot},
         "is for the standard workloads; leave out ENV",
     )
+    if policy_ms != policy_ms:
+        raise click.UsageError("--policy-ms expects a number of milliseconds; got nan")
     num_envs = num_envs or 8 * usable_cores()
-    _tune(Workload(env, env, num_envs, wrappers, _parse_env_kwargs(env_kwargs)), rounds, as_json)
+    workload = Workload(env, env, num_envs, wrappers, _parse_env_kwargs(env_kwargs))
+    _tune(workload, (policy_ms or 0) / 1000, rounds, as_json)
 
 
 def _refuse(options: Mapping[str, object], reason: str) -> None:
@@ -204,33 +222,51 @@ def _print_result(result: Result) -> None:
         click.echo(f"  envloom over the polling baseline: {format_ratio(result.over_baseline)}")
 
 
-def _tune(workload: Workload, rounds: int, as_json: bool) -> None:
-    groups = plan(workload.num_envs, usable_cores())
-    with _measuring(workload.env, rounds * max(len(groups), 1)) as advance:
-        runs = tune(workload, groups, rounds, on_round=advance)
-    stepping, ready_first = recommend(runs)
-    call = make_call(workload, stepping)
-    ready_first_call = make_call(workload, ready_first) if ready_first else None
+def _tune(workload: Workload, policy_seconds: float, rounds: int, as_json: bool) -> None:
+    races = plan(workload.num_envs, usable_cores())
+    with _measuring(workload.env, 1):
+        natives = in_fresh_process(partial(native_versions, workload))
+    runnable = [version for version in natives if version.can_run]
+    with _measuring(workload.env, rounds * max(len(races) + len(runnable), 1)) as advance:
+        runs = tune(workload, races, runnable, policy_seconds, rounds, advance)
+    advice = recommend(runs)
+    stepping, in_turns, native, best = (
+        run and make_call(workload, run) for run in (*advice, advice.best)
+    )
     if as_json:
         found = {
             "trials": [dataclasses.asdict(run) for run in runs],
-            "make": call,
-            "make_ready_first": ready_first_call,
+            "natives": [dataclasses.asdict(version) for version in natives],
+            "make": stepping,
+            "make_ready_first": in_turns,
+            "make_native": native,
+            "make_best": best,
         }
         click.echo(json.dumps(found, indent=2))
         return
     rows = [
         (
-            ", ".join(f"{key}={value}" for key, value in run.options.items()) or "defaults",
+            _settings(run),
             format_ratio(run.score) if run.score else f"failed: {run.error}",
             format_rate(run.score.steps_per_second) if run.score else "",
         )
         for run in runs
     ]
     _print_table((f"{workload.num_envs} envs", "against the defaults", "steps/s"), rows)
-    click.echo(f"For pool.step, use:\n  {printable(call)}")
-    if ready_first_call:
-        click.echo(f"Faster still, with pool.send and pool.recv:\n  {printable(ready_first_call)}")
+    for version in natives:
+        click.echo(printable(f"{version.title} {version.comparison}."))
+    for words, call in (
+        ("For pool.step, use", stepping),
+        ("Faster still, with pool.send and pool.recv", in_turns),
+        ("Fastest, with a native version", native),
+    ):
+        if call:
+            click.echo(f"{words}:\n  {printable(call)}")
+
+
+def _settings(run: Run) -> str:
+    words = [f"{key}={value}" for key, value in run.options.items()]
+    return ", ".join([run.native.title, *words] if run.native else words) or "defaults"
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from envloom.bench.contestants import ENTRANTS
+from envloom.bench.natives import NativeVersion
 from envloom.bench.suite import Outcome, Result
 from envloom.bench.timing import Score
 from envloom.bench.workloads import WORKLOADS
@@ -99,10 +100,21 @@ def test_a_workload_without_its_env_is_skipped_unless_asked_for(canned, monkeypa
 
 def test_a_users_env_is_tried_and_a_make_call_printed(monkeypatch):
     monkeypatch.setattr("envloom.cli.bench.plan", lambda num_envs, cores: [[{"num_workers": 1}]])
+    monkeypatch.setattr("envloom.cli.bench.in_fresh_process", lambda work: [])
     done = bench("Pendulum-v1", "--num-envs", 2, "--env-kwargs", '{"g": 5}', "--turns", 1)
     assert done.exit_code == 0, done.output
     assert "failed" not in done.stdout
     assert "envloom.make('Pendulum-v1', num_envs=2, env_kwargs={'g': 5}" in done.stdout
+
+
+def test_a_native_version_and_groups_are_tried_under_a_policy_that_waits(monkeypatch):
+    monkeypatch.setattr("envloom.cli.bench.plan", lambda num_envs, cores: [])
+    monkeypatch.setattr("envloom.cli.bench.in_fresh_process", lambda work: [NativeVersion(None)])
+    done = bench("CartPole-v1", "--num-envs", 2, "--policy-ms", 20, "--turns", 1, "--json")
+    assert done.exit_code == 0, done.output
+    trials = json.loads(done.stdout)["trials"]
+    assert [x["options"] for x in trials] == [{}, {}, {"groups": 2}]
+    assert all(x["score"]["steps_per_second"] <= 2 / 0.02 for x in trials)
 
 
 def test_an_unknown_env_is_a_plain_error():
@@ -118,6 +130,8 @@ def test_an_unknown_env_is_a_plain_error():
         (["--workload", "cartpole"], "cartpole-16"),
         (["--peer", "none", "--peer", "sb3"], "cannot be combined"),
         (["--num-envs", "4"], "needs ENV"),
+        (["--policy-ms", "0"], "needs ENV"),
+        (["CartPole-v1", "--policy-ms", "nan"], "milliseconds"),
         (["cartpole-64"], "--workload cartpole-64"),
         (["CartPole-v1", "--peer", "sb3"], "leave out ENV"),
         (["CartPole-v1", "--env-kwargs", "[1]"], "JSON object"),

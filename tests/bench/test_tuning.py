@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
+from envloom.bench.natives import NativeVersion
 from envloom.bench.timing import Score
 from envloom.bench.tuning import Run, make_call, plan, recommend
 from envloom.bench.workloads import Workload
@@ -26,14 +29,29 @@ def test_the_defaults_stand_unless_clearly_beaten():
         run(1.3, low=0.9, num_workers=8),
         Run({"num_workers": 16}, None, "port in use"),
     ]
-    assert recommend(runs) == ({}, None)
+    assert recommend(runs) == (runs[0], None, None)
 
 
 def test_ready_first_is_advised_only_if_it_beats_the_best_plain_stepping():
     runs = [run(1.0), run(2.0, num_workers=8), run(1.5, batch_size=4)]
-    assert recommend(runs) == ({"num_workers": 8}, None)
+    assert recommend(runs) == (runs[1], None, None)
     runs.append(run(3.0, num_workers=8, batch_size=2))
-    assert recommend(runs) == ({"num_workers": 8}, {"num_workers": 8, "batch_size": 2})
+    assert recommend(runs) == (runs[1], runs[3], None)
+    runs.append(run(4.0, groups=2))
+    assert recommend(runs) == (runs[1], runs[4], None)
+
+
+def test_a_native_version_is_advised_apart_and_in_groups_only_for_a_clear_gain():
+    def native(ratio, **options):
+        return replace(run(ratio, **options), native=NativeVersion("envpool/A-v0", ""))
+
+    runs = [run(1.0), run(2.0, groups=2), native(1.5)]
+    assert recommend(runs).best is runs[1]
+    runs += [native(3.0), native(3.1, groups=2)]
+    assert recommend(runs) == (runs[0], runs[1], runs[3])
+    runs.append(native(4.0, groups=2))
+    call = make_call(Workload("", "A-v0", 6, ("a:B",)), recommend(runs).best)
+    assert call == "envloom.make('envpool/A-v0', num_envs=6, groups=2)"
 
 
 def test_the_printed_call_is_python_that_builds_the_measured_pool():
@@ -42,7 +60,7 @@ def test_the_printed_call_is_python_that_builds_the_measured_pool():
             return args, kwargs
 
     workload = Workload("", "it's:Env", 6, ("a:B",), {"hard": True, "map": None})
-    assert eval(make_call(workload, {"num_workers": 3}), {"envloom": envloom}) == (
+    assert eval(make_call(workload, run(1.0, num_workers=3)), {"envloom": envloom}) == (
         ("it's:Env",),
         {
             "num_envs": 6,

@@ -1,6 +1,7 @@
 """envloom's own contestants: the native API and the two adapters."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle
@@ -23,10 +24,21 @@ def make_pool(workload: Workload, **options: Any) -> "envloom.Pool":
 
 
 @contextmanager
-def native(workload: Workload, **options: Any) -> Iterator[Play]:
-    """``step``, or ``send`` and ``recv`` if a ``batch_size`` is among the options."""
+def native(workload: Workload, policy_seconds: float = 0, **options: Any) -> Iterator[Play]:
+    """Plays by ``step``, or by ``send`` and ``recv``. The policy waits so long for each batch."""
     with make_pool(workload, **options) as pool:
-        yield partial(timed, pool_step(pool, ready_first="batch_size" in options))
+        step = pool_step(pool, ready_first=takes_turns(options))
+
+        def wait_and_step() -> int:
+            time.sleep(policy_seconds)
+            return step()
+
+        yield partial(timed, wait_and_step if policy_seconds else step)
+
+
+def takes_turns(options: Mapping[str, object]) -> bool:
+    """Tells whether a pool with these options returns some envs while the others step."""
+    return "batch_size" in options or "groups" in options
 
 
 @contextmanager
