@@ -117,7 +117,8 @@ class CatchUp:
                 shard.marker[0] = _RESTORE_MARK | mark & 0xFFFF_FFFF
 
         lost: dict[int, str] = {}
-        with Mute({x: file.offset for x, file in self._point.files.items() if file.is_log}) as mute:
+        starts = {x: file.offset for x, file in self._point.files.items() if file.is_log}
+        with Mute(starts, opened=shard.options.state_by != "replay") as mute:
             try:
                 if len(self.left_out) < len(handles):
                     again, rows = self._repeat(set(self.left_out), hooked_marker(blame_restoring))

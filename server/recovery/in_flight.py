@@ -55,7 +55,7 @@ def refusals_in_flight(
 
 def mute_until(shard: Shard, reached: int, log_ends: dict[int, int]) -> Mute:
     """Mutes the logs until the shard's marker has passed ``reached``."""
-    marker, mute = shard.marker, Mute(log_ends)
+    marker, mute = shard.marker, Mute(log_ends, opened=shard.options.state_by != "replay")
 
     def follow(mark: int) -> None:
         marker[0] = mark

@@ -24,7 +24,7 @@ from envloom.shared.protocol.messages import Keep, NoStandby
 from envloom.shared.system.mappings import shared_mappings
 
 _MEMORY_CHECK_NS = 2_000_000
-_LOOK_NS = 500_000  # of work between two looks for writes, unless an episode ends
+_LOOK_NS = 1_000_000  # of work between two looks for writes, unless an episode ends
 _NEVER = 1 << 62
 
 
@@ -63,7 +63,9 @@ class Upkeep:
         """Begins in a new process, or in a standby that has taken over."""
         handles = shard.envs.handles
         is_known = all(handle and handle.is_known for handle in handles)
-        self.is_watching = not (is_known or self._options.repeatable) and bool(shard.journal.size)
+        self._renewals.rehearses = not (is_known or self._options.repeatable)
+        replays = self._options.state_by == "replay" and not is_known
+        self.is_watching = (self._renewals.rehearses or replays) and bool(shard.journal.size)
         self._obstacle, self._starts = "", EpisodeStarts(len(handles))
         self._starts.always = bool(shard.envs.stale)
         self._renew(shard, word, busy_ns)
@@ -100,7 +102,13 @@ class Upkeep:
         self.look_ns, self.ended = 0 if resets_next else busy_ns + _LOOK_NS, ended
         if self._mute:
             self._unmute(shard)
-        wrote = self._writes.seen()
+        if not ((wrote := self._writes.seen()) or self._is_behind or self._starts.always):
+            return
+        if self._options.state_by == "replay":  # from mid-episode, it would find its files ahead
+            if wrote and not self._switched_off:
+                self._switched_off = "its envs write, so they go on by replay"
+                self._renew(shard, word, busy_ns)
+            return
         self._is_behind |= wrote
         if self._is_behind and self.standby.point and self._affords_a_renewal():
             self._renew(shard, word, busy_ns)

@@ -223,8 +223,9 @@ def test_a_death_in_building_a_crashed_vector_env_names_the_new_seed(tmp_path):
     class Crashes(CartPoleVectorEnv):
         def __init__(self, num_envs):
             super().__init__(num_envs)
-            if (tmp_path / "crashed").exists():
-                (tmp_path / "crashed").unlink()
+            if (tmp_path / "crashed").exists() and not (tmp_path / "crashed").read_text():
+                with open(tmp_path / "crashed", "a") as log:  # a log is no effect
+                    log.write("once")
                 os._exit(3)
 
         def step(self, actions):
