@@ -29,7 +29,8 @@ _HARMLESS = """
     clock_gettime clock_getres clock_nanosleep nanosleep sched_getaffinity sched_getparam
     sched_getscheduler sched_get_priority_max sched_get_priority_min sched_yield getcpu poll ppoll
     select pselect6 epoll_create1 pipe pipe2 eventfd2 socket socketpair getsockname getpeername
-    getsockopt wait4 waitid exit exit_group
+    getsockopt getresuid getresgid getsid getpgid capget sched_getattr listxattr flistxattr pause
+    rt_sigtimedwait rt_sigpending wait4 waitid exit exit_group
 """.split()  # noqa: SIM905
 _CLONE_THREAD, _AT_FDCWD, _LARGEST_COPY = 0x1_0000, -100, 64 << 20
 _QUERIES = (termios.TCGETS, termios.TIOCGWINSZ, termios.FIOCLEX, termios.FIONCLEX)

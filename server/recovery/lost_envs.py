@@ -62,7 +62,7 @@ class EpisodeStarts:
 def after_rebuild(shard: Shard, rows: Rows, plan: RecoveryPlan, lost: Iterable[int]) -> None:
     """Gives the new wrappers of lost envs the states of their episodes' starts."""
     for i in plan.kept.keys() & lost:
-        if plan.kept[i].episode == rows.episode_index[i]:
+        if plan.kept[i].episode == rows.episode_index[i] and not plan.last_states:
             _load(shard, i, plan.kept[i], core=False)
 
 

@@ -17,7 +17,7 @@ def test_an_episode_outlives_its_worker_and_template_and_no_orphan_steps_on():
         from tests.support import alive, descendants
         from tests.support.probes import Counter
 
-        with envloom.make(Counter, 2, num_workers=1) as pool:
+        with envloom.make(Counter, 2, num_workers=1, repeatable=True) as pool:
             pool.reset()
             assert len(descendants(pool.server_pid)) == 2  # no standby
             for step, victim in enumerate(["worker", "template"], 1):
