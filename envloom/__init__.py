@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from envloom.client.adapters.gymnasium_env import VectorEnv as VectorEnv
     from envloom.client.adapters.make_vec import make_vec as make_vec
     from envloom.client.adapters.sb3 import VecEnv as VecEnv
+    from envloom.client.asynchronous.env import AsyncEnv as AsyncEnv
+    from envloom.client.asynchronous.pool import AsyncPool as AsyncPool
+    from envloom.client.asynchronous.pool import make_async as make_async
     from envloom.client.batch import Batch as Batch
     from envloom.client.cluster import make_cluster as make_cluster
     from envloom.client.learning.evaluation import Evaluation as Evaluation
@@ -50,6 +53,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "client.asynchronous.env": ("AsyncEnv",),
+    "client.asynchronous.pool": ("AsyncPool", "make_async"),
     "client.batch": ("Batch",),
     "client.cluster": ("make_cluster",),
     "client.adapters.gymnasium_env": ("VectorEnv",),

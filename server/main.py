@@ -62,9 +62,14 @@ def _serve(given: Launch, inherited: set[int]) -> NoReturn:
         listener = _listen(launch, required=owner is None)
         _export_metrics(launch, listener)
         records, logs = socket.socketpair(type=socket.SOCK_DGRAM)
-        template = functools.partial(run_template, inherited=inherited, logs=logs.fileno())
-        coordinator = Coordinator(launch, listener, owner, template, records)
-        coordinator.run(on_start=lambda: _announce(launch))
+        if launch.recipe.is_async and owner:
+            from envloom.server.asynchronous.coordinator import AsyncCoordinator  # with asyncio
+
+            AsyncCoordinator(launch, listener, owner, records, logs.fileno()).run()
+        else:
+            template = functools.partial(run_template, inherited=inherited, logs=logs.fileno())
+            coordinator = Coordinator(launch, listener, owner, template, records)
+            coordinator.run(on_start=lambda: _announce(launch))
     except (errors.EnvloomError, OSError) as error:
         if isinstance(error, OSError) and not isinstance(error, errors.EnvloomError):
             error = errors.StartError(f"the server failed: {limits.describe(error)}")

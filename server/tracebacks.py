@@ -83,6 +83,12 @@ def cause_of_death(message: str, dump: str, number: int | None, *, hung: bool) -
     return Cause(message, text, identity, signal=number)
 
 
+def cause_of_passing_the_cap(cap: object, stack: str) -> Cause:
+    """The last allocation may come on any line, so all such faults have one signature."""
+    message = f"the process passed memory_cap ({cap:,} bytes)"
+    return Cause(message, stack and f"{stack.rstrip()}\n{message}", ["memory_cap"])
+
+
 def _headline(error: BaseException) -> str:
     try:
         text = clip(str(error), MAX_MESSAGE)

@@ -17,12 +17,17 @@ def largest_file() -> int:
     return _number(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
 
 
-def allow_descriptors(workers: int) -> None:
-    """Raise this process's limit for so many workers and some clients, or refuse them."""
+def raise_descriptor_limit(wanted: int) -> None:
+    """Raise this process's limit on open files to so many, or as far as it may."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if _number(soft) < (wanted := min(512 + 16 * workers, _number(hard))):
+    if _number(soft) < (wanted := min(wanted, _number(hard))):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def allow_descriptors(workers: int) -> None:
+    """Raise this process's limit for so many workers and some clients, or refuse them."""
+    raise_descriptor_limit(512 + 16 * workers)
     needed = len(system.open_descriptors()) + _DESCRIPTORS + _DESCRIPTORS_PER_WORKER * workers
     if (allowed := _most_descriptors()) < needed:
         raise StartError(

@@ -69,6 +69,7 @@ class CommonOptions(TypedDict, total=False):
     pin: Flag | Sequence[Integer]
     journal_size: Integer | None
     memory_limit: Number | str | None
+    memory_cap: Number | str | None
     fault_budget: Integer | None
     report_dir: str | os.PathLike[str] | None
     batch_size: Integer | None
@@ -156,6 +157,9 @@ class Options:
     memory_limit: int | str | None = _option(
         None, checks.byte_count, "Bytes per worker, past which it is recycled."
     )
+    memory_cap: int | str | None = _option(
+        None, checks.byte_count, "Bytes that a worker may never pass."
+    )
     fault_budget: int | None = _option(
         10, optional(integer(0, 1 << 62)), "Faults of one env in a row that are put up with."
     )
@@ -190,7 +194,7 @@ class Options:
             raise ValueError("groups does not go with batch_size: a batch is one group")
         if self.pad and self.batched:
             raise ValueError("batched=True does not go with pad=True: that needs single envs")
-        for name in ("pin", "memory_limit") if self.start_method == "inline" else ():
+        for name in ("pin", "memory_limit", "memory_cap") if self.start_method == "inline" else ():
             if getattr(self, name):
                 raise ValueError(f"{name} is for worker processes: start_method='inline' has none")
 

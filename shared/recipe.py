@@ -66,6 +66,8 @@ class Recipe:
     sources: dict[str, str] = field(default_factory=dict)  # by file, the pickled code's lines
     holds_env: bool = False  # a callable has captured an env object
     drop_in: bool = False  # the envs were written for another library's vector env
+    is_async: bool = False  # each env is opened by itself, in an async pool
+    workdir: bool = False  # and runs in a folder of its own
     pad: bool = False
     padding: bytes = b""  # the pickled spaces of a whole pool, for a part of it to pad to
     unpicklable: str = ""  # why the pickles are empty, which only an inherited recipe allows

@@ -13,12 +13,10 @@ from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import wrong
 from envloom.shared.errors import EnvPanic
-from envloom.shared.faults.status import Status
+from envloom.shared.faults.status import FAULT_KEY, Status
 from envloom.shared.options import StartMethod
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.spaces.leaves import Leaf, assemble
-
-FAULT_KEY = "envloom_fault"
 
 
 def open_for_adapter(launch: Launch, attach: Callable[[Pool], None], *, same_bounds: bool) -> None:

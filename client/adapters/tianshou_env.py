@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from envloom.client.adapters.common import FAULT_KEY
 from envloom.client.adapters.manual_resets import Decision, ManualResets
 from envloom.client.core.addressing import EnvIds, positions
 from envloom.client.pool import Pool, core_of
 from envloom.shared.checks import Integer
+from envloom.shared.faults.status import FAULT_KEY
 from envloom.shared.spaces.leaves import Leaf, assemble, children
 
 try:

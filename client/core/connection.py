@@ -69,17 +69,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
 
     @classmethod
     def to_private(cls, launch: Launch) -> Connection:
-        _fill_standard_descriptors()
-        ours, theirs = socket.socketpair()
-        owner, settings = (os.getpid(), theirs.fileno()), log_records.LogSettings.here()
-        launch = dataclasses.replace(launch, owner=owner, log_settings=settings)
-        with theirs:
-            try:
-                forks = launch.options.start_method == "fork"
-                server = ForkedServer(launch, ours) if forks else _new_server(launch, theirs)
-            except BaseException:
-                ours.close()
-                raise
+        ours, server = start_private(launch)
         return cls(ours, messages.Hello(PROTOCOL_VERSION, "learner"), None, server)
 
     def _request(
@@ -228,6 +218,22 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def start_private(launch: Launch) -> tuple[socket.socket, subprocess.Popen[bytes] | ForkedServer]:
+    """Starts a server that ends with this process, and returns the line to it."""
+    _fill_standard_descriptors()
+    ours, theirs = socket.socketpair()
+    owner, settings = (os.getpid(), theirs.fileno()), log_records.LogSettings.here()
+    launch = dataclasses.replace(launch, owner=owner, log_settings=settings)
+    with theirs:
+        try:
+            forks = launch.options.start_method == "fork"
+            server = ForkedServer(launch, ours) if forks else _new_server(launch, theirs)
+        except BaseException:
+            ours.close()
+            raise
+    return ours, server
 
 
 def _new_server(launch: Launch, line: socket.socket) -> subprocess.Popen[bytes]:

@@ -65,7 +65,10 @@ class Watcher(AbstractContextManager["Watcher"]):
         self._connection = Connection.to_named(name, "watcher", timeout)
         welcome = self._connection.welcome
         options = welcome.options
-        self._shards = ResolvedOptions(**options).shards()
+        if welcome.spec:
+            self._shards = ResolvedOptions(**options).shards()
+        else:  # an async pool, in which each env is a worker
+            self._shards = [range(k, k + 1) for k in range(options["num_envs"])]
         self._first_env_id: int = welcome.first_env_id
         self._control = Control.map(welcome.fds[0], len(self._shards))
         self._latest: Stats | None = None
@@ -98,8 +101,8 @@ class Watcher(AbstractContextManager["Watcher"]):
                 for lease in now["leases"]
             ],
             "workers": [
-                {**worker, "load": tally.busy[index] / tally.samples}
-                for index, worker in enumerate(now["workers"])
+                {**worker, "load": tally.busy[worker["worker"]] / tally.samples}
+                for worker in now["workers"]
             ],
         }
 
@@ -128,13 +131,18 @@ class Watcher(AbstractContextManager["Watcher"]):
                 tally.inside[worker, index] += 1
 
     def _slowest(self, tally: _Tally, then: Stats, now: Stats) -> Iterator[SlowEnv]:
+        before, after = ({x["worker"]: x for x in stats["workers"]} for stats in (then, now))
         for (worker, index), samples in tally.inside.most_common(_SLOWEST):
             if samples < _LEAST_SAMPLES:
                 break
+            if worker not in after:  # an async env that has been closed
+                continue
             shard, share = self._shards[worker], samples / tally.samples
-            rows = now["workers"][worker]["env_steps"] - then["workers"][worker]["env_steps"]
-            each = share * _seconds(then, now) * len(shard) / rows if rows else None
-            env_id = self._first_env_id + shard[index]
+            rows = after[worker]["env_steps"]
+            if worker in before and before[worker].get("env_id") == after[worker].get("env_id"):
+                rows -= before[worker]["env_steps"]
+            each = share * _seconds(then, now) * len(shard) / rows if rows > 0 else None
+            env_id = after[worker].get("env_id", self._first_env_id + shard[index])
             yield {"env_id": env_id, "worker": worker, "share": share, "seconds_per_step": each}
 
     def __exit__(self, *_: object) -> None:

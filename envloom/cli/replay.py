@@ -76,6 +76,11 @@ def command(
     if debugs and as_json:
         raise click.UsageError("--pdb is interactive, and cannot go with --json.")
     report = read_report(report_file)
+    runs_bare = debugs or test_file is not None
+    if report.recipe.is_async and (runs_bare or video):
+        raise Refused("the report of an async env takes no --pdb, --emit-test or --video")
+    if report.panic.code == Status.OUT_OF_MEMORY and runs_bare:
+        raise Refused("--pdb and --emit-test would run this env without its memory_cap")
     _refuse_to_overwrite(output)
     test_path = None if test_file is None else _test_path(test_file, report)
     _refuse_to_overwrite(test_path, unless=is_unedited)

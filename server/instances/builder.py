@@ -169,8 +169,8 @@ class Builder:
             return dict(_of_env(self._originals.kwargs, env))
         return self._unpacker.load(_of_env(self._recipe.kwargs, env))
 
-    def build(self, env: int) -> Any:
-        built = _make(self._own_maker(env), self.kwargs(env))
+    def build(self, env: int, more_kwargs: dict[str, Any] | None = None) -> Any:
+        built = _make(self._own_maker(env), self.kwargs(env) | (more_kwargs or {}))
         if self._originals and _holds_any(built, self._originals.contested):
             kwargs = self._unpacker.load(_of_env(self._recipe.kwargs, env))
             built = _make(self._copy_of_maker(env), kwargs)

@@ -36,21 +36,14 @@ def run_template(
 ) -> None:
     """``inherited`` are the learner's descriptors, and ``logs`` is where records go."""
     setproctitle(f"envloom template [{launch.name}]")
-    channel, builder, files = Channel(connection), None, []
+    channel, builder, files = Channel(connection), None, list[io.IOBase]()
     close_all_but(kept := {*inherited, logs, channel.fileno()})
     exiting.disown_inherited()
     forward_records(launch, logs)
     if launch.options.start_method != "spawn":
-        if not (builder := load_builder(launch, channel)):
+        if not (loaded := preload(launch, channel, kept)):
             return
-        if system.open_descriptors() - kept - {0, 1, 2}:
-            files = exiting.written_files()
-        exiting.flush(files)  # or each worker would write what they hold
-        if launch.options.start_method == "template" and _has_lasting_threads():
-            channel.send(Unforkable())
-            exiting.run_handlers()
-            end_children()
-            return
+        builder, files = loaded
     system.adopt_orphans()
     system.die_with_parent(False)  # from here on it watches the channel, and cleans up first
     template = _Template(launch, words, channel, builder, files, logs)
@@ -60,6 +53,25 @@ def run_template(
         exiting.run_finalizers()  # of what the workers shared, so only after the last of them
     finally:
         end_children()
+
+
+def preload(
+    launch: ResolvedLaunch, channel: Channel, kept: set[int]
+) -> tuple[Builder, list[io.IOBase]] | None:
+    """Imports the env's modules, or tells the coordinator why this template will fork no worker.
+
+    Also returns the files that they write to. ``kept`` are the descriptors that were open before.
+    """
+    if not (builder := load_builder(launch, channel)):
+        return None
+    files = exiting.written_files() if system.open_descriptors() - kept - {0, 1, 2} else []
+    exiting.flush(files)  # or each worker would write what they hold
+    if launch.options.start_method == "template" and _has_lasting_threads():
+        channel.send(Unforkable())
+        exiting.run_handlers()
+        end_children()
+        return None
+    return builder, files
 
 
 def _has_lasting_threads() -> bool:

@@ -19,6 +19,9 @@ class Status(IntEnum):
     BAD_OUTPUT = 18
     COLLATERAL = 19
     RETIRED = 20
+    OUT_OF_MEMORY = 21
 
 
-DEATHS = (Status.CRASH, Status.RESET_PANIC, Status.TIMEOUT)  # the faults that end a worker
+# The faults that end a worker.
+DEATHS = (Status.CRASH, Status.RESET_PANIC, Status.TIMEOUT, Status.OUT_OF_MEMORY)
+FAULT_KEY = "envloom_fault"  # of the info that tells of a fault

@@ -129,6 +129,28 @@ class Unforkable(Message):
 class Died(Message):
     pid: int  # of a worker or a standby
     code: int
+    peak_memory: int = 0
+
+
+# An async pool's learner and its coordinator. They use `Spawn`, `Panics` and `Stop` too.
+
+
+class Serving(Message):
+    folder: str  # the pool's temporary one. `fds`: its table
+
+
+class End(Message):
+    """Asks for a worker to be killed, if it lives. The answer comes once it has gone."""
+
+    worker: int
+
+
+class Ended(Message):
+    """Comes unasked when a worker has ended, with all that it started."""
+
+    worker: int
+    code: Status
+    cause: Cause
 
 
 # The coordinator and a worker.

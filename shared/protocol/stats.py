@@ -12,6 +12,7 @@ from envloom.shared.memory.fields import Total
 class _Sometimes(TypedDict, total=False):
     node: int  # in a cluster
     load: float  # for a watcher
+    env_id: int  # in an async pool, where each worker has one env
 
 
 class WorkerStats(_Sometimes):

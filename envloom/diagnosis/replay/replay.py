@@ -7,7 +7,8 @@ import signal
 from dataclasses import dataclass
 
 from envloom.diagnosis.replay.anchors import Loading
-from envloom.diagnosis.replay.player import EpisodePlayer, Playback, episode_of
+from envloom.diagnosis.replay.async_player import open_player
+from envloom.diagnosis.replay.player import Playback, episode_of
 from envloom.shared.errors import StateError
 from envloom.shared.faults.reports import Report, current_versions, read_report
 from envloom.shared.faults.status import Status
@@ -71,5 +72,5 @@ def replay(report: Report | str | os.PathLike[str], *, timeout: float | None = N
 
 
 def _play(report: Report, timeout: float | None, loading: Loading) -> Replay:
-    with EpisodePlayer.open(report, timeout, loading) as player:
+    with open_player(report, timeout, loading) as player:
         return Replay(report, player.play(episode_of(report)), loading, player.lacked)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from envloom.diagnosis.replay.anchors import Loading
+from envloom.diagnosis.replay.async_player import AsyncPlayer, open_player
 from envloom.diagnosis.replay.player import EpisodePlayer, Playback, episode_of, is_of_a_shard
 from envloom.shared.errors import Refused
 from envloom.shared.faults.episode import Episode
@@ -39,14 +40,14 @@ def shrink(
     episode, signature = episode_of(report), first.panic.signature
     deadline, runs = time.monotonic() + seconds, 0
 
-    def strikes(player: EpisodePlayer, kept: list[int]) -> Playback | None:
+    def strikes(player: EpisodePlayer | AsyncPlayer, kept: list[int]) -> Playback | None:
         nonlocal runs
         runs += 1
         playback = player.play(_only(episode, kept))
         return playback if playback.panic and playback.panic.signature == signature else None
 
     def on_a_new_env(kept: list[int]) -> Playback | None:
-        with EpisodePlayer.open(report, timeout, loading) as player:
+        with open_player(report, timeout, loading) as player:
             return strikes(player, kept)
 
     def search(test: Callable[[list[int]], Playback | None]) -> tuple[list[int], bool]:
@@ -54,7 +55,7 @@ def shrink(
         return reduce(everything, lambda x: found.steps if (found := test(x)) else None, deadline)
 
     # One env for all runs is far quicker, but what it remembers of them can mislead.
-    with EpisodePlayer.open(report, timeout, loading) as player:
+    with open_player(report, timeout, loading) as player:
         kept, finished = search(lambda kept: strikes(player, kept))
         actions = player.plain_actions(episode)
     playback = on_a_new_env(kept) if len(kept) < episode.steps else None

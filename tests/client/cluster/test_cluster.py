@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import runpy
 import signal
 import tempfile
 import threading
@@ -20,7 +21,7 @@ from envloom.shared.errors import Refused, StartError
 from envloom.shared.fingerprints import episode_seed
 from tests.client.cluster.envs import Echo, Walk
 from tests.recovery import policies
-from tests.support import alive, descendants, run_cli, run_python, wait_until
+from tests.support import ROOT, alive, descendants, run_cli, run_python, wait_until
 from tests.support.rollouts import OF_STEP
 
 ray = pytest.importorskip("ray")
@@ -51,6 +52,15 @@ def cluster():
 
 def zeros(pool):
     return np.zeros(pool.num_envs, np.int64)
+
+
+def test_the_example_spreads_async_pools_over_the_nodes(cluster):
+    example = runpy.run_path(str(ROOT / "examples" / "async_on_ray.py"))
+    returns, actors = example["play_groups"](actors=3, groups=3, size=2)  # more than a node holds
+    assert np.shape(returns) == (3, 2) and np.max(returns) <= -1
+    assert len({node for node, _ in actors}) == 2
+    assert [(stats["episodes"], stats["panics"]) for _, stats in actors] == [(2, 0)] * 3
+    assert sum(stats["env_steps"] for _, stats in actors) == -np.sum(returns)
 
 
 def assert_same(batch, expected):

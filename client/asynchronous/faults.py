@@ -1,0 +1,67 @@
+"""Turns an async env's fault into a panic and a report, and tells the learner and the server."""
+
+import dataclasses
+import time
+from typing import Any
+
+from envloom.client.asynchronous.journal import Journal
+from envloom.client.asynchronous.server import Server
+from envloom.client.core.fault_policy import FaultPolicy, remote_error
+from envloom.shared.errors import EnvPanic
+from envloom.shared.faults.panic import Alert, Cause, Panic, explain
+from envloom.shared.faults.panic_log import PanicLog
+from envloom.shared.faults.reports import Report
+from envloom.shared.faults.status import Status
+from envloom.shared.protocol import messages
+from envloom.shared.protocol.launch import ResolvedLaunch
+from envloom.shared.text import clip
+
+_MAX_ACTION_CHARACTERS = 4096
+
+
+class Faults:
+    def __init__(self, launch: ResolvedLaunch) -> None:
+        self._launch, self.policy = launch, FaultPolicy("restart")
+        self.log = PanicLog(launch.options, self._hear, launch.write_reports)
+
+    def _hear(self, _: int | None, alert: Alert) -> None:
+        self.policy.hear([alert])
+
+    def record(
+        self,
+        server: Server,
+        place: tuple[int, int, int, int],
+        stage: str,
+        fault: tuple[Status, Cause],
+        action: Any,
+        journal: Journal,
+    ) -> EnvPanic:
+        """``place`` has a panic's first four fields. Returns the error, for a call to raise."""
+        code, cause = fault
+        if code == Status.CRASH and stage == "reset":
+            code = Status.RESET_PANIC
+        details = cause.signature(code), cause.message, cause.traceback, cause.signal
+        panic = Panic(*place, code, *details, shown(action), None, stage, time.time())
+
+        def report() -> Report:
+            options = dataclasses.replace(self._launch.options, num_envs=1).plain()
+            between = None, "the env's process ended between two calls"
+            episode = between if stage == "idle" else journal.episode()
+            return Report(panic, options, self._launch.recipe, *episode)
+
+        panic = self.log.add(0, panic, report)
+        self._hear(None, Alert(panic))
+        server.tell(messages.Panics([panic], self.log.total, b""))
+        error = EnvPanic(explain(panic), panic)
+        error.__cause__ = remote_error(cause.exception, cause.traceback)
+        return error
+
+
+def shown(action: Any) -> Any:
+    """Returns an action as ``Panic.last_action`` has it."""
+    if action is None or (type(action) in (int, bool) and abs(action) < 1 << 63):
+        return action
+    try:
+        return clip(action if type(action) is str else repr(action), _MAX_ACTION_CHARACTERS)
+    except Exception:
+        return "(cannot be shown)"

@@ -1,0 +1,1 @@
+"""What the learner and the server of an async pool share."""

@@ -1,0 +1,97 @@
+"""Holds a process to ``memory_cap``, with no root and no cgroup.
+
+The kernel refuses private memory a little past the cap, however quickly it is asked for. An env may
+catch that refusal or die of it, so what tells is the process's peak. The kernel's limit leaves out
+shared memory and the sum over children, so the coordinator looks at those from outside.
+"""
+
+import errno
+import mmap
+import os
+import re
+import resource
+
+from envloom.shared.system.kernel import read
+from envloom.shared.system.process_table import children_of
+
+_REFUSED_AT = 1.2  # times the cap. The room between lets the peak show that the cap was passed.
+_KILOBYTES = re.compile(r"^(\w+):\s+(\d+) kB", re.MULTILINE)
+
+
+class MemoryCap:
+    """This is the cap as the process itself applies it. Its forks and children inherit it."""
+
+    def __init__(self, cap: int) -> None:
+        self._cap, now = cap, _sizes("/proc/self/status")
+        self._before = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        # The limit is on addresses, and libraries have reserved many that they do not use.
+        limit = now["VmData"] + max(int(cap * _REFUSED_AT) - now["VmRSS"], cap // 10)
+        self._limit = (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard)
+        self.apply()
+
+    def apply(self) -> None:
+        resource.setrlimit(resource.RLIMIT_DATA, self._limit)
+
+    def lift(self) -> None:
+        """Makes room to report that the cap was passed."""
+        resource.setrlimit(resource.RLIMIT_DATA, self._before)
+
+    def was_passed(self) -> bool:
+        """Tells whether this process, or a child that it has waited for, ever had more."""
+        own, child = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        peak = max(own.ru_maxrss, child.ru_maxrss) * 1024
+        return peak > self._cap and peak - _mapped_bytes() > self._cap
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    """Tells whether an exception says that memory was refused, or was raised over one that does."""
+    for _ in range(10):
+        if isinstance(error, MemoryError) or (
+            isinstance(error, OSError) and error.errno == errno.ENOMEM
+        ):
+            return True
+        error = error and (error.__cause__ or error.__context__)
+    return False
+
+
+def reap_with_peak(pid: int) -> tuple[int, int]:
+    """Returns a child's exit code, and about the most private memory that it ever had."""
+    _, status, usage = os.wait4(pid, 0)
+    return os.waitstatus_to_exitcode(status), max(usage.ru_maxrss * 1024 - _mapped_bytes(), 0)
+
+
+def family_passes(pid: int, cap: int, spared: int = 0) -> bool:
+    """Tells whether a process and its descendants together have more than ``cap`` bytes now.
+
+    Files do not count, and neither do ``spared`` bytes of shared memory.
+    """
+
+    def size(file: str, private: str, shared: str) -> int:
+        sizes = _sizes(file)
+        return sizes.get(private, 0) + max(sizes.get(shared, 0) - spared, 0)
+
+    family = [pid, *_descendants(pid)]
+    resident = [size(f"/proc/{x}/status", "RssAnon", "RssShmem") for x in family]
+    if sum(resident) <= cap or max(resident) > cap:
+        return max(resident) > cap
+    # Forks share pages, which only this slower file counts once.
+    return sum(size(f"/proc/{x}/smaps_rollup", "Pss_Anon", "Pss_Shmem") for x in family) > cap
+
+
+def _descendants(pid: int) -> list[int]:
+    found = []
+    for child in children_of(pid):
+        # Between its vfork and its exec, a child shows its parent's memory as its own.
+        if read(f"/proc/{child}/statm") != read(f"/proc/{pid}/statm"):
+            found.append(child)
+        found += _descendants(child)
+    return found
+
+
+def _mapped_bytes() -> int:
+    """Returns what this process has resident of files and of shared memory."""
+    return int(read("/proc/self/statm").split()[2]) * mmap.PAGESIZE
+
+
+def _sizes(file: str) -> dict[str, int]:
+    return {name: int(size) * 1024 for name, size in _KILOBYTES.findall(read(file))}
