@@ -103,6 +103,17 @@ class ReadAtReset(Walk):
         return obs + ReadAtReset.resets, info
 
 
+class Settled(Walk):
+    """Its class changes once, early in its first episode."""
+
+    bonus = 0
+
+    def draw(self):
+        if getattr(self, "steps", 0) == 2:
+            Settled.bonus = 1
+        return self.np_random.random() + Settled.bonus * (getattr(self, "steps", 0) != 2)
+
+
 class InAFile(Walk):
     def __init__(self, folder):
         super().__init__()
