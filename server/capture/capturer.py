@@ -35,6 +35,7 @@ from envloom.server.capture.pickling import DeepPickler, LeftOut, Memory, Own, i
 from envloom.server.capture.survey import NO_STATE, PHYSICS_PARTS, Survey
 from envloom.shared.state.env_state import EnvState, Omission, Reason
 
+_NUMBERS = ATOMS - {str, bytes}
 _BYPASSED = NO_STATE | {"step", "reset"}  # the pool plants these two on Gymnasium's checkers
 
 
@@ -175,7 +176,7 @@ class _Capture:
         """Tries each attribute alone. An object that fails joins the holders, and has its turn."""
         for path, _, values, kept in self.holders:
             for name, value in list(values.items()):
-                if type(value) in ATOMS and type(value) not in (str, bytes):
+                if type(value) in _NUMBERS:
                     continue
                 try:
                     self._dump(value, self.limit)
@@ -225,11 +226,18 @@ class _Capture:
                     self.unchanged.append(path)
         return sorted(found, key=lambda entry: entry[1] != "model")  # data follows from the model
 
+    def _attributes(self) -> dict[str, Any]:
+        """Pickles the numbers and names apart, since each object costs the deep pickle a call."""
+        holders, flat = [], []
+        for path, holder, values, kept in self.holders:
+            numbers = {name: x for name, x in values.items() if type(x) in _NUMBERS}
+            holders.append((holder, {name: x for name, x in values.items() if name not in numbers}))
+            flat.append((path, numbers, kept))
+        return {"objects": holders, "flat": pickle.dumps((flat, self.unchanged), 5)}
+
     def dump(self) -> tuple[bytes, set[type]]:
         """Returns the pickle that ``loader`` takes, and the classes of what is in it."""
-        payload = {
-            "holders": self.holders,
-            "unchanged": self.unchanged,
+        payload: dict[str, Any] = {
             "spaces": [
                 (path, space, generator)
                 for path, space in self.survey.spaces.items()
@@ -241,10 +249,10 @@ class _Capture:
             "aliases": self._aliases(),
         }
         try:
-            data, pickler = self._dump(payload, self.limit)
+            data, pickler = self._dump(payload | self._attributes(), self.limit)
         except Exception:
             self._sift()
-            data, pickler = self._dump(payload, float("inf"))
+            data, pickler = self._dump(payload | self._attributes(), float("inf"))
         for path, value in pickler.met.values():
             if path in self.survey.resources:
                 self.left_out[path] = why_left_out(value)

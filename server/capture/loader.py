@@ -257,6 +257,12 @@ def plan(
             raise Misfit(f"layer {index} is {saved} in the state, but {own} in this env")
     unpickler = _Unpickler(data, layers, built, core)
     state = unpickler.load()
+    if "flat" in state:  # a state of version 1 has its holders in one piece
+        flat, state["unchanged"] = pickle.loads(state["flat"])
+        state["holders"] = [
+            (path, holder, numbers | values, kept)
+            for (path, numbers, kept), (holder, values) in zip(flat, state["objects"], strict=True)
+        ]
     skipped = set() if core else {k for k, x in enumerate(layers) if not inner_layers(x)}
     unchanged = set(state["unchanged"] if changes_only else ())
     plans = []
@@ -278,6 +284,9 @@ def plan(
                     _put_default(holder, name, defaults[(*path, name)])
                 else:
                     del members(holder)[name]
+        if not (changes_only or isinstance(holder, types.FunctionType)):
+            members(holder).update(values)
+            return
         for name, value in values.items():
             default = defaults.get((*path, name))
             if (*path, name) in unchanged and plain_pickle(value) != default:
@@ -312,5 +321,7 @@ def plan(
         if shared := state.get("globals"):  # as above
             random.setstate(shared[0])
             np.random.set_state(shared[1])
+            if shared[2] is not None and (torch := sys.modules.get("torch")):
+                torch.set_rng_state(torch.from_numpy(shared[2]))
 
     return apply

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import pickle
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,7 +36,7 @@ def _joined(arrays: Mapping[str, Any]) -> tuple[str, bytes]:
 
 
 def _plan_arrays(handle: Any, names: str, raw: bytes) -> Callable[[], None]:
-    arrays = [getattr(handle, name) for name in names.split()]
+    arrays = [_at(handle, name) for name in names.split()]
     ends = [0, *itertools.accumulate(array.nbytes for array in arrays)]
     if ends[-1] != len(raw):
         raise ValueError("its MuJoCo model has other sizes")
@@ -65,36 +66,41 @@ class Model:
             for name, array in self.arrays.items()
             if array.nbytes > _ASSET_BYTES and name != "hfield_data"
         }
-        self._groups = {name: operator.attrgetter(name)(handle) for name in _SETTINGS}
-        self._names = [(k, x) for k, group in self._groups.items() for x in _public(type(group))]
+        places = [f"{x}.{name}" for x in _SETTINGS for name in _public(type(_at(handle, x)))]
+        settings = {place: _at(handle, place) for place in places}
+        self._saved = self.arrays | {k: x for k, x in settings.items() if type(x) is np.ndarray}
+        self._numbers = [place for place in places if place not in self._saved]
+        self._read_numbers = operator.attrgetter(*self._numbers)
         self.as_built = self.save()
-
-    def _unchanged_assets(self) -> set[str]:
-        return {
-            name for name, raw in self._assets.items() if raw.startswith(self.arrays[name].data)
-        }
 
     def save(self) -> tuple[Any, ...]:
         """Returns the arguments of ``plan``."""
-        unchanged, settings = self._unchanged_assets(), {}
-        for group, name in self._names:
-            value = getattr(self._groups[group], name)
-            settings[group, name] = value.tolist() if type(value) is np.ndarray else value
-        return *_joined({k: x for k, x in self.arrays.items() if k not in unchanged}), settings
+        arrays = dict(self._saved)
+        for name, raw in self._assets.items():
+            if raw.startswith(arrays[name].data):
+                del arrays[name]
+        numbers = dict(zip(self._numbers, self._read_numbers(self.handle), strict=True))
+        return *_joined(arrays), pickle.dumps(numbers, 5)
 
-    def plan(self, names: str, raw: bytes, settings: dict[Any, Any]) -> Callable[[], None]:
+    def plan(self, names: str, raw: bytes, settings: Any) -> Callable[[], None]:
         """Checks that a state fits, and returns the call that loads it."""
         if (names, raw, settings) == self.save():  # as it mostly is, and reading is the quicker
             return lambda: None
         write = _plan_arrays(self.handle, names, raw)
+        if isinstance(settings, bytes):  # a state of version 1 has them as they are used here
+            settings = {tuple(k.rsplit(".", 1)): x for k, x in pickle.loads(settings).items()}
 
         def apply() -> None:
             _plan_arrays(self.handle, *_joined(self._assets))()
             write()
             for (group, name), value in settings.items():
-                setattr(self._groups[group], name, value)
+                setattr(_at(self.handle, group), name, value)
 
         return apply
+
+
+def _at(handle: Any, place: str) -> Any:
+    return operator.attrgetter(place)(handle)
 
 
 @functools.cache
