@@ -47,6 +47,8 @@ class Pools:
                 self.maker = self.exits.enter_context(case.transport.open())
                 self.transport = case.transport
             options = case.options | {"report_dir": f"{self.folder}/reports"} | more
+            if not case.transport.has_workers:  # and so no process to rehearse a state in
+                options.setdefault("state_by", "capture")
             env = case.kind.env(case.seats, case.mode)
             return self.maker(env, case.num_envs, **options)
 
