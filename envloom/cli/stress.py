@@ -59,8 +59,8 @@ def command(
 
     Envs raise, crash, hang and return bad values, while workers, standbys and the template are
     killed and stopped.
-    Exits 1 if a row is wrong, a fault is lost or doubled, the pool hangs or leaks, or a report
-    does not replay.
+    Exits 1 if a row is wrong, a fault is lost or doubled, an env's step takes effect twice or its
+    file is damaged, the pool hangs or leaks, or a report does not replay.
     """
     if pool["seed"] is None:
         pool["seed"] = secrets.randbits(32)
@@ -105,8 +105,9 @@ def _print_outcome(outcome: Outcome) -> None:
     click.echo(
         f"\nseed {outcome.seed}: {outcome.faults:,} faults, {outcome.worker_deaths:,} of them "
         f"worker deaths, and {outcome.rows:,} rows checked in {outcome.play_seconds:.0f} s, "
-        f"over {len(outcome.setups)} pools, with {outcome.subsets:,} steps of subsets and "
-        f"{outcome.rollouts:,} rollouts"
+        f"over {len(outcome.setups)} pools, with {outcome.subsets:,} steps of subsets, "
+        f"{outcome.rollouts:,} rollouts, {outcome.saves:,} saves, {outcome.loads:,} loads and "
+        f"{outcome.branches:,} branches"
     )
     if outcome.replayed:
         click.echo(
@@ -116,4 +117,6 @@ def _print_outcome(outcome: Outcome) -> None:
     for problem in outcome.problems:
         click.echo(f"FAILED: {printable(problem)}")
     if not outcome.problems:
-        click.echo("passed: no hang, no wrong row, each fault reported once, nothing left behind")
+        click.echo(
+            "passed: no hang, wrong row or harm, each fault reported once, nothing left behind"
+        )

@@ -2,5 +2,6 @@
 
 ``setups`` chooses the pools, ``run`` runs them with a ``player``, and ``signaller`` signals their
 processes. ``oracle`` judges rows against the twins and panics against the ``ledger``, and ``leaks``
-looks for what is left behind.
+looks for what is left behind. The ``outside_`` modules have the envs that hold files and the like,
+the view of those from outside, and their own player.
 """

@@ -76,6 +76,21 @@ class Ledger:
         self.faults[kind, stage] += 1
         return expected
 
+    def take_all(self, env: int, due: str | None) -> list[Status]:
+        """The same for all of an env's panics, wherever they were. ``due`` is for its step."""
+        codes, queue = [], self.unshown[env]
+        while queue:
+            panic = queue[0]
+            place = panic.episode_index, panic.episode_seed, panic.decision_id
+            codes.append(
+                self.outcome(env, panic.stage, place, due if panic.stage == "step" else None)
+            )
+        return codes
+
+    def go_back(self) -> None:
+        """Envs have been given states, so faults may come where there have been some."""
+        self._fingerprints.clear()
+
     def refuse_unshown(self, env: int) -> None:
         if queue := self.unshown[env]:
             raise Discrepancy(f"a fault was reported that no row shows: {queue[0]}")

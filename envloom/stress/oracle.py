@@ -22,6 +22,7 @@ _NUMBERS = (
     "decision_kind", "seat_rewards", "agent_id", "needs_action",
 )  # fmt: skip
 _ARRAYS = ("obs", "final_obs", "masks")
+_OF_STATE = ("env_id", "obs", "episode_index", "episode_seed", "decision_id", "actor")
 
 
 def rows_of(batch: Batch) -> list[Row]:
@@ -40,7 +41,6 @@ class Oracle:
     """Raises Discrepancy at the first wrong row or panic: after it, a twin is out of step."""
 
     def __init__(self, options: Options, kind: type[Twin], shards: Iterable[range]) -> None:
-        self.rows = 0
         self.ledger = Ledger()
         groups = shards if kind.batched else (range(x, x + 1) for x in range(options.num_envs))
         twins = [kind(envs, options, self.ledger) for envs in groups]
@@ -107,6 +107,21 @@ class Oracle:
                 f"received {received!r:.400}"
             )
 
+    def copies(self, env_ids: Iterable[int]) -> list[Twin]:
+        """What these envs' states must hold."""
+        return [twin.copy_for(twin.envs) for twin in self._twins(env_ids)]
+
+    def after_load(self, rows: Sequence[Row], saved: list[Twin], env_ids: Iterable[int]) -> None:
+        """Check the rows that came from giving ``env_ids`` the states of those copies."""
+        for old, source in zip(self._twins(env_ids), saved, strict=True):
+            self._twin_of.update(dict.fromkeys(old.envs, source.copy_for(old.envs)))
+        for twin, own in self._by_twin(rows):
+            self._compare(
+                twin, own, [{k: x[k] for k in _OF_STATE if k in x} for x in twin.expected()]
+            )
+            for book, row in zip(twin.books, own[:: twin.agents], strict=True):
+                book.row["engine_status"] = row["engine_status"]
+
     def ended(self, env_ids: Iterable[int]) -> list[int]:
         """Those that have no episode to step."""
         return [x.env_id for twin in self._twins(env_ids) for x in twin.books if x.ended]
@@ -141,7 +156,6 @@ class Oracle:
             self.ledger.refuse_unshown(env)
 
     def _compare_rows(self, rows: list[Row], due: list[Row]) -> None:
-        self.rows += len(rows)
         for row, expected in zip(rows, due, strict=True):
             for name, value in expected.items():
                 given = row[name]

@@ -1,22 +1,21 @@
 """A learner with random actions, calls and settings, which shows the oracle all that it does."""
 
-from collections import Counter
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from envloom.client.batch import Batch
-from envloom.client.core.local import LocalTransport
-from envloom.client.pool import Pool, core_of
+from envloom.client.pool import Pool
 from envloom.shared.errors import EnvloomError, ServerGone
 from envloom.shared.options import Options
+from envloom.stress.learner import Learner
 from envloom.stress.oracle import Oracle, rows_of
 from envloom.stress.rollouts import noting_policy, steps_of
 from envloom.stress.signaller import Signaller
 from envloom.stress.twins import Request, Row
 
-_CALLS = 0.15  # of the steps, which come after a call or a setting
+_CALLS, _STATES = 0.15, 0.04  # of the steps, which come after a call, or a use of states
 _SUBSETS, _ROLLOUTS = 0.15, 0.1  # of a synchronous pool's commands
 _LONGEST_ROLLOUT, _MOST_ROWS = 12, 4096  # its panics must fit among those that a server keeps
 _REQUESTS = [
@@ -32,30 +31,28 @@ _REQUESTS = [
 ]
 
 
-class Player:
+class Player(Learner):
     def __init__(
         self, pool: Pool, options: Options, oracle: Oracle, signaller: Signaller, *, calls: bool
     ) -> None:
-        self._pool, self._options, self._oracle, self._signaller = pool, options, oracle, signaller
-        core = core_of(pool)
-        self._worker_of = core.addresses.worker_of
-        self._connection = cast(LocalTransport, core.transport).connection
-        self._random = np.random.default_rng(options.seed)
-        self._calls = _CALLS * calls
+        super().__init__(pool, options.seed, signaller, oracle.ledger)
+        self._options, self._oracle = options, oracle
+        self._calls, self._states = _CALLS * calls, _STATES * calls
         self._rollouts = _ROLLOUTS * (calls and options.autoreset != "disabled")
         self._policy = noting_policy()
-        self.commands: Counter[str] = Counter()
-        self._heard = 0
         self._stepping = 0
 
     def play(self, faults: int, progress: Callable[[int], None]) -> None:
         everyone = list(self._pool.env_ids)
         self._oracle.after_reset(self._read(self._pool.reset()), everyone)
         ready = self._revive(everyone)
-        while (count := self._oracle.ledger.faults.total()) < faults or not self._signaller.cease():
-            progress(count)
+        while self._goes_on(faults, progress):
             if self._random.random() < self._calls:
                 self._call(ready)
+            elif self._random.random() < self._states:
+                self._drain()
+                self._use_states()
+                ready = everyone
             draw = self._random.random() if self._options.batch_size is None else 1
             if draw < _SUBSETS:
                 self._step_some()
@@ -68,17 +65,31 @@ class Player:
         self._step(everyone)
         self._drain()
 
+    def _save(self) -> None:
+        self._saved = self._oracle.copies(self._pool.env_ids)
+
+    def _loaded(self, batch: Batch) -> None:
+        self._oracle.after_load(self._read(batch), self._saved, self._pool.env_ids)
+
+    def _branch(self) -> None:
+        source, target = (self._unit(x) for x in self._random.integers(self._pool.num_envs, size=2))
+        target = target if len(target) == len(source) else source
+        batch = self._pool.set_state(self._pool.get_state(source), target)
+        self._oracle.after_load(self._read(batch), self._oracle.copies(source), target)
+
+    def _unit(self, env: int) -> list[int]:
+        """The envs that are called, and take states, together with this one."""
+        if not self._options.batched:
+            return [int(env)]
+        return [x for x in self._pool.env_ids if self._worker_of[x] == self._worker_of[env]]
+
     def _call(self, ready: list[int]) -> None:
         random = self._random
         request = _REQUESTS[random.integers(len(_REQUESTS))]
         request = request._replace(args=tuple(int(random.integers(1000)) for _ in request.args))
         env = ready[random.integers(len(ready))]
-        if request.name != "end_process" and random.random() < 0.5:
-            envs = ready
-        elif self._options.batched:
-            envs = [x for x in ready if self._worker_of[x] == self._worker_of[env]]
-        else:
-            envs = [env]
+        is_for_all = request.name != "end_process" and random.random() < 0.5
+        envs = ready if is_for_all else self._unit(env)
         received: Any
         try:
             received = getattr(self._pool, request.how)(request.name, *request.args, env_ids=envs)
@@ -86,7 +97,7 @@ class Player:
             raise
         except EnvloomError as error:
             received = error
-        self._hear()
+        self._hear(None)
         self._oracle.after_call(request, envs, received)
 
     def _step(self, envs: list[int]) -> list[int]:
@@ -107,7 +118,8 @@ class Player:
     def _roll_out(self) -> None:
         longest = min(_LONGEST_ROLLOUT, _MOST_ROWS // self._pool.num_envs)
         rollout = self._pool.rollout(self._policy, self._random.integers(longest) + 1)
-        self._read(rollout.batch)
+        self._hear(rollout.batch)
+        self.rows += len(rollout) * len(rollout.batch)
         self._oracle.after_rollout(steps_of(rollout, same_step=rollout.batch.final_obs is not None))
         self.commands["rollouts"] += 1
 
@@ -127,12 +139,6 @@ class Player:
         return envs
 
     def _read(self, batch: Batch) -> list[Row]:
-        rows = rows_of(batch)
-        self._signaller.answered({self._worker_of[row["env_id"]] for row in rows})
-        self._hear()
-        return rows
-
-    def _hear(self) -> None:
-        new = self._connection.panics(self._heard)
-        self._heard = new.total
-        self._oracle.ledger.hear(new.panics)
+        self._hear(batch)
+        self.rows += len(batch)
+        return rows_of(batch)

@@ -1,5 +1,6 @@
 """One stress run: play each pool until it has had its faults, then replay some of the reports."""
 
+import contextlib
 import os
 import random
 import tempfile
@@ -19,8 +20,12 @@ from envloom.shared import system
 from envloom.shared.errors import EnvloomError, Refused
 from envloom.shared.faults.panic import Panic
 from envloom.stress.leaks import Leaks
+from envloom.stress.learner import Learner
 from envloom.stress.ledger import Discrepancy, Ledger
 from envloom.stress.oracle import Oracle
+from envloom.stress.outside_envs import HOLDERS
+from envloom.stress.outside_player import OutsidePlayer
+from envloom.stress.outside_world import World
 from envloom.stress.player import Player
 from envloom.stress.setups import KINDS, Setup, mix
 from envloom.stress.signaller import Signaller
@@ -52,6 +57,10 @@ class Outcome:
     rows: int = 0
     subsets: int = 0
     rollouts: int = 0
+    saves: int = 0
+    loads: int = 0
+    branches: int = 0
+    lost_episodes: int = 0  # of envs whose steps cannot be taken again without harm
     faults: int = 0
     worker_deaths: int = 0
     signals_sent: int = 0
@@ -95,39 +104,62 @@ def run_stress(plan: Plan, progress: Progress = lambda *_: None) -> Outcome:
 def _run_pool(
     plan: Plan, setup: Setup, leaks: Leaks, outcome: Outcome, progress: Progress
 ) -> Ledger:
-    with tempfile.TemporaryDirectory(prefix="envloom-roll-") as roll:
+    with contextlib.ExitStack() as closing:
+        folder = closing.enter_context(tempfile.TemporaryDirectory(prefix="envloom-stress-"))
         keywords = {**setup.pool, "step_timeout": plan.timeout, "reset_timeout": plan.timeout}
         keywords["report_dir"] = Path(keywords["report_dir"]) / f"pool-{len(outcome.setups)}"
-        if is_ours := setup.kind != "weiss":
-            keywords["env_kwargs"] = {**keywords["env_kwargs"], "roll": roll}
-        launch = describe_launch(KINDS[setup.kind].env, keywords.pop("num_envs"), keywords)
-        with open_private(launch) as pool:
-            leaks.opened(pool.server_pid)
+        count, world = keywords.pop("num_envs"), None
+        if setup.kind == "outside":
+            world = World(folder, _holdings(count, keywords["seed"]), closing)
+            keywords["env_kwargs"] = world.env_kwargs
+        elif setup.kind != "weiss":
+            keywords["env_kwargs"] = {**keywords["env_kwargs"], "roll": folder}
+        launch = describe_launch(KINDS[setup.kind].env, count, keywords)
+        pool = closing.enter_context(open_private(launch))
+        leaks.opened(pool.server_pid)
+        patience = plan.patience + 20 * plan.timeout
+        signaller = closing.enter_context(_signaller(pool, setup, plan, patience))
+        learner: Learner
+        if world:
+            learner = OutsidePlayer(pool, keywords["seed"], signaller, world)
+        else:
             oracle = Oracle(launch.options, setup.twin, core_of(pool).layout.shards)
-            patience = plan.patience + 20 * plan.timeout
-            with _signaller(pool, setup, plan, patience) as signaller:
-                player = Player(pool, launch.options, oracle, signaller, calls=is_ours)
-                try:
-                    player.play(
-                        setup.faults, lambda n: progress("faults", outcome.faults + n, plan.faults)
-                    )
-                    doomed = signaller.workers | set(map(int, os.listdir(roll)))
-                    # A template's death takes its workers along, and may hide one's own.
-                    hidden = signaller.templates_killed * len(pool.worker_pids)
-                    deaths = range(len(doomed) - hidden, len(doomed | signaller.standbys) + 1)
-                    oracle.finish(
-                        deaths=deaths, signals=len(signaller.workers | signaller.standbys)
-                    )
-                    outcome.problems += leaks.in_server()
-                except (Discrepancy, EnvloomError) as error:
-                    hang = f"the pool hung: no batch came for {patience:g} s"
-                    outcome.problems.append(hang if signaller.hung else str(error))
-    outcome.rows += oracle.rows
-    outcome.subsets += player.commands["subsets"]
-    outcome.rollouts += player.commands["rollouts"]
+            learner = Player(pool, launch.options, oracle, signaller, calls=setup.kind != "weiss")
+        try:
+            learner.play(
+                setup.faults, lambda n: progress("faults", outcome.faults + n, plan.faults)
+            )
+            if not world:
+                _count_deaths(oracle, signaller, set(map(int, os.listdir(folder))), pool)
+            outcome.problems += leaks.in_server()
+            if world:
+                pool.close()
+                world.look()
+        except (Discrepancy, EnvloomError) as error:
+            hang = f"the pool hung: no batch came for {patience:g} s"
+            outcome.problems.append(hang if signaller.hung else str(error))
+    outcome.rows += learner.rows
+    for name, count in learner.commands.items():
+        vars(outcome)[name] += count
     outcome.signals_sent += signaller.sent.total()
     _add(outcome.signals, signaller.sent)
-    return oracle.ledger
+    return learner.ledger
+
+
+def _holdings(envs: int, seed: int) -> list[str]:
+    """What each env holds. A database or socket costs its worker the standby, so those go first."""
+    chance, first = random.Random(seed), -(-envs // 3)
+    mixed = ["database", "socket", *chance.sample(list(HOLDERS), len(HOLDERS))]
+    others = chance.sample(["plain", "files", "memmap", "handle"], 4)
+    return chance.sample((mixed * first)[:first], first) + (others * envs)[: envs - first]
+
+
+def _count_deaths(oracle: Oracle, signaller: Signaller, planted: set[int], pool: Pool) -> None:
+    doomed = signaller.workers | planted
+    # A template's death takes its workers along, and may hide one's own.
+    hidden = signaller.templates_killed * len(pool.worker_pids)
+    deaths = range(len(doomed) - hidden, len(doomed | signaller.standbys) + 1)
+    oracle.finish(deaths=deaths, signals=len(signaller.workers | signaller.standbys))
 
 
 def _signaller(pool: Pool, setup: Setup, plan: Plan, patience: float) -> Signaller:

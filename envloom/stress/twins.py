@@ -1,6 +1,7 @@
 """Envs as the documentation says that a pool treats them, worked out on envs that never fault."""
 
 import abc
+import copy
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Book:
 
     def __init__(self, env_id: int, options: Options) -> None:
         self.env_id, self._options = env_id, options
+        self._seeded_as = env_id  # which a state takes along
         self.same_step = options.autoreset in (None, "same_step")
         self.episode, self.seed, self.steps, self._return = -1, 0, 0, 0.0
         self.ended, self.broken = True, False
@@ -54,7 +56,7 @@ class Book:
 
     @property
     def own_seed(self) -> int:
-        return episode_seed(self._options.seed or 0, self.env_id, self.episode)
+        return episode_seed(self._options.seed or 0, self._seeded_as, self.episode)
 
     def open(self) -> None:
         """Begin a command, with a row that shows no step."""
@@ -142,6 +144,14 @@ class Twin(abc.ABC):
 
     def expected(self) -> list[Row]:
         return [book.close() for book in self.books]
+
+    def copy_for(self, envs: range) -> "Twin":
+        """The twin of those envs, once they have been given the states of these."""
+        twin = copy.deepcopy(self, {id(x): x for x in (self.ledger, self.options)})
+        twin.envs = envs
+        for book, env in zip(twin.books, envs, strict=True):
+            book.env_id = env
+        return twin
 
 
 class TalliedTwin(Twin):

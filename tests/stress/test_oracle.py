@@ -74,7 +74,6 @@ def plain(row):
 def test_a_true_recording_passes(recording):
     turns, deaths = recording
     oracle = check(turns, deaths)
-    assert oracle.rows == 4 * len(turns)
     assert oracle.ledger.faults.total() == sum(len(turn.panics) for turn in turns) > 10
     assert deaths > 0
 

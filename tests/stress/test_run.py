@@ -12,7 +12,7 @@ import pytest
 import envloom
 from envloom.client.core.connection import Connection
 from envloom.server.envs.faulty import single
-from envloom.stress import setups
+from envloom.stress import outside_player, setups
 from envloom.stress.leaks import Leaks, template_of
 from envloom.stress.run import Outcome, Plan, replay_reports, run_stress
 from envloom.stress.signaller import Signaller
@@ -39,6 +39,8 @@ def one_pool(monkeypatch):
         ("turns", "disabled", True, 2),
         ("parallel", "same_step", False, None),
         ("weiss", "next_step", True, None),
+        ("outside", "same_step", True, None),
+        ("outside", "next_step", False, None),
     ],
 )
 @pytest.mark.thorough_cases("weiss-*", "parallel-*")
@@ -46,17 +48,31 @@ def test_a_short_run_passes(tmp_path, kind, autoreset, standby, batch_size):
     pytest.importorskip(setups.KINDS[kind].needs)
     pool = {"autoreset": autoreset, "standby": standby, "batch_size": batch_size}
     pool["env_kwargs"] = {"step_faults": 0.15, "reset_faults": 0.2}
-    faults = {"vector": 20, "weiss": 5}.get(kind, 60)
+    faults = {"vector": 20, "outside": 10, "weiss": 5}.get(kind, 60)
     outcome = run_stress(plan(tmp_path, faults, kind, 0.2, **pool))
     assert outcome.problems == []
     assert outcome.faults >= faults
     assert outcome.rows > faults
 
 
-def test_a_run_has_subsets_and_rollouts(tmp_path):
+def test_a_run_has_subsets_rollouts_and_states(tmp_path):
     pool = {"autoreset": "next_step", "batch_size": None, "standby": True}
     outcome = run_stress(plan(tmp_path, 300, "single", None, **pool))
     assert outcome.problems == [] and outcome.subsets and outcome.rollouts
+    assert outcome.saves and outcome.loads and outcome.branches
+
+
+@pytest.mark.parametrize("kind", ["single", "outside"])
+def test_a_load_that_does_nothing_fails_the_run(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(envloom.Pool, "load_state_dict", lambda pool, _: pool.reset(env_ids=[]))
+    monkeypatch.setattr(outside_player, "_FAULTS", 0)
+    [problem] = run_stress(plan(tmp_path, 1000, kind, None, autoreset="same_step", batch_size=None)).problems
+    assert "expected" in problem or "did not load" in problem
+
+
+def test_a_pool_that_takes_steps_again_in_the_world_fails_the_run(tmp_path):
+    [problem] = run_stress(plan(tmp_path, 100, "outside", None, repeatable=True)).problems
+    assert "took effect twice" in problem
 
 
 @pytest.mark.parametrize(
@@ -74,7 +90,7 @@ def test_a_long_run_mixes_every_setup_and_flags_pick_one(monkeypatch):
     given = {"num_envs": 16, "seed": 5}
     mixed = setups.mix(100_000, None, given)
     seen = {(x.kind, x.pool["autoreset"], x.pool["standby"], x.pool["batch_size"]) for x in mixed}
-    assert len(seen) == len(setups.kinds_for(None, {})) * 3 * 2 * 2
+    assert len(seen) == (len(setups.kinds_for(None, {})) - 1) * 3 * 2 * 2 + 2 * 2
     assert sum(x.faults for x in mixed) >= 100_000
     picked = setups.mix(100_000, "vector", {**given, "standby": False})
     assert {(x.kind, x.pool["standby"]) for x in picked} == {("vector", False)}
