@@ -81,7 +81,7 @@ class NodeActor:
                 if resumption:
                     self._groups[group].resume(resumption)
                 answers = self._groups[group].carry_out(ASIDE, request)
-                return pickle.dumps((answers, resumption and self.update()), 5), {}
+                return pickle.dumps((answers, {}, resumption and self.update()), 5), {}
             # A learner that was interrupted cannot tell whether it had sent this.
             if self._answered[group][0] < sequence:
                 if resumption:
@@ -91,9 +91,11 @@ class NodeActor:
                     *result, arrays = self._groups[group].roll(request)
                 else:
                     result, arrays = self._groups[group].carry_out(operation, request), {}
+                wrappers = self._groups[group].wrappers(operation, request)
                 has_news = resumption or self._alerts[0] != self._alerts_seen
                 update = self.update() if has_news else None
-                self._answered[group] = sequence, pickle.dumps((result, update), 5), arrays
+                answer = pickle.dumps((result, wrappers, update), 5)
+                self._answered[group] = sequence, answer, arrays
             return self._answered[group][1:]
 
     def update(self) -> NodeUpdate:

@@ -22,7 +22,7 @@ from envloom.client.cluster.packing import PackedFrame
 from envloom.client.cluster.ray_session import import_ray
 from envloom.client.cluster.starting import start_nodes
 from envloom.client.cluster.stats import ClusterStats
-from envloom.client.cluster.worker_group import CHUNK, ROLL, Actions, Resumption
+from envloom.client.cluster.worker_group import CHUNK, ROLL, Actions, Entries, Resumption
 from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
@@ -73,6 +73,7 @@ class GroupState:
     rolled: tuple[Reply | None, rollouts.Packed] = field(default_factory=lambda: (None, {}))
     policy: tuple[int, int] | None = None  # the one that it has: the actor's generation, its key
     calls: CallLog = field(default_factory=CallLog)
+    wrappers: dict[int, bytes] = field(default_factory=dict)  # their states, by env
 
     def record(self, calls: Mapping[int, Call]) -> None:
         for (env, call), reply in zip(calls.items(), self.replies, strict=True):
@@ -94,7 +95,8 @@ class GroupState:
 
     def resumption(self) -> Resumption:
         each = [[(env, x.call) for x in self.calls.of(env, 1)] for env in range(self.rows.size)]
-        return Resumption(self.rows.pieces, [dict(filter(None, x)) for x in zip_longest(*each)])
+        calls: list[Entries] = [dict(filter(None, x)) for x in zip_longest(*each)]
+        return Resumption(self.rows.pieces, calls, self.wrappers)
 
 
 class RayTransport:
@@ -293,7 +295,8 @@ class RayTransport:
             self.nudge([worker])
             return
         answer, arrays = answer if command.operation == ROLL else (answer, {})
-        result, update = pickle.loads(answer)
+        result, wrappers, update = pickle.loads(answer)
+        state.wrappers |= wrappers
         if command.operation == ROLL:
             state.rows, state.rolled = state.rows.after(result[0]), (result[1], arrays)
             policy = command.request.policy

@@ -24,10 +24,13 @@ from envloom.shared.memory.control import (
     Reply,
     Start,
 )
+from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.memory.mailbox import dumps
+from envloom.shared.saving.saved_env import Purpose, Take
 
 ROLL, CHUNK = 0, 1  # a whole rollout or chunk: commands for a group, though not for a worker
 Entries = Mapping[int, Start | Call]  # for some envs of the group
+_BATCHED_STEPS = 256  # between two states of a batched env, in which episodes begin all the time
 Actions = list[Any]  # per leaf: an array's bytes, or a pickle for each env
 
 
@@ -36,6 +39,7 @@ class Resumption(NamedTuple):
 
     rows: FieldDeltas  # the last that the learner saw
     calls: list[Entries]  # commands that make the learner's settings again
+    wrappers: dict[int, bytes]  # by env, as they were last sent
 
 
 class WorkerGroup:
@@ -44,6 +48,10 @@ class WorkerGroup:
         self._workers = slice(workers.start, workers.stop)
         self._envs = Addresses(transport.env_ids, transport.shards, synchronous=True, agents=False)
         self._packer = Packer(transport.layout)
+        self._is_wrapped = np.ones(
+            len(transport.env_ids), bool
+        )  # until it has shown that it is not
+        self._sent_at = np.full(len(transport.env_ids), -1)  # the episode of its wrappers' state
 
     def carry_out(self, operation: int, request: Any) -> FieldDeltas | list[Any]:
         """Return the changes to the rows, or a call's replies."""
@@ -78,6 +86,30 @@ class WorkerGroup:
             arrays, failure = {}, Reply(False, dumps(error), str(error))
         return self.changes(), failure, rollouts.pack(dict(arrays)) if arrays else {}
 
+    def wrappers(self, operation: int, request: Any) -> dict[int, bytes]:
+        """The states that the learner keeps for a lost node, of envs that have begun an episode or
+        have been changed by this command.
+        """
+        transport = self._transport
+        if not self._is_wrapped.any():
+            return {}
+        slot = transport.slot(0)
+        field = transport.whole[slot].per_env
+        episodes, due = field("episode_index"), np.zeros_like(self._is_wrapped)
+        if operation in (RESET, LOAD, CALL):
+            due[[env for env, x in request.items() if operation != CALL or x.recorded]] = True
+        if transport.layout.is_batched:
+            steps = transport.buffers[f"{slot}/totals"][self._workers, Total.STEPS].max()
+            episodes = np.full(len(due), steps // _BATCHED_STEPS)
+            due[:] = due.any()
+        due = (due | (episodes != self._sent_at)) & (field("phase") != Phase.UNSTARTED)
+        envs = np.flatnonzero(due & self._is_wrapped).tolist()
+        if not envs:
+            return {}
+        answers = self.carry_out(ASIDE, dict.fromkeys(envs, Take(Purpose.WRAPPERS)))
+        self._sent_at[envs], self._is_wrapped[envs] = episodes[envs], [x != b"" for x in answers]
+        return {env: x for env, x in zip(envs, answers, strict=True) if isinstance(x, bytes) and x}
+
     def halt(self) -> None:
         self._transport.halt()
 
@@ -103,9 +135,10 @@ class WorkerGroup:
         discovered, size = transport.buffers["discovered"], len(transport.env_ids)
         last = PackedFrame(transport.layout, discovered, size, resumption.rows)
         fields = {name: last.per_env(name) for name in transport.layout.slot_fields}
+        wrappers = self._envs.by_worker(resumption.wrappers, everyone=True)
         requests = {
             worker: {name: x[envs.start : envs.stop] for name, x in fields.items()}
-            | {"totals": last.totals[worker]}
+            | {"totals": last.totals[worker], "wrappers": wrappers[worker]}
             for worker, envs in enumerate(transport.shards)
         }
         transport.ask(RESUME, requests)

@@ -233,6 +233,30 @@ def test_panics_of_all_nodes_arrive_in_one_list_and_replay_here(cluster, tmp_pat
     assert replayed.returncode == 0, replayed.stdout + replayed.stderr
 
 
+def test_a_lost_nodes_wrappers_go_on_from_their_last_episode_or_setting(cluster):
+    class Counting(gymnasium.Wrapper):
+        resets = steps = 0
+
+        def reset(self, **keywords):
+            self.resets += 1
+            return super().reset(**keywords)
+
+        def step(self, action):
+            self.steps += 1
+            return super().step(action)
+
+    with envloom.make_cluster(Walk, 4, env_kwargs={"length": 4}, wrappers=[Counting]) as pool:
+        pool.reset()
+        pool.rollout(np.zeros((5, 4), int), 5)
+        for _ in range(5):
+            pool.step(zeros(pool))
+        pool.set_attr("level", 1, env_ids=[3])
+        kill(pool, 1, "actor_pid")
+        assert pool.step(zeros(pool)).engine_status[2:].tolist() == [Status.COLLATERAL] * 2
+        assert pool.get_attr("resets") == [3, 3, 4, 4]
+        assert pool.get_attr("steps") == [11, 11, 8, 10]
+
+
 def test_a_lost_node_is_marked_and_goes_on_with_its_settings_and_new_episodes(cluster):
     options = {"seed": 5, "env_kwargs": {"length": 4}}
     with (
