@@ -31,6 +31,7 @@ class Anchors:
         self._journal, self.marker, self._envs = journal, marker, envs
         self._due_time = [0.0] * envs
         self._due_step = [0] * envs
+        self._due_spending = [0.0] * envs  # of the journal's budget for long actions
         self._sides = [b""] * envs  # of each env's latest origin
         self._rested = [0.0] * envs  # when a dear capture may be taken again
 
@@ -51,6 +52,7 @@ class Anchors:
             goes_on
             and out.totals[_STEPS] < self._due_step[i]
             and perf_counter() < self._due_time[i]
+            and self._journal.budgets_spent < self._due_spending[i]
         ):
             cells[cell] = b""  # so that a fault in here is not told by an old anchor
             self._capture(before, out, i, handle, reset_in(handle.anchor(seed, start.options)))
@@ -77,7 +79,7 @@ class Anchors:
             is_dear &= not (state and state.holds_box2d)  # which can be saved in no other way
             self._rested[i] = began + cost * _TIME_PER_DEAR_CAPTURE * is_dear
             self._due_time[i] = began + cost * _TIME_PER_CAPTURE * self._envs
-        step = int(out.totals[_STEPS])
+        step, self._due_spending[i] = int(out.totals[_STEPS]), self._journal.budgets_spent + 0.25
         self._due_step[i] = step + self._reach(step) if state and not is_for_one_episode else 0
         events = handle.latest_events if out.is_step and before.phase[i] <= Phase.FRESH else []
         recording = Recording(

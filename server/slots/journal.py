@@ -4,12 +4,16 @@ Each step of the shard adds an entry to a ring: every env's action, and the phas
 observation's digest of the row that it answered. An env that is held does not move on in the ring.
 Each env also has two anchors, which name one of its two origins. A reset writes those that the
 committed rows do not point to, so that publishing a command commits the journal with the rows.
+
+A long pickled action, such as a text, spills into pages of its own. Each env has a budget for
+those, past which its oldest are dropped. Captures and standbys are renewed before they need one.
 """
 
 import functools
+import mmap
 import pickle
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +23,11 @@ from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.speedups import digest, record, share_out
-from envloom.shared.state.recording import Recording, Stretch
+from envloom.shared.state.recording import NotRecorded, Recording, Stretch
 
 _STEPS = int(Total.STEPS)
+_SPILL_PER_STEP, _LEAST_SPILL = 2048, 1 << 20  # an env's budget, by `journal_size`
+_TRIMS_PER_BUDGET = 8
 Dot = Callable[..., np.ndarray]
 
 
@@ -40,6 +46,9 @@ class Journal:
         layout = buffers.layout
         self.size, self.spare = layout.journal_size, layout.journal_spare
         self.entries = self.size + self.spare + 1
+        self._budget = max(self.size * _SPILL_PER_STEP, _LEAST_SPILL)
+        self.budgets_spent = 0.0  # by this object, and at most, for any one env
+        self._next_trim = 0.0
         self.shown: list[tuple[str, np.ndarray]] = []  # the rings of what the envs showed
         self._envs = len(layout.shards[worker])
         self.actions: list[Values] = []
@@ -67,10 +76,10 @@ class Journal:
         width, slower = self.phases.shape[1], list[Callable[[int], object]]()
         copies = [(self.rewards, rows.rewards64[:width]), (self.phases, rows.phases[:width])]
         for ring, leaf in zip(self.actions, actions, strict=True):
-            if isinstance(ring, Mailboxes):
-                slower.append(functools.partial(_record_pickles, ring, leaf))
-            else:
+            if not isinstance(ring, Mailboxes):
                 copies.append((ring, leaf))
+        if leaves := [leaf for leaf in actions if isinstance(leaf, Mailboxes)]:
+            slower.append(functools.partial(self._record_pickles, leaves, rows))
         for (k, ring, weights), (dot, _) in zip(
             self._digests, self.digesters(rows.obs), strict=True
         ):
@@ -89,11 +98,34 @@ class Journal:
 
         return record_all if slower else functools.partial(record, pairs)
 
+    def _record_pickles(self, leaves: list[Mailboxes], rows: Rows, entry: int) -> None:
+        if self.budgets_spent > self._next_trim:
+            self._trim(rows)
+        for ring, leaf in zip(self.pickle_rings, leaves, strict=True):
+            for cell, data in enumerate(leaf, entry * len(leaf)):
+                ring.discard(cell)
+                ring[cell] = data
+            if (longest := max(leaf.sizes)) > ring.inline:
+                self.budgets_spent += _in_pages(longest) / self._budget
+
+    def _trim(self, rows: Rows) -> None:
+        """Drops what is past each env's budget, which its latest action does not count against."""
+        self._next_trim = self.budgets_spent + 1 / _TRIMS_PER_BUDGET
+        entries = (self._places(rows) - np.arange(2, self.entries)[:, None]) % self.entries
+        cells = entries * self._envs + np.arange(self._envs)  # the newest first
+        sizes = [np.asarray(ring.sizes)[cells].astype(np.int64) for ring in self.pickle_rings]
+        pairs = zip(self.pickle_rings, sizes, strict=True)
+        spilled = sum(_in_pages(size) * (size > ring.inline) for ring, size in pairs)
+        for cell in cells[(np.cumsum(spilled, axis=0) > self._budget) & (spilled > 0)].tolist():
+            for ring in self.pickle_rings:
+                ring.discard(cell)
+
     def share_out(self, rows: Rows) -> None:
         """Move the entry that was recorded past the ring's end to each env's own place."""
         share_out(self._array_rings, rows.held, int(rows.totals[_STEPS]))
-        for ring in self._pickle_rings:
+        for ring in self.pickle_rings:
             for i, place in enumerate(self._places(rows).tolist()):
+                ring.discard(place * self._envs + i)
                 ring[place * self._envs + i] = ring[self.entries * self._envs + i]
 
     @functools.cached_property
@@ -102,7 +134,7 @@ class Journal:
         return [x for x in rings if isinstance(x, np.ndarray) and x.size]
 
     @functools.cached_property
-    def _pickle_rings(self) -> list[Mailboxes]:
+    def pickle_rings(self) -> list[Mailboxes]:
         return [x for x in self.actions if isinstance(x, Mailboxes)]
 
     def _places(self, rows: Rows) -> np.ndarray:
@@ -151,6 +183,11 @@ class Journal:
             else ring[entries, envs]
             for ring in self.actions
         ]
+        if any(isinstance(pickles, list) and b"" in pickles for pickles in actions):
+            raise NotRecorded(
+                f"its actions took more than the journal's {self._budget:,} bytes for an env: "
+                "raise journal_size"
+            )
         found = [
             ring[entries, envs] if ring.ndim == 2 else ring[entries, envs].dot(weights)
             for _, ring, weights in (self._digests if digests else ())
@@ -158,9 +195,8 @@ class Journal:
         return Stretch(None, len(entries), actions, found)
 
 
-def _record_pickles(ring: Mailboxes, leaf: Mailboxes, entry: int) -> None:
-    for i, data in enumerate(leaf):
-        ring[entry * len(leaf) + i] = data
+def _in_pages(size: Any) -> Any:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def _is_large(weights: np.ndarray) -> bool:

@@ -48,6 +48,9 @@ class Upkeep:
         self._obstacle: str | None = ""
         self._mute: muting.Mute | None = None  # while a command is carried out again
         self._starts = EpisodeStarts(0)
+        self._due_spending = (
+            0.0  # of the journal's budget for long actions
+        )
         self._is_behind = False  # its envs have had an effect since the standby's fork
         self._constructed: dict[str, tuple[int, int]] = {}  # as the coordinator knows them
         self._memory_limit, self._memory_checked = int(options.memory_limit or 0), 0
@@ -152,6 +155,7 @@ class Upkeep:
         except Obstacle as error:
             obstacle, self._starts.always = str(error), True
         self._renewals.renewed(word, busy_ns, fork_ns)
+        self._due_spending = shard.journal.budgets_spent + 0.5
         if obstacle:  # an earlier copy would start those threads and processes again
             self.standby.drop()
         elif self.is_watching:
@@ -171,12 +175,15 @@ class Upkeep:
 
     def _plan(self, shard: Shard, word: int) -> None:
         self.due_ns = _NEVER if self._switched_off else self._renewals.due_ns
-        self.commands_left = 0 if self._memory_limit else self._room(shard, word)
+        looks_each_time = self._memory_limit or shard.journal.pickle_rings
+        self.commands_left = 0 if looks_each_time else self._room(shard, word)
 
     def _room(self, shard: Shard, word: int) -> int:
         """How many more steps the journal takes before the standby's first is overwritten."""
         if (point := self.standby.point) is None:
             return _NEVER
+        if shard.journal.budgets_spent > self._due_spending:
+            return 0
         steps = shard.episodes.committed[word & 1].totals[Total.STEPS] - point.totals[Total.STEPS]
         return shard.journal.entries - 1 - int(steps)
 

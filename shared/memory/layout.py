@@ -22,6 +22,7 @@ _JOURNAL_BYTES = 16 << 20  # for envs with no time limit
 _JOURNAL_BYTES_WITH_LIMIT = 256 << 20
 _SPARE_BYTES, _SPARE_STEPS = 64 << 20, 8192
 _VECTOR_ROWS = 64
+_PICKLE_CELL = 256  # in the journal, with its header. A longer pickle spills, into whole pages.
 _JOURNAL_STEPS = 32_768  # above Atari's 27,000
 
 
@@ -70,7 +71,9 @@ class MemoryLayout:
 
     def _action_bytes(self) -> int:
         leaves = self.spec.action_leaves
-        row = sum(64 if x.opaque else x.dtype.itemsize * math.prod(x.shape) for x in leaves)
+        row = sum(
+            _PICKLE_CELL if x.opaque else x.dtype.itemsize * math.prod(x.shape) for x in leaves
+        )
         return row * math.prod(self.agent_shape)
 
     def _journal_size(self, options: Options) -> int:
@@ -128,7 +131,7 @@ class MemoryLayout:
         yield Field(f"{name}/origins", OPAQUE, (2 * envs,), inline=8)
         for k, leaf in enumerate(self.spec.action_leaves):
             shape = (*ring, *self.agent_shape, *leaf.shape)
-            yield Field(f"{name}/actions.{k}", leaf.dtype, shape, inline=56)
+            yield Field(f"{name}/actions.{k}", leaf.dtype, shape, inline=_PICKLE_CELL - 8)
         if self.spec.autoreset:  # a digest of every row would cost as much as the step
             ring = (ring[0], min(envs, _VECTOR_ROWS))
         yield Field(f"{name}/rewards", np.float64, ring)

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 from envloom.shared import limits, system
 from envloom.shared.pickling import by_value
+from envloom.shared.system.files import give_back
 
 MAX_MESSAGE = 1 << 28
 HEADER = 8
@@ -78,13 +79,16 @@ class SpillFile:
     def read(self, cell: int, size: int) -> bytes:
         return os.pread(self.descriptor, size, cell * self._stretch)
 
+    def free(self, cell: int) -> None:
+        give_back(self.descriptor, cell * self._stretch, self._stretch)
+
 
 class Mailboxes:
     """A run of cells, each with one writer at a time. An empty cell holds ``b""``."""
 
     def __init__(self, memory: memoryview, inline: int, spill: SpillFile, first_cell: int) -> None:
         self._memory = memory
-        self._inline = inline
+        self.inline = inline
         self._stride = HEADER + inline
         self.sizes = memory.cast("Q")[:: self._stride // 8]
         self._spill = spill
@@ -98,19 +102,25 @@ class Mailboxes:
 
     def __getitem__(self, cell: int) -> bytes:
         size = self.sizes[cell]
-        if size > self._inline:
+        if size > self.inline:
             return self._spill.read(self._first_cell + cell, size)
         start = cell * self._stride + HEADER
         return bytes(self._memory[start : start + size])
 
     def __setitem__(self, cell: int, data: bytes) -> None:
         size = len(data)
-        if size > self._inline:
+        if size > self.inline:
             self._spill.write(self._first_cell + cell, data)
         else:
             start = cell * self._stride + HEADER
             self._memory[start : start + size] = data
         self.sizes[cell] = size
+
+    def discard(self, cell: int) -> None:
+        """Empties a cell whose message has spilled, and frees its pages."""
+        if self.sizes[cell] > self.inline:
+            self.sizes[cell] = 0
+            self._spill.free(self._first_cell + cell)
 
     def header(self, cell: int) -> memoryview:
         """The bytes of a cell's length. Zeroing them empties it."""
@@ -118,4 +128,4 @@ class Mailboxes:
 
     def part(self, cells: range) -> Mailboxes:
         memory = self._memory[cells.start * self._stride : cells.stop * self._stride]
-        return Mailboxes(memory, self._inline, self._spill, self._first_cell + cells.start)
+        return Mailboxes(memory, self.inline, self._spill, self._first_cell + cells.start)

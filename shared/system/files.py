@@ -1,6 +1,7 @@
 """Descriptors: nameless files, bells and sockets."""
 
 import contextlib
+import ctypes
 import glob
 import os
 import socket
@@ -9,10 +10,11 @@ import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
-from envloom.shared.system.kernel import LINUX, syscall
+from envloom.shared.system.kernel import LINUX, libc, syscall
 
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # without it, Python still ignores the signal
 _MFD_CLOEXEC = 1
+_PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE
 
 
 own_writes = [0]  # the bytes that envloom has written in this process, as opposed to its envs
@@ -64,6 +66,12 @@ def reserve(descriptor: int, size: int) -> None:
     """Take the pages now: a sparse segment in a full /dev/shm would end in SIGBUS later."""
     if LINUX:
         os.posix_fallocate(descriptor, 0, size)
+
+
+def give_back(descriptor: int, start: int, size: int) -> None:
+    """Free the pages of a stretch of a sparse file. Elsewhere than on Linux, they stay."""
+    if LINUX:
+        libc.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))
 
 
 def grow(descriptor: int, size: int) -> None:
