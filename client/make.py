@@ -67,6 +67,8 @@ def describe_launch(env: Any, num_envs: Integer | None, keywords: Mapping[str, o
     options = Options.of({**keywords, "num_envs": max(len(env), 1) if listed else num_envs})
     if options.pin and not LINUX:
         raise ValueError(wrong("pin", "False, since only Linux can pin a process,", options.pin))
+    if options.memory_cap and not LINUX:
+        raise ValueError(wrong("memory_cap", "None, since it needs Linux,", options.memory_cap))
     if isinstance(options.pin, list) and not set(options.pin) <= set(cores := allowed_cores()):
         raise ValueError(wrong("pin", f"some of this process's cores, {cores},", options.pin))
     return Launch(Recipe.of(env, options, inherited=options.inherits), options)

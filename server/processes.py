@@ -13,6 +13,8 @@ from typing import NoReturn
 from envloom.shared import system
 from envloom.shared.memory.control import PID, STANDBY, Control
 from envloom.shared.protocol.launch import JOB_SIGNALS
+from envloom.shared.protocol.messages import Died
+from envloom.shared.system.memory_cap import reap_with_peak
 
 
 def fork(child: Callable[[], None]) -> int:
@@ -90,8 +92,8 @@ def close_all_but(kept: set[int]) -> None:
         os.close(descriptor)
 
 
-def reap(words: Control, spared: Collection[int]) -> Iterator[tuple[int, int]]:
-    """Take in the children that have ended. Yields the workers and standbys, with their codes.
+def reap(words: Control, spared: Collection[int]) -> Iterator[Died]:
+    """Take in the children that have ended. Yields the workers and standbys.
 
     All that such a one started ends with it, before a new env wants its ports.
     """
@@ -104,10 +106,10 @@ def reap(words: Control, spared: Collection[int]) -> Iterator[tuple[int, int]]:
                     with contextlib.suppress(OSError):  # one just forked is still in the group
                         os.setpgid(standby, standby)
                 kill_group(pid)
-            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            code, peak = reap_with_peak(pid)
             if is_known:
                 end_children(functools.partial(_is_in_use, words, spared, pid))
-                yield pid, code
+                yield Died(pid, code, peak)
 
 
 def _is_in_use(words: Control, spared: Collection[int], dead: int, pid: int) -> bool:

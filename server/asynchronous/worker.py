@@ -79,7 +79,7 @@ class AsyncWorker:
         faulthandler.enable(self._stack_file, all_threads=True)
         faulthandler.register(DUMP_SIGNAL, self._stack_file, all_threads=True, chain=True)
         cap = inheritance.launch.options.memory_cap
-        self._cap = MemoryCap(int(cap)) if cap else None
+        self._cap = MemoryCap(int(cap), counts_children=True) if cap else None
         self._loop = OwnLoop()
         self._workdir: Workdir | None = None
         self._readers: dict[int, HeldFile] = {}

@@ -18,7 +18,7 @@ from envloom.shared.faults.episode import Episode
 from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
-from envloom.shared.faults.status import DEATHS
+from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Control, Stage, reached, read_mark
 from envloom.shared.memory.fields import Phase, Total
@@ -109,9 +109,18 @@ class FaultRecorder:
         return WHOLE_SHARD in faults.abandoned or faults.unexplained >= blame.UNEXPLAINED_DEATHS
 
     def judge_death(
-        self, worker: int, marker: int, hung_at: int | None, cause: Cause, *, outside: bool
+        self,
+        worker: int,
+        marker: int,
+        hung_at: int | None,
+        cause: Cause,
+        *,
+        outside: bool,
+        passed_cap: bool,
     ) -> None:
         blamed = blame.blame(marker, in_flight=self._control.in_flight(worker), hung_at=hung_at)
+        if passed_cap:
+            blamed = blamed._replace(code=Status.OUT_OF_MEMORY)
         if blamed.stage in (Stage.BUILD, Stage.RESTORE):
             self._faults(worker).set_back(read_mark(marker)[1], outside=outside)
         if blamed.stage == Stage.CAPTURE and not outside:

@@ -8,7 +8,7 @@ import socket
 from dataclasses import dataclass, field
 
 from envloom.server.coordinator.blame import OUTSIDE_KILLS_PER_RESTORE
-from envloom.server.tracebacks import cause_of_death
+from envloom.server.tracebacks import cause_of_death, cause_of_passing_the_cap
 from envloom.shared import system
 from envloom.shared.faults.panic import SIGNALS, Cause
 from envloom.shared.memory.doorbell import Doorbells
@@ -46,6 +46,8 @@ class Process:
     hung_at: int | None = None  # the marker for which it is being killed
     hang: str = ""
     stopped: bool = False
+    passed_cap: str | None = None  # if it has passed `memory_cap`: its traceback, or nothing
+    began_near_cap: bool = False
     kill_at: float | None = None
     paused: messages.Paused | None = None  # it waits for an answer to this
 
@@ -105,9 +107,12 @@ class ShardState:
         if not outside or kills >= OUTSIDE_KILLS_PER_RESTORE:
             self.doomed_rollout = rollout, f"{cause.message}\n{cause.traceback}".strip()
 
-    def cause_of_death(self, process: Process, code: int) -> Cause:
+    def cause_of_death(self, process: Process, code: int, cap: object) -> Cause:
         dump = os.pread(self.stack_file, _MAX_DUMP, 0).decode(errors="replace")
         dump = _LEARNERS_FRAMES.sub(r"\1", dump)
+        if process.passed_cap is not None:
+            stack = process.passed_cap or cause_of_death("", dump, None, hung=True).traceback
+            return cause_of_passing_the_cap(cap, stack)
         if process.hung_at is not None:
             stopped = signal.SIGSTOP if process.stopped else None
             return cause_of_death(process.hang, dump, stopped, hung=True)

@@ -27,6 +27,7 @@ from collections.abc import Callable
 from envloom.server import processes
 from envloom.server.coordinator import blame
 from envloom.server.coordinator.fault_recorder import FaultRecorder
+from envloom.server.coordinator.memory_watch import MemoryWatch
 from envloom.server.coordinator.shard_state import Process, ShardState, ending
 from envloom.server.coordinator.template_process import TemplateProcess
 from envloom.server.coordinator.watchdog import Watchdog
@@ -47,6 +48,8 @@ from envloom.shared.text import printable
 
 logger = logging.getLogger("envloom.server")
 
+_MEMORY_SECONDS = 0.02  # between two looks, under `memory_cap`
+_NEAR = 0.8  # of that cap
 _DUMP_SECONDS = 0.25  # for a hung worker to write its stack before SIGKILL
 
 TemplateMain = Callable[[ResolvedLaunch, Control, socket.socket], None]
@@ -62,6 +65,9 @@ class Supervisor:
         self.rollout_file = system.scratch_file("envloom-rollouts")
         self.shards = [ShardState(index, envs) for index, envs in enumerate(shards)]
         self.watchdog = Watchdog(options, self.control)
+        self._memory_watch = MemoryWatch(int(options.memory_cap or 0))
+        if options.memory_cap:
+            self.watchdog.interval = min(self.watchdog.interval, _MEMORY_SECONDS)
         self.buffers: Buffers | None = None
         self.buffer_files: list[int] = []
         self.started = False
@@ -148,8 +154,8 @@ class Supervisor:
         match message:
             case messages.Spawned(worker, pid):
                 self._assign(self.shards[worker], pid)
-            case messages.Died(pid, code):
-                self._died(pid, code)
+            case messages.Died():
+                self._died(message)
             case messages.Unforkable():
                 self._turn_to_spawning()
             case messages.Error():
@@ -159,17 +165,20 @@ class Supervisor:
         """The children of a template that has died are the coordinator's."""
         self._read_template()
         spared = {*self._bystanders, self._template.pid}
-        for pid, code in processes.reap(self.control, spared):
+        for death in processes.reap(self.control, spared):
             # A worker that it had just forked holds its link open for a moment longer.
             if self._template.pid and system.has_ended(self._template.pid):
                 self._replace_template()
                 spared.add(self._template.pid)
-            self._died(pid, code)
+            self._died(death)
 
-    def _died(self, pid: int, code: int) -> None:
+    def _died(self, death: messages.Died) -> None:
+        pid, cap = death.pid, int(self.launch.options.memory_cap or 0)
         for shard in self.shards:
             if shard.process and shard.process.pid == pid:
-                self._bury(shard, code)
+                if cap and death.peak_memory - self._own_memory() > cap:  # and was refused more
+                    shard.process.passed_cap = shard.process.passed_cap or ""
+                self._bury(shard, death.code)
             elif self.control.progress[shard.index, control.STANDBY] == pid:
                 self.control.notices[shard.index, control.LOST_STANDBY] = pid
                 self._call_attention(shard)
@@ -221,6 +230,8 @@ class Supervisor:
             case messages.Fault(index, code, stage, cause):
                 retire = self.recorder.record(shard.index, blame.Blame(code, stage, index), cause)
                 shard.tell(messages.Recorded(retire))
+            case messages.PassedCap(traceback):
+                process.passed_cap = traceback
             case messages.Called(command, calls):
                 by_env = [(shard.envs[i], call) for i, call in pickle.loads(calls)]
                 self.recorder.calls.propose(shard.index, command, by_env)
@@ -265,6 +276,7 @@ class Supervisor:
         process.ready, shard.deaths_unready, shard.last_states = True, 0, []
         process.adopted = message.parent == os.getpid()
         process.innocent &= not process.adopted
+        process.began_near_cap = message.memory > _NEAR * int(self.launch.options.memory_cap or 0)
         limit = self.launch.options.memory_limit
         if limit is not None and message.memory > int(limit):
             if not self.started:
@@ -302,7 +314,8 @@ class Supervisor:
             process.link.close()
         ring(shard.bells.done_ring)  # it may have died between publishing and ringing
         marker = int(self.control.progress[shard.index, control.MARKER])
-        cause = shard.cause_of_death(process, code)
+        cause = shard.cause_of_death(process, code, self.launch.options.memory_cap)
+        passed_cap = process.passed_cap is not None
         if self._dismissed:
             if code and self._is_closing(shard):
                 text = printable(cause.traceback or cause.message)
@@ -314,7 +327,9 @@ class Supervisor:
         innocent = process.innocent and code == -signal.SIGKILL
         if not (process.leaving or innocent):
             outside = process.stopped or (code == -signal.SIGKILL and process.hung_at is None)
-            self.recorder.judge_death(shard.index, marker, process.hung_at, cause, outside=outside)
+            self.recorder.judge_death(
+                shard.index, marker, process.hung_at, cause, outside=outside, passed_cap=passed_cap
+            )
             self.log.count(shard.index, restarts=1)
             if process.ready and control.read_mark(marker)[0] in (Stage.POLICY, Stage.IMPORT):
                 rollout = int(self.control.notices[shard.index, control.ROLLOUT])
@@ -327,6 +342,7 @@ class Supervisor:
         if self.control.progress[shard.index, control.STANDBY] == process.pid:
             self.control.progress[shard.index, control.STANDBY] = 0
         distrusted = process.leaving or self.recorder.distrusts_standby(shard.index)
+        distrusted |= passed_cap and process.began_near_cap  # a copy would keep what leaks
         self._replace(shard, by_standby=not distrusted)
 
     def _start_error(self, shard: ShardState, marker: int, cause: Cause) -> errors.StartError:
@@ -366,6 +382,8 @@ class Supervisor:
                 raise errors.StartError(text)
             raise errors.ServerGone(f"no new worker came: {text}")
         self._template.continue_if_stopped()
+        if self.launch.options.memory_cap and now >= self._memory_watch.due:
+            self._check_memory()
         for shard in self.shards:
             process = shard.process
             if process is None or process.pid is None:
@@ -375,6 +393,28 @@ class Supervisor:
             elif now >= process.kill_at:
                 with contextlib.suppress(ProcessLookupError):  # its reaper ends its group
                     os.kill(process.pid, signal.SIGKILL)
+
+    def _check_memory(self) -> None:
+        """A worker sees only its private memory, and only once a call has returned."""
+        markers, pids = self.control.progress[:, control.MARKER].tolist(), {}
+        for shard in self.shards:
+            if (process := shard.process) and process.pid and process.kill_at is None:
+                stage = control.read_mark(markers[shard.index])[0]
+                rests = process.ready and not self.control.in_flight(shard.index)
+                if stage <= Stage.BUILD or (rests and stage == Stage.IDLE):  # in no rehearsal
+                    pids[shard.index] = process.pid
+        for worker in self._memory_watch.look(pids, self._own_memory()):
+            process = self.shards[worker].process
+            assert process is not None
+            process.hung_at, process.passed_cap = markers[worker], process.passed_cap or ""
+            process.kill_at = time.monotonic() + _DUMP_SECONDS
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pids[worker], DUMP_SIGNAL)
+
+    def _own_memory(self) -> int:
+        """Returns the pool's shared memory, which does not count against a worker's cap."""
+        files = *self.buffer_files, self.control_file, self.rollout_file
+        return sum(os.fstat(file).st_blocks * 512 for file in files)
 
     def _check_progress(
         self, shard: ShardState, process: Process, pid: int, seconds: float

@@ -21,6 +21,7 @@ from envloom.server.capture import Capturer, layers_of, load_state
 from envloom.server.capture.kinds import Kind, has_finalizer, kind_of
 from envloom.server.capture.known import is_known
 from envloom.server.capture.new_core import OldCore, replace_core
+from envloom.server.instances import capping
 from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.padded import Padded
 from envloom.server.slots.generators import RAW, raw_state
@@ -113,7 +114,9 @@ class EnvHandle:
         return self.env.action_space
 
     def stepper(self) -> Stepper:
-        env = self.env
+        env, step = self.env, self.env.step
+        if (capped := capping.checked(step)) is not step:
+            return Stepper(capped)
         if (
             type(env) is TimeLimit
             and "step" not in vars(env)
@@ -247,12 +250,12 @@ class EnvHandle:
         return pickle.dumps((seed, options, generator), 5)
 
     def reset(self, seed: Seed, options: bytes | None) -> Any:
-        self.was_reset = True
+        self.was_reset, reset = True, capping.checked(self.env.reset)
         if options is not None:
-            return self.env.reset(seed=seed, options=pickle.loads(options))
+            return reset(seed=seed, options=pickle.loads(options))
         if self._needs_options:
-            return self.env.reset(seed=seed, options=None)
-        return self.env.reset(seed=seed)  # many envs written for Stable-Baselines3 take no more
+            return reset(seed=seed, options=None)
+        return reset(seed=seed)  # many envs written for Stable-Baselines3 take no more
 
     def reset_as(self, reset: Reset) -> Any:
         """Makes a recorded reset again."""
@@ -299,9 +302,9 @@ class EnvHandle:
     def invoke(self, call: Call) -> Any:
         if not self.acts(call) or call.name == "render":
             self.call_left_a_trace = False
-            return self._invoke(call)
+            return capping.checked(self._invoke)(call)
         before = _outline(self._innermost)
-        result = self._invoke(call)
+        result = capping.checked(self._invoke)(call)
         changed = {
             name
             for name, outline in _outline(self._innermost).items()

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from envloom.server.capture.results import dumps_result
+from envloom.server.instances import capping
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
@@ -289,6 +290,7 @@ class Shard(abc.ABC):
     ) -> PendingFault:
         self.leave_if_forked(error)
         self.marker[0] = stage.mark(i)  # its __str__ is the env's code too
+        capping.check(error)
         cause = cause_of_exception(error)
         self.marker[0] = idle_after(stage.mark(i))
         retire = self.context.record_fault(Fault(i, code, stage, cause))

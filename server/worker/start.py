@@ -13,7 +13,7 @@ from collections.abc import Callable
 from setproctitle import setproctitle
 
 from envloom.server import exiting, terminating
-from envloom.server.instances import muting
+from envloom.server.instances import capping, muting
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.logs import announce_records
@@ -41,6 +41,7 @@ from envloom.shared.memory.control import (
     IDLE_MARK,
     LEAVE,
     MARKER,
+    PID,
     WHOLE_SHARD,
     Control,
     Stage,
@@ -57,6 +58,7 @@ from envloom.shared.protocol.messages import (
     Built,
     Error,
     Fault,
+    PassedCap,
     PendingFault,
     Ready,
     Recorded,
@@ -99,6 +101,7 @@ def run_worker(
 ) -> None:
     """``files`` are those that the template's imports opened."""
     if index == REHEARSER:
+        capping.begin(launch.options.memory_cap, lambda _: None)
         run_rehearser(launch, builder, link)
         return
     process = _WorkerProcess(launch, builder, index, link)
@@ -142,6 +145,7 @@ class _WorkerProcess:
             launch, builder, index, own, marker, beat, self._record_fault
         )
         _prepare_process(context, stack_file, assignment.generation)
+        capping.begin(options.memory_cap, self._tell_of_cap)
         writes, self._new_cores = Writes(), lost_envs.NewCores()
         self._standby = Standby(self._control, index, link, wake, inherited)
         self._upkeep = Upkeep(options, self._control, index, link, self._standby, writes)
@@ -156,6 +160,10 @@ class _WorkerProcess:
                 return
             except Promoted:
                 begin = self.take_over
+
+    def _tell_of_cap(self, traceback: str) -> None:
+        if os.getpid() == self._control.notices[self._context.worker, PID]:  # and not its fork
+            self._link.send(PassedCap(traceback))
 
     def _record_fault(self, fault: Fault) -> bool:
         self._link.send(fault)
@@ -236,6 +244,7 @@ class _WorkerProcess:
             upkeep.hurry()
         if plan and plan.reached >= 0:
             upkeep.carry_out_again(self._shard, plan.reached, log_ends)
+        capping.forget_peak()
         self._link.send(Ready(recovery, upkeep.fix_memory_limit(), os.getppid()))
         return Worker(self._shard, self._buffers, self._control, self._link, upkeep, self._rollouts)
 
@@ -289,6 +298,7 @@ def build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built
             spec = kind.describe(context, envs[i])
             if (space := rewards.of(envs[i], batched=kind.batched)) is not None:
                 spec = dataclasses.replace(spec, reward_space=space)
+            capping.check()
             whole.add(context.envs[i : i + size], spec)
         context.marker[0] = IDLE_MARK
         return Built(dumps(whole.spec()))

@@ -23,7 +23,7 @@ from envloom.shared import errors, system
 from envloom.shared.memory.control import MARKER, PID, Control, Stage
 from envloom.shared.protocol.channel import Channel, readable
 from envloom.shared.protocol.launch import ResolvedLaunch, worker_command
-from envloom.shared.protocol.messages import REHEARSER, Died, Error, Spawn, Spawned, Unforkable
+from envloom.shared.protocol.messages import REHEARSER, Error, Spawn, Spawned, Unforkable
 
 
 def run_template(
@@ -113,8 +113,8 @@ class _Template:
             ready = readable([self._channel.fileno(), self._wakeup], None)
             if self._wakeup in ready:
                 os.read(self._wakeup, 4096)
-                for pid, code in reap(self._control, self._of_imports):
-                    self._channel.send(Died(pid, code))
+                for death in reap(self._control, self._of_imports):
+                    self._channel.send(death)
             if self._channel.fileno() in ready:
                 self._channel.fill()
                 while message := self._channel.take():

@@ -230,6 +230,12 @@ class Fault(Message):
     cause: Cause
 
 
+class PassedCap(Message):
+    """The worker has passed ``memory_cap``, and is about to end."""
+
+    traceback: str
+
+
 class Recorded(Message):
     retire: bool
 

@@ -5,12 +5,14 @@ catch that refusal or die of it, so what tells is the process's peak. The kernel
 shared memory and the sum over children, so the coordinator looks at those from outside.
 """
 
+import contextlib
 import errno
 import mmap
 import os
 import re
 import resource
 
+from envloom.shared.system.files import own_write
 from envloom.shared.system.kernel import read
 from envloom.shared.system.process_table import children_of
 
@@ -21,7 +23,8 @@ _KILOBYTES = re.compile(r"^(\w+):\s+(\d+) kB", re.MULTILINE)
 class MemoryCap:
     """This is the cap as the process itself applies it. Its forks and children inherit it."""
 
-    def __init__(self, cap: int) -> None:
+    def __init__(self, cap: int, *, counts_children: bool) -> None:
+        self._counts_children = counts_children
         self._cap, now = cap, _sizes("/proc/self/status")
         self._before = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         # The limit is on addresses, and libraries have reserved many that they do not use.
@@ -38,9 +41,14 @@ class MemoryCap:
 
     def was_passed(self) -> bool:
         """Tells whether this process, or a child that it has waited for, ever had more."""
-        own, child = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        peak = max(own.ru_maxrss, child.ru_maxrss) * 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if self._counts_children:
+            peak = max(peak, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
         return peak > self._cap and peak - _mapped_bytes() > self._cap
+
+    def forget_peak(self) -> None:
+        with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", 0) as file:
+            own_write(file.write(b"5"))
 
 
 def is_refusal(error: BaseException | None) -> bool:
@@ -90,7 +98,8 @@ def _descendants(pid: int) -> list[int]:
 
 def _mapped_bytes() -> int:
     """Returns what this process has resident of files and of shared memory."""
-    return int(read("/proc/self/statm").split()[2]) * mmap.PAGESIZE
+    pages = read("/proc/self/statm").split()
+    return int(pages[2]) * mmap.PAGESIZE if pages else 0
 
 
 def _sizes(file: str) -> dict[str, int]:

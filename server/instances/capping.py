@@ -1,0 +1,60 @@
+"""Holds a worker to ``memory_cap``. It looks after each call of an env, so that one is blamed.
+
+A worker that has passed the cap ends, since only that frees whatever holds the memory.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from envloom.server import exiting
+from envloom.server.tracebacks import format_exception
+from envloom.shared.system.memory_cap import MemoryCap, is_refusal
+
+
+class _Capping(NamedTuple):
+    cap: MemoryCap
+    tell: Callable[[str], None]
+
+
+_current: _Capping | None = None
+
+
+def begin(cap: int | str | None, tell: Callable[[str], None]) -> None:
+    """``tell`` gets the traceback, if there is one, just before this process ends."""
+    global _current
+    if cap:  # its children's peaks do not count, since rehearsals are among them
+        _current = _Capping(MemoryCap(int(cap), counts_children=False), tell)
+
+
+def forget_peak() -> None:
+    """What recovering took is no env's doing."""
+    if _current:
+        _current.cap.forget_peak()
+
+
+def check(error: BaseException | None = None) -> None:
+    """Ends this process if it has passed the cap, or if ``error`` says that it would have."""
+    if _current and (is_refusal(error) or _current.cap.was_passed()):
+        try:
+            _current.cap.lift()
+            _current.tell(format_exception(error) if error else "")
+            exiting.flush([])
+        finally:
+            os._exit(1)
+
+
+def checked(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the call with a ``check`` after it. With no cap, that is the call itself."""
+    return functools.partial(_call_and_check, call) if _current else call
+
+
+def _call_and_check(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        result = call(*args, **kwargs)
+    except BaseException as error:
+        check(error)
+        raise
+    check()
+    return result
