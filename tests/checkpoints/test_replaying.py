@@ -83,8 +83,10 @@ def crossing():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("env", "package"), [(doom, "vizdoom"), (crossing, "sumo_rl")])
-def test_a_simulator_in_a_process_of_its_own_goes_on(env, package, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("env", "package", "seeding"), [(doom, "vizdoom", "episode"), (crossing, "sumo_rl", "stream")]
+)
+def test_a_simulator_in_a_process_of_its_own_goes_on(env, package, seeding, tmp_path, monkeypatch):
     needs(package)
     monkeypatch.chdir(tmp_path)
-    assert_goes_on_elsewhere(env, 1, 35, 30, seeding="episode")
+    assert_goes_on_elsewhere(env, 1, 35, 30, seeding=seeding)

@@ -1,16 +1,15 @@
 """Questions that a check asks of an env. They run in its worker."""
 
 import pickle
-import random
 import re
 import warnings
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.utils import passive_env_checker
 
 from envloom.server.instances.env_handle import EnvHandle
+from envloom.shared import generators
 from envloom.shared.fingerprints import hash_bytes
 
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|(?:DEPRECATE|WARN): ")
@@ -18,8 +17,7 @@ _DECORATION = re.compile(r"\x1b\[[0-9;]*m|(?:DEPRECATE|WARN): ")
 
 def global_generators(env: Any) -> dict[str, int]:
     """A hash of each generator that the whole process shares."""
-    states = {"random": random.getstate(), "np.random": np.random.get_state()}
-    return {name: hash_bytes(pickle.dumps(state)) for name, state in states.items()}
+    return {x.name: hash_bytes(pickle.dumps(x.position())) for x in generators.global_generators()}
 
 
 def ignored_its_seed(env: Any, seed: int) -> bool:

@@ -1,0 +1,131 @@
+"""This is the list of what envloom relies on in other projects beyond their public interfaces.
+
+Each entry says why no public way serves. ``tests/shared/test_compat.py`` fails when a name moves,
+or when its user no longer needs it.
+"""
+
+from typing import NamedTuple
+
+
+class Reliance(NamedTuple):
+    """This is one file's use of the private parts of another project."""
+
+    user: str
+    names: tuple[str, ...]  # as "module:attribute"; with "()", an attribute of an instance
+    reason: str
+    test: str = ""  # the one that holds it, where it is no name
+
+
+RELIANCES = (
+    Reliance(
+        "server/exiting.py",
+        (
+            "atexit:_clear",
+            "atexit:_run_exitfuncs",
+            "logging:_handlerList",
+            "threading:_threading_atexits",
+            "weakref:finalize._registry",
+            "weakref:finalize._exitfunc",
+            "multiprocessing.process:_children",
+            "multiprocessing:current_process()._config",
+            "multiprocessing.util:_finalizer_registry",
+            "multiprocessing.util:_run_after_forkers",
+            "multiprocessing.util:_run_finalizers",
+            "multiprocessing.util:_exit_function",
+        ),
+        "A fork ends by os._exit, so it takes an exit's steps itself, as multiprocessing does.",
+    ),
+    Reliance(
+        "shared/memory/segment.py",
+        ("multiprocessing.shared_memory:SharedMemory._fd",),
+        "A segment is unlinked at once and travels as its descriptor, which has no public name.",
+    ),
+    Reliance(
+        "shared/sharing.py",
+        ("multiprocessing.sharedctypes:RawValue()._wrapper",),
+        "Nothing else tells a shared ctypes object from a private one.",
+    ),
+    Reliance(
+        "client/core/rollouts/bindings.py",
+        ("abc:_get_dump",),
+        "A copy of an abstract class needs the classes that were registered with it.",
+    ),
+    Reliance(
+        "shared/pickling.py",
+        ("cloudpickle.cloudpickle:_DYNAMIC_CLASS_TRACKER_BY_ID",),
+        "cloudpickle would overwrite the attributes of a class that the process has already.",
+    ),
+    Reliance(
+        "shared/configs.py",
+        ("omegaconf.basecontainer:BaseContainer._resolvers",),
+        "OmegaConf can register a resolver, but cannot list those that it has.",
+    ),
+    Reliance(
+        "client/cluster/ray_session.py",
+        (
+            "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
+            "ray._private.node:Node.start_api_server",
+        ),
+        "Ray has no option that keeps a local instance off the network.",
+    ),
+    Reliance(
+        "server/instances/env_handle.py",
+        (
+            "gymnasium:Env._np_random",
+            "gymnasium:Env._np_random_seed",
+            "gymnasium.wrappers:TimeLimit()._max_episode_steps",
+        ),
+        "Reading np_random makes a generator where there is none, and a spec may be missing.",
+    ),
+    Reliance(
+        "envloom/diagnosis/check/probes.py",
+        ("gymnasium:Env._np_random", "gymnasium:Env._np_random_seed"),
+        "Reading np_random would hide that a seeded reset has left it unseeded.",
+    ),
+    Reliance(
+        "server/capture/loader.py",
+        ("gymnasium:Env._np_random", "gymnasium.spaces:Discrete()._np_random"),
+        "A capture must not make a generator where there is none.",
+    ),
+    Reliance(
+        "shared/_speedups.c",
+        (
+            "gymnasium.wrappers:TimeLimit()._elapsed_steps",
+            "gymnasium.wrappers:TimeLimit()._max_episode_steps",
+        ),
+        "The compiled loop does the work of an outermost TimeLimit.",
+    ),
+    Reliance(
+        "server/capture/survey.py",
+        (
+            "gymnasium.utils:EzPickle()._ezpickle_args",
+            "gymnasium.wrappers:TimeLimit()._saved_kwargs",
+        ),
+        "Constructors' arguments, and dm_control's scratch space, are no state.",
+        "tests/server/capture/test_stacks.py::test_a_new_env_and_a_used_one_go_on_as_the_source",
+    ),
+    Reliance(
+        "server/capture/natives/ale.py",
+        (),
+        "ALE's own state lacks its screen and sticky action, so they are found in its C++ heap.",
+        "tests/server/capture/test_stacks.py::test_atari_keeps_its_screen_and_the_action_that_sticks",
+    ),
+    Reliance(
+        "server/slots/generators.py",
+        (),
+        "Copying a PCG64's memory before each reset costs nothing, and asking NumPy does.",
+        "tests/server/test_generators.py",
+    ),
+    Reliance(
+        "server/instances/muting.py",
+        (),
+        "It replaces open() while steps are taken again, as nothing else sees a log opened.",
+        "tests/recovery/test_logs.py",
+    ),
+    Reliance(
+        "shared/system/lineage.py",
+        (),
+        "RLIMIT_LOCKS, which Linux ignores, tags a worker's descendants even after they detach.",
+        "tests/recovery/test_no_hang.py",
+    ),
+)
