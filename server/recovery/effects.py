@@ -10,7 +10,9 @@ import mmap
 import os
 import re
 import shutil
+import socket
 import stat
+import sys
 import termios
 from collections.abc import Iterator
 
@@ -30,7 +32,7 @@ _HARMLESS = """
     sched_getscheduler sched_get_priority_max sched_get_priority_min sched_yield getcpu poll ppoll
     select pselect6 epoll_create1 pipe pipe2 eventfd2 socket socketpair getsockname getpeername
     getsockopt getresuid getresgid getsid getpgid capget sched_getattr listxattr flistxattr pause
-    rt_sigtimedwait rt_sigpending wait4 waitid exit exit_group
+    rt_sigtimedwait rt_sigpending inotify_init1 inotify_add_watch wait4 waitid exit exit_group
 """.split()  # noqa: SIM905
 _CLONE_THREAD, _AT_FDCWD, _LARGEST_COPY = 0x1_0000, -100, 64 << 20
 _QUERIES = (termios.TCGETS, termios.TIOCGWINSZ, termios.FIOCLEX, termios.FIONCLEX)
@@ -40,7 +42,7 @@ _LOCKING = (fcntl.F_SETLK, fcntl.F_SETLKW)
 _NEWER_FORMS = ("clone3", "openat2", "")  # the C library falls back to the older
 _READING = ("read", "readv", "dup", "dup2", "dup3")
 _ON_A_DESCRIPTOR = re.compile(
-    "p?write.*|send(to|msg|file)|recv.*|f(truncate|allocate|chmod|lock|cntl)|ioctl|epoll_.*"
+    "p?write.*|send(to|msg|file)|recv.*|setsockopt|f(truncate|allocate|chmod|lock|cntl)|ioctl|epoll_.*"
 )
 _ON_PATHS = {  # what each does, and how many paths it has; "at" puts a folder before each
     **dict.fromkeys(("mkdir", "mkdirat"), ("made the folder", 1)),
@@ -50,7 +52,6 @@ _ON_PATHS = {  # what each does, and how many paths it has; "at" puts a folder b
 }
 _PLAIN_WORDS = {
     **dict.fromkeys(("clone", "fork", "vfork", "execve"), "started a process"),
-    **dict.fromkeys(("connect", "bind"), "opened a connection"),
     **dict.fromkeys(("kill", "tgkill"), "sent a signal"),
 }
 
@@ -94,6 +95,8 @@ class Judge:
             return self._open(call, self._paths(call, 1)[0], flags, building)
         if name in _ON_PATHS:
             return self._change(name, self._paths(call, _ON_PATHS[name][1]), building)
+        if name in ("bind", "connect"):
+            return self._connect(name, self._read(second, min(third, 128)))
         if name == "mmap":
             if third & mmap.PROT_WRITE:
                 self._require_private(fifth, "mapped, for writing,")
@@ -109,6 +112,15 @@ class Judge:
         else:
             raise Effect(_PLAIN_WORDS.get(name, f"made the system call {name}"))
         return None
+
+    def _connect(self, name: str, address: bytes) -> int | None:
+        """Libraries such as SDL listen to the kernel, and look for servers that are not there."""
+        family, path = int.from_bytes(address[:2], sys.byteorder), address[2:].partition(b"\0")[0]
+        if family == socket.AF_NETLINK:
+            return None
+        if (name, family) == ("connect", socket.AF_UNIX) and path and not os.path.exists(path):
+            return -errno.ENOENT
+        raise Effect("opened a connection")
 
     def _only_shares_a_lock(self, call: Call) -> bool:
         _, command, details, *_ = call.arguments
@@ -131,6 +143,8 @@ class Judge:
     def _open(self, call: Call, path: str, flags: int, building: bool) -> int | None:
         if path in HARMLESS_DEVICES or self._is_private(path):
             return None
+        if path == "/dev/tty":  # a rehearsal has no terminal
+            return -errno.ENXIO
         exists, copy = os.path.exists(path), f"{self._folder}/outside{path}"
         if exists and not _is_file_or_folder(os.stat(path).st_mode):
             raise Effect(f"opened {path}")

@@ -282,6 +282,7 @@ def _cut_off(rehearsal: Rehearsal, line: Connection, setting: _Setting) -> int:
             line.send((_EFFECT, (rehearsal.marker[0], f"wrote to {name}")))
 
     mappings.copy_on_write([x for x in mappings.shared_mappings() if own not in x.addresses], tell)
+    setting.beat[0] += 1  # made private now, before a library such as pygame takes SIGSEGV over
     return seccomp.stop_all_but(unwatched_calls(line.fileno()))
 
 

@@ -80,7 +80,7 @@ def test_logs_are_whole_through_recycling(tmp_path, capfd):
     envs = [functools.partial(writing, tmp_path / str(i), "global") for i in range(2)]
     with make(Fragile) as pool:
         limit = worker_stats(pool)["memory_bytes"] + 40_000_000
-    with make(envs, memory_limit=limit) as pool:
+    with make(envs, memory_limit=limit, state_by="capture") as pool:
         pool.reset()
         for _ in range(150):
             pool.step([PLAY, PLAY])
