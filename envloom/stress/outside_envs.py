@@ -16,7 +16,6 @@ import numpy as np
 from envloom.server.envs.faulty import FAULTS
 from envloom.shared.fingerprints import hash_bytes
 
-MAX_TICKETS = 1 << 20  # of one pool
 FAULT_CODES = {name: 1000 + k for k, name in enumerate(FAULTS)}  # which no random action is
 _EPISODE_STEPS = 12  # on average
 
@@ -102,7 +101,7 @@ class Memmap(Plain):
         self._counts = np.memmap(f"{path}.counts", np.uint8, "r+")
 
     def hand_in(self, ticket: int) -> None:
-        self._counts[ticket % MAX_TICKETS] += 1
+        self._counts[ticket % len(self._counts)] += 1
 
 
 class Socket(Plain):

@@ -14,8 +14,8 @@ from envloom.shared.errors import StateError
 from envloom.shared.faults.status import DEATHS, Status
 from envloom.stress.learner import Learner
 from envloom.stress.ledger import Discrepancy, Ledger
-from envloom.stress.outside_envs import FAULT_CODES, MAX_TICKETS, following
-from envloom.stress.outside_world import World
+from envloom.stress.outside_envs import FAULT_CODES, following
+from envloom.stress.outside_world import MAX_STEPS, World
 from envloom.stress.signaller import Signaller
 
 _FAULTS, _STATES = 0.4, 0.04  # of the steps, which have a fault, or come after a use of states
@@ -32,9 +32,8 @@ class OutsidePlayer(Learner):
 
     def play(self, faults: int, progress: Callable[[int], None]) -> None:
         self._take(self._pool.reset(), {})
-        while self._goes_on(faults, progress) and self._tickets < MAX_TICKETS - 2 * len(
-            self._states
-        ):
+        most = MAX_STEPS * len(self._states) // 2  # the rest are for the signals to end in
+        while self._goes_on(faults * (self._tickets < most), progress):
             if self._random.random() < _STATES:
                 self._use_states()
                 self._world.look()

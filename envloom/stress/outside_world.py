@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from envloom.stress.ledger import Discrepancy
-from envloom.stress.outside_envs import MAX_TICKETS, open_database
+from envloom.stress.outside_envs import open_database
+
+MAX_STEPS = 4096  # of one pool, for whose tickets a memmap has room
 
 
 class World:
@@ -87,7 +89,7 @@ class World:
     def _memmap(self, name: str) -> Callable[[], list[int]]:
         path = self._folder / f"{name}.counts"
         path.touch()
-        os.truncate(path, MAX_TICKETS)
+        os.truncate(path, MAX_STEPS * len(self.holds) + 1)
 
         def read() -> list[int]:
             counts = np.fromfile(path, np.uint8)

@@ -66,7 +66,9 @@ def test_a_run_has_subsets_rollouts_and_states(tmp_path):
 def test_a_load_that_does_nothing_fails_the_run(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(envloom.Pool, "load_state_dict", lambda pool, _: pool.reset(env_ids=[]))
     monkeypatch.setattr(outside_player, "_FAULTS", 0)
-    [problem] = run_stress(plan(tmp_path, 1000, kind, None, autoreset="same_step", batch_size=None)).problems
+    [problem] = run_stress(
+        plan(tmp_path, 1000, kind, None, autoreset="same_step", batch_size=None)
+    ).problems
     assert "expected" in problem or "did not load" in problem
 
 
