@@ -108,11 +108,15 @@ def reap(words: Control, spared: Collection[int]) -> Iterator[Died]:
                 kill_group(pid)
             code, peak = reap_with_peak(pid)
             if is_known:
-                end_children(functools.partial(_is_in_use, words, spared, pid))
+                # Read once for the many that are sure to stay, and anew for any other.
+                known = {*standbys, *words.notices[:, PID].tolist()} - {pid}
+                end_children(functools.partial(_is_in_use, words, {*spared, *known}, pid))
                 yield Died(pid, code, peak)
 
 
 def _is_in_use(words: Control, spared: Collection[int], dead: int, pid: int) -> bool:
     """Whether a child is a live worker or standby, or a daemon of one."""
+    if pid in spared:
+        return True
     living = {*words.notices[:, PID].tolist(), *words.progress[:, STANDBY].tolist()} - {dead, 0}
-    return pid in spared or pid in living or system.owner_of(pid) in living
+    return pid in living or system.owner_of(pid) in living

@@ -62,6 +62,10 @@ class Refused(EnvloomError, ValueError):
     """The server turned down an env, an option or a request."""
 
 
+class Clash(Refused):
+    """Envs cannot share a process. A server that may do so starts again with ``isolate=True``."""
+
+
 class UsageError(EnvloomError, RuntimeError):
     """A call came at the wrong time, such as a step before a reset."""
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import fcntl
+import os
 import resource
 import sys
 
@@ -10,6 +12,7 @@ from envloom.shared.errors import StartError
 
 # What the coordinator holds at its fullest, when it hands a learner the doorbells.
 _DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 22, 10
+_SELECTABLE = 1024
 
 
 def largest_file() -> int:
@@ -32,8 +35,24 @@ def allow_descriptors(workers: int) -> None:
     if (allowed := _most_descriptors()) < needed:
         raise StartError(
             f"a server with num_workers={workers} needs {needed} open files, and `ulimit -n` "
-            f"allows {allowed}. Raise it, or use fewer workers."
+            f"allows {allowed}. Raise it (`ulimit -n {2 * needed}`, or in Docker `--ulimit "
+            f"nofile={2 * needed}`), or use fewer workers. With isolate=True, each env is one."
         )
+
+
+def moved_up(descriptor: int) -> int:
+    """Renumber one of very many descriptors, raising the limit for that if it can be raised.
+
+    The numbers below 1,024 stay free for the learner, since ``select`` takes no others.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (soft, min(_number(soft) + 2 * _SELECTABLE, _number(hard))):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _SELECTABLE)
+            os.close(descriptor)
+            return moved
+    return descriptor
 
 
 def describe(error: OSError) -> str:

@@ -45,6 +45,7 @@ class CommonOptions(TypedDict, total=False):
     batched: Flag
     pad: Flag
     num_workers: Integer | None
+    isolate: Flag
     seed: Integer | None
     seeding: Seeding
     autoreset: Autoreset | AutoresetMode | None
@@ -104,6 +105,7 @@ class Options:
     num_workers: int | None = _option(
         None, integer(1, MAX_WORKERS), "Worker processes. Default: the usable cores."
     )
+    isolate: bool = _option(False, boolean, "Give each env a process of its own.")
     start_method: StartMethod = _option(
         "template", one_of(StartMethod), "How workers come to be: template, spawn, fork or inline."
     )
@@ -194,7 +196,11 @@ class Options:
             raise ValueError("groups does not go with batch_size: a batch is one group")
         if self.pad and self.batched:
             raise ValueError("batched=True does not go with pad=True: that needs single envs")
-        for name in ("pin", "memory_limit", "memory_cap") if self.start_method == "inline" else ():
+        if self.isolate and self.num_envs > MAX_WORKERS:
+            expected = f"at most {MAX_WORKERS:,} with isolate=True"
+            raise ValueError(checks.wrong("num_envs", expected, self.num_envs))
+        of_workers = "isolate", "pin", "memory_limit", "memory_cap"
+        for name in of_workers if self.start_method == "inline" else ():
             if getattr(self, name):
                 raise ValueError(f"{name} is for worker processes: start_method='inline' has none")
 
@@ -223,7 +229,10 @@ class Options:
                 hint = suggestion(name, known) or " Arguments for the env go in env_kwargs."
                 raise TypeError(f"unknown option {name!r}.{hint}")
         chose = not keywords.keys().isdisjoint(("fault_reward", "fault_budget"))
-        return cls(**keywords, chose_fault_terms=chose)
+        options = cls(**keywords, chose_fault_terms=chose)
+        if options.isolate and options.num_workers not in (None, options.num_envs):
+            raise ValueError("isolate=True does not go with num_workers: each env is given one")
+        return options
 
     def plain(self) -> dict[str, Any]:
         """The options as plain data. The user's own objects travel in the recipe instead."""

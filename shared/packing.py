@@ -13,7 +13,6 @@ import pickle
 import re
 import sys
 import types
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,13 +20,14 @@ import numpy as np
 
 from envloom.shared.configs import is_config, pickled_resolvers, reduce_config
 from envloom.shared.pickling import ScriptPickler
-from envloom.shared.sharing import is_process_handle, is_shared_memory, mapped_file
+from envloom.shared.sharing import FileArray, is_process_handle, is_shared_memory
 
 BUFFER = "envloom-buffer-"  # an array's memory, as it is; the others are pickles
 CONSTANT = "envloom-constant-"  # a string or bytes
+FILE = "envloom-file-"  # where a writable np.memmap lies in its file
 FLAT = "envloom-flat-"  # a container of numbers and strings
 NESTED = "envloom-nested-"  # a container of containers or arrays
-_KEY = re.compile(rb"envloom-(?:buffer|constant|flat|nested)-\d+")
+_KEY = re.compile(rb"envloom-(?:buffer|constant|file|flat|nested)-\d+")
 _LARGE_LEAF, _LARGE_CONTAINER, _MANY_ITEMS = 1 << 12, 1 << 16, 64
 _CONTAINERS = {list, tuple, dict, set, frozenset}
 _MUTABLE = {list, dict, set, bytearray, np.ndarray}
@@ -96,14 +96,7 @@ class Packer:
         elif is_process_handle(value):
             raise WouldBeCopied(f"a multiprocessing {type(value).__name__}")
         elif is_shared_memory(value):
-            if not self._copies_shared_memory and (file := mapped_file(value)):
-                # Writable is np.memmap's default, so most often it is only read.
-                warnings.warn(
-                    f"the envs get a copy of the writable np.memmap of {file!r}. To share it, pass "
-                    "start_method='fork'; if it is only read, open it with mode='r'",
-                    stacklevel=2,
-                )
-            elif not self._copies_shared_memory:
+            if not self._copies_shared_memory:
                 raise WouldBeCopied(f"shared memory ({type(value).__name__})")
             self.has_copied_shared_memory = True
 
@@ -115,6 +108,13 @@ class Packer:
         if place not in self._keys:
             self._held.append(raw)
             self._keys[place] = self._add(BUFFER, raw.tobytes())
+        return self._keys[place]
+
+    def cut_file(self, array: np.ndarray) -> str | None:
+        if self._copies_shared_memory or not (place := FileArray.of(array)):
+            return None
+        if place not in self._keys:
+            self._keys[place] = self._add(FILE, pickle.dumps(tuple(place), 5))
         return self._keys[place]
 
     def cut_constant(self, value: str | bytes) -> str:
@@ -166,6 +166,8 @@ class _Pickler(ScriptPickler):
             return self._packer.cut_constant(value) if len(value) >= _LARGE_LEAF else None
         if kind is pickle.PickleBuffer:
             return self._packer.cut_buffer(value)
+        if kind is np.ndarray or kind is np.memmap:
+            return self._packer.cut_file(value)
         is_long = self._cuts_containers and kind in _CONTAINERS and len(value) >= _MANY_ITEMS
         if is_long and (container := self._packer.cut_container(value)):
             self.containers[container.key] = container

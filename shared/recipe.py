@@ -28,7 +28,7 @@ from envloom.shared.pickling import by_value
 from envloom.shared.spaces.spec import Spec
 
 MAX_RECIPE = 1 << 29
-_NEVER_STORED = ("authkey", "originals_key", "seed_is_drawn")
+_NEVER_STORED = ("authkey", "originals_key", "seed_is_drawn", "writes_files")
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _PLAIN = {str, int, float, bool, type(None)}
 _NAMED_TASKS = 3
@@ -72,6 +72,7 @@ class Recipe:
     padding: bytes = b""  # the pickled spaces of a whole pool, for a part of it to pad to
     unpicklable: str = ""  # why the pickles are empty, which only an inherited recipe allows
     seed_is_drawn: bool = False  # the user gave the pool none
+    writes_files: bool = False  # through a captured np.memmap, which a replay must not do
     authkey: bytes = field(default=b"", repr=False)  # multiprocessing's
     originals_key: str = ""
 
@@ -117,6 +118,7 @@ class Recipe:
             argv=list(map(str, sys.argv)),
             pad=options.pad,
             seed_is_drawn=options.seed is None,
+            writes_files=True,
             authkey=bytes(multiprocessing.current_process().authkey),
             originals_key=_keep(given) if inherited else "",
         )

@@ -1,8 +1,11 @@
 """Objects that exist to be shared between processes, and of which a pickle would be a mere copy."""
 
+from __future__ import annotations
+
 import mmap
+import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,10 +36,33 @@ def is_shared_memory(value: Any) -> bool:
     return is_ctypes and hasattr(value, "_wrapper")  # as RawValue and RawArray make them
 
 
-def mapped_file(value: Any) -> str | None:
-    """The file of the ``np.memmap`` that an array is, or is a view of."""
-    while isinstance(value, np.ndarray):
-        if isinstance(value, np.memmap) and value.filename:
-            return str(value.filename)
-        value = value.base
-    return None
+class FileArray(NamedTuple):
+    """This says where in its file a writable ``np.memmap``, or a view of one, lies."""
+
+    path: str
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_memmap: bool
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> FileArray | None:
+        """Returns None for any other array, and if the file has no name."""
+        whole = array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if not (isinstance(whole, np.memmap) and is_shared_memory(whole) and array.size):
+            return None
+        if not (whole.filename and os.path.isfile(whole.filename)):
+            return None
+        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+        is_memmap = isinstance(array, np.memmap) and array.flags.c_contiguous
+        return cls(str(whole.filename), offset, array.dtype, array.shape, array.strides, is_memmap)
+
+    def within(self, file: np.memmap[Any, Any]) -> np.ndarray:
+        """Returns the array, given all the bytes of its file."""
+        array = np.ndarray(self.shape, self.dtype, file, self.offset, self.strides)
+        if not self.is_memmap:
+            return array
+        return file[self.offset : self.offset + array.nbytes].view(self.dtype).reshape(self.shape)

@@ -43,7 +43,7 @@ class Coordinator:
         records: socket.socket,
     ) -> None:
         self._records = RecordRelay(records, owner.channel if owner else None)
-        self._launch, self._listener = launch, listener
+        self._launch, self._listener, self._run_template = launch, listener, run_template
         self._sessions = [owner] if owner else []
         self._log = PanicLog(launch.options, self._alert, launch.write_reports)
         self._log.unwritten = {} if launch.hands_over_reports else None
@@ -72,9 +72,8 @@ class Coordinator:
         """Serve until stopped. Raises what kept the pool from starting or going on."""
         reason: errors.EnvloomError = errors.ServerGone("the server was stopped")
         try:
-            self._supervisor.start()
             try:
-                self._loop(lambda: self._supervisor.started)
+                self._start()
                 if not self._stopping:
                     self._resume()
                 if not self._stopping:
@@ -100,6 +99,24 @@ class Coordinator:
             for session in self._sessions:
                 session.channel.send(messages.Error.of(reason))
             self._records.finish(_LAST_WORDS_SECONDS)
+
+    def _start(self) -> None:
+        self._supervisor.start()
+        try:
+            self._loop(lambda: self._supervisor.started)
+            return
+        except errors.Clash as clash:
+            self._launch, why = self._launch.isolated(clash), str(clash).partition(". ")[0]
+        limits.allow_descriptors(self._launch.options.num_workers)
+        self._supervisor.dismiss()  # so that the envs that were built are closed
+        while not (self._supervisor.gone or self._stopping):
+            with contextlib.suppress(errors.Clash):
+                self._loop(lambda: self._supervisor.gone)
+        if not self._stopping:
+            self._supervisor.kill(for_another=True)
+            logger.info("taking isolate=True, since %s", why)
+            self._supervisor = Supervisor(self._launch, self._log, self._run_template)
+            self._start()
 
     def _resume(self) -> None:
         def wait_until(done: Callable[[], bool]) -> None:

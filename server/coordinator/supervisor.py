@@ -30,6 +30,7 @@ from envloom.server.coordinator.fault_recorder import FaultRecorder
 from envloom.server.coordinator.memory_watch import MemoryWatch
 from envloom.server.coordinator.shard_state import Process, ShardState, ending
 from envloom.server.coordinator.template_process import TemplateProcess
+from envloom.server.coordinator.waiting import Waiting
 from envloom.server.coordinator.watchdog import Watchdog
 from envloom.server.tracebacks import DUMP_SIGNAL
 from envloom.shared import errors, system
@@ -76,6 +77,7 @@ class Supervisor:
         self._bystanders = system.own_children()  # such as the metrics exporter
         self._template, self._run_template = TemplateProcess(), run_template
         self._start_method = options.start_method
+        self._waiting = Waiting(self.control, shards)
 
     def start(self) -> None:
         self._start_template()
@@ -384,6 +386,8 @@ class Supervisor:
         self._template.continue_if_stopped()
         if self.launch.options.memory_cap and now >= self._memory_watch.due:
             self._check_memory()
+        if advice := self._waiting.look():
+            self.log.warn(None, advice)
         for shard in self.shards:
             process = shard.process
             if process is None or process.pid is None:
@@ -452,11 +456,12 @@ class Supervisor:
             if shard.process and shard.process.pid and not self._is_closing(shard):
                 processes.kill_group(shard.process.pid)
 
-    def kill(self) -> None:
+    def kill(self, *, for_another: bool = False) -> None:
+        """``for_another`` supervisor's sake, it spares the processes that are not the pool's."""
         if self._dismissed and self.gone:
             self._template.dismiss(self.launch.options.close_timeout)
         for shard in self.shards:
             if shard.process and shard.process.pid:
                 processes.kill_group(shard.process.pid)
         self._template.end()
-        processes.end_children()
+        processes.end_children(self._bystanders.__contains__ if for_another else lambda _: False)

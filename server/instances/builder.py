@@ -87,7 +87,7 @@ class Builder:
         warnings.filterwarnings("ignore", message=".*Overriding environment.*already in registry")
         self.name, self._recipe, self._originals = recipe.name, recipe, recipe.originals
         self.is_weiss = not recipe.makers and recipe.name == WEISS
-        self._neighbours = Neighbours()
+        self.neighbours = Neighbours()
         self.applied: list[Callable[[Any], Any]] = []  # to the latest env: wrappers, a conversion
         self._padded: weakref.WeakSet[Padded] = weakref.WeakSet()
         register_bundled()
@@ -122,7 +122,7 @@ class Builder:
 
     @functools.cached_property
     def _unpacker(self) -> Unpacker:
-        return Unpacker(self._recipe.parts)
+        return Unpacker(self._recipe.parts, writes_files=self._recipe.writes_files)
 
     def _register(self, registrations: dict[str, bytes]) -> None:
         for name, spec in registrations.items():
@@ -224,7 +224,7 @@ class Builder:
         for wrapper in self.wrappers:
             env = wrapper(self._converted(env) if is_for_gymnasium(wrapper) else env)
             self.applied.append(wrapper)
-        self._neighbours.admit(index, env)
+        self.neighbours.admit(index, env)
         return self._converted(env)
 
     def _converted(self, env: Any) -> Any:

@@ -1,16 +1,18 @@
-"""What the envs of one process would silently share: an env object, or an environment variable."""
+"""What the envs of one process would silently share: an object, a variable or a library."""
 
 import contextlib
 import logging
 import os
+import sys
 import weakref
 from typing import Any
 
-from envloom.shared.errors import Refused
+from envloom.shared.errors import Clash, Refused
 from envloom.shared.text import one_line
 
 logger = logging.getLogger("envloom.worker")
-_CURE = "give each env a process of its own, with num_workers=num_envs"
+_CURE = "give each env a process of its own, with isolate=True"
+_ONE_PER_PROCESS = ("libsumo",)  # the libraries that hold one simulation in a process
 
 
 class Neighbours:
@@ -19,6 +21,7 @@ class Neighbours:
         self._owners: dict[int, int] = {}  # by the id of a core
         self._built: set[int] = set()
         self._variables: dict[str, str] = {}  # as the latest constructor left them
+        self._changed: set[str] = set()  # those to which two constructors gave different values
         self._warned: set[str] = set()
 
     def admit(self, index: int, env: Any) -> None:
@@ -33,16 +36,24 @@ class Neighbours:
             self._cores[id(core)], self._owners[id(core)] = core, index
         if index not in self._built:
             self._built.add(index)
-            self._compare_variables()
+            before, self._variables = self._variables, dict(os.environ)
+            self._changed |= {k for k, x in before.items() if self._variables.get(k, x) != x}
 
-    def _compare_variables(self) -> None:
-        before, self._variables = self._variables, dict(os.environ)
-        for name, _ in before.items() - self._variables.items():
-            if name in self._variables and name not in self._warned:
-                self._warned.add(name)
-                logger.warning(
-                    "the envs of one worker set the environment variable %s to different values, "
-                    "and all of them now see the last. Pass the value as an argument, or %s.",
-                    one_line(name),
-                    _CURE,
-                )
+    def refuse_a_clash(self) -> None:
+        """Raises ``Clash`` if this process is known to be no place for several envs."""
+        for clash in self._clashes():
+            raise Clash(clash)
+
+    def warn_of_clashes(self) -> None:
+        """Tells of each once, where the envs can no longer be parted."""
+        for clash in [x for x in self._clashes() if x not in self._warned]:
+            self._warned.add(clash)
+            logger.warning("%s", clash)
+
+    def _clashes(self) -> list[str]:
+        libraries = [x for x in _ONE_PER_PROCESS if x in sys.modules]
+        causes = [f"{name} holds one simulation per process" for name in libraries] + [
+            f"the envs set the environment variable {one_line(name)} to different values"
+            for name in sorted(self._changed)
+        ]
+        return [f"{cause}. So that they do not disturb each other, {_CURE}" for cause in causes]

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import io
 import mmap
 import os
@@ -10,8 +11,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from envloom.shared import system
-from envloom.shared.packing import BUFFER, NESTED
+from envloom.shared.packing import BUFFER, FILE, NESTED
+from envloom.shared.sharing import FileArray
 
 _ALIGNMENT = 64
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -21,8 +25,12 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Unpacker:
-    def __init__(self, parts: dict[str, bytes]) -> None:
+    def __init__(self, parts: dict[str, bytes], *, writes_files: bool = False) -> None:
+        """Without ``writes_files``, what is written to a captured ``np.memmap`` stays in memory."""
         self._parts = parts
+        self._map_file = functools.cache(
+            lambda path: np.memmap(path, mode="r+" if writes_files else "c")
+        )
         self._masters: dict[str, Any] = {}  # of the parts whose items nobody can change
         self._places: dict[str, slice] = {}  # of the arrays' memory, in the file
         self._size = 0
@@ -49,6 +57,9 @@ class Unpacker:
             return own[BUFFER][self._places[key]]
         if key not in own and key.startswith(NESTED):
             own[key] = self._load(self._parts[key], own)
+        elif key not in own and key.startswith(FILE):
+            place = FileArray(*pickle.loads(self._parts[key]))
+            own[key] = place.within(self._map_file(place.path))
         elif key not in own:
             if key not in self._masters:
                 self._masters[key] = pickle.loads(self._parts[key])

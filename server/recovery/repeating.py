@@ -14,7 +14,7 @@ from envloom.shared.memory.control import IDLE_MARK, Stage, read_mark
 from envloom.shared.options import Options
 
 _CURES = (
-    "Pass repeatable=True if a step may be taken twice, or num_workers=num_envs, "
+    "Pass repeatable=True if a step may be taken twice, or isolate=True, "
     "so that no env has a neighbour to lose its episode to."
 )
 _OF_AN_ENV = (Stage.STEP, Stage.RESET, Stage.CALL, Stage.BUILD, Stage.RESTORE, Stage.CAPTURE)

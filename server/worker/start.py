@@ -289,13 +289,23 @@ def _prepare_process(context: ShardContext, stack_file: int, generation: int) ->
     seed_generators(context, generation)
 
 
+def _mind_clashes(context: ShardContext, envs: LiveEnvs) -> None:
+    options, neighbours = context.launch.options, context.builder.neighbours
+    if options.start_method == "inline" and options.num_envs > 1:
+        neighbours.warn_of_clashes()
+    elif len(envs.handles) > 1:
+        neighbours.refuse_a_clash()
+
+
 def build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built | Error:
     whole, size = context.launch.pool_spec(), len(context.envs) if kind.batched else 1
     rewards = RewardSpaces(context.beat)
     try:
         for i in range(len(envs.handles)):
             context.marker[0] = Stage.BUILD.mark(WHOLE_SHARD if kind.batched else i)
+            _mind_clashes(context, envs)  # those of the imports, before any constructor
             spec = kind.describe(context, envs[i])
+            _mind_clashes(context, envs)
             if (space := rewards.of(envs[i], batched=kind.batched)) is not None:
                 spec = dataclasses.replace(spec, reward_space=space)
             capping.check()

@@ -28,11 +28,12 @@ class Regions:
 
     def __init__(self, fields: Iterable[Field]) -> None:
         self.places: list[tuple[Field, int, int]] = []
-        self.size = _ALIGNMENT
+        self.size, self.cells = _ALIGNMENT, 0
         for field in fields:
             dtype = np.dtype(field.dtype)
             item = HEADER + field.inline if dtype == OPAQUE else dtype.itemsize
             size = item * math.prod(field.shape)
+            self.cells += math.prod(field.shape) * (dtype == OPAQUE)
             self.places.append((field, self.size, size))
             self.size += -(-size // _ALIGNMENT) * _ALIGNMENT
         plan = [(f.name, np.dtype(f.dtype).str, f.shape, start) for f, start, _ in self.places]
@@ -56,22 +57,33 @@ class Regions:
                 f"expected segment header {_HEADER.unpack(self._header)} but received "
                 f"{_HEADER.unpack(header)}: are both sides the same release of envloom?"
             )
+        return self.within(memory, spill, spill.take(self.cells) if spill else 0)
+
+    def within(self, memory: np.ndarray, spill: SpillFile | None, cell: int) -> dict[str, Values]:
+        """The same in some bytes that are mapped. The mailboxes spill from that ``cell`` on."""
         mapped: dict[str, Values] = {"memory": memory}
         for field, start, size in self.places:
             raw = memory[start : start + size]
             if np.dtype(field.dtype) == OPAQUE:
                 assert spill is not None
-                mapped[field.name] = Mailboxes(
-                    raw.data, field.inline, spill, spill.take(math.prod(field.shape))
-                )
+                mapped[field.name] = Mailboxes(raw.data, field.inline, spill, cell)
+                cell += math.prod(field.shape)
             else:
                 mapped[field.name] = raw.view(field.dtype).reshape(field.shape)
         return mapped
 
 
-def _cells(layout: MemoryLayout) -> int:
-    fields = *layout.regions(), *layout.server_regions()
-    return sum(math.prod(x.shape) for x in fields if np.dtype(x.dtype) == OPAQUE)
+class _Plan:
+    """The regions of a pool. Each shard's journal has the room of the largest."""
+
+    def __init__(self, layout: MemoryLayout) -> None:
+        workers, sizes = len(layout.shards), set(map(len, layout.shards))
+        self.journals = {size: Regions(layout.journal_regions(size)) for size in sizes}
+        room = max(x.size for x in self.journals.values())
+        self.journal_cells = max(x.cells for x in self.journals.values())
+        self.shared = Regions(layout.regions())
+        self.own = Regions([*layout.server_regions(), Field("journals", np.uint8, (workers, room))])
+        self.cells = self.shared.cells + self.own.cells + workers * self.journal_cells
 
 
 class Buffers:
@@ -80,9 +92,10 @@ class Buffers:
     def __init__(self, layout: MemoryLayout, shared: int, own: int, spill: int) -> None:
         """The caller keeps the descriptors."""
         self.layout = layout
-        spill_file = SpillFile(os.dup(spill), _cells(layout))
-        self._mapped = Regions(layout.server_regions()).map(own, spill_file)
-        self._mapped |= Regions(layout.regions()).map(shared, spill_file)
+        self._plan = plan = _Plan(layout)
+        self._spill = SpillFile(os.dup(spill), plan.cells)
+        self._spill.take(len(layout.shards) * plan.journal_cells)
+        self._mapped = plan.own.map(own, self._spill) | plan.shared.map(shared, self._spill)
         count = layout.options.num_envs
         for name, field in layout.slot_fields.items():
             kept = f"{'kept' if field.has_copy else 'slots'}/{name}"
@@ -95,10 +108,11 @@ class Buffers:
         cls, layout: MemoryLayout, make: Callable[[int], int] = create_segment
     ) -> tuple[Buffers, list[int]]:
         """New buffers, and the descriptors from which other processes map them."""
+        plan = _Plan(layout)
         descriptors = [
-            Regions(layout.regions()).create(make),
-            Regions(layout.server_regions()).create(create_sparse_segment),
-            SpillFile.create(_cells(layout)),
+            plan.shared.create(make),
+            plan.own.create(create_sparse_segment),
+            SpillFile.create(plan.cells),
         ]
         buffers = cls(layout, *descriptors)
         for slot in (0, 1):
@@ -120,7 +134,16 @@ class Buffers:
         return buffers
 
     def __getitem__(self, name: str) -> Values:
+        if name not in self._mapped and name.startswith("journal."):
+            self._map_journal(int(name.partition("/")[0].removeprefix("journal.")))
         return self._mapped[name]
+
+    def _map_journal(self, worker: int) -> None:
+        """Only when it is asked for, or each of a thousand workers would map a thousand."""
+        plan, memory = self._plan, self._mapped["journals"][worker]
+        regions = plan.journals[len(self.layout.shards[worker])]
+        fields = regions.within(memory, self._spill, worker * plan.journal_cells)
+        self._mapped |= {f"journal.{worker}/{name}": x for name, x in fields.items()}
 
     def part(self, name: str, envs: range) -> Values:
         whole = self._mapped[name]

@@ -20,7 +20,7 @@ NESTED_ASIDES = 4  # a signal handler may save in the midst of a save
 RECENT_EPISODES = 100  # at least so many are behind `recent_return`
 _JOURNAL_BYTES = 16 << 20  # for envs with no time limit
 _JOURNAL_BYTES_WITH_LIMIT = 256 << 20
-_SPARE_BYTES, _SPARE_STEPS = 64 << 20, 8192
+_SPARES = (64 << 20, 8192), (8 << 20, 32_768)  # bytes and steps; a small pool steps more often
 _VECTOR_ROWS = 64
 _PICKLE_CELL = 256  # in the journal, with its header. A longer pickle spills, into whole pages.
 _JOURNAL_STEPS = 32_768  # above Atari's 27,000
@@ -53,7 +53,7 @@ class MemoryLayout:
         self.journal_size = self.options.journal_size or 0
         # Room for the steps since a standby's fork, and for episodes since a captured state.
         step = (self._action_bytes() + 9 + 8 * len(spec.obs_leaves)) * options.num_envs
-        self.journal_spare = max(16, min(_SPARE_STEPS, _SPARE_BYTES // step))
+        self.journal_spare = max(16, *(min(steps, size // step) for size, steps in _SPARES))
         self.same_step = autoreset == "same_step"
         fields = slot_fields(spec, self.options, self.columns, self.mask_width)
         self.slot_fields = {field.name: field for field in fields}
@@ -106,14 +106,11 @@ class MemoryLayout:
         yield Field("discovered", np.uint32, (len(Discovered),))
 
     def server_regions(self) -> Iterator[Field]:
-        """What no batch shows: the server's own copies of fields, and the journal."""
+        """What no batch shows: the server's own copies of fields, and its episode books."""
         yield from (self._in_both_slots("kept", x) for x in self.slot_fields.values() if x.has_copy)
         recent = -(-RECENT_EPISODES // min(map(len, self.shards)))  # a lease may be of one shard
         for name in self.episode_books:
             yield Field(name, np.float64, (self.options.num_envs, 4 + 2 * recent))
-        if self.journal_size:
-            for worker, shard in enumerate(self.shards):
-                yield from self._journal_regions(f"journal.{worker}", len(shard))
 
     def _in_both_slots(self, folder: str, field: Field) -> Field:
         """One slot after the other, so that one index can gather rows from both."""
@@ -121,21 +118,22 @@ class MemoryLayout:
         shape = (2 * self.options.num_envs, *agents, *field.shape)
         return dataclasses.replace(field, name=f"{folder}/{field.name}", shape=shape)
 
-    def _journal_regions(self, name: str, envs: int) -> Iterator[Field]:
+    def journal_regions(self, envs: int) -> Iterator[Field]:
+        """The journal of one shard of so many envs."""
+        if not self.journal_size:
+            return
         # Two entries more than is promised: the step in flight overwrites the oldest, and the
         # last is where an entry waits to be shared out among envs that stand at different steps.
         ring = (self.journal_size + self.journal_spare + 2, envs)
-        yield Field(
-            f"{name}/anchors", OPAQUE, (2 if self.spec.autoreset else 2 * envs,), inline=184
-        )
-        yield Field(f"{name}/origins", OPAQUE, (2 * envs,), inline=8)
+        yield Field("anchors", OPAQUE, (2 if self.spec.autoreset else 2 * envs,), inline=184)
+        yield Field("origins", OPAQUE, (2 * envs,), inline=8)
         for k, leaf in enumerate(self.spec.action_leaves):
             shape = (*ring, *self.agent_shape, *leaf.shape)
-            yield Field(f"{name}/actions.{k}", leaf.dtype, shape, inline=_PICKLE_CELL - 8)
+            yield Field(f"actions.{k}", leaf.dtype, shape, inline=_PICKLE_CELL - 8)
         if self.spec.autoreset:  # a digest of every row would cost as much as the step
             ring = (ring[0], min(envs, _VECTOR_ROWS))
-        yield Field(f"{name}/rewards", np.float64, ring)
-        yield Field(f"{name}/phase", np.uint8, ring)
+        yield Field("rewards", np.float64, ring)
+        yield Field("phase", np.uint8, ring)
         for k, leaf in enumerate(self.spec.obs_leaves):
             if not leaf.opaque:
                 dtype = digest_dtype(leaf, len(self.spec.agents))
@@ -146,7 +144,7 @@ class MemoryLayout:
                 )
                 # A few words are quicker copied than digested, so that waits until they are read.
                 few = words <= 4 and words * ring[1] <= 256
-                yield Field(f"{name}/digests.{k}", dtype, (*ring, words) if few else ring)
+                yield Field(f"digests.{k}", dtype, (*ring, words) if few else ring)
 
 
 def _refuse_misfits(spec: Spec, options: Options, mask_width: int) -> None:

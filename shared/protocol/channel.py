@@ -14,7 +14,7 @@ from typing import Any
 import msgpack
 import msgspec
 
-from envloom.shared import system
+from envloom.shared import limits, system
 from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.memory.buffers import PROTOCOL_VERSION
 from envloom.shared.protocol.messages import Message
@@ -112,7 +112,8 @@ class Channel:
             raise EOFError from None
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        self._descriptors += descriptors
+        are_many = len(descriptors) == _DESCRIPTORS_PER_SEND
+        self._descriptors += map(limits.moved_up, descriptors) if are_many else descriptors
         if room and flags & socket.MSG_CTRUNC:
             raise Refused("too many open files for this pool: raise `ulimit -n`")
         if not data:

@@ -9,11 +9,11 @@ import secrets
 import signal
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import envloom
 from envloom.shared import limits, system
-from envloom.shared.errors import StartError
+from envloom.shared.errors import Clash, Refused, StartError
 from envloom.shared.options import MAX_WORKERS, Options, ResolvedOptions
 from envloom.shared.protocol import channel
 from envloom.shared.protocol.log_records import LogSettings
@@ -50,6 +50,7 @@ class Launch:
     name: str | None = None  # None for a private server, which ends with its owner
     first_env_id: int = 0  # of a pool that is one part of a larger one
     same_bounds: bool = True  # False lets the envs' observation bounds differ
+    may_isolate: bool = True  # by itself, if its envs turn out to need that
     write_reports: bool = True
     hands_over_reports: bool = False  # to its learner, with the panics, in place of writing them
     prints_to_stderr: bool = False  # for a private server: its envs' standard output
@@ -68,8 +69,19 @@ class Launch:
         asked = -(-(options.num_workers or 0) // options.groups)
         most = min(options.num_envs, MAX_WORKERS) // options.groups
         workers = options.groups * min(asked or len(pinned) or system.usable_cores(), most)
-        resolved = ResolvedOptions(**{**options.plain(), "seed": seed, "num_workers": workers})
+        chosen = {"seed": seed, "num_workers": workers}
+        if options.isolate:  # a standby is for an env's neighbours, and would double the memory
+            chosen |= {"num_workers": options.num_envs, "standby": False}
+        resolved = ResolvedOptions(**options.plain() | chosen)
         return ResolvedLaunch(**{**vars(self), "options": resolved})
+
+    def isolated(self, clash: Clash) -> ResolvedLaunch:
+        """The same with a process for each env, because of this clash. Raises it if it must not."""
+        if not self.may_isolate:
+            raise clash
+        if self.options.num_envs > MAX_WORKERS:
+            raise Refused(f"{clash}. That takes at most {MAX_WORKERS:,} envs.")
+        return replace(self, options=replace(self.options, isolate=True)).resolved()
 
     def write(self) -> int:
         """Return the descriptor of a nameless file for ``read``."""

@@ -29,10 +29,8 @@ class Error(Message):
         return cls(type(error).__name__, str(error))
 
     def exception(self) -> errors.EnvloomError:
-        kinds = errors.ServerGone, errors.SpecMismatch, errors.StartError, errors.Refused
-        return next((x for x in kinds if x.__name__ == self.kind), errors.EnvloomError)(
-            self.message
-        )
+        kinds = "ServerGone", "SpecMismatch", "StartError", "Refused", "Clash"
+        return getattr(errors, self.kind if self.kind in kinds else "EnvloomError")(self.message)
 
 
 # A client and the coordinator.

@@ -51,6 +51,7 @@ from envloom.shared.system.memory import (
 from envloom.shared.system.process_table import (
     children_of,
     has_ended,
+    is_asleep,
     is_stopped,
     own_children,
     parent_of,
@@ -83,6 +84,7 @@ __all__ = [
     "fork_sibling",
     "grow",
     "has_ended",
+    "is_asleep",
     "is_scratch_file",
     "is_stopped",
     "keep_freed_memory",

@@ -59,6 +59,13 @@ def is_stopped(pid: int) -> bool:
     return _status(pid)[:1] == ["T"]
 
 
+def is_asleep(pid: int) -> bool:
+    """Whether its main thread waits for something other than a core."""
+    if not LINUX:
+        return _ask(pid, lambda x: x.status() == psutil.STATUS_SLEEPING, False)
+    return _status(pid)[:1] == ["S"]
+
+
 def has_ended(pid: int) -> bool:
     if not LINUX:
         return _ask(pid, lambda x: x.status() == psutil.STATUS_ZOMBIE, True)

@@ -113,7 +113,7 @@ def test_an_env_that_cannot_be_copied_is_refused_for_a_second_row():
     env = Plain(lock=threading.Lock())
     assert built(lambda: env, 1, inherited=True) == [env]
     for maker, inherited in (lambda: env, True), (singleton, False):
-        with pytest.raises(envloom.EnvloomError, match=r"one Plain object.*num_workers=num_envs"):
+        with pytest.raises(envloom.EnvloomError, match=r"one Plain object.*isolate=True"):
             built(maker, 2, inherited=inherited)
 
 
@@ -139,12 +139,18 @@ def test_what_is_meant_to_be_shared_is_inherited_or_refused(kind, tmp_path):
         assert built(env, 1, inherited=True, **options)[0].x is shared
 
 
-def test_a_writable_mapped_file_is_copied_with_a_warning(tmp_path):
-    data = np.memmap(tmp_path / "data", mode="w+", shape=4)
-    data[3] = 3
-    with pytest.warns(UserWarning, match="start_method='fork'"):
-        [env] = built(lambda: Plain(x=data), 1)
-    assert env.x[3] == 3
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x[1], lambda x: x[::-1, 2], lambda x: np.asarray(x).T]
+)
+def test_writes_to_a_mapped_file_reach_it_but_not_from_a_report(view, tmp_path):
+    data = np.memmap(tmp_path / "data", np.int32, "w+", offset=5000, shape=(3, 4))
+    data[:] = np.arange(12).reshape(3, 4)
+    part, expected = view(data), np.array(data)
+    recipe = recipe_of(lambda: Plain(x=part), 1)
+    Builder(Recipe(**recipe.stored())).build(0).x[...] += 1000
+    Builder(recipe).build(0).x[...] += 100
+    view(expected)[...] += 100
+    np.testing.assert_array_equal(np.fromfile(data.filename, np.int32, offset=5000), expected.flat)
 
 
 def test_what_travels_by_name_or_is_only_read_is_not_refused(tmp_path):

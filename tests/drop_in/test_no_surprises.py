@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import os
 
 import gymnasium
 import numpy as np
@@ -12,9 +11,6 @@ from gymnasium import spaces
 import envloom
 from envloom.client.pool import core_of
 from envloom.diagnosis.replay.replay import replay
-from envloom.server.instances.builder import Builder
-from envloom.shared.options import Options
-from envloom.shared.recipe import Recipe
 from tests.drop_in.envs import Plain
 
 
@@ -107,23 +103,6 @@ def test_a_reward_of_one_entry_is_its_number_also_in_a_restored_env():
         assert pool.step([0, 0, 0]).engine_status[2] == envloom.Status.BAD_OUTPUT
         batch = pool.step([0, 2, 0])
         assert (batch.valid[0], batch.rewards[0], batch.episode_return[0]) == (True, 2.5, 5)
-
-
-@pytest.mark.parametrize(("values", "warnings"), [("000", 0), ("111", 0), ("011", 1), ("123", 1)])
-def test_envs_that_set_a_variable_differently_get_one_warning(
-    values, warnings, monkeypatch, caplog
-):
-    def make(value):
-        os.environ["ENVLOOM_TEST_DEVICE"] = value
-        return Plain()
-
-    monkeypatch.setenv("ENVLOOM_TEST_DEVICE", "0")
-    options = Options(num_envs=3, env_kwargs=[{"value": x} for x in values])
-    builder = Builder(Recipe.of(make, options))
-    for env in range(3):
-        builder.build(env)
-    assert len(caplog.messages) == warnings
-    assert all("ENVLOOM_TEST_DEVICE" in x and "num_workers=num_envs" in x for x in caplog.messages)
 
 
 def test_dropping_an_adapter_leaves_its_pool_open(monkeypatch):
