@@ -86,6 +86,35 @@ FUNCTION(copy_all) {
     Py_RETURN_NONE;
 }
 
+static int copy_items(PyObject *target, PyObject *source, PyObject *keys) {
+    PyObject *key;
+    for (Py_ssize_t place = 0; PyDict_Next(keys, &place, &key, NULL);) {
+        PyObject *value = PyDict_GetItem(source, key);
+        if (value && value != PyDict_GetItem(target, key) && PyDict_SetItem(target, key, value))
+            return -1;
+    }
+    return 0;
+}
+
+FUNCTION(call_with) {
+    if (count < 4) return PyErr_Format(PyExc_TypeError, "expected at least 4 arguments");
+    copy_pairs(args[0], 0);
+    if (copy_items(args[1], args[2], args[2])) return NULL;
+    PyObject *result = PyObject_Vectorcall(args[3], args + 4, count - 4, NULL);
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
+        PyObject *pair = PyList_GET_ITEM(args[0], k);
+        char *live = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 0))->buf;
+        Py_buffer *view = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 1));
+        char *own = view->buf;
+        Py_ssize_t tail = view->len - 32;
+        if (tail < 0 || memcmp(live, own, 32) || memcmp(live + tail, own + tail, 32))
+            memcpy(own, live, view->len);
+    }
+    /* PyDict_GetItem leaves the function's exception alone. */
+    if (copy_items(args[2], args[1], args[2])) Py_CLEAR(result);
+    return result;
+}
+
 FUNCTION(record) {
     EXPECT(2);
     copy_pairs(args[0], PyLong_AsSsize_t(args[1]));
@@ -386,7 +415,7 @@ static PyMethodDef methods[] = {
     METHOD(fence), METHOD(publish), METHOD(poll_word), METHOD(all_zero),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows),
-    METHOD(copy_step), METHOD(share_out), {NULL},
+    METHOD(copy_step), METHOD(call_with), METHOD(share_out), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 

@@ -1,4 +1,4 @@
-"""The global generators are those that all envs of a process share: of random, NumPy and torch.
+"""The global generators are those of a whole process: of random, NumPy and torch.
 
 Emitted tests carry a copy of this source, so it imports nothing of envloom.
 """
@@ -61,6 +61,10 @@ def saved() -> bytes:
 
 
 def put_back(states: bytes) -> None:
-    for generator, state in zip(global_generators(), pickle.loads(states), strict=False):
+    """Takes what ``saved`` returned, or a pickled seed."""
+    if isinstance(loaded := pickle.loads(states), int):
+        seed_all(loaded)
+        return
+    for generator, state in zip(global_generators(), loaded, strict=False):
         if state is not None:
             generator.put_back(state)

@@ -160,6 +160,31 @@ def step_envs(
             take(i, result)
 
 
+def call_with(
+    pairs: Pairs,
+    live: dict[str, Any],
+    own: dict[str, Any],
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+) -> Any:
+    """Call the function with each source in its target, and ``own``'s items in ``live``.
+
+    What it does to them is copied back. The compiled twin looks for that in a target's first and
+    last 32 bytes, where any use of a generator shows.
+    """
+    for target, source in pairs:
+        target[:] = source
+    live.update(own)
+    try:
+        return function(*args)
+    finally:
+        for target, source in pairs:
+            source[:] = target
+        for key in own:
+            own[key] = live[key]
+
+
 def pack_rows(
     infos: dict[int, dict[Any, Any]], keys: tuple[str, ...], types: tuple[type, ...], codes: str, /
 ) -> tuple[bytes, list[tuple[int, int]]]:
@@ -182,6 +207,7 @@ def pack_rows(
 _TWINS = (
     *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
     *("store_clean", "account", "count_episodes", "step_envs", "pack_rows", "copy_step"),
+    "call_with",
     "share_out",
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}

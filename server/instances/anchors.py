@@ -11,7 +11,6 @@ from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.slots.generators import reset_in
 from envloom.server.slots.journal import Journal, Origin
 from envloom.server.slots.rows import Rows
-from envloom.shared import generators
 from envloom.shared.memory.control import Stage, Start
 from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.options import Options
@@ -86,7 +85,7 @@ class Anchors:
             state,
             [Stretch(reset)],
             out.episode_index[i],
-            generators=generators.saved() if self._envs == 1 and not handle.is_known else b"",
+            generators=handle.saved_generators(),
             checksum=Checksum(0, out.checksum[i], events),
         )
         self._sides[i] = self._journal.put_origin(

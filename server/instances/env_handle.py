@@ -31,6 +31,7 @@ from envloom.shared.faults.episode import Seed
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps
+from envloom.shared.own_generators import OwnGenerators
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.speedups import Stepper
 from envloom.shared.state.env_state import EnvState, Reason
@@ -52,8 +53,9 @@ _Outline = tuple[list[object], object]  # compared by identity, and by value
 class EnvHandle:
     """Works on anything shaped like a Gymnasium env, vector envs too."""
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, env: Any, generators: OwnGenerators | None = None) -> None:
+        """``generators`` are those that it was built with. By default they are the process's."""
+        self.env, self.generators = env, generators or OwnGenerators()
         self.core = getattr(env, "unwrapped", env)
         self.is_game = self.holds_game(self.core)
         self.layers = [env]
@@ -62,7 +64,9 @@ class EnvHandle:
         self._innermost = self.core.bare_game if self.holds_game(self.core) else self.core
         self._needs_options = any(map(_requires_options, self.layers))
         self._bypass_checks()
-        self.action_masks = self._method("action_masks")
+        self._may_draw = not (self.generators.is_alone or self.is_known)
+        masks = self._method("action_masks")
+        self.action_masks = masks and self._drawing(masks)
         self.state_bytes = self._method("state_bytes")
         self.latest_events: list[Event] = []
         self._restore = self._method("restore")
@@ -80,7 +84,7 @@ class EnvHandle:
         self._raw_state: memoryview | None = None
 
     @classmethod
-    def of(cls, env: Any) -> EnvHandle:
+    def of(cls, env: Any, generators: OwnGenerators | None = None) -> EnvHandle:
         if "pettingzoo" in sys.modules and not isinstance(env, gymnasium.Env):
             from envloom.server.instances.pettingzoo import as_gymnasium
 
@@ -89,7 +93,7 @@ class EnvHandle:
             raise Refused("expected one env but received a vector env: pass batched=True")
         if not isinstance(env, gymnasium.Env):
             raise Refused(f"expected a Gymnasium or PettingZoo env but received {env!r:.100}")
-        return cls(env)
+        return cls(env, generators)
 
     @staticmethod
     def holds_game(env: object) -> bool:
@@ -116,14 +120,24 @@ class EnvHandle:
     def stepper(self) -> Stepper:
         env, step = self.env, self.env.step
         if (capped := capping.checked(step)) is not step:
-            return Stepper(capped)
+            return Stepper(self._drawing(capped))
         if (
             type(env) is TimeLimit
             and "step" not in vars(env)
             and TimeLimit.step is _TIME_LIMIT_STEP
         ):
-            return Stepper(env.step, env.env.step, vars(env))
-        return Stepper(env.step)
+            return Stepper(self._drawing(env.step), self._drawing(env.env.step), vars(env))
+        return Stepper(self._drawing(env.step))
+
+    def step(self, action: Any) -> Any:
+        return self._drawing(self.env.step)(action)
+
+    def _drawing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns it on the env's own global generators. A known env draws from none."""
+        return self.generators.around(function) if self._may_draw else function
+
+    def saved_generators(self) -> bytes:
+        return b"" if self.is_known else self.generators.saved()
 
     def find(self, name: str, default: Any = None) -> Any:
         """The outermost attribute of that name."""
@@ -232,7 +246,7 @@ class EnvHandle:
         for layer in self.layers:
             if type(layer) in (OrderEnforcing, PassiveEnvChecker):
                 vars(layer).pop("step", None), vars(layer).pop("reset", None)
-        renewed = type(self)(self.env)
+        renewed = type(self)(self.env, self.generators)
         getattr(vars(renewed)["_innermost"], "__dict__", {}).update(settings)
         vars(renewed).update({x: vars(self)[x] for x in ("_capturer", "_limit", "_set_by_calls")})
         return renewed
@@ -250,6 +264,11 @@ class EnvHandle:
         return pickle.dumps((seed, options, generator), 5)
 
     def reset(self, seed: Seed, options: bytes | None) -> Any:
+        if self._may_draw:
+            return self.generators.call(self._reset, seed, options)
+        return self._reset(seed, options)
+
+    def _reset(self, seed: Seed, options: bytes | None) -> Any:
         self.was_reset, reset = True, capping.checked(self.env.reset)
         if options is not None:
             return reset(seed=seed, options=pickle.loads(options))
@@ -302,9 +321,10 @@ class EnvHandle:
     def invoke(self, call: Call) -> Any:
         if not self.acts(call) or call.name == "render":
             self.call_left_a_trace = False
-            return capping.checked(self._invoke)(call)
+            return self.generators.call(capping.checked(self._invoke), call)
         before = _outline(self._innermost)
-        result = capping.checked(self._invoke)(call)
+        result = self.generators.call(capping.checked(self._invoke), call)
+        self._may_draw = not (self.generators.is_alone or self.is_known)
         changed = {
             name
             for name, outline in _outline(self._innermost).items()

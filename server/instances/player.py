@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from envloom.server.capture import layers_of
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import apply_calls
-from envloom.shared import generators
 from envloom.shared.faults.episode import RecordedCall, steps_and_calls
 from envloom.shared.state.env_state import Reason
 from envloom.shared.state.recording import Recording, Stretch
@@ -38,7 +37,7 @@ def moves(handle: EnvHandle, recording: Recording, episode_seed: int) -> Iterato
     if recording.state:
         handle.load(recording.state)
     if recording.generators:
-        generators.put_back(recording.generators)
+        handle.generators.put_back(recording.generators)
     for stretch in recording.stretches:
         if stretch.reset:
             yield Move(functools.partial(handle.reset_as, stretch.reset), stretch, None)
@@ -47,7 +46,7 @@ def moves(handle: EnvHandle, recording: Recording, episode_seed: int) -> Iterato
             if isinstance(item, RecordedCall):
                 apply_calls(handle, [item])
             else:
-                yield Move(functools.partial(handle.env.step, item.action), stretch, item.number)
+                yield Move(functools.partial(handle.step, item.action), stretch, item.number)
 
 
 def lead_up(

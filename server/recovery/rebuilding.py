@@ -14,7 +14,6 @@ from envloom.server.recovery.states import what_it_lacks
 from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import ABANDONED, Deadline, NotRestored
 from envloom.server.slots.rows import Rows
-from envloom.shared import generators
 from envloom.shared.faults.call_log import MAX_REPEATS
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
@@ -53,8 +52,6 @@ class Rebuild:
             lost |= self._play(played, shard.marker)
             for i in handles.keys() - played:
                 self._keep_what_is_left(i)
-        if 0 in self._left and self._left[0].generators:
-            generators.put_back(self._left[0].generators)
         shard.marker[0] = IDLE_MARK
         return self._recovery
 

@@ -12,14 +12,13 @@ from envloom.server.capture import plan_load
 from envloom.server.recovery.showing import StartRehearser, show
 from envloom.server.recovery.states import HASHING, States, what_it_lacks
 from envloom.server.shards.base import Shard
-from envloom.server.shards.loading import fills_the_shard, recording_for
+from envloom.server.shards.loading import recording_for
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import lacking
-from envloom.shared import generators
 from envloom.shared.errors import StateError
 from envloom.shared.memory.control import IDLE_MARK
 from envloom.shared.memory.fields import Phase
-from envloom.shared.saving.saved_env import Kind, Misfit, Purpose, Put, SavedEnv, Take, Tie, Unfit
+from envloom.shared.saving.saved_env import Group, Kind, Misfit, Purpose, Put, SavedEnv, Take, Unfit
 from envloom.shared.state.env_state import Reason
 from envloom.shared.state.recording import NotRecorded, Recording
 from envloom.shared.text import one_line
@@ -27,10 +26,7 @@ from envloom.shared.text import one_line
 _REPLAY = "state_by='replay' if an episode follows from its seed and actions"
 _SNAPSHOT = "give the class snapshot() and restore(snapshot) methods that cover it"
 _CAPTURE = "state_by='capture' if its attributes are all of it"
-_TIES = {
-    Tie.GENERATORS: "it draws from the global random generators, which its worker's envs share",
-    Tie.SIMULATOR: "the envs of a batched shard are one simulator",
-}
+_AS_ONE = "the envs of a batched shard are one simulator"
 
 Task = tuple[str, Kind]
 
@@ -42,7 +38,6 @@ class Saver:
         self._shard, self._start_rehearser, self._states = shard, start_rehearser, States(shard)
         self._shown: dict[Task, set[object]] = {}  # the contents of states that were whole
         self._unshown: dict[Task, str] = {}  # why not, for the aside in hand
-        self._draws = False  # an env has been seen to draw from the global generators
 
     def answer(self, rows: Rows, parts: Mapping[int, Take | Put]) -> list[bytes | Unfit | None]:
         """Returns an answer for each env in turn."""
@@ -63,18 +58,18 @@ class Saver:
     def take(self, rows: Rows, envs: list[int], purpose: Purpose) -> list[bytes]:
         """Returns the packed states. That of an env which has never been reset is empty."""
         shard, is_all = self._shard, len(envs) == self._shard.size
-        if shard.tie is Tie.SIMULATOR and not is_all:
-            raise StateError(f"{_TIES[shard.tie]}: ask for all of {self._neighbours()}")
+        if shard.saves_as_one and not is_all:
+            raise StateError(f"{_AS_ONE}: ask for all of {self._neighbours()}")
         if purpose in (Purpose.CHECKPOINT, Purpose.RECYCLING):
             self._shown.clear()
         begun = [i for i in envs if rows.phase[i] != Phase.UNSTARTED]
         if purpose is Purpose.WRAPPERS:
             begun = [i for i in begun if not self._states.handle(i).is_bare]
-        if shard.tie is Tie.NONE:  # the env that has played the longest is the one to rehearse
+        if not shard.saves_as_one:  # the env that has played the longest is the one to rehearse
             begun.sort(key=rows.steps_into_episode, reverse=True)
         recordings, why_not = {}, dict[int, str]()
         for i in begun:
-            if shard.tie is Tie.SIMULATOR and i:
+            if shard.saves_as_one and i:
                 recordings[i], why_not[i] = Recording(), why_not[0]
                 continue
             recordings[i], why_not[i] = self._record(rows, i, purpose)
@@ -84,12 +79,8 @@ class Saver:
                 )
         states = self._states.saved(rows, recordings)
         states |= {i: replace(states[i], not_whole=why) for i, why in why_not.items() if why}
-        tie = Tie.GENERATORS if self._draws and shard.tie is Tie.NONE else shard.tie
-        with_generators = is_all and 0 in states and (self._draws or purpose is not Purpose.BRANCH)
-        if tie is not Tie.NONE or with_generators:
-            states = self._states.grouped(states, tie)
-        if with_generators:
-            states[0] = replace(states[0], generators=generators.saved())
+        if shard.saves_as_one:
+            states = self._states.grouped(states)
         return [states[i].pack() if i in states else b"" for i in envs]
 
     def _record(self, rows: Rows, i: int, purpose: Purpose) -> tuple[Recording, str]:
@@ -123,7 +114,6 @@ class Saver:
             found = show(self._shard, rows, i, recording, self._start_rehearser, *spared)
             if found.why_not is None:
                 self._shown.setdefault(task, set()).update(contents, found.contents)
-                self._draws |= found.draws
                 return ""
             self._unshown[task] = (
                 f"the state of {task[1]} is not shown to be whole: {found.why_not}. "
@@ -138,18 +128,14 @@ class Saver:
     def _misfits(self, rows: Rows, puts: dict[int, Put]) -> dict[int, Unfit]:
         shard, found = self._shard, dict[int, Unfit]()
         states = {i: SavedEnv.unpack(put.state) for i, put in puts.items()}
-        is_together = fills_the_shard(states, shard.size)
+        is_together = _fills_the_shard(states, shard.size)
         for i, state in states.items():
             group = None if is_together else state.group
             if why := self._other_kind(i, state):
                 found[i] = Unfit(why)
-            elif (
-                group
-                and group.tie is not Tie.NONE
-                and not (state.not_whole and group.tie is Tie.GENERATORS)
-            ):
+            elif group:
                 why = (
-                    f"{_TIES[group.tie]}. It goes on exactly only with all {group.size} states of "
+                    f"{_AS_ONE}. It goes on exactly only with all {group.size} states of "
                     f"its shard, in their order, in a shard of that size, and this one is "
                     f"{self._neighbours()}"
                 )
@@ -161,7 +147,7 @@ class Saver:
                 or state.version == 1
                 or state.hashing != HASHING
             ):
-                is_all_in_first = shard.tie is Tie.SIMULATOR and i
+                is_all_in_first = shard.saves_as_one and i
                 if not is_all_in_first and (unfit := self._misfit_of_a_stranger(rows, i, state)):
                     found[i] = unfit
         for i, unfit in list(found.items()):
@@ -172,7 +158,7 @@ class Saver:
         own, saved, group = self._states.kind(i), state.kind, state.group
         if saved.spaces != own.spaces:
             return f"it is of {saved} with {saved.summary}, and this is {own} with {own.summary}"
-        if group and group.tie is Tie.SIMULATOR and group.size != self._shard.size:
+        if group and group.size != self._shard.size:
             saved = replace(saved, layers=own.layers)  # which may name each of its envs
         if saved.layers != own.layers:
             return f"it is of {saved}, and this is {own}"
@@ -210,3 +196,11 @@ class Saver:
         if recording.moves:
             return f"an earlier release saved it as its actions. Pass {_REPLAY}."
         return self._why_not_shown(rows, i, None)
+
+
+def _fills_the_shard(states: dict[int, SavedEnv], size: int) -> bool:
+    """Tells whether these are all the states of one vector env of this size, in their order."""
+    key = states[0].group.key if 0 in states and states[0].group else 0
+    return [x.group for _, x in sorted(states.items())] == [
+        Group(key, i, size) for i in range(size)
+    ]

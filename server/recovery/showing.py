@@ -26,7 +26,6 @@ from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import shown_fields
 from envloom.server.shards.scratch import double_of
 from envloom.server.slots.rows import Rows
-from envloom.shared import generators
 from envloom.shared.memory.control import LOAD, RESET, STEP_SOME, Start
 from envloom.shared.memory.fields import Lifetime, Phase, Values
 from envloom.shared.memory.mailbox import Mailboxes, dumps
@@ -56,7 +55,6 @@ class Script:
     modules: list[str]
     actions: list[Values] | None = None  # one for all steps; None for random ones
     states: dict[int, bytes] = field(default_factory=dict)
-    generators: bytes = b""
 
 
 @dataclass
@@ -64,7 +62,6 @@ class Finding:
     """This is what the two rehearsals showed."""
 
     why_not: str | None = None
-    draws: bool = False  # from the global generators
     contents: set[object] = field(default_factory=set)  # of the state that was tried
 
 
@@ -88,7 +85,6 @@ class Playing:
 
     def play(self) -> Iterator[int]:
         """Yields a digest for each command. It always resets, as state may be read only there."""
-        generators.put_back(self._script.generators)
         for number in range(STEPS + STEPS_AFTER_RESET):
             if number == STEPS:
                 yield self.command(RESET, dict.fromkeys(self._envs, Start()))
@@ -172,7 +168,7 @@ def show(
         first = _play_on(shard, rows, script, recording, spared)
     if first.why:
         return Finding(first.why)
-    (script.states, script.generators, contents), *shown, draws = first.results
+    (script.states, contents), *shown = first.results
     second = _ask_rehearser(script, start_rehearser, shard)
     if any(x != y for x, y in zip(shown, second.results, strict=False)):
         return Finding(
@@ -181,7 +177,7 @@ def show(
         )
     if second.why:
         return Finding(f"a new env was given it, and {second.why}")
-    return Finding(None, draws, contents)
+    return Finding(None, contents)
 
 
 def _play_on(
@@ -215,10 +211,8 @@ def _play_on(
             raise RuntimeError(lacked)
         recordings = dict.fromkeys(script.envs, Recording()) | {i: tried}
         saved = States(playing.shard).saved(playing.rows, recordings)
-        script.generators = generators.saved()
-        yield {k: x.pack() for k, x in saved.items()}, script.generators, handle.contents()
+        yield {k: x.pack() for k, x in saved.items()}, handle.contents()
         yield from playing.play()
-        yield generators.saved() != script.generators
 
     return rehearse_state(work, shard.options, beat=shard.context.beat)
 

@@ -15,7 +15,7 @@ from envloom.shared.memory.control import Stage
 from envloom.shared.memory.fields import Total
 from envloom.shared.memory.info_codec import decode_infos
 from envloom.shared.memory.mailbox import dumps
-from envloom.shared.saving.saved_env import Group, Kind, SavedEnv, Tie
+from envloom.shared.saving.saved_env import Group, Kind, SavedEnv
 from envloom.shared.state.env_state import Reason
 from envloom.shared.state.recording import Recording, pack
 
@@ -67,9 +67,9 @@ class States:
             )
         return states
 
-    def grouped(self, states: dict[int, SavedEnv], tie: Tie) -> dict[int, SavedEnv]:
+    def grouped(self, states: dict[int, SavedEnv]) -> dict[int, SavedEnv]:
         key, size = secrets.randbits(63), self._shard.size
-        return {i: replace(x, group=Group(tie, key, i, size)) for i, x in states.items()}
+        return {i: replace(x, group=Group(key, i, size)) for i, x in states.items()}
 
 
 def what_it_lacks(

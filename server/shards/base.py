@@ -50,7 +50,7 @@ from envloom.shared.memory.info_codec import InfoEncoder, Infos
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Fault, PendingFault, Recovery, RecoveryPlan
-from envloom.shared.saving.saved_env import SavedEnv, Tie
+from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.spaces.padding import BadOutput, LackedAction
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.state.recording import Checksum, NotRecorded, Recording, Stretch
@@ -87,7 +87,7 @@ class Shard(abc.ABC):
     """A kind says how to build and step its envs. ``Episodes`` says what follows from that."""
 
     batched = False  # whether one simulator holds all the envs
-    tie = Tie.NONE  # what holds their saved states together
+    saves_as_one = False  # whether their saved states load only together
 
     @classmethod
     @abc.abstractmethod
@@ -161,6 +161,7 @@ class Shard(abc.ABC):
         else:
             skipped = rows.steps_into_episode(i)
             recording = Recording(state, [Stretch()], episode, skipped, self.envs.log.settings(i))
+            recording = recording.but(generators=handle.saved_generators())
         return recording.but(
             checksum=Checksum(recording.moves, rows.checksum[i], handle.latest_events)
         )

@@ -16,7 +16,6 @@ from envloom.server.slots.journal import Origin
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import row_values
 from envloom.server.slots.transitions import Event
-from envloom.shared import generators
 from envloom.shared.faults.call_log import FORGET, as_settings
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
@@ -74,8 +73,6 @@ def load(
                 )
     for i, call in calls:
         shard.envs.log.add(i, call)
-    if fills_the_shard(states, shard.size) and states[0].generators:
-        generators.put_back(states[0].generators)
     if due:
         shard.restart(before, out, dict.fromkeys(due, Start()))
     going_on = {i for i, put in puts.items() if put.shown is not Shown.UNTOUCHED} - set(due)
@@ -157,15 +154,6 @@ def load_wrappers(shard: Shard, i: int, saved: SavedEnv) -> None:
 
 def _calls_of(saved: SavedEnv, *, anew: bool) -> list[RecordedCall]:
     return as_settings(saved.calls) if anew else saved.calls
-
-
-def fills_the_shard(states: dict[int, SavedEnv], size: int) -> bool:
-    """Tells whether these are all the states of one shard of this size, in their order."""
-    key = states[0].group.key if 0 in states and states[0].group else None
-    return len(states) == size and all(
-        (x.group.key, x.group.place, x.group.size) == (key, i, size) if x.group else key is None
-        for i, x in states.items()
-    )
 
 
 def _show_no_step(out: Rows, i: int) -> None:

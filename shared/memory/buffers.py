@@ -17,7 +17,7 @@ from envloom.shared.memory.mailbox import HEADER, Mailboxes, SpillFile
 from envloom.shared.memory.segment import create_segment, create_sparse_segment, map_segment
 from envloom.shared.spaces.leaves import OPAQUE
 
-PROTOCOL_VERSION = 2  # of the messages and of shared memory
+PROTOCOL_VERSION = 3  # of the messages and of shared memory
 KEPT = 2  # added to a slot's number: its rows as the server wrote them
 _ALIGNMENT = 128  # two cache lines, which are fetched as a pair
 _HEADER = struct.Struct("<8sQQ")  # magic, protocol version, hash of the layout

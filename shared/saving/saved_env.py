@@ -29,18 +29,9 @@ class Kind(msgspec.Struct, frozen=True):
         return f"{self.id or self.layers[-1]} ({' > '.join(self.layers):.300})"
 
 
-class Tie(enum.Enum):
-    """Says what holds the states of one worker's envs together."""
-
-    NONE = "none"  # they load apart, and together they also bring back the global generators
-    GENERATORS = "generators"  # the envs draw from the global ones
-    SIMULATOR = "simulator"  # the envs are the rows of one vector env
-
-
 class Group(msgspec.Struct, frozen=True):
-    """This is a state's place among those that were taken with it from one worker."""
+    """This is a state's place among those of one vector env, which load only together."""
 
-    tie: Tie
     key: int  # the same for all of them
     place: int
     size: int
@@ -63,7 +54,7 @@ class SavedEnv(msgspec.Struct, frozen=True):
     not_whole: str = ""  # why it has only the wrappers, and the cure
     hashing: tuple[str, int] | None = None  # its worker's PYTHONHASHSEED, and a string's hash there
     group: Group | None = None
-    generators: bytes = b""  # the worker's global ones, with its first env
+    generators: bytes = b""  # only in version 1: the worker's global ones, with its first env
     version: int = VERSION
 
     def pack(self) -> bytes:
@@ -84,7 +75,8 @@ class SavedEnv(msgspec.Struct, frozen=True):
 
     def unpickle_recording(self) -> Recording:
         if self.version == 1:
-            return legacy.recording_of_state(self.recording, self.kind.layers, self.row, self.calls)
+            old = legacy.recording_of_state(self.recording, self.kind.layers, self.row, self.calls)
+            return old if old.moves else old.but(generators=self.generators)
         (recording,) = unpack(self.recording)
         goes_on = recording.stretches[0].reset is None and not recording.moves
         return recording.but(calls=self.calls, row=self.row if goes_on else recording.row)

@@ -29,9 +29,7 @@ def recordings_of_anchor(anchor: bytes) -> list[Recording]:
 
 def saved_fields(old: dict[str, Any]) -> dict[str, Any]:
     """Gives the fields of a saved state of version 1 today's names. It unpickles nothing."""
-    if group := old["bond"]:
-        group["tie"] = "simulator" if "one simulator" in group["why"] else "generators"
-        group["tie"] = group["tie"] if group["why"] else "none"
+    group = old["bond"] if old["bond"] and "one simulator" in old["bond"]["why"] else None
     return old | {"recording": old["way"], "group": group, "version": 1}
 
 

@@ -81,7 +81,7 @@ class Recording:
     episode: int = 0  # the index of the last stretch's
     skipped: int = 0  # that episode's steps before the stretch
     calls: Sequence[RecordedCall] = ()  # the settings of earlier episodes, and that episode's own
-    generators: bytes = b""  # global ones that were the env's alone, as they were with the state
+    generators: bytes = b""  # the env's own global ones, as they were with the state
     checksum: Checksum = Checksum()  # noqa: RUF009
     row: dict[str, bytes] | None = None  # the env's own at the state, if no reset follows that
     shard_rows: dict[str, np.ndarray] = field(default_factory=dict)  # a whole shard's, at the end

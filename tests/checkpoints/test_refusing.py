@@ -10,17 +10,9 @@ import pytest
 from envloom import StateError
 from tests.checkpoints import envs
 from tests.checkpoints.playing import play_on
-from tests.recovery import stacks
 from tests.recovery.disturbing import assert_same_rows, make
 
 inline = partial(make, start_method="inline")
-
-
-def test_an_env_that_shares_the_global_generators_is_not_moved_alone():
-    with make(stacks.GlobalWalk) as pool:
-        play_on(pool, pool.reset(), 3)
-        with pytest.raises(StateError, match="global random generators"):
-            pool.set_state(pool.get_state([0]), [1])
 
 
 def test_checking_a_state_writes_nothing_to_the_envs_files(tmp_path):

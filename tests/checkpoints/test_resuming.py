@@ -19,7 +19,7 @@ from tests.server.capture import stacks as common
 from tests.support import run_python
 
 MODES = "same_step", "next_step", "disabled"
-BY_SHARD = "global-generators", "torch", "vector"  # their random streams depend on the sharding
+BY_SHARD = ("vector",)  # its random streams depend on the sharding
 QUICK = [
     "cartpole", "cheetah", "lander", "breakout-sb3", "minigrid", "global-generators", "turn-based",
     "simultaneous", "vector", "weiss",
@@ -48,7 +48,7 @@ def test_another_pool_goes_on_from_a_file_exactly_and_through_a_kill(name, mode,
             expected, batch = play_on(first, batch, steps)
             actual, loaded = play_on(second, loaded, steps)
             assert_same_rows(actual, expected)
-            if steps == 3 and name not in ("global-generators", "torch"):
+            if steps == 3 and name != "torch":
                 kill_worker(second)
         state = second.state_dict()
         expected, _ = play_on(second, loaded, 20)

@@ -6,7 +6,6 @@ import importlib.util
 import numpy as np
 import pytest
 
-from envloom import Status
 from tests.recovery import stacks
 from tests.recovery.disturbing import (
     assert_same_rows,
@@ -93,21 +92,12 @@ def test_a_standby_is_renewed_in_an_episode_far_longer_than_the_journal():
 @pytest.mark.parametrize("name", [x for x in STACKS if x != "torch"])
 @pytest.mark.thorough_cases("breakout-*", "dm-control", "rendered")
 def test_captured_state_goes_on_exactly(name):
-    kills, num_envs = (117,), 1 if name == "global-generators" else 2
+    kills, num_envs = (117,), 2
     with open_pool(name, num_envs=num_envs, standby=False) as pool:
         rows = play(pool, STEPS, lambda step: step in kills and kill_worker(pool))
-        assert_same_rows(rows, undisturbed(name, 1) if num_envs == 1 else undisturbed(name))
+        assert_same_rows(rows, undisturbed(name))
         assert (pool.stats()["restored"], losses(pool)) == (num_envs * len(kills), (0, 0))
         assert worker_stats(pool)["no_standby"] == "standby=False"
-
-
-def test_without_a_standby_envs_that_share_the_global_generators_are_collateral(caplog):
-    with make(stacks.GlobalWalk, standby=False) as pool:
-        list(play(pool, 4))
-        kill_worker(pool)
-        assert pool.step([0, 0]).engine_status.tolist() == [Status.COLLATERAL] * 2
-        assert losses(pool) == (2, 2)
-    assert "did not repeat itself" in caplog.text
 
 
 def test_ppo_ends_with_the_same_weights():

@@ -30,7 +30,6 @@ from envloom.shared.memory.fields import Phase, Total, Values
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.memory.vector_infos import Info, encode_vector_infos
 from envloom.shared.options import Autoreset
-from envloom.shared.saving.saved_env import Tie
 from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import assemble, leaves_of
 from envloom.shared.spaces.spec import Spec
@@ -84,7 +83,7 @@ class VectorHandle(EnvHandle):
 class VectorShard(BatchedShard):
     """This is a shard of one Gymnasium vector env."""
 
-    tie = Tie.SIMULATOR
+    saves_as_one = True
 
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:

@@ -21,9 +21,11 @@ from envloom.server.shards.single.checked_play import CheckedPlay
 from envloom.server.slots.journal import Origin
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Call, Stage, idle_after
 from envloom.shared.memory.fields import Phase
+from envloom.shared.own_generators import OwnGenerators
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.speedups import Stepper
 from envloom.shared.state.recording import Recording
@@ -34,7 +36,9 @@ class SingleEnvs(Shard):
 
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
-        return EnvHandle.of(context.builder.build(context.envs[i]))
+        seed = episode_seed(context.launch.options.seed, context.env_id(i), 0xFFFF_FFFF)
+        generators = OwnGenerators(seed, is_alone=len(context.envs) == 1)
+        return EnvHandle.of(generators.call(context.builder.build, context.envs[i]), generators)
 
     @classmethod
     def describe(cls, context: ShardContext, handle: EnvHandle) -> Spec:

@@ -68,6 +68,7 @@ class Resets:
                     shard.steppers[i] = handle.stepper()
                 if out.phase[i] in _UNSEEDED:
                     handle.forget_events()
+                    handle.generators.seed(shard.own_seed(out, i))  # or it would fault again
                 if seed is not None and start.is_default and shard.keeps_own_seed(handle):
                     episodes.set_seed(out, i, handle.ensure_generator(seed))
                     seed = None

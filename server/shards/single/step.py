@@ -71,6 +71,8 @@ class SingleShard(SingleEnvs):
             )
         self._resets.send_infos(out)
         self.take_stock(out)
+        if self.size > 1:  # a library may be imported only by the first reset
+            self.context.builder.neighbours.warn_of_clashes()
 
     def step(self, before: Rows, out: Rows) -> None:
         self.open_step(before, out)
@@ -157,7 +159,7 @@ class SingleShard(SingleEnvs):
                 # Its row is saved, but the wrappers have yet to see the step before that reset.
                 self.marker[0] = Stage.RESTORE.mark(i)
                 with contextlib.suppress(BaseException):
-                    handle.env.step(actions[i])
+                    handle.step(actions[i])
         stepping = self._indices.copy()
         for i in {*self.resting, *self.pending}:
             del stepping[bisect_left(stepping, i)]
