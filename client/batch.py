@@ -145,7 +145,7 @@ class Batch:
         return _Infos(self, final=True) if self._frame.layout.same_step else None
 
     def events(self, row: Integer) -> list[Event]:
-        """The row's events since the batch before, as the seat to act may see them."""
+        """Return a row's :class:`Event` list since the batch before, as its actor may see it."""
         env, agent = self._frame.locate(row)
         frame = self._frame
         capacity = frame.layout.options.event_capacity
@@ -160,7 +160,15 @@ class Batch:
         return Batch(self._frame.copy())
 
     def torch(self, device: object = "cpu") -> Tensors:
-        """The same fields as torch tensors. On the CPU they share the batch's memory."""
+        """Return the same fields as torch tensors, each converted when it is first read.
+
+        Args:
+            device: Where they go. On the CPU they share the batch's memory.
+
+        Returns:
+            An object with the batch's attributes. Dtypes are kept, and infos and text come as they
+            are.
+        """
         return importlib.import_module("envloom.client.adapters.torch_batch").Tensors(self, device)
 
     def __len__(self) -> int:

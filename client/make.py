@@ -25,8 +25,16 @@ def make(env: Any, num_envs: Integer | None = None, **options: Unpack[MakeOption
         env: A Gymnasium id, ``"module:name"``, a callable, or a list with one of these per env.
         num_envs: How many envs. It may be left out with a list. A list that has an id is
             repeated to make up a multiple of its length.
-        **options: See docs/options.md. The usual ones are ``seed``, ``env_kwargs``,
+        **options: See :doc:`options`. The usual ones are ``seed``, ``env_kwargs``,
             ``wrappers``, ``num_workers``, ``autoreset`` and ``on_fault``.
+
+    Returns:
+        A :class:`Pool`, whose envs are built and wait for a ``reset``.
+
+    Raises:
+        TypeError, ValueError: An option is wrong or unknown, or ``env`` names no env.
+        SpecMismatch: The envs have different spaces.
+        EnvloomError: An env's constructor failed, or the machine lacks room for the pool.
     """
     return open_private(describe_launch(env, num_envs, options))
 
@@ -49,6 +57,14 @@ def connect(
         spec_hash: Raise :class:`SpecMismatch` unless the pool's is this.
         batch_size: As for ``make``; by default the server's.
         copy: As for ``make``; by default the server's.
+
+    Returns:
+        A :class:`Pool`. Closing it hands the envs back to the server.
+
+    Raises:
+        ServerGone: No server has that name.
+        SpecMismatch: The server has another ``spec_hash``, or runs another release.
+        ValueError: The free workers do not make up ``num_envs``. The error lists what they do.
     """
     num_envs = optional(integer(1, MAX_ENVS))("num_envs", num_envs)
     spec_hash = optional(integer(0, (1 << 64) - 1))("spec_hash", spec_hash)

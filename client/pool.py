@@ -37,9 +37,11 @@ if TYPE_CHECKING:
 
 
 class Pool:
-    """Envs that step in worker processes. Get one from :func:`make` or :func:`connect`.
+    """A pool is a set of envs that step in worker processes.
 
-    A pool is a context manager, and is for one thread at a time.
+    Get one from :func:`make`, :func:`connect` or :func:`make_cluster`. It is a context manager,
+    and is for one thread at a time. Any call raises :class:`ServerGone` once the server has
+    stopped or died, and :class:`UsageError` after ``close``.
     """
 
     def __init__(self, transport: Transport, *, batch_size: Integer | None, copy: bool) -> None:
@@ -111,18 +113,35 @@ class Pool:
             options: Passed to each env's ``reset``. It, or any of its entries, may be a
                 :class:`PerEnv`.
             env_ids: The envs to reset. The others keep their rows, which are then not ``valid``.
+
+        Returns:
+            A :class:`Batch` of all the envs.
+
+        Raises:
+            UsageError: The first reset is not of all the envs.
+            EnvPanic: An env faulted under ``on_fault="raise"``.
+            FaultBudgetError: An env faulted too often in a row.
         """
         envs = addressing.positions(env_ids, self._core.env_ids)
         return self._core.reset(envs, seed, pickled_options(options, len(envs)))
 
     def step(self, actions: Any, env_ids: EnvIds | None = None) -> Batch:
-        """Step the envs, and return the next batch: ``send``, then ``recv``.
+        """Step the envs, and return the next batch.
 
-        ``actions`` has a row for each row of the last batch, nested as the action space is, or
-        is an :class:`ActionMap`. Wrong actions are refused before any env steps.
+        Args:
+            actions: A row for each row of the last batch, nested as the action space is, or an
+                :class:`ActionMap`.
+            env_ids: Step only these envs, whose rows ``actions`` has in this order. The other rows
+                of the batch repeat, and are not ``valid``.
 
-        With ``env_ids``, only those envs step, and ``actions`` has their rows, in that order.
-        The batch still has every row: the others repeat, and are not ``valid``.
+        Returns:
+            A :class:`Batch`.
+
+        Raises:
+            ValueError: The actions do not fit the space. No env has stepped.
+            UsageError: There has been no reset, or an env has ended under ``autoreset="disabled"``.
+            EnvPanic: An env faulted under ``on_fault="raise"``.
+            FaultBudgetError: An env faulted too often in a row.
         """
         core = self._core
         if env_ids is not None:
@@ -145,8 +164,15 @@ class Pool:
     def step_chunk(self, actions: Any) -> Batch:
         """Have each env take several actions in turn, and stop where its episode ends.
 
-        ``actions`` is ``[rows, horizon, ...]``. The batch is of each env's last step, with the sum
-        of its rewards, and ``steps_taken``.
+        Args:
+            actions: ``[rows, horizon, ...]``, with a horizon of at most 4,096.
+
+        Returns:
+            A :class:`Batch` of each env's last step, with the sum of its rewards, and
+            ``steps_taken``.
+
+        Raises:
+            ValueError: The pool has a game, a batched env or events. Otherwise as for ``step``.
         """
         return self._core.step_chunk(actions)
 
@@ -165,16 +191,27 @@ class Pool:
                 ``(actions, extras, state)``. ``Rollout.state`` is the last one.
             where: With ``"workers"``, each worker runs a copy of the policy on its own shard. With
                 ``"learner"`` it runs in this process, on one of the pool's ``groups`` at a time.
+
+        Returns:
+            A :class:`Rollout`.
+
+        Raises:
+            TypeError: The policy uses something that cannot be pickled.
+            MemoryError: The rollout is larger than the free memory.
+            Exception: Whatever the policy raises, and what ``step`` does.
         """
         return rolling.rollout(self._core, policy, steps, state, where)
 
     def start_rollout(
         self, policy: Any, steps: Integer, *, state: Any = None, where: Where = "workers"
     ) -> RolloutHandle:
-        """Start a ``rollout``, and return at once with a handle that has ``done`` and ``result``.
+        """Start a ``rollout``, with the same arguments, and return at once.
 
         Until the result is taken, the pool may be saved, closed or asked for its statistics and
         panics. Any other call raises :class:`UsageError`.
+
+        Returns:
+            A handle, with ``done()`` and ``result(timeout=None)``.
         """
         return rolling.start_rollout(self._core, policy, steps, state, where)
 
@@ -198,9 +235,18 @@ class Pool:
         scheduler.start(workers)
 
     def recv(self, timeout: float | None = None) -> Batch:
-        """Wait for the step that ``send`` started, or for the first ``batch_size`` envs of it.
+        """Wait for the step that ``send`` started.
 
-        Raises TimeoutError after ``timeout`` seconds, and may then be called again.
+        Args:
+            timeout: Seconds to wait. By default, until the step is done.
+
+        Returns:
+            A :class:`Batch` of all the envs, of the next group, or of the first ``batch_size``
+            envs that are ready.
+
+        Raises:
+            TimeoutError: The step goes on, and ``recv`` may be called again.
+            UsageError: No step is under way. Faults raise as in ``step``.
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout: expected 0 or more seconds but received {timeout!r}")
@@ -225,6 +271,14 @@ class Pool:
             options: For each episode's ``reset``: one dict for all, or a list with one for each.
             record: Keep each episode's observations, actions and rewards.
             video: A folder for a video of each episode.
+
+        Returns:
+            An :class:`Evaluation`. Reset the pool before you step it again.
+
+        Raises:
+            ValueError: The envs of a batched shard cannot be seeded one by one, or ``video`` was
+                given for envs that do not render.
+            UsageError: Every env has been retired.
         """
         evaluation = importlib.import_module("envloom.client.learning.evaluation")
         return evaluation.evaluate(
@@ -237,10 +291,20 @@ class Pool:
         games: Integer,
         seed: Integer = 0,
     ) -> Match:
-        """Play so many games of a turn-based game, with a policy for each seat.
+        """Play games of a turn-based game, with a policy for each seat.
 
-        Each seed from ``seed`` on is played in every order of seats. The policies are called as
-        in ``evaluate``, and each one's actions count in the rows where its seat is to act.
+        Args:
+            policies: One for each seat. Each is called as in ``evaluate``, and its actions count in
+                the rows where its seat is to act.
+            games: How many games. Each seed is played in every order of seats, so give a multiple
+                of 2 for two seats, and of 6 for three.
+            seed: The first game's seed.
+
+        Returns:
+            A :class:`Match`.
+
+        Raises:
+            ValueError: The env is no turn-based game, or the numbers do not fit its seats.
         """
         matches = importlib.import_module("envloom.client.learning.match")
         return matches.match(self, policies, games, seed)
@@ -248,34 +312,65 @@ class Pool:
     def call(
         self, name: str, /, *args: Any, env_ids: EnvIds | None = None, **kwargs: Any
     ) -> list[Any]:
-        """Call a method of each env, found through its wrappers, and return the results.
+        """Call a method of each env, found through its wrappers.
 
-        An attribute that is not callable is returned as it is. If an env raises, so does this.
-        An argument that is a :class:`PerEnv` gives each env its own value.
+        Args:
+            name: The method. An attribute that is not callable is returned as it is.
+            *args: Its arguments. One that is a :class:`PerEnv` gives each env its own value.
+            env_ids: The envs, in the order of the results. By default, all.
+            **kwargs: Its keyword arguments, in the same way.
+
+        Returns:
+            A list with each env's result.
+
+        Raises:
+            Exception: What an env raised, with the worker's traceback as its cause.
         """
         return self._core.call_each("call", name, (args, kwargs), env_ids)
 
     def get_attr(self, name: str, env_ids: EnvIds | None = None) -> list[Any]:
-        """Each env's attribute, found through its wrappers."""
+        """Read an attribute of each env, found through its wrappers.
+
+        Args:
+            name: The attribute. A dotted name reaches into objects and dicts.
+            env_ids: The envs, in the order of the results. By default, all.
+
+        Returns:
+            A list with a copy of each env's value.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+            StateError: There can be no true copy of the value, as of a Box2D env.
+        """
         return self._core.call_each("get", name, None, env_ids)
 
     def set_attr(self, name: str, value: Any, env_ids: EnvIds | None = None) -> None:
-        """Set an attribute on the wrapper or env that has it. It is set again after a rebuild.
+        """Set an attribute on the wrapper or env that has it. It lasts through a recovery.
 
-        A dotted name reaches into objects and dicts. A name that is not there is set with a
-        warning. The value may be a :class:`PerEnv`.
+        Args:
+            name: The attribute. A dotted name reaches into objects and dicts. One that is not
+                there is set with a warning, which gives the nearest name.
+            value: One value for all the envs, or a :class:`PerEnv`.
+            env_ids: The envs. By default, all.
         """
         self._core.call_each("set", name, value, env_ids)
 
     def render(self, env_ids: EnvIds | None = None) -> list[Any]:
-        """The image of each env, or of those named. Pass ``render_mode`` in ``env_kwargs``."""
+        """Return a list of each env's image. It needs a ``render_mode`` in ``env_kwargs``."""
         query = operator.methodcaller("render"), ()
         return self._core.call_each("query", "render", query, env_ids)
 
     def get_state(self, env_ids: EnvIds | None = None) -> list[bytes]:
-        """For each env, all that it and its wrappers need to go on. It holds pickles.
+        """Take the states of envs: all that each and its wrappers need to go on.
 
-        Raises :class:`StateError` if a state would be incomplete.
+        Args:
+            env_ids: The envs, in the order of the results. By default, all.
+
+        Returns:
+            A list with ``bytes`` for each env.
+
+        Raises:
+            StateError: A state cannot be shown to be whole. The error names the cure.
         """
         self._core.refuse_while_rolling()
         return get_states(self._core, addressing.positions(env_ids, self._core.env_ids))
@@ -283,37 +378,76 @@ class Pool:
     def set_state(self, states: Sequence[bytes], env_ids: EnvIds | None = None) -> Batch:
         """Put each state into an env of its kind, which then goes on as the state's source would.
 
-        Returns a batch as a partial reset does. **A state is code: load only those you trust.**
+        **A state is code: load only those you trust.**
+
+        Args:
+            states: What ``get_state`` returned, in this pool or another.
+            env_ids: The env for each state. By default, all.
+
+        Returns:
+            A :class:`Batch`, as from a partial reset.
+
+        Raises:
+            StateError: A state is damaged, or does not fit its env.
         """
         return set_states(self._core, states, addressing.positions(env_ids, self._core.env_ids))
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole pool as plain values, which ``torch.save`` and ``torch.load`` take."""
+        """Return the whole pool as plain values, which ``torch.save`` and ``torch.load`` take."""
         return checkpoint_of(self._core).plain()
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> Batch:
-        """Go on from what ``state_dict`` returned. Returns the batch that was current then.
+        """Go on from what ``state_dict`` returned. **It is code: load only those you trust.**
 
-        With ``strict=False`` it loads what fits, and warns of the rest.
+        Args:
+            state: The saved pool.
+            strict: With False, load the envs that fit, and warn of the rest.
+
+        Returns:
+            The :class:`Batch` that was current when the pool was saved.
+
+        Raises:
+            StateError: The state is damaged, or is of other envs or options.
         """
         return load_checkpoint(self._core, Checkpoint.of_plain(state), strict=strict)
 
     def save(self, path: StrPath) -> None:
-        """Write the whole pool to one file. An older file there is replaced whole, or stays."""
+        """Write the whole pool to a checkpoint.
+
+        Args:
+            path: The file. One that is there is replaced whole, or stays as it was.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         checkpoint_of(self._core).write(path)
 
     def load(self, path: StrPath, *, strict: bool = True) -> Batch:
-        """``load_state_dict`` for a file of ``save``. **It is code: load only those you trust.**"""
+        """Go on from a checkpoint. **It is code: load only those you trust.**
+
+        Args:
+            path: A file that ``save`` wrote.
+            strict: With False, load the envs that fit, and warn of the rest.
+
+        Returns:
+            The :class:`Batch` that was current when the pool was saved.
+
+        Raises:
+            StateError: The file is damaged, or is of other envs or options.
+        """
         return load_checkpoint(self._core, Checkpoint.read(path), strict=strict)
 
     def obs_fingerprints(self) -> np.ndarray:
-        """uint64 per row: ``hash_bytes`` of its current observation, before any narrowing."""
+        """Return a uint64 for each row: ``hash_bytes`` of its current observation.
+
+        The parts of a nested one are joined in the space's order, before any narrowing to int16.
+        """
         frame = self._core.begin().current_frame()
         leaves = [frame.per_row(f"obs.{k}") for k in range(len(frame.layout.spec.obs_leaves))]
         return _hash_rows(leaves, frame.num_rows)
 
     def state_fingerprints(self) -> np.ndarray:
-        """uint64 per env: ``hash_bytes`` of its ``state_bytes()``, or else of its observation."""
+        """Return a uint64 for each env: a hash of its ``state_bytes()``, or of its observation."""
         frame = self._core.begin().current_frame()
         leaves = [frame.per_env(f"obs.{k}") for k in range(len(frame.layout.spec.obs_leaves))]
         own = self._core.call_each("fingerprint", "state", None, None)
@@ -321,32 +455,40 @@ class Pool:
         return np.array([of_obs if given is None else given for given, of_obs in pairs], np.uint64)
 
     def events_fingerprints(self) -> np.ndarray:
-        """uint64 per env: a hash of its latest events, with none redacted."""
+        """Return a uint64 for each env: a hash of its latest events, with none redacted."""
         self._core.begin().current_frame()
         return np.array(self._core.call_each("fingerprint", "events", None, None), np.uint64)
 
     def panics(self) -> list[Panic]:
-        """The latest 10,000 panics and the first of each signature, oldest first."""
+        """Return the latest 10,000 :class:`Panic` records and each bug's first, oldest first."""
         return self._core.free_transport().panics()
 
     def stats(self) -> Stats:
-        """A snapshot of counters: steps, episodes and their means, panics, each worker's load."""
+        """Return a dict of counters: steps, episodes and their means, panics, workers' loads."""
         return self._core.free_transport().stats()
 
     def as_gymnasium(self, *, copy: bool = True) -> VectorEnv:
-        """This pool as a ``gymnasium.vector.VectorEnv``, in the pool's autoreset mode."""
+        """Return this pool as a :class:`VectorEnv`, in the pool's autoreset mode.
+
+        Args:
+            copy: False spares the copy of a large observation, unless you keep it.
+
+        Raises:
+            ValueError: The pool does not step all its envs together, or may retire one. The other
+                three adapters refuse the same.
+        """
         return envloom.VectorEnv(self, copy=copy)
 
     def as_sb3(self) -> VecEnv:
-        """This pool as a Stable-Baselines3 ``VecEnv``. It needs ``autoreset="same_step"``."""
+        """Return this pool as a :class:`VecEnv`. It needs ``autoreset="same_step"``."""
         return envloom.VecEnv(self)
 
     def as_torchrl(self) -> TorchRLEnv:
-        """This pool as a batched ``torchrl.envs.EnvBase``."""
+        """Return this pool as a batched ``torchrl.envs.EnvBase``."""
         return importlib.import_module("envloom.client.adapters.torchrl_env").TorchRLEnv(self)
 
     def as_tianshou(self) -> TianshouEnv:
-        """This pool as a Tianshou vector env."""
+        """Return this pool as a Tianshou vector env."""
         return importlib.import_module("envloom.client.adapters.tianshou_env").TianshouEnv(self)
 
     def close(self) -> None:

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from envloom.shared.fingerprints import panic_fingerprint as panic_fingerprint
     from envloom.shared.spaces.action_map import ActionMap as ActionMap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "client.asynchronous.env": ("AsyncEnv",),

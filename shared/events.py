@@ -68,6 +68,9 @@ class EventLog:
             name: The kind of event, in at most 256 bytes of UTF-8.
             payloads: Strings, bytes or numeric arrays of any shape, at most 16 MiB in all.
             viewer: The only seat, 0 to 127, that may see it. ``None`` makes it public.
+
+        Raises:
+            TypeError, ValueError: An argument is of another type, or is past its limit.
         """
         if not isinstance(name, str):
             raise TypeError(f"expected a str as the event's name but received {_kind(name)}")

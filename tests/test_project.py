@@ -13,7 +13,8 @@ import pytest
 import envloom
 from tests.support import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("[a-z]*.md"))]
+PAGES.remove(ROOT / "docs" / "tutorial.md")  # whose blocks are files: see test_tutorial.py
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 OPTIONAL = ("torch", "stable_baselines3", "sb3_contrib", "ray")
 
@@ -41,6 +42,7 @@ def test_a_wheel_has_one_top_level_name_and_runs_outside_the_checkout(checkout, 
         tops = {name.split("/")[0] for name in wheel.namelist()}
         assert {name for name in tops if not name.endswith(".dist-info")} == {"envloom"}
         assert "envloom/py.typed" in wheel.namelist()
+        assert f"envloom-{envloom.__version__}.dist-info" in tops
         wheel.extractall(tmp_path / "site")
     code = """
         import envloom.cli, envloom.server
@@ -98,7 +100,7 @@ def test_a_public_name_has_docstrings_and_is_in_the_reference(name):
         if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property))
     ]
     assert [each for each in documented if not inspect.getdoc(each)] == []
-    assert f"`{name}" in (ROOT / "docs" / "api.md").read_text()
+    assert re.search(rf":: {name}\b", (ROOT / "docs" / "api.md").read_text())
 
 
 def test_the_core_imports_no_extra_and_the_learner_imports_no_server():
@@ -111,3 +113,13 @@ def test_the_core_imports_no_extra_and_the_learner_imports_no_server():
     modules = set(run_python(code).stdout.split())
     assert "envloom.client.pool" in modules
     assert not modules & {*OPTIONAL, "envloom.server", "pettingzoo", "psutil", "matplotlib"}
+
+
+def test_the_messages_in_troubleshooting_are_in_the_source():
+    files = [
+        x for top in ("client", "server", "shared", "envloom") for x in (ROOT / top).rglob("*.py")
+    ]
+    source = "".join(x.read_text() for x in files)
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    messages = re.findall(r"`([^`]+)`", " ".join(cells))
+    assert messages and [x for x in messages if x not in source] == []

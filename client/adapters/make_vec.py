@@ -43,6 +43,9 @@ def make_vec(
         wrappers: Applied to each env, in order.
         **kwargs: Options of :func:`make`, ``autoreset_mode`` and ``observation_mode``. Any other
             goes to the env's constructor; use ``env_kwargs`` for a name that is also an option.
+
+    Returns:
+        A :class:`VectorEnv`. The errors are those of :func:`make`.
     """
     env, spec = id, id if isinstance(id, EnvSpec) else None
     for_env = dict(spec.kwargs) if spec else {}

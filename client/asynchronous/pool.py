@@ -63,7 +63,13 @@ def make_async(
         limit: The most envs that are open at once.
         workdir: Run each env in a new folder of its own.
         metrics_port: Serve Prometheus metrics on this port of 127.0.0.1.
-        **options: See docs/async.md. The usual ones are ``step_timeout`` and ``memory_cap``.
+        **options: See :doc:`async`. The usual ones are ``step_timeout`` and ``memory_cap``.
+
+    Returns:
+        An :class:`AsyncPool`, whose server starts when it is first used.
+
+    Raises:
+        TypeError, ValueError: An option is wrong, or means nothing to an async pool.
     """
     if not system.FORKS_SIBLINGS:
         raise StartError("make_async needs Linux on a 64-bit machine")
@@ -117,9 +123,16 @@ class AsyncPool:
         return self._commons
 
     async def open(self, /, **env_kwargs: Any) -> AsyncEnv:
-        """Build a new env, with these arguments on top of the pool's ``env_kwargs``.
+        """Build a new env. At the pool's ``limit``, wait for another to close first.
 
-        At ``limit`` it waits for an env to close. Raises ``StartError`` if the constructor fails.
+        Args:
+            **env_kwargs: Its constructor's arguments, on top of the pool's ``env_kwargs``.
+
+        Returns:
+            An :class:`AsyncEnv`.
+
+        Raises:
+            EnvloomError: The constructor failed.
         """
         return await self._open(env_kwargs, None)
 

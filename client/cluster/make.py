@@ -37,6 +37,12 @@ def make_cluster(
         num_nodes: How many nodes to use. By default, all that have a CPU.
         **options: As for ``make``. ``num_workers`` counts the workers of all nodes, and is by
             default their CPUs.
+
+    Returns:
+        A :class:`Pool`.
+
+    Raises:
+        ServerGone: Ray cannot be reached. Otherwise as for :func:`make`.
     """
     launch = describe_launch(env, num_envs, options)
     launch.options.refuse_inheriting("A cluster")

@@ -79,9 +79,17 @@ class Evaluation:
         return summary_of(self.returns, self.faulted)["interval"]
 
     def summary(self, key: Any = None) -> dict[str, TaskSummary]:
-        """By task, the ``mean``, ``interval`` and ``episodes`` of the returns or of an info's key.
+        """Sum up the returns, or a key of the last infos, by task.
 
-        A key whose values are booleans, such as ``"success"``, gets Wilson's interval.
+        Args:
+            key: The key, such as ``"success"``. Booleans get Wilson's interval. An episode that
+                faulted before it gave the key has 0 or false.
+
+        Returns:
+            ``{task: {"mean": ..., "interval": (low, high), "episodes": ...}}``.
+
+        Raises:
+            ValueError: The last info of a whole episode lacks the key.
         """
         values = self.returns if key is None else values_of(self, key)
         tasks = np.array(self.tasks, object)
@@ -89,9 +97,21 @@ class Evaluation:
         return {task: summary_of(values[own], self.faulted[own]) for task, own in rows.items()}
 
     def to_minari(self, dataset_id: str, **metadata: Any) -> Any:
-        """Write the recorded episodes that did not fault as a local Minari dataset, and return it.
+        """Write the recorded episodes as a local Minari dataset. Images are stored exactly.
 
-        ``metadata``, such as ``author`` and ``env``, is for ``minari.create_dataset_from_buffers``.
+        Faulted episodes are left out. A warning counts them, and so does ``faulted_episodes`` in
+        the dataset's metadata.
+
+        Args:
+            dataset_id: Such as ``"cartpole/expert-v0"``.
+            **metadata: For ``minari.create_dataset_from_buffers``, such as ``author`` and ``env``.
+
+        Returns:
+            The ``MinariDataset``.
+
+        Raises:
+            UsageError: The evaluation was made without ``record=True``.
+            ValueError: The id is taken, or the env has simultaneous agents.
         """
         if not self.episodes:
             raise UsageError("to_minari needs the episodes' steps: pass record=True to evaluate")

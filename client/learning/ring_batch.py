@@ -41,7 +41,7 @@ class RingBatch:
 
     @classmethod
     def from_array(cls, data: Any, device: object = "cpu") -> "RingBatch":
-        """A ring that holds a copy of ``data``, and has exactly that many rows."""
+        """Return a ring on ``device`` that holds a copy of ``data``, and has just its rows."""
         ring = cls(count_rows(data), device)
         ring.push(0, data)
         return ring
@@ -62,11 +62,17 @@ class RingBatch:
         return self._storage
 
     def push(self, index: Integer, data: Any) -> None:
-        """Copy the rows of ``data`` to ``index``, ``index + 1`` and so on, wrapping around.
+        """Copy rows into the ring, wrapping around at its end.
 
-        Empty data is ignored. Of more than ``capacity`` rows, the last ``capacity`` are kept,
-        where pushing them one by one would have left them. Data that differs from the first in
-        structure, row shape or dtype is refused, and changes nothing.
+        Args:
+            index: Where the first row goes.
+            data: The rows, or a view of ``storage``. Gradients are dropped, and empty data
+                is ignored. Of more than ``capacity`` rows, the last ``capacity`` are kept, where
+                pushing them one by one would have left them.
+
+        Raises:
+            ValueError: The data differs from the first in structure, row shape or dtype. Nothing
+                has been written.
         """
         # The usual push should cost little more than its copy, so it makes no further call.
         if (
@@ -85,7 +91,14 @@ class RingBatch:
         self._push_any(any_integer("index", index), data)
 
     def sample(self, indices: Any) -> Any:
-        """A copy of the rows at ``indices``, which wrap around as in ``push``."""
+        """Return a copy of some rows. Those that were never written are zeros.
+
+        Args:
+            indices: Integers, which wrap around as in ``push``.
+
+        Raises:
+            ValueError: Nothing has been pushed yet.
+        """
         if self._storage is None:
             raise ValueError("expected a push before the first sample but received none")
         array = as_array(indices)
@@ -95,7 +108,7 @@ class RingBatch:
         return map_tree(lambda x: x[rows].reshape((*array.shape, *x.shape[1:])), self._storage)
 
     def copy(self) -> "RingBatch":
-        """A ring with the same rows that shares no memory with this one."""
+        """Return a ring with the same rows that shares no memory with this one."""
         if self._storage is None:
             return type(self)(self._capacity, self._device)
         return self.from_array(self._storage, self._device)

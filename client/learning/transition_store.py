@@ -130,6 +130,10 @@ class TransitionStore:
         Args:
             batch: Any batch that a pool has returned, or a ``Rollout``.
             actions: Not needed, and not read: a batch has the actions that its envs got.
+
+        Raises:
+            ValueError: The spaces are not made of arrays, or are not those of the earlier batches.
+            MemoryError: The system refuses the store's memory, which the first ``add`` takes.
         """
         last = batch.batch if isinstance(batch, Rollout) else batch
         if not isinstance(last, Batch):
@@ -166,6 +170,12 @@ class TransitionStore:
             rng: A NumPy generator, or a seed for a new one.
             alpha: A transition's chance goes with ``priority ** alpha``, so 0 draws uniformly.
             beta: ``weights`` go with ``chance ** -beta``, so 1 undoes all of the bias.
+
+        Returns:
+            :class:`Transitions`. The largest of a sample's ``weights`` is 1.
+
+        Raises:
+            ValueError: The store is empty, or an argument is out of range.
         """
         if isinstance(size, bool) or not isinstance(size, int | np.integer):
             raise TypeError(f"expected an integer size but received {type(size).__name__}")
@@ -179,9 +189,14 @@ class TransitionStore:
         return self._gather((drawn + (ring.added - len(ring))) % ring.capacity)
 
     def prioritize(self, index: Any, priorities: Any) -> None:
-        """Give priorities of 0 or more to the transitions with a sample's ``index``.
+        """Set the priorities of transitions. One that has been overwritten since is passed over.
 
-        Both may be tensors. A transition that has been overwritten since is passed over.
+        Args:
+            index: A sample's ``index``, as an array or a tensor.
+            priorities: A number of 0 or more for each. With 0, it is never drawn by priority.
+
+        Raises:
+            ValueError: An index was never given out, or a priority is out of range.
         """
         ring, index, values = self._filled_ring(), as_array(index), as_array(priorities)
         if index.size and index.dtype.kind not in "iu":
@@ -201,12 +216,19 @@ class TransitionStore:
         self._current_priorities().set(index[held] % ring.capacity, values[held])
 
     def export(self) -> Transitions:
-        """A copy of all the transitions, oldest first."""
+        """Return a copy of all the :class:`Transitions`, oldest first."""
         ring = self._filled_ring()
         return self._gather(np.arange(ring.added - len(ring), ring.added) % ring.capacity)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the store to one file. An older file there is replaced whole, or stays."""
+        """Write the store's arguments, transitions and priorities to one file.
+
+        Args:
+            path: The file. One that is there is replaced whole, or stays as it was.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         ring = self._ring if len(self) else None
         priorities = self._current_priorities() if self._priorities else None
         store_file.write(path, Contents(self._settings, ring, priorities))
@@ -215,8 +237,15 @@ class TransitionStore:
     def load(cls, path: str | os.PathLike[str], device: object = "cpu") -> "TransitionStore":
         """Read what ``save`` wrote. Nothing in the file is run as code.
 
-        The store has no open episodes: each row starts afresh from the next batch added.
-        A file that is cut off, damaged, foreign or from a newer release is a ``ValueError``.
+        Args:
+            path: The file.
+            device: Where samples go, which the file does not say.
+
+        Returns:
+            A store with no open episodes: each row starts afresh from the next batch added.
+
+        Raises:
+            ValueError: The file is cut off, damaged, foreign or from a newer release.
         """
         settings, ring, priorities = store_file.read(path)
         options = settings._asdict()

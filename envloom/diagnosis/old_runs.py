@@ -88,6 +88,6 @@ def _is_held(folder: int) -> bool:
 
 
 def _ran_at(pid: int, moment: float) -> bool:
-    """Whether the process lives, and did then. A server of release 0.1.0 takes no lock."""
+    """Whether the process lives, and did then. This serves where a file system has no locks."""
     started = system.start_time(pid)
     return started is not None and not system.has_ended(pid) and started < moment + 2

@@ -78,11 +78,18 @@ class ActionMap(Mapping[Any, Any]):
         continuous: Any = None,
         discrete: Any = None,
     ) -> None:
-        """Copy in a row of actions per entity, for the next ``update``.
+        """Copy in an action for each of some entities, for the next ``update``.
 
-        Give ``actions`` in the space's batched structure, or its parts side by side as
-        ``continuous`` ``[n, size]`` and ``discrete`` ``[n, branches]``. A refused call changes
-        nothing. Of two calls that name one entity, the later wins.
+        Of two calls that name one entity, the later wins.
+
+        Args:
+            entities: Their ids.
+            actions: A row for each, in the space's batched structure.
+            continuous: In place of ``actions``, their ``Box`` parts side by side: ``[n, size]``.
+            discrete: In place of ``actions``, their choices side by side: ``[n, branches]``.
+
+        Raises:
+            ValueError: A size does not fit, or an id comes twice. Nothing has changed.
         """
         ids = _ids(entities)
         if actions is None:
@@ -103,6 +110,9 @@ class ActionMap(Mapping[Any, Any]):
 
         So an id that ended and acted again is kept. The submitted actions are used up: a
         second update does not apply them again.
+
+        Args:
+            terminated: The ids of the entities to remove.
         """
         for entity in set(_ids(terminated)):
             self._actions.pop(entity, None)
