@@ -13,7 +13,7 @@ import numpy as np
 from envloom.shared.checks import Integer
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Discovered, Phase, Values
-from envloom.shared.memory.info_codec import decode_infos
+from envloom.shared.memory.info_codec import InfoEncoder, decode_infos
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.spaces.leaves import assemble
@@ -252,6 +252,29 @@ class JoinedFrame(Frame):
             info_blobs += [(offset + start, data) for start, data in part.info_blobs(kind)]
             offset += part.size
         return info_blobs
+
+
+class ChosenFrame(Frame):
+    """Some of a frame's envs, by their places in it."""
+
+    def __init__(self, whole: Frame, envs: list[int]) -> None:
+        super().__init__(whole.layout, whole.discovered, len(envs))
+        self._whole, self._envs = whole, envs
+
+    def per_env(self, name: str) -> Values:
+        values = self._whole.per_env(name)
+        if isinstance(values, np.ndarray):
+            return values.take(self._envs, 0)
+        return [values[env] for env in self._envs]
+
+    def info_blobs(self, kind: str) -> InfoBlobs:
+        infos = {
+            start + i: info
+            for start, data in self._whole.info_blobs(kind)
+            for i, info in decode_infos(data).items()
+        }
+        chosen = {place: infos[env] for place, env in enumerate(self._envs) if env in infos}
+        return [(0, InfoEncoder().encode(chosen))] if chosen else []
 
 
 class OwnedFrame(Frame):

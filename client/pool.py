@@ -218,12 +218,16 @@ class Pool:
     def send(self, actions: Any, env_ids: EnvIds | None = None) -> None:
         """Start a step and return at once; ``recv`` gives its result.
 
-        ``env_ids`` says which env each action is for, and must cover whole shards, as a
-        batch's ``env_id`` does. By default the actions are for the last batch's rows.
+        ``env_ids`` says which env each action is for: with ``batch_size``, any envs that are not
+        stepping. By default the actions are for the last batch's rows.
         """
         core = self._core
         scheduler, target = core.begin(), core.plain_actions
-        workers, envs, ids = core.addresses.of(env_ids, scheduler.returned)
+        env_ids = scheduler.returned_ids if env_ids is None else env_ids
+        workers, envs, ids, is_whole = core.addresses.of(env_ids, scheduler.returned)
+        if not is_whole or scheduler.env_steps.steps:
+            core.send_some(actions, ids)
+            return
         scheduler.check_idle(workers)
         if core.layout.options.autoreset == "disabled":
             core.refuse_ended(workers)
@@ -372,8 +376,10 @@ class Pool:
         Raises:
             StateError: A state cannot be shown to be whole. The error names the cure.
         """
+        envs = addressing.positions(env_ids, self._core.env_ids)
         self._core.refuse_while_rolling()
-        return get_states(self._core, addressing.positions(env_ids, self._core.env_ids))
+        self._core.take_waiting_steps(envs)
+        return get_states(self._core, envs)
 
     def set_state(self, states: Sequence[bytes], env_ids: EnvIds | None = None) -> Batch:
         """Put each state into an env of its kind, which then goes on as the state's source would.

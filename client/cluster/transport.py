@@ -181,7 +181,7 @@ class RayTransport:
         self.nudge(list(requests))
 
     def aside(self, requests: Requests) -> list[bytes | Unfit | None]:
-        self.wait_idle(self.everyone)
+        self.wait_idle(list(requests))
         self._asides -= 1
         asides = {
             w: _Command(self._asides, self.slot(w), ASIDE, x, []) for w, x in requests.items()

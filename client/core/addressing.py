@@ -37,6 +37,7 @@ class Address(NamedTuple):
     workers: list[int]
     envs: slice | np.ndarray  # positions within the pool
     ids: list[int]
+    is_whole: bool  # whether they are all the envs of those workers
 
 
 class Addresses:
@@ -59,7 +60,7 @@ class Addresses:
         self._room = max(_REMEMBERED_IDS // len(own), 4)
 
     def of(self, env_ids: EnvIds | None, default: Sequence[int]) -> Address:
-        """The whole shards that ``env_ids`` makes up, or those of the ``default`` workers."""
+        """Where ``env_ids`` are, or else the shards of the ``default`` workers."""
         if env_ids is None:
             key: object = tuple(default)
         elif type(env_ids) is np.ndarray and env_ids.ndim == 1:
@@ -100,17 +101,14 @@ class Addresses:
             envs = self.stepping(env_ids)
         workers = self._workers_of(envs)
         needed = len(self._own) if self._synchronous else sum(len(self._shards[w]) for w in workers)
-        if len(envs) != needed or not envs:
-            all_envs = "all envs (pass batch_size to step fewer)"
-            what = (
-                all_envs
-                if self._synchronous
-                else f"whole {'groups' if self._group_of else 'shards'}"
-            )
+        if not envs:
+            raise ValueError("env_ids: expected at least one env but received none")
+        if len(envs) != needed and (self._synchronous or self._group_of):
+            what = "whole groups" if self._group_of else "all envs (pass batch_size to step fewer)"
             raise ValueError(f"env_ids: expected {what} but received {len(envs)} of {needed} envs")
         run = range(envs[0], envs[0] + len(envs))
         index = slice(run.start, run.stop) if envs == list(run) else np.array(envs)
-        return Address(workers, index, [self._own[env] for env in envs])
+        return Address(workers, index, [self._own[env] for env in envs], len(envs) == needed)
 
     def _workers_of(self, envs: Iterable[int]) -> list[int]:
         """With the others of their groups, whose rows always come together."""

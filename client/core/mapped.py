@@ -116,8 +116,8 @@ class MappedTransport(abc.ABC):
             self._asides = depth + 1
             if self._may_roll:
                 self.await_roll(None)
-            self._await_commands(self.everyone)
             workers, boxes = list(requests), self.buffers["asides"]
+            self._await_commands(workers)
             words = [control.next_aside(self._command[w], depth) for w in workers]
             cells = [control.aside_cell(self._lease[w], words[0]) for w in workers]
             if max(words) >= self._sequence + NEXT_COMMAND:

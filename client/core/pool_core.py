@@ -159,6 +159,29 @@ class PoolCore:
             self.write_actions(actions, index, [self.env_ids[env] for env in envs])
         return scheduler.write_rows(STEP_SOME, requests)
 
+    def send_some(self, actions: Any, env_ids: list[int]) -> None:
+        """Start a ready-first step of envs that need not make up whole shards."""
+        scheduler, envs = self.scheduler, [env - self.env_ids.start for env in env_ids]
+        by_worker: dict[int, list[int]] = {}
+        for env in envs:
+            by_worker.setdefault(self.addresses.worker_of[env], []).append(env)
+        if self.layout.is_batched:
+            self.addresses.moving(envs, whole_shards=True)
+        scheduler.check_idle(list(by_worker), envs)
+        for worker, some in (
+            by_worker.items() if self.layout.options.autoreset == "disabled" else ()
+        ):
+            scheduler.env_steps.finish([worker])  # only then do its rows say who has ended
+            self.refuse_ended([worker], np.array(some) - self.transport.shards[worker].start)
+        self.write_actions(actions, np.array(envs), env_ids)
+        scheduler.start_envs(by_worker)
+
+    def take_waiting_steps(self, envs: list[int]) -> None:
+        """Have these envs take the steps that they were sent while their worker was busy."""
+        self.check_open()
+        if not (steps := self.scheduler.env_steps).is_in_use:
+            steps.finish({self.addresses.worker_of[env] for env in steps.envs().intersection(envs)})
+
     @property
     def _lease_start(self) -> int:
         """A lease's seeds count from its own first env. Given none, two leases must differ."""

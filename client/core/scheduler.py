@@ -16,10 +16,11 @@ from typing import Protocol
 import numpy as np
 
 from envloom.client.batch import Batch, frame_of
+from envloom.client.core.env_steps import EnvSteps
 from envloom.client.core.fault_policy import FaultPolicy, remote_error
 from envloom.client.core.rollouts.arrays import Arrays, Request
 from envloom.client.core.transport import Transport
-from envloom.client.frames import Frame
+from envloom.client.frames import ChosenFrame, Frame
 from envloom.client.keeping.keeper import Keeper
 from envloom.client.rollout import Rollout, start_arrays
 from envloom.shared.errors import EnvloomError, ServerGone, UsageError
@@ -51,6 +52,8 @@ class StepScheduler:
         self.faults = FaultPolicy(transport.layout.options.on_fault)
         self.owed: dict[int, bool] = {}  # workers whose step recv has to return: is it ready?
         self.returned: Sequence[int] = transport.everyone  # the workers of the latest batch
+        self.returned_ids: np.ndarray | None = None  # its envs, if they are not all of those's
+        self.env_steps = EnvSteps(transport, self.keeper)  # while it has any, `owed` is empty
         self._sending: tuple[Sequence[int], int] | None = None  # with their slot before it
         self.was_reset = False
         self.interrupted = False
@@ -101,11 +104,13 @@ class StepScheduler:
                 transport.wait_idle([w for w in transport.everyone if w not in self.owed])
             self.owed = {worker: transport.is_done(worker) for worker in self.owed}
 
-    def check_idle(self, workers: Sequence[int]) -> None:
+    def check_idle(self, workers: Sequence[int], envs: Sequence[int] | None = None) -> None:
+        """``envs`` are those of the workers' that matter, if not all do."""
         if not self.was_reset:
             raise UsageError("call reset() before the first step")
         dropped = self.synchronous and self.interrupted  # its caller never got to see that step
-        if not (dropped or self.owed.keys().isdisjoint(workers)):
+        is_owed = self.env_steps.steps and (envs is None or self.env_steps.envs() & {*envs})
+        if is_owed or not (dropped or self.owed.keys().isdisjoint(workers)):
             raise UsageError("these envs are still stepping: call recv() before the next send")
 
     def start(self, workers: Sequence[int]) -> None:
@@ -117,9 +122,17 @@ class StepScheduler:
         self._sending = None
         self.interrupted = False
 
+    def start_envs(self, envs_by_worker: dict[int, list[int]]) -> None:
+        self.env_steps.adopt(self.owed)
+        self.owed = {}
+        self.env_steps.send(envs_by_worker)
+
     def collect(self, timeout: float | None, wanted: Sequence[int] = ()) -> Batch:
         """Return the step of the ``wanted`` workers, or else the next batch that is due."""
         transport, owed = self.transport, self.owed
+        if self.env_steps.steps:
+            self.start_envs({})
+            return self._deliver_envs(self.env_steps.collect(self.batch_size, timeout))
         if not owed:
             raise UsageError("nothing is stepping: call send() before recv()")
         if wanted := wanted or self._oldest_group():
@@ -167,21 +180,25 @@ class StepScheduler:
     def drop_steps(self) -> None:
         """Have the next call wait for the steps in flight, and return none of them."""
         self.fast_path_ok, self.interrupted, self.owed, self._sending = False, True, {}, None
-        self.returned = self.transport.everyone
+        self.returned, self.returned_ids, self.env_steps.steps = self.transport.everyone, None, []
 
     def reset(self, requests: Requests, *, whole: bool, operation: int = RESET) -> Batch:
         workers = list(requests)
-        if not (whole or self.interrupted or self.owed.keys().isdisjoint(workers)):
-            raise UsageError("these envs are still stepping: call recv() before a partial reset")
         transport, timelines = self.transport, self._timelines.copy()
-        ids = [transport.env_ids[transport.shards[w][i]] for w in workers for i in requests[w]]
-        timelines[ids] = next(self._numbers)
+        envs = [transport.shards[w][i] for w in workers for i in requests[w]]
+        if whole:
+            self.env_steps.steps = []
+        is_owed = not self.env_steps.envs().isdisjoint(envs)
+        if is_owed or not (whole or self.interrupted or self.owed.keys().isdisjoint(workers)):
+            raise UsageError("these envs are still stepping: call recv() before a partial reset")
+        timelines[[transport.env_ids[env] for env in envs]] = next(self._numbers)
         self._timelines = timelines
         return self.write_rows(operation, requests)
 
     def write_rows(self, operation: int, requests: Requests) -> Batch:
         """Give a command that makes a batch, and wait for it. Steps that were owed are dropped."""
         workers = list(requests)
+        self.env_steps.finish(requests)
         self.fast_path_ok, self.interrupted = False, True
         self._wait_idle(workers)
         self.owed = {w: ready for w, ready in self.owed.items() if w not in requests}
@@ -190,6 +207,10 @@ class StepScheduler:
         self._wait_idle(workers)
         self.was_reset = True
         self._in_order()
+        if owed := self.env_steps.envs():  # whose rows would be ahead of the steps that recv has
+            envs = [env for worker in workers for env in self.transport.shards[worker]]
+            free = [place for place, env in enumerate(envs) if env not in owed]
+            return self._deliver_envs(ChosenFrame(self.transport.frame(workers), free).copy())
         return self._deliver(workers)
 
     def step_chunk(self, columns: Sequence[np.ndarray]) -> Batch:
@@ -242,6 +263,7 @@ class StepScheduler:
     def call(self, requests: Requests) -> list[Reply]:
         """Every env's reply, in the order of the requests."""
         workers, dropped = list(requests), self.interrupted
+        self.env_steps.finish(requests)
         self.fast_path_ok, self.interrupted = False, True
         self._wait_idle(workers)
         self.transport.ask(CALL, requests)
@@ -286,8 +308,13 @@ class StepScheduler:
         places = [(transport.slot(w), w) for w in (workers[:1] if self.synchronous else workers)]
         batch = self.keeper.handout(transport.frame(workers), places).batch(self._timelines)
         frame_of(batch).steps_taken = steps_taken
-        self.returned = workers
+        self.returned, self.returned_ids = workers, None
         self._hear_alerts(batch, None)
+        return batch
+
+    def _deliver_envs(self, frame: Frame) -> Batch:
+        frame.timelines_by_id, self.returned_ids = self._timelines, frame.per_env("env_id").copy()
+        self._hear_alerts(batch := Batch(frame), None)
         return batch
 
     def _hear_alerts(self, batch: Batch, rollout: Rollout | None) -> None:

@@ -51,7 +51,7 @@ class Transport(Protocol):
         """Give any other command, with each worker's own request."""
 
     def aside(self, requests: Requests) -> list[bytes | Unfit | None]:
-        """Each env's answer to an ASIDE, once all commands in flight are done.
+        """Each env's answer to an ASIDE, once its worker has done the command in flight.
 
         A signal handler may call this in the midst of any other method.
         """
