@@ -13,7 +13,7 @@ from envloom.client.cluster.transport import RayTransport
 from envloom.client.make import describe_launch
 from envloom.client.pool import Pool
 from envloom.shared.checks import Integer, integer
-from envloom.shared.errors import StartError
+from envloom.shared.errors import Clash, StartError
 from envloom.shared.options import MAX_WORKERS, MakeOptions, Options, shard_ranges
 from envloom.shared.protocol.launch import ResolvedLaunch
 
@@ -61,6 +61,10 @@ def make_cluster(
         plain = Options(**{**launch.options.plain(), "num_workers": workers})
         resolved = dataclasses.replace(launch, options=plain).resolved()
         transport = RayTransport(resolved, _divide(resolved, places), release)
+    except Clash:
+        release()
+        isolated: Any = {**options, "isolate": True, "num_workers": None}
+        return make_cluster(env, num_envs, address, num_nodes, **isolated)
     except BaseException:
         release()
         raise
@@ -92,7 +96,8 @@ def _divide(launch: ResolvedLaunch, places: list[tuple[str, int]]) -> list[NodeH
     for index, ((node_id, _), count) in enumerate(zip(places, counts, strict=True)):
         envs, shards = range(shards[0].start, shards[count - 1].stop), shards[count:]
         own = dataclasses.replace(options, num_envs=len(envs), num_workers=count, batch_size=None)
-        part = ResolvedLaunch(launch.recipe.only(envs), own, first_env_id=envs.start)
+        recipe = launch.recipe.only(envs)
+        part = ResolvedLaunch(recipe, own, first_env_id=envs.start, may_isolate=False)
         nodes.append(NodeHandle(index, part, _groups(options, len(envs), count), node_id))
     return nodes
 
