@@ -21,9 +21,17 @@ from envloom.server.recovery.threads import ALLOCATOR_THREADS, needed_threads
 from envloom.server.worker.start import load_builder, run_worker
 from envloom.shared import errors, system
 from envloom.shared.memory.control import MARKER, PID, Control, Stage
-from envloom.shared.protocol.channel import Channel, readable
+from envloom.shared.protocol.channel import Channel, prepare_to_receive, readable
 from envloom.shared.protocol.launch import ResolvedLaunch, worker_command
-from envloom.shared.protocol.messages import REHEARSER, Error, Spawn, Spawned, Unforkable
+from envloom.shared.protocol.messages import (
+    REHEARSER,
+    Assign,
+    Attach,
+    Error,
+    Spawn,
+    Spawned,
+    Unforkable,
+)
 
 
 def run_template(
@@ -44,6 +52,7 @@ def run_template(
         if not (loaded := preload(launch, channel, kept)):
             return
         builder, files = loaded
+    prepare_to_receive(Assign, Attach)
     system.adopt_orphans()
     system.die_with_parent(False)  # from here on it watches the channel, and cleans up first
     template = _Template(launch, words, channel, builder, files, logs)

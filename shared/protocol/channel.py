@@ -50,12 +50,16 @@ def _message(body: bytearray) -> Message:
         )
     if kind not in _KINDS:
         raise Refused(f"unknown request {kind!r:.40}")
-    if not isinstance(plain.get("fds"), list):
-        plain.pop("fds", None)  # a count, in the refusal that a server of version 1 sends
     try:
         return msgspec.convert(plain, _KINDS[kind], dec_hook=lambda _, path: Path(path))
     except (msgspec.ValidationError, TypeError) as error:
         raise Refused(f"a malformed {kind!r} message: {error!s:.200}") from None
+
+
+def prepare_to_receive(*kinds: type[Message]) -> None:
+    """Have msgspec study these now, so that each of this process's forks need not."""
+    for kind in kinds:
+        msgspec.msgpack.Decoder(kind)
 
 
 class Channel:

@@ -35,6 +35,8 @@ class PoolSpec:
 
     def _admit(self, env: int, spec: Spec) -> None:
         first, bounds = self._parts[0], self._same_bounds
+        if spec is first and not self._pad:  # a summary is dear, in each of a thousand workers
+            return
         both = f"env {env} has {spec.summary()} and env {self._first_env} has {first.summary()}"
         if _within(spec, first.joined).identity() != first.identity():
             raise SpecMismatch(
