@@ -18,7 +18,7 @@ from envloom.server.instances.builder import Builder
 from envloom.server.recovery.saving import Saver
 from envloom.server.shards import unbuilt_envs
 from envloom.server.shards.base import Shard, ShardContext
-from envloom.server.worker.loop import answer_aside, carry_out
+from envloom.server.worker.loop import carry_out
 from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.start import build_all, seed_generators, start_error
 from envloom.shared import generators, system
@@ -152,12 +152,8 @@ class InlineServer:
             shard.carry_out(word, {})
             self._step_ns[index, seat.steps % control.TIMED_STEPS] = time.perf_counter_ns() - began
             seat.steps += 1
-        elif word & control.OPERATION_BITS == control.ASIDE:
-            answer_aside(self._savers[index], shard, word, self.buffers["asides"])
-        else:
-            request = self.buffers["requests"][index]
-            if calls := carry_out(shard, word, request, self.buffers["replies"]):
-                self.recorder.calls.propose(index, word, [(seat.envs[i], x) for i, x in calls])
+        elif calls := carry_out(shard, self._savers[index], word, self.buffers):
+            self.recorder.calls.propose(index, word, [(seat.envs[i], x) for i, x in calls])
         progress[control.BUSY_NS] += time.perf_counter_ns() - began
         progress[control.DONE], progress[control.MARKER] = word, control.IDLE_MARK
 

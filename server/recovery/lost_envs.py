@@ -6,23 +6,29 @@ so it runs again only if a rehearsal shows it harmless, or if nothing else helps
 """
 
 import contextlib
+import functools
 import logging
 import math
+import time
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from envloom.server.instances.muting import Mute
 from envloom.server.recovery.catch_up import CatchUp
-from envloom.server.recovery.rehearsal import Rehearsal, rehearse
+from envloom.server.recovery.rehearsal import Outcome, Rehearsal, rehearse
 from envloom.server.recovery.repeating import refusals
+from envloom.server.recovery.showing import Playing, Script
+from envloom.server.recovery.writes import Writes
 from envloom.server.shards.base import Shard
+from envloom.server.shards.scratch import double_of
 from envloom.server.slots.rows import Rows
 from envloom.shared.memory.control import IDLE_MARK, Call, Stage
 from envloom.shared.protocol.messages import KeptState, RecoveryPlan
 
 logger = logging.getLogger("envloom.worker")
 
+_TIME_PER_CAPTURE, _SECONDS_AHEAD = 100, 5.0  # times its cost, and how much of that may be owed
 _CRASHES_IN_A_ROW = 3  # after which the standby's copy of a core is taken to be broken itself
 
 
@@ -31,32 +37,47 @@ class EpisodeStarts:
 
     def __init__(self, count: int) -> None:
         self.always = False  # they may touch what no count of bytes shows
-        self._episodes, self._due = np.full(count, -1), np.zeros(count, bool)
-        self._kept = np.zeros(count, bool)
+        self._episodes = np.full(count, -1)  # of each env's kept state, or of the standby's copy
+        self._paid_until, self._wrote = 0.0, False
+        self._sample: Outcome | None = None
 
     def changed(self, i: int) -> None:
         """Notes that the learner has given the env a setting or a state."""
-        self._due[i] |= self._kept[i]
         self._episodes[i] = -1
 
     def standby_has(self, rows: Rows) -> None:
-        self._episodes[:], self._due[:] = rows.fields["episode_index"][: len(self._due)], False
+        self._episodes[:] = rows.fields["episode_index"][: len(self._episodes)]
 
     def capture(self, shard: Shard, word: int, wrote: bool) -> dict[int, KeptState]:
         """Returns the states of those that have begun an episode since theirs was last kept."""
-        if wrote or self.always:
-            self._due[:] = True
-        elif not self._due.any():
+        began, rows = time.perf_counter(), shard.episodes.committed[word & 1]
+        wrote, self._wrote = wrote or self._wrote, wrote  # a reset may come a step after the end
+        if self._paid_until > began + _SECONDS_AHEAD and not self._need_it(shard, rows, wrote):
             return {}
-        episodes = shard.episodes.committed[word & 1].fields["episode_index"][: len(self._due)]
-        found, mark = {}, shard.marker[0]
-        for i in np.flatnonzero(self._due & (episodes != self._episodes)).tolist():
-            self._episodes[i], self._due[i] = episodes[i], wrote
+        episodes, found = rows.fields["episode_index"][: len(self._episodes)], {}
+        mark, began = shard.marker[0], time.perf_counter()
+        for i in np.flatnonzero(episodes != self._episodes).tolist():
             handle, shard.marker[0] = shard.envs.handles[i], Stage.CAPTURE.mark(i)
             if state := handle and not handle.is_known and handle.capture():
-                found[i], self._kept[i] = KeptState(word, int(episodes[i]), state), True
-        shard.marker[0] = mark
+                found[i] = KeptState(word, int(episodes[i]), state)
+        self._episodes[:], shard.marker[0] = episodes, mark
+        price = _TIME_PER_CAPTURE * (time.perf_counter() - began) * bool(found)
+        self._paid_until = max(self._paid_until, began) + price
         return found
+
+    def _need_it(self, shard: Shard, rows: Rows, wrote: bool) -> bool:
+        """Rehearses once, since envs that only write logs are caught up, and need no such haste."""
+
+        def work(rehearsal: Rehearsal) -> Iterator[bool]:
+            script, writes = Script(shard.context.worker, b"", range(shard.size), []), Writes()
+            double = functools.partial(double_of, shard, rows.fields, rows.totals, rehearsal.marker)
+            writes.start()
+            list(Playing(script, double).play())
+            yield writes.seen()
+
+        seconds = shard.options.reset_timeout or math.inf
+        self._sample = self._sample or rehearse(work, beat=shard.context.beat, seconds=seconds)
+        return bool(self._sample.effects) or (wrote and self._sample.results != [True])
 
 
 def after_rebuild(shard: Shard, rows: Rows, plan: RecoveryPlan, lost: Iterable[int]) -> None:
@@ -85,9 +106,7 @@ def after_catch_up(
 
 def _load(shard: Shard, i: int, kept: KeptState, *, core: bool) -> None:
     shard.marker[0] = Stage.RESTORE.mark(i)
-    for with_core in (
-        (False, True) if core else (False,)
-    ):  # the wrappers first, which stay if the core fails
+    for with_core in sorted({False, core}):  # the wrappers first, which stay if the core fails
         with contextlib.suppress(Exception):
             shard.envs[i].load(kept.state, core=with_core)
     shard.marker[0] = IDLE_MARK

@@ -29,7 +29,6 @@ from envloom.shared.memory.control import (
 )
 from envloom.shared.memory.doorbell import Poller, fence, order, ring
 from envloom.shared.memory.fields import Total
-from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.messages import (
     REHEARSER,
@@ -58,8 +57,7 @@ class Worker:
         self._rollouts, self._chunks = rollouts, rollouts.chunks
         self._shard, self._control, self._link, self._upkeep = shard, words, link, upkeep
         self._index = shard.context.worker
-        self._requests, self._replies = buffers["requests"], buffers["replies"]
-        self._asides, self._saver = buffers["asides"], Saver(shard, self._start_rehearser)
+        self._buffers, self._saver = buffers, Saver(shard, self._start_rehearser)
 
     def serve(self, go_bell: int, done_bell: int) -> None:
         # After a sleep the caches are cold, and a line here costs several times what it would in
@@ -165,39 +163,37 @@ class Worker:
         self._link.send(Recycling([x if isinstance(x, bytes) else b"" for x in answers]))
 
     def _carry_out(self, word: int) -> None:
-        """Any command but a step."""
-        if word & control.OPERATION_BITS == control.ASIDE:
-            answer_aside(self._saver, self._shard, word, self._asides)
-            return
-        shard, request = self._shard, self._requests[self._index]
-        rows = shard.episodes.committed[self._control.done(self._index) & 1]
-        self._upkeep.log(Command(word, int(rows.totals[Total.STEPS]), request))
-        if calls := carry_out(shard, word, request, self._replies):
+        """Carries out any command but a plain step, and logs it for the standby."""
+        if word & control.OPERATION_BITS != control.ASIDE:
+            rows = self._shard.episodes.committed[self._control.done(self._index) & 1]
+            request = self._buffers["requests"][self._index]
+            self._upkeep.log(Command(word, int(rows.totals[Total.STEPS]), request))
+        if calls := carry_out(self._shard, self._saver, word, self._buffers):
             self._link.send(Called(word, pickle.dumps(calls, 5)))
             self._upkeep.note_calls(calls)
 
 
-def answer_aside(saver: Saver, shard: Shard, word: int, cells: Mailboxes) -> None:
-    cell = control.aside_cell(shard.context.worker, word)
-    answers = saver.answer(shard.episodes.committed[word & 1], pickle.loads(cells[cell]))
-    try:
-        cells[cell + 1] = pickle.dumps(answers, 5)
-    except ValueError as error:
-        too_large = Unfit(f"one worker's states are too large to send: {error}. Use more workers.")
-        cells[cell + 1] = pickle.dumps([too_large] * len(answers))
-
-
 def carry_out(
-    shard: Shard, word: int, request: bytes, outbox: Mailboxes
+    shard: Shard, saver: Saver, word: int, buffers: Buffers
 ) -> list[tuple[int, RecordedCall]]:
-    """Any command but a step. Returns the calls that the journal is to record."""
+    """Carries out any command but a plain step. Returns the calls that the journal is to record."""
+    index, rows = shard.context.worker, shard.episodes.committed[word & 1]
+    if word & control.OPERATION_BITS == control.ASIDE:
+        cells, cell = buffers["asides"], control.aside_cell(index, word)
+        answers = saver.answer(rows, pickle.loads(cells[cell]))
+        try:
+            cells[cell + 1] = pickle.dumps(answers, 5)
+        except ValueError as error:
+            why = f"one worker's states are too large to send: {error}. Use more workers."
+            cells[cell + 1] = pickle.dumps([Unfit(why)] * len(answers))
+        return []
+    request = pickle.loads(buffers["requests"][index])
     if word & control.OPERATION_BITS != CALL:
-        return shard.carry_out(word, pickle.loads(request))
-    index = shard.context.worker
-    replies, calls = shard.call(shard.episodes.committed[word & 1], pickle.loads(request), word)
+        return shard.carry_out(word, request)
+    replies, calls = shard.call(rows, request, word)
     try:
-        outbox[index] = pickle.dumps(replies)
+        buffers["replies"][index] = pickle.dumps(replies)
     except ValueError as error:
         too_large = ValueError(f"one worker's results are too large to send: {error}")
-        outbox[index] = pickle.dumps([failed_reply(too_large)] * len(replies))
+        buffers["replies"][index] = pickle.dumps([failed_reply(too_large)] * len(replies))
     return calls

@@ -48,9 +48,7 @@ class Upkeep:
         self._obstacle: str | None = ""
         self._mute: muting.Mute | None = None  # while a command is carried out again
         self._starts = EpisodeStarts(0)
-        self._due_spending = (
-            0.0  # of the journal's budget for long actions
-        )
+        self._due_spending = 0.0  # of the journal's budget for long actions
         self._is_behind = False  # its envs have had an effect since the standby's fork
         self._constructed: dict[str, tuple[int, int]] = {}  # as the coordinator knows them
         self._memory_limit, self._memory_checked = int(options.memory_limit or 0), 0
@@ -113,12 +111,14 @@ class Upkeep:
                 self._renew(shard, word, busy_ns)
             return
         self._is_behind |= wrote
-        if self._is_behind and self.standby.point and self._affords_a_renewal():
-            self._renew(shard, word, busy_ns)
-        if wrote and not self.standby.point and (anchors := getattr(shard, "anchors", None)):
+        if self.standby.point:
+            if self._is_behind and self._affords_a_renewal():
+                self._renew(shard, word, busy_ns)
+        elif wrote and (anchors := getattr(shard, "anchors", None)) and self._affords_a_renewal():
             for i in range(shard.size):  # so that no replay has to pass this step
                 anchors.changed(i)
-        if states := self._starts.capture(shard, word, wrote and self._is_behind):
+        is_due = self._is_behind or self._starts.always
+        if is_due and (states := self._starts.capture(shard, word, wrote)):
             self._link.send(Keep(pickle.dumps((states, {}), 5)))
 
     def attend(self, shard: Shard, word: int, busy_ns: int) -> bool:
