@@ -37,6 +37,7 @@ class EpisodeStarts:
 
     def __init__(self, count: int) -> None:
         self.always = False  # they may touch what no count of bytes shows
+        self.can_wait = False  # their episodes are short, and show no effect in a rehearsal
         self._episodes = np.full(count, -1)  # of each env's kept state, or of the standby's copy
         self._paid_until, self._wrote = 0.0, False
         self._sample: Outcome | None = None
@@ -52,8 +53,10 @@ class EpisodeStarts:
         """Returns the states of those that have begun an episode since theirs was last kept."""
         began, rows = time.perf_counter(), shard.episodes.committed[word & 1]
         wrote, self._wrote = wrote or self._wrote, wrote  # a reset may come a step after the end
-        if self._paid_until > began + _SECONDS_AHEAD and not self._need_it(shard, rows, wrote):
-            return {}
+        if self._paid_until > began + _SECONDS_AHEAD:
+            self.can_wait = not self._need_it(shard, rows, wrote)
+            if self.can_wait:
+                return {}
         episodes, found = rows.fields["episode_index"][: len(self._episodes)], {}
         mark, began = shard.marker[0], time.perf_counter()
         for i in np.flatnonzero(episodes != self._episodes).tolist():

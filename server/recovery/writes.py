@@ -1,4 +1,4 @@
-"""Sees, for two microseconds, whether a live worker's envs have written to more than their logs.
+"""Sees, in microseconds, whether a live worker's envs have written to more than their logs.
 
 The kernel counts the bytes that a process writes, from Python or from C.
 """
@@ -26,7 +26,8 @@ class Writes:
         with contextlib.suppress(OSError):
             move_descriptor(os.open(_COUNTERS, os.O_RDONLY), self._counters)
             self.is_blind = not system.LINUX
-        files = {os.fstat(x)[1:3]: x for x in open_logs() if stat.S_ISREG(os.fstat(x).st_mode)}
+        logs = (x for x in open_logs() if x > 2 or not system.is_scratch_file(x))  # as if unmuted
+        files = {os.fstat(x)[1:3]: x for x in logs if stat.S_ISREG(os.fstat(x).st_mode)}
         self._logs = list(files.values())
         self.seen()
         self._logged = self._length_of_logs()

@@ -25,6 +25,7 @@ from envloom.shared.system.mappings import shared_mappings
 
 _MEMORY_CHECK_NS = 2_000_000
 _LOOK_NS = 1_000_000  # of work between two looks for writes, unless an episode ends
+_KEEN_LOOKS = 1000  # after so many without a write, the end of an episode calls for none
 _NEVER = 1 << 62
 
 
@@ -49,6 +50,7 @@ class Upkeep:
         self._mute: muting.Mute | None = None  # while a command is carried out again
         self._starts = EpisodeStarts(0)
         self._due_spending = 0.0  # of the journal's budget for long actions
+        self._looks_left = _KEEN_LOOKS
         self._is_behind = False  # its envs have had an effect since the standby's fork
         self._constructed: dict[str, tuple[int, int]] = {}  # as the coordinator knows them
         self._memory_limit, self._memory_checked = int(options.memory_limit or 0), 0
@@ -99,12 +101,14 @@ class Upkeep:
         This comes before the commit of command ``word``, so that it holds for any later death.
         """
         ended = shard.episodes.committed[word & 1].totals[Total.EPISODES]
-        resets_next = ended != self.ended and not shard.layout.same_step
-        self.look_ns, self.ended = 0 if resets_next else busy_ns + _LOOK_NS, ended
+        resets_next = ended > self.ended and not shard.layout.same_step
+        self.look_ns = 0 if resets_next else busy_ns + _LOOK_NS
         if self._mute:
             self._unmute(shard)
-        if not ((wrote := self._writes.seen()) or self._is_behind or self._starts.always):
-            return
+        wrote = self._writes.seen()
+        is_keen = (wrote or self._starts.always) and not self._starts.can_wait
+        self._looks_left = _KEEN_LOOKS if is_keen else self._looks_left - 1
+        self.ended = ended if self._looks_left > 0 else _NEVER
         if self._options.state_by == "replay":  # from mid-episode, it would find its files ahead
             if wrote and not self._switched_off:
                 self._switched_off = "its envs write, so they go on by replay"
@@ -112,7 +116,7 @@ class Upkeep:
             return
         self._is_behind |= wrote
         if self.standby.point:
-            if self._is_behind and self._affords_a_renewal():
+            if self._is_behind and not self._starts.can_wait and self._affords_a_renewal():
                 self._renew(shard, word, busy_ns)
         elif wrote and (anchors := getattr(shard, "anchors", None)) and self._affords_a_renewal():
             for i in range(shard.size):  # so that no replay has to pass this step
