@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from envloom.client.asynchronous.faults import Faults
 from envloom.client.asynchronous.journal import Journal
-from envloom.client.asynchronous.link import Link, own_cause
+from envloom.client.asynchronous.link import Answer, Link, own_cause
 from envloom.client.asynchronous.server import Server
 from envloom.client.core.fault_policy import remote_error
 from envloom.shared.asynchronous.frames import MAX_PICKLE, Reply, too_large
@@ -25,7 +25,6 @@ from envloom.shared.text import printable
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 _CHECK_FORK = pickle.dumps(("check_fork",))
 _PLAIN = (str, int, float, bytes)
-_ENDED = "its episode has ended"
 
 
 class Commons(NamedTuple):
@@ -63,7 +62,7 @@ class AsyncEnv:
         self._needs_seed = True
         self._why_no_step: str | None = "it has not been reset"
         self._episode, self._seed, self._length, self._return = -1, 0, 0, 0.0
-        self._last_reply: bytes | bytearray = b""  # with the last good observation
+        self._last_obs: Any = None
         commons.envs.add(self)
 
     @property
@@ -103,7 +102,7 @@ class AsyncEnv:
         self._length, self._return, self._needs_seed = 0, 0.0, False
         if kind == Reply.FAULT:
             raise await self._fail("reset", value)
-        self._why_no_step = None
+        self._why_no_step, self._last_obs = None, value[0]
         return value
 
     async def step(self, action: Any) -> Step:
@@ -111,35 +110,48 @@ class AsyncEnv:
 
         A fault is a truncated step with the last good observation and ``info["envloom_fault"]``.
         """
-        if type(action) in _PLAIN and len(request := pickle.dumps(("step", action))) <= MAX_PICKLE:
-            return await self._step(request, action)
-        return await self._step(_pickled("action", "step", action), action)
-
-    async def _step(self, request: bytes, action: Any) -> Step:
-        async with self._turn:
+        if (
+            type(action) not in _PLAIN
+            or len(request := pickle.dumps(("step", action))) > MAX_PICKLE
+        ):
+            request = _pickled("action", "step", action)
+        await self._turn.acquire()
+        try:
             if self._why_no_step or self._closing:
                 self._require_open()
-                raise UsageError(
-                    f"env {self.env_id} cannot step, since {self._why_no_step}: reset it"
-                )
-            stage = "step" if self._link and self._link.is_open else "idle"
-            before = self._last_reply
-            kind, value = await self._ask(request, "action")
+                why = self._why_no_step
+                raise UsageError(f"env {self.env_id} cannot step, since {why}: reset it")
+            link = self._link
+            assert link is not None
+            was_open = link.is_open
+            try:  # `_ask`, with one coroutine less
+                reply = await link.ask(request)
+            except asyncio.CancelledError:
+                self._abandon()
+                raise
+            kind, value = self._read(reply, "action") if reply else (Reply.FAULT, None)
             self._journal.add_step(request)
-            if kind == Reply.FAULT:
-                error = await self._fail(stage, value, action)
-                fault = {"status": error.panic.code, "panic": error.panic, "valid": False}
-                obs = pickle.loads(before)[1][0]
-                value = obs, self._options.fault_reward, False, True, {FAULT_KEY: fault}
             self._server.table.sums[STEPS] += 1
+            if kind:
+                return await self._fail_in_step("step" if was_open else "idle", value, action)
+            self._last_obs = value[0]
             self._length += 1
             self._return += float(value[1])
             if value[2] or value[3]:
                 self._server.table.count_episode(self._return, self._length)
-                self._why_no_step = self._why_no_step or _ENDED
-            if kind == Reply.FAULT and self._options.on_fault == "raise":
-                raise error
+                self._why_no_step = "its episode has ended"
             return value
+        finally:
+            self._turn.release()
+
+    async def _fail_in_step(self, stage: str, fault: Any, action: Any) -> Step:
+        error = await self._fail(stage, fault or await self._death(), action)
+        reward = self._options.fault_reward
+        self._server.table.count_episode(self._return + reward, self._length + 1)
+        if self._options.on_fault == "raise":
+            raise error
+        info = {FAULT_KEY: {"status": error.panic.code, "panic": error.panic, "valid": False}}
+        return self._last_obs, reward, False, True, info
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the env, or read an attribute. Its exception is raised here.
@@ -154,9 +166,8 @@ class AsyncEnv:
 
     async def _call(self, name: str, request: bytes) -> Any:
         async with self._turn:
-            stage, kept = self._stage_of_a_call(), self._last_reply
+            stage = self._stage_of_a_call()
             kind, value = await self._ask(request, "arguments")
-            self._last_reply = kept
             self._journal.add_call(name, request)
         if kind == Reply.FAULT:
             raise await self._fail(stage, value)
@@ -197,7 +208,7 @@ class AsyncEnv:
                 f"{free.qsize():,}. Close some, or raise it."
             )
         branches = [AsyncEnv(self._commons, free.get_nowait(), self._kwargs) for _ in range(count)]
-        kept, arrivals = self._last_reply, list[Awaitable[bytes | bytearray | None]]()
+        arrivals: list[Answer] = []
         try:
             try:
                 await self._ask_to_fork(stage, _CHECK_FORK)
@@ -210,7 +221,7 @@ class AsyncEnv:
                     with link.theirs:
                         await self._ask_to_fork(stage, request, link.theirs.fileno())
             finally:  # only a branch that has spoken or died is known to the server
-                self._last_reply, replies = kept, [await arrival for arrival in arrivals]
+                replies = [await arrival for arrival in arrivals]
             for branch, reply in zip(branches, replies, strict=True):
                 if reply is None:
                     raise StateError(f"cannot fork env {self.env_id}: a branch died as it began")
@@ -294,12 +305,18 @@ class AsyncEnv:
         assert self._link is not None
         try:
             reply = await self._link.ask(request, descriptors)
-            if reply is None:
-                return Reply.FAULT, await self._death()
-        except asyncio.CancelledError:  # it may hang, and nobody will see what comes of it
-            self._has_env, self._why_no_step = False, "a call of it was cancelled"
-            self._link.end(closes=False)
+        except asyncio.CancelledError:
+            self._abandon()
             raise
+        return self._read(reply, what) if reply else (Reply.FAULT, await self._death())
+
+    def _abandon(self) -> None:
+        """The call may hang, and nobody will see what comes of it."""
+        assert self._link is not None
+        self._has_env, self._why_no_step = False, "a call of it was cancelled"
+        self._link.end(closes=False)
+
+    def _read(self, reply: bytes | bytearray, what: str | None) -> tuple[int, Any]:
         try:
             kind, value = pickle.loads(reply)
         except Exception as error:
@@ -307,11 +324,11 @@ class AsyncEnv:
             return Reply.FAULT, (Status.BAD_OUTPUT, own_cause(text))
         if kind == Reply.REFUSED and what:
             raise TypeError(printable(f"{what}: {value}"))
-        self._last_reply = reply
         return kind, value
 
     async def _death(self) -> Any:
         assert self._link is not None
+        self._has_env, self._why_no_step = False, "its process has ended"
         await self._link.end(closes=False)
         self._require_open()
         return self._link.death or (Status.CRASH, own_cause("the process ended as it started"))
@@ -329,7 +346,7 @@ class AsyncEnv:
 
 
 _INHERITED = (  # by a branch
-    *("_has_env", "_needs_seed", "_why_no_step", "_last_reply"),
+    *("_has_env", "_needs_seed", "_why_no_step", "_last_obs"),
     *("_episode", "_seed", "_length", "_return"),
 )
 
@@ -372,6 +389,6 @@ async def repeat(env: AsyncEnv, request: bytes) -> None:
     if name == "reset":
         await env._reset(request, arguments[2] if arguments[0] is None else arguments[0])
     elif name == "step":
-        await env._step(request, arguments[0])
+        await env.step(arguments[0])
     else:
         await env._call(arguments[0], request)

@@ -42,18 +42,19 @@ class Journal:
         self._bytes = len(request) + _OVERHEAD
 
     def add_step(self, request: bytes) -> None:
-        if self._has_room(request):
-            self._steps.append(request)
+        self._steps.append(request)
+        self._bytes += len(request) + _OVERHEAD
+        if self._bytes > MAX_EPISODE_BYTES or len(self._steps) > self._size:
+            self._give_up()
 
     def add_call(self, name: str, request: bytes) -> None:
-        if self._has_room(request):
-            self._calls.append(RecordedCall(0, len(self._steps), "call", name, request, False))
-
-    def _has_room(self, request: bytes) -> bool:
+        self._calls.append(RecordedCall(0, len(self._steps), "call", name, request, False))
         self._bytes += len(request) + _OVERHEAD
-        if self._bytes > MAX_EPISODE_BYTES or len(self._steps) >= self._size:
-            self._steps, self._calls, self._is_whole = [], [], False
-        return self._is_whole
+        if self._bytes > MAX_EPISODE_BYTES:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self._steps, self._calls, self._is_whole = [], [], False
 
     def episode(self) -> tuple[Episode | None, str | None]:
         """Returns a report's episode, or else why there is none."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from envloom.client.asynchronous.server import Server
 from envloom.shared import errors, limits
-from envloom.shared.asynchronous.frames import HEADER, MAX_PICKLE, READ_BYTES
+from envloom.shared.asynchronous.frames import HEADER, MAX_PICKLE, PACKET_BYTES
 from envloom.shared.faults.panic import Cause
 from envloom.shared.faults.status import Status
 from envloom.shared.protocol import messages
@@ -23,7 +23,7 @@ class Link:
     def __init__(self, server: Server, worker: int, env_id: int) -> None:
         """The process comes from ``spawn``, or from a fork that is given ``theirs``."""
         try:
-            self._socket, self.theirs = socket.socketpair()
+            self._socket, self.theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         except OSError as error:
             raise errors.StartError(f"no room for another env: {limits.describe(error)}") from None
         self._server, self._loop, self.worker = server, server.loop, worker
@@ -68,7 +68,7 @@ class Link:
             if descriptors:
                 sent = socket.send_fds(self._socket, [data], descriptors, socket.MSG_NOSIGNAL)
             else:
-                sent = self._socket.send(data, _NO_SIGNAL)
+                sent = self._socket.send(data[:PACKET_BYTES], _NO_SIGNAL)
         except OSError:
             self._hang_up()
             return answer
@@ -81,19 +81,20 @@ class Link:
 
     def _write(self) -> None:
         try:
-            self._outbox = self._outbox[self._socket.send(self._outbox, _NO_SIGNAL) :]
+            while self._outbox:
+                sent = self._socket.send(self._outbox[:PACKET_BYTES], _NO_SIGNAL)
+                self._outbox = self._outbox[sent:]
         except BlockingIOError:
             return
         except OSError:
             return self._hang_up()
-        if not self._outbox:
-            self._outbox, self._commands[self.worker] = memoryview(b""), self._command
-            self._loop.remove_writer(self._socket.fileno())
+        self._outbox, self._commands[self.worker] = memoryview(b""), self._command
+        self._loop.remove_writer(self._socket.fileno())
 
     def _read(self) -> bool:
         """Returns whether there may be more."""
         try:
-            data: bytes | bytearray = self._socket.recv(1 << 20 if self._inbox else READ_BYTES)
+            data: bytes | bytearray = self._socket.recv(PACKET_BYTES)
         except BlockingIOError:
             return False
         except OSError:

@@ -19,7 +19,8 @@ class Dialect:
         self.env, self._finish = env, finish
 
     def step(self, action: Any) -> Any:
-        return self._finish(self.env.step(action))
+        result = self.env.step(action)
+        return result if type(result) is tuple else self._finish(result)
 
     def reset(self, seed: int | None, options: Any, spare_seed: int | None) -> Any:
         """``spare_seed`` is for want of a ``seed``, and is left out if the env takes none."""
@@ -28,8 +29,10 @@ class Dialect:
     def _reset_by(
         self, method: Callable[..., Any], seed: int | None, options: Any, spare_seed: int | None
     ) -> Any:
-        names = inspect.signature(method).parameters
-        takes_any = any(x.kind is x.VAR_KEYWORD for x in names.values())
+        # Not `inspect.signature`, which would cost each env 200 kB of copied pages.
+        code = getattr(inspect.unwrap(method), "__code__", None)
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+        takes_any = not code or code.co_flags & inspect.CO_VARKEYWORDS
         arguments: dict[str, Any] = {}
         if seed is not None or takes_any or "seed" in names:
             arguments["seed"] = spare_seed if seed is None else seed

@@ -19,7 +19,7 @@ class OwnLoop:
 
     def finish(self, result: Any) -> Any:
         """Returns what a method returned, or if that is awaitable, what comes of it."""
-        if type(result) is tuple or not inspect.isawaitable(result):
+        if not inspect.isawaitable(result):
             return result
         if self._loop is None:
             before = system.open_descriptors()

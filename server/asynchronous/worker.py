@@ -5,13 +5,14 @@ import faulthandler
 import math
 import os
 import pickle
+import reprlib
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
+import numpy as np
 from setproctitle import setproctitle
 
 from envloom.server import exiting
@@ -25,7 +26,7 @@ from envloom.server.recovery.held_files import HeldFile, Obstacle, reopen
 from envloom.server.tracebacks import DUMP_SIGNAL, cause_of_exception, cause_of_passing_the_cap
 from envloom.shared import generators, system
 from envloom.shared.asynchronous.folders import Folders
-from envloom.shared.asynchronous.frames import HEADER, MAX_PICKLE, READ_BYTES, Reply, too_large
+from envloom.shared.asynchronous.frames import HEADER, MAX_PICKLE, PACKET_BYTES, Reply, too_large
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import (
     BEAT,
@@ -35,18 +36,31 @@ from envloom.shared.memory.control import (
     MARKER,
     PID,
     TIMED_STEPS,
-    Control,
     Stage,
 )
 from envloom.shared.memory.mailbox import dumps
+from envloom.shared.pickling import by_value
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.system.mappings import SharedMapping
 from envloom.shared.system.memory_cap import MemoryCap, is_refusal
 
-_ROOM_FOR_A_DESCRIPTOR, _NOT_INHERITED = socket.CMSG_SPACE(4), int(socket.MSG_CMSG_CLOEXEC)
-_STAGES = {"step": Stage.STEP, "reset": Stage.RESET, "build": Stage.BUILD}
-_MARKS = {name: stage.mark() for name, stage in _STAGES.items()}
-_CALL_MARK = Stage.CALL.mark()
+_ROOM_FOR_RIGHTS, _NOT_INHERITED = socket.CMSG_SPACE(4), int(socket.MSG_CMSG_CLOEXEC)
+_MARKS = {"reset": Stage.RESET.mark(), "build": Stage.BUILD.mark()}
+_STEP_MARK, _CALL_MARK, _VALUE = Stage.STEP.mark(), Stage.CALL.mark(), Reply.VALUE
+
+
+class Words(NamedTuple):
+    """This is an array of the control segment. NumPy's indexing would cost each env some pages."""
+
+    flat: memoryview
+    width: int
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Words":
+        return cls(array.reshape(-1).data, array.shape[1])
+
+    def row(self, worker: int) -> memoryview:
+        return self.flat[worker * self.width : (worker + 1) * self.width]
 
 
 class Inheritance(NamedTuple):
@@ -54,7 +68,7 @@ class Inheritance(NamedTuple):
 
     launch: ResolvedLaunch
     builder: Builder | None  # None if each worker imports the env's modules itself
-    control: Control
+    words: tuple[Words, Words, Words]  # the control segment's notices, progress and times
     folders: Folders
     can_mount: bool
     descriptors: set[int]
@@ -68,13 +82,15 @@ class _Refusal(Exception): ...
 
 
 class AsyncWorker:
+    """Each request is answered by the method of its name."""
+
     _dialect: Dialect
 
-    def __init__(self, inheritance: Inheritance, worker: int, process: int, link: int) -> None:
-        self._from, self._process = inheritance, process
-        self._link = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, link)
-        self._link.settimeout(None)  # an import may have called socket.setdefaulttimeout
-        self._stack_file = os.dup(link)  # its number, which `_take_row` fills
+    def __init__(
+        self, inheritance: Inheritance, link: socket.socket, worker: int, process: int
+    ) -> None:
+        self._from, self._link, self._process = inheritance, link, process
+        self._stack_file = os.dup(link.fileno())  # its number, which `_take_row` fills
         self._take_row(worker)
         faulthandler.enable(self._stack_file, all_threads=True)
         faulthandler.register(DUMP_SIGNAL, self._stack_file, all_threads=True, chain=True)
@@ -83,12 +99,12 @@ class AsyncWorker:
         self._loop = OwnLoop()
         self._workdir: Workdir | None = None
         self._readers: dict[int, HeldFile] = {}
-        self._command, self._received = 0, -1  # the latter is a descriptor that came with it
+        self._command = 0
+        self._rights: list[tuple[int, int, bytes]] = []  # the descriptor that came with it, if any
 
     def _take_row(self, worker: int) -> None:
-        words, self._pid = self._from.control, os.getpid()
-        words.notices[worker, PID] = self._pid
-        self._progress, self._times = words.progress[worker].data, words.step_ns[worker].data
+        notices, self._progress, self._times = (x.row(worker) for x in self._from.words)
+        notices[PID] = self._pid = os.getpid()
         system.own_descendants()
         system.adopt_orphans()  # so that its daemons count as its own, in a fork and in its memory
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -98,59 +114,58 @@ class AsyncWorker:
         setproctitle(f"envloom worker {worker} [{self._from.launch.name}]")
 
     def serve(self) -> None:
-        """Returns when the learner has hung up, and the env is closed."""
-        with contextlib.suppress(EOFError, ConnectionError):
-            while True:
-                request, began = self._receive(), perf_counter_ns()
-                reply = self._answer(request)
+        """Returns when the learner has hung up, and the env is closed.
+
+        Among many envs each step begins with cold caches, so this loop calls little.
+        """
+        link, head = self._link, HEADER.size
+        with contextlib.suppress(ConnectionError):
+            while (received := link.recvmsg(PACKET_BYTES, _ROOM_FOR_RIGHTS, _NOT_INHERITED))[0]:
+                data, self._rights, began = received[0], received[1], perf_counter_ns()
+                self._command, size = HEADER.unpack_from(data)
+                if len(data) < head + size:
+                    rest = range(PACKET_BYTES, head + size, PACKET_BYTES)
+                    data = b"".join([data, *(link.recv(PACKET_BYTES) for _ in rest)])
+                reply = self._answer(data[head:])
                 if os.getpid() != self._pid:  # the env has forked, and both have returned
                     os._exit(0)
                 progress, took = self._progress, perf_counter_ns() - began
-                if progress[MARKER] == 0:  # a step
+                if progress[MARKER] == _STEP_MARK:
                     self._times[progress[BEAT] % TIMED_STEPS] = took
                     progress[BEAT] += 1
                 progress[BUSY_NS] += took
                 progress[MARKER], progress[DONE] = IDLE_MARK, self._command
-                self._link.sendall(HEADER.pack(self._command, len(reply)) + reply)
+                data = HEADER.pack(self._command, len(reply)) + reply
+                sent = link.send(data[:PACKET_BYTES])
+                while sent < len(data):
+                    sent += link.send(data[sent : sent + PACKET_BYTES])
         self._close()
 
-    def _receive(self) -> bytes | bytearray:
-        data, rights, _, _ = self._link.recvmsg(READ_BYTES, _ROOM_FOR_A_DESCRIPTOR, _NOT_INHERITED)
-        if rights:
-            self._received = int.from_bytes(rights[0][2], sys.byteorder)
-        while len(data) < HEADER.size:
-            data += self._read(HEADER.size)
-        self._command, size = HEADER.unpack_from(data)
-        if len(data) == HEADER.size + size:
-            return data[HEADER.size :]
-        request = bytearray(data[HEADER.size :])
-        while len(request) < size:
-            request += self._read(1 << 20)
-        return request
-
-    def _read(self, most: int) -> bytes:
-        if not (data := self._link.recv(most)):
-            raise EOFError
-        return data
-
-    def _answer(self, request: bytes | bytearray) -> bytes:
-        name = ""
+    def _answer(self, data: bytes) -> bytes:
+        name = None
         try:
+            request = pickle.loads(data)
+            if (name := request[0]) == "step":
+                self._progress[MARKER] = _STEP_MARK
+                value = self.step(request[1])
+            else:
+                self._progress[MARKER] = _MARKS.get(name, _CALL_MARK)
+                value = getattr(self, name)(*request[1:])
             try:
-                name, *arguments = pickle.loads(request)
-            except Exception as error:
-                if is_refusal(error):
-                    raise
-                raise _Refusal(f"the env's process cannot unpickle it: {error!r}") from None
-            self._progress[MARKER] = _MARKS.get(name, _CALL_MARK)
-            reply = _pickled(_HANDLERS[name](self, *arguments))
+                reply = pickle.dumps((_VALUE, value), 5)
+            except Exception:
+                reply = _pickled_by_value(value)
+            if len(reply) > MAX_PICKLE:
+                raise _BadOutput(too_large("the env's result", len(reply)))
         except _Refusal as refusal:
             return dumps((Reply.REFUSED, str(refusal)))
         except BaseException as error:
+            if name is None and not is_refusal(error):
+                return dumps((Reply.REFUSED, f"the env's process cannot unpickle it: {error!r}"))
             return self._fault(name, error)
         return self._out_of_memory(None) if self._cap and self._cap.was_passed() else reply
 
-    def _fault(self, name: str, error: BaseException) -> bytes:
+    def _fault(self, name: str | None, error: BaseException) -> bytes:
         if self._cap:
             self._cap.lift()
             if is_refusal(error) or self._cap.was_passed():
@@ -184,25 +199,21 @@ class AsyncWorker:
         return self._workdir.path if self._workdir else None
 
     def reset(self, seed: int | None, options: Any, spare_seed: int | None) -> Any:
-        result = self._dialect.reset(seed, options, spare_seed)
-        if not _is_result(result, 2):
-            raise _BadOutput(f"reset: expected (obs, info dict) but received {result!r:.200}")
-        return tuple(result)
+        match result := self._dialect.reset(seed, options, spare_seed):
+            case (obs, dict() as info):
+                return obs, info
+        raise _BadOutput(f"reset: expected (obs, info dict) but received {result!r:.200}")
 
     def step(self, action: Any) -> Any:
         result = self._dialect.step(action)
-        if not _is_result(result, 5):
-            expected = "(obs, reward, terminated, truncated, info dict)"
-            raise _BadOutput(f"step: expected {expected} but received {result!r:.200}")
-        obs, reward, terminated, truncated, info = result
         try:
-            if math.isfinite(reward):
+            obs, reward, terminated, truncated, info = result
+            if isinstance(info, dict) and math.isfinite(reward):
                 return obs, reward, bool(terminated), bool(truncated), info
         except (TypeError, ValueError, OverflowError):
             pass
-        raise _BadOutput(
-            f"step: expected a finite reward and two flags but received {result[1:4]!r:.200}"
-        )
+        expected = "(obs, finite reward, terminated, truncated, info dict)"
+        raise _BadOutput(f"step: expected {expected} but received {reprlib.repr(result)}")
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found = get_attribute(self._dialect.env, name)
@@ -221,7 +232,7 @@ class AsyncWorker:
 
     def fork(self, worker: int, process: int, command: int) -> str | None:
         """It follows ``check_fork``, and returns twice. The branch answers on its own link."""
-        link, template = self._received, os.getppid()
+        link, template = int.from_bytes(self._rights[0][2], sys.byteorder), os.getppid()
         try:
             if system.fork_sibling():
                 return None
@@ -230,10 +241,7 @@ class AsyncWorker:
             raise _Refusal(f"the system has no room for a process: {error.strerror}") from None
         finally:
             os.close(link)
-        os.setpgid(0, 0)
-        system.die_with_parent()
-        if os.getppid() != template:
-            os.kill(os.getpid(), signal.SIGKILL)
+        join_the_template(template)
         self._take_row(worker)
         self._command, self._progress[MARKER] = command, _CALL_MARK
         exiting.disown_inherited()
@@ -264,25 +272,18 @@ class AsyncWorker:
         exiting.close(files)
 
 
-_HANDLERS: dict[str, Callable[..., Any]] = {
-    name: getattr(AsyncWorker, name)
-    for name in ("build", "reset", "step", "call", "check_fork", "fork")
-}
+def join_the_template(template: int) -> None:
+    """Makes a new worker lead a group of its own, and die with the template."""
+    os.setpgid(0, 0)
+    system.die_with_parent()
+    if os.getppid() != template:  # it died too soon to take this process along
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _is_result(result: Any, length: int) -> bool:
-    return (
-        isinstance(result, (tuple, list)) and len(result) == length and isinstance(result[-1], dict)
-    )
-
-
-def _pickled(value: Any) -> bytes:
+def _pickled_by_value(value: Any) -> bytes:
     try:
-        reply = dumps((Reply.VALUE, value))
+        return by_value((_VALUE, value))
     except Exception as error:
         if is_refusal(error):
             raise
         raise _BadOutput(f"the env's result cannot be pickled: {error!r:.200}") from None
-    if len(reply) > MAX_PICKLE:
-        raise _BadOutput(too_large("the env's result", len(reply)))
-    return reply

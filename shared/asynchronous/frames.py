@@ -7,14 +7,15 @@ A request is a tuple of a name and its arguments. Reports store requests, so the
     ("step", action)
     ("call", name, args, kwargs)
 
-A reply is a ``Reply`` and a value, and its header repeats the request's command.
+A reply is a ``Reply`` and a value, and its header repeats the request's command. Both travel in
+packets, since a stream would wake the worker each time that the learner has read from it.
 """
 
 import struct
 
 HEADER = struct.Struct("<QI")  # the command, and the size of the pickle
 MAX_PICKLE = 64 << 20
-READ_BYTES = 1 << 16
+PACKET_BYTES = 1 << 16
 
 
 class Reply:

@@ -99,7 +99,7 @@ async def test_an_env_that_forks_or_writes_to_stray_descriptors_wedges_nothing(e
     assert await say(env, "print(os.waitpid(child, 0)[1])") == "0"
     sockets = "[k for k in range(3, 30) if 'socket' in os.path.realpath(f'/proc/self/fd/{k}')]"
     code = f"import socket\nfor k in {sockets}:\n s = socket.socket(fileno=os.dup(k))\n"
-    panic = await fault_of(env, code + " if s.type == socket.SOCK_STREAM: s.send(b'stray')")
+    panic = await fault_of(env, code + " if s.type == socket.SOCK_SEQPACKET: s.send(b'stray')")
     assert panic.code == Status.BAD_OUTPUT
 
 
