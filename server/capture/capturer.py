@@ -151,6 +151,8 @@ class _Capture:
         if type(value) in (list, tuple) and value and all(map(is_connection, value)):
             self.left_out[path] = why_left_out(value[0])
             return False
+        if kind is Kind.DISPLAY and package_of(type(value)) == "pygame":
+            self.left_out[path] = Reason.STATELESS, type(value).__name__  # a reset may make it
         return not (is_display(value) or (kind is Kind.SPACE and first == path))
 
     def _memories(self) -> Iterator[Memory]:

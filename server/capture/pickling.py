@@ -147,6 +147,16 @@ class DeepPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+class _DigestPickler(DeepPickler):
+    def reducer_override(self, value: Any) -> Any:
+        pandas = sys.modules.get("pandas")
+        if pandas and isinstance(value, (pandas.DataFrame, pandas.Series, pandas.Index)):
+            # Its pickle holds caches, which fill as it is read.
+            labels = list(map(str, getattr(value, "columns", ())))
+            return tuple, ((labels, pandas.util.hash_pandas_object(value).to_numpy()),)
+        return super().reducer_override(value)
+
+
 def digest(value: Any, own: Own) -> bytes | None:
     """Returns a digest of the value's pickle, or None if it has none."""
     hasher = blake3()
@@ -155,7 +165,8 @@ def digest(value: Any, own: Own) -> bytes | None:
         hasher.update(chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk)
 
     try:
-        DeepPickler(write, {key: x for key, x in own.items() if x[1] is not value}, {}).dump(value)
+        others = {key: x for key, x in own.items() if x[1] is not value}
+        _DigestPickler(write, others, {}).dump(value)
     except Exception:
         return None
     return hasher.digest()

@@ -241,7 +241,7 @@ def test_monitor_keeps_its_episodes_and_writes_to_its_own_file(tmp_path):
 def test_what_rendering_made_is_skipped_quietly(name):
     pytest.importorskip("pygame")
     target, state = moved(lambda: gym.make(name, render_mode="rgb_array"), lambda x: x.render())
-    assert not state.omissions and target.render().any()
+    assert not lost(state) and target.render().any()
 
 
 def test_oversize_attributes_are_told_apart():
@@ -313,7 +313,7 @@ def test_a_data_frame_travels_whole_or_stays_as_built():
 
     target, state = moved(lambda: make(50), change)
     assert not state.omissions and target.frame["held"].sum() == 150 and len(target.days) == 48
-    assert not lost(moved(lambda: make(20_000), lambda env: None, 100_000)[1])
+    assert not lost(moved(lambda: make(20_000), lambda env: env.frame.iloc[1], 100_000)[1])
 
 
 class Viewer:
