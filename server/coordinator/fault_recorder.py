@@ -67,25 +67,16 @@ class FaultRecorder:
             faults.reached = max(faults.reached, (command, reached(marker)))
 
     def recovery_plan(self, worker: int) -> RecoveryPlan:
-        faults, rows = self._faults(worker), self.committed(worker)
-        calls, overflowed = {}, set()
-        for i, env in enumerate(self.layout.shards[worker]):
-            episode = self._episode_of_calls(rows, i)
-            if each := self.calls.of(env, episode):
-                calls[i] = each
-            if self.calls.overflowed.get(env) == episode:
-                overflowed.add(i)
+        faults = self._faults(worker)
         command, how_far = faults.reached
         again = self._control.in_flight(worker) and command == self._control.commands[worker]
-        uncapturable = self._uncapturable[worker]
         return RecoveryPlan(
             faults.pending,
             faults.abandoned,
-            uncapturable,
-            calls,
-            overflowed,
+            self._uncapturable[worker],
+            self.calls.part(self.layout.shards[worker]),
             how_far if again else -1,
-            crashed=frozenset(self._crashed(worker)),
+            crashed=frozenset(0 if i == WHOLE_SHARD else i for i in self._crashed(worker)),
         )
 
     def _crashed(self, worker: int) -> dict[int, int]:
@@ -97,11 +88,6 @@ class FaultRecorder:
             if then == commits or phases[0 if i == WHOLE_SHARD else i] >= Phase.BROKEN
         }
         return self._crashes[worker]
-
-    def _episode_of_calls(self, rows: Rows, i: int) -> int:
-        if self.layout.is_batched:
-            return rows.shard_age()
-        return -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
 
     def distrusts_standby(self, worker: int) -> bool:
         """Whether a copy of the worker would only die again."""
@@ -188,16 +174,14 @@ class FaultRecorder:
         if blamed.stage == Stage.CALL:
             raise NotRecorded("the fault was in call, get_attr or set_attr, not in a step or reset")
         if i == WHOLE_SHARD:
-            calls = self.calls.of(self.layout.shards[worker][0], self._episode_of_calls(rows, 0))
-            later = self._episode_of_calls(self.committed(worker), 0) * (blamed.stage == Stage.STEP)
+            calls = self.calls.of(self.layout.shards[worker][0], rows.shard_age())
+            later = self.committed(worker).shard_age() * (blamed.stage == Stage.STEP)
             calls = [
                 x._replace(episode=1 << 32 if 0 < later == x.episode else -1, step=0) for x in calls
             ]
             return recordings.report_of_shard(rows, calls, blamed.stage == Stage.STEP)
         env = self.layout.shards[worker][i]
-        if self.calls.overflowed.get(env) == rows.episode_index[i]:
-            raise NotRecorded("the episode had more calls than the journal keeps")
-        calls = self.calls.of(env, rows.episode_index[i])
+        calls = self.calls.to_replay(env, rows.episode_index[i])
         return recordings.report(rows, i, calls, blamed.stage == Stage.STEP)
 
     def _report(

@@ -4,7 +4,6 @@ Capturing an env's state costs as much as dozens of small steps, so it is not do
 The episodes since the last capture are in the journal anyway, and lead from there to this one.
 """
 
-import math
 from time import perf_counter, thread_time
 
 from envloom.server.instances.env_handle import EnvHandle
@@ -25,7 +24,7 @@ class Anchors:
     """This writes the anchors of a shard of single envs, and decides when to capture one."""
 
     def __init__(self, journal: Journal, marker: memoryview, envs: int, options: Options) -> None:
-        self._leaks, self._first_step = bool(options.memory_limit), math.inf
+        self._leaks = bool(options.memory_limit)
         self._replays = options.state_by == "replay"
         self._journal, self.marker, self._envs = journal, marker, envs
         self._due_time = [0.0] * envs
@@ -57,19 +56,9 @@ class Anchors:
             self._capture(before, out, i, handle, reset_in(handle.anchor(seed, start.options)))
         cells[cell] = self._sides[i] + handle.anchor(seed, start.options)
 
-    def _reach(self, step: int) -> int:
-        """Says for how many steps a capture serves. A replay of them would leak again."""
-        self._first_step = min(self._first_step, step)
-        age = int(step - self._first_step)
-        return min(self._journal.spare, age // 4) if self._leaks else self._journal.spare
-
     def _capture(self, before: Rows, out: Rows, i: int, handle: EnvHandle, reset: Reset) -> None:
-        began, state, is_for_one_episode = (
-            perf_counter(),
-            None,
-            self._replays or handle.takes_snapshots,
-        )
-        if began >= self._rested[i] or is_for_one_episode:
+        began, state, is_needed = perf_counter(), None, self._replays or handle.takes_snapshots
+        if began >= self._rested[i] or is_needed:
             mark, self.marker[0] = self.marker[0], Stage.CAPTURE.mark(i)
             worked = thread_time()  # on a busy machine, the clock makes any capture look dear
             state = handle.capture(core=not self._replays)
@@ -79,7 +68,9 @@ class Anchors:
             self._rested[i] = began + cost * _TIME_PER_DEAR_CAPTURE * is_dear
             self._due_time[i] = began + cost * _TIME_PER_CAPTURE * self._envs
         step, self._due_spending[i] = int(out.totals[_STEPS]), self._journal.budgets_spent + 0.25
-        self._due_step[i] = step + self._reach(step) if state and not is_for_one_episode else 0
+        # A recycled Box2D env plays the episodes since again, and would leak what they leaked.
+        serves_on = state and not (is_needed or (self._leaks and state.holds_box2d))
+        self._due_step[i] = step + self._journal.spare if serves_on else 0
         events = handle.latest_events if out.is_step and before.phase[i] <= Phase.FRESH else []
         recording = Recording(
             state,

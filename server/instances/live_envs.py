@@ -14,14 +14,15 @@ logger = logging.getLogger("envloom.worker")
 
 
 class LiveEnvs:
+    """This holds a worker's envs, and knows in what condition each is."""
+
     def __init__(self, count: int, build: Callable[[int], EnvHandle], capture_limit: int) -> None:
-        self.log = CallLog(count)  # as the coordinator's, for saved states
+        self.log = CallLog(count)  # as the coordinator's; a new env gets the settings in it
         self.handles: list[EnvHandle | None] = [None] * count
-        self.calls: dict[int, list[RecordedCall]] = {}  # for each env to get when it is built
         self.crashed: set[int] = set()  # these get a new core with their next reset
         # Those that go on with an earlier copy of their core, and from which episode.
         self.stale: dict[int, int] = {}
-        self.uncapturable: set[int] = set()
+        self._uncapturable: set[int] = set()
         self.build, self._capture_limit = build, capture_limit
 
     def __getitem__(self, i: int) -> EnvHandle:
@@ -29,11 +30,11 @@ class LiveEnvs:
         handle = self.handles[i]
         if handle is None:
             handle = self.build(i)
-            if i not in self.uncapturable:
+            if i not in self._uncapturable:
                 handle.prepare_captures(self._capture_limit)
             self.handles[i] = handle
             self.crashed.discard(i)
-            apply_calls(handle, self.calls.get(i, []))
+            apply_calls(handle, self.log.settings(i))
         return handle
 
     def for_reset(self, i: int) -> EnvHandle:
@@ -44,24 +45,16 @@ class LiveEnvs:
         handle.old_core = handle.old_core or close_core(handle.env)
         with Constructing():
             fresh = self.build(i)
-            apply_calls(fresh, self.calls.get(i, []))
+            apply_calls(fresh, self.log.settings(i))
         self.handles[i] = handle = handle.with_core_of(fresh)
         self.crashed.remove(i)
         return handle
 
-    def note_call(self, i: int, call: RecordedCall) -> None:
-        self.log.add(i, call)
-        if call.persistent and i in self.crashed:
-            self.calls.setdefault(i, []).append(call)
-
-    def take_calls(self, calls: dict[int, list[RecordedCall]], overflowed: dict[int, int]) -> None:
-        """The coordinator's record, in a worker that replaces another."""
-        self.calls = {i: [x for x in each if x.persistent] for i, each in calls.items()}
-        self.log = CallLog(len(self.handles))
-        for i, each in calls.items():
-            for call in each:
-                self.log.add(i, call)
-        self.log.overflowed |= overflowed
+    def give_up_captures(self, envs: set[int]) -> None:
+        """Notes that a worker has died over capturing these."""
+        self._uncapturable = envs
+        for handle in filter(None, map(self.handles.__getitem__, envs)):
+            handle.give_up_captures()
 
     def discard(self, i: int) -> None:
         handle, self.handles[i] = self.handles[i], None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from envloom.server.capture import layers_of
+from envloom.server.capture.loader import members
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import apply_calls
 from envloom.shared.faults.episode import RecordedCall, steps_and_calls
@@ -76,8 +77,11 @@ def needs_a_first_reset(handle: EnvHandle, recording: Recording) -> bool:
     first, state = recording.stretches[0].reset, recording.state
     if first.seed is None if first else handle.takes_snapshots:
         return True
-    return any(
-        x.reason in (Reason.RESOURCE, Reason.STATELESS)
-        and vars(layers_of(handle.env)[x.layer]).get(x.name.split(".")[1]) is None
-        for x in (state.omissions if state and state.layers == handle.kind()[0] else ())
-    )
+    for omission in state.omissions if state else ():
+        if omission.reason in (Reason.RESOURCE, Reason.STATELESS):
+            found: Any = dict(enumerate(layers_of(handle.env))).get(omission.layer)
+            for name in omission.name.split(".")[1:]:
+                found = {str(key): x for key, x in members(found).items()}.get(name)
+            if found is None:
+                return True
+    return False

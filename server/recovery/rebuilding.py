@@ -15,7 +15,6 @@ from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import ABANDONED, Deadline, NotRestored
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.call_log import MAX_REPEATS
-from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Stage
 from envloom.shared.memory.fields import Phase
@@ -38,6 +37,7 @@ class Rebuild:
         with Constructing():
             for i in range(len(shard.envs.handles)):
                 self._build(i)
+        shard.envs.log = self._plan.calls  # not before, since the recordings have the settings
         handles = {i: handle for i, handle in enumerate(shard.envs.handles) if handle}
         for i in handles:
             try:
@@ -78,13 +78,10 @@ class Rebuild:
         is_reset_whole = blamed == WHOLE_SHARD and (
             blamed in plan.pending or self._is_all(i, Phase.BROKEN, Phase.RETIRED)
         )
-        repeats = Counter(call.name for call in self._calls(i) if call.persistent)
+        repeats = Counter(call.name for call in plan.calls.settings(i))
         has_all_calls = max(repeats.values(), default=0) < MAX_REPEATS
         is_plain = shard.envs[i].is_bare and not shard.envs[i].takes_snapshots and has_all_calls
-        return not (is_plain and (blamed in plan.crashed or is_reset_whole))
-
-    def _calls(self, i: int) -> list[RecordedCall]:
-        return self._plan.calls.get(i, [])
+        return not (is_plain and (i in plan.crashed or is_reset_whole))
 
     def _record(self, i: int) -> dict[int, Recording]:
         shard, handle = self._shard, self._shard.envs[i]
@@ -100,10 +97,8 @@ class Rebuild:
                 f"a recycled env goes on without this: {x}" for x in left_behind
             ]
             return found
-        if i in self._plan.overflowed:
-            raise NotRecorded("its episode had more calls than the journal keeps")
         found = shard.journalled(self._rows, i)
-        recording = found[i].but(calls=self._calls(i))
+        recording = found[i]
         is_vouched = shard.options.repeatable
         if recording.state and is_vouched and shard.options.state_by == "auto":
             # No rehearsal will try it, so the core keeps the handles that it has made.
@@ -123,7 +118,7 @@ class Rebuild:
             except BaseException as error:
                 is_ours = isinstance(error, NotRestored)
                 lost[i] = str(error) if is_ours else f"its replay raised {type(error).__name__}"
-            if i in lost or shard.blamed(i) in self._plan.crashed:
+            if i in lost or i in self._plan.crashed:
                 shard.envs.crashed.add(i)
         marker[0] = IDLE_MARK
         return lost
@@ -132,7 +127,7 @@ class Rebuild:
         """Gives an env that begins anew its settings, and its wrappers' last captured state."""
         shard, handle, episode = self._shard, self._shard.envs[i], self._rows.episode_index[i]
         shard.marker[0] = Stage.RESTORE.mark(shard.blamed(i))
-        settings, origin = [x for x in self._calls(i) if x.persistent], None
+        settings, origin = [x for x in self._plan.calls.of(i, -1) if x.persistent], None
         if i in self._left:
             origin, episode = self._left[i].unpickle_recording(), 1 << 62
         elif journalled := shard.journal.origin(self._rows, i)[0]:
@@ -142,3 +137,15 @@ class Rebuild:
             with contextlib.suppress(Exception):
                 handle.load(origin.state, core=False)
         apply_calls(handle, [call for call in settings if call.episode >= episode])
+
+
+def go_on(shard: Shard, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
+    """Ends a recovery of either kind: it has the lost envs' rows say so, and counts the rest."""
+    shard.pending |= plan.pending
+    shard.envs.log = plan.calls
+    lost = {mate: why for i, why in recovery.lost.items() for mate in shard.mates(i)}
+    recovery.lost = {i: why for i, why in lost.items() if rows.phase[i] != Phase.UNSTARTED}
+    recovery.collateral = shard.lose(rows, recovery.lost)
+    crashed = {mate for i in plan.crashed for mate in shard.mates(i)}
+    recovery.restored = shard.size - len(crashed.union(recovery.lost))
+    shard.take_stock(rows)

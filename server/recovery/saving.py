@@ -48,9 +48,8 @@ class Saver:
             return [*map(self._misfits(rows, puts).get, parts)]
         except BaseException as error:
             self._shard.leave_if_forked(error)
-            return [Unfit(str(error) if isinstance(error, StateError) else repr(error))] * len(
-                parts
-            )
+            why = str(error) if isinstance(error, StateError) else repr(error)
+            return [Unfit(why)] * len(parts)
         finally:
             self._unshown.clear()
             self._shard.marker[0] = IDLE_MARK
@@ -142,11 +141,7 @@ class Saver:
                 found[i] = Unfit(why, Misfit.APART)
             elif state.not_whole:
                 found[i] = Unfit(state.not_whole, Misfit.NOT_WHOLE)
-            elif (
-                state.server != self._states.server
-                or state.version == 1
-                or state.hashing != HASHING
-            ):
+            elif state.server != self._states.server:
                 is_all_in_first = shard.saves_as_one and i
                 if not is_all_in_first and (unfit := self._misfit_of_a_stranger(rows, i, state)):
                     found[i] = unfit

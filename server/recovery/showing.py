@@ -38,7 +38,7 @@ from envloom.shared.state.recording import Recording
 from envloom.shared.text import one_line
 
 STEPS, STEPS_AFTER_RESET = 48, 16
-_INTO_THE_EPISODE, _MOST_TO_GET_THERE = 3, 12  # steps before a capture, for its losses to show
+_INTO_THE_EPISODE, _MOST_TO_GET_THERE = 3, 12  # steps
 _SECONDS = 60.0  # for the steps of one rehearsal
 _ATTEMPTS = 3  # the template ends its other children when a worker dies
 
@@ -89,14 +89,27 @@ class Playing:
             if number == STEPS:
                 yield self.command(RESET, dict.fromkeys(self._envs, Start()))
             yield self.step(number)
-            if self.faults and not number:
-                raise RuntimeError(self.faults[0].cause.message)
+            if not number:
+                self._require_no_fault()
 
     def play_as_a_copy(self) -> Iterator[int]:
         self.command(LOAD, {i: Put(x, Shown.AS_RESET) for i, x in self._script.states.items()})
-        if self.faults:
-            raise RuntimeError(self.faults[0].cause.message)
+        self._require_no_fault()
         return self.play()
+
+    def get_under_way(self) -> None:
+        """Takes a few steps, since what a capture lacks may be as new right after a reset."""
+        for number in range(1, _MOST_TO_GET_THERE + 1):
+            self.step(STEPS + STEPS_AFTER_RESET + number)
+            self._require_no_fault()
+            rows, i = self.rows, self._envs[0]
+            steps = rows.steps_into_episode(i) if rows.phase[i] == Phase.RUNNING else 0
+            if min(number, steps) >= _INTO_THE_EPISODE:
+                return
+
+    def _require_no_fault(self) -> None:
+        for fault in self.faults:
+            raise RuntimeError(fault.cause.message)
 
     def step(self, number: int) -> int:
         rng, leaves = np.random.default_rng(number), self.shard.layout.spec.action_leaves
@@ -159,11 +172,8 @@ def show(
     last = [
         [rows.fields[f"actions.{k}"][j] for j in script.envs] for k in range(len(shard.actions))
     ]
-    if (
-        first.failure
-        and not first.effects
-        and not any(type(x[0]) is bytes and not x[0] for x in last)
-    ):
+    has_acted = not any(type(leaf[0]) is bytes and not leaf[0] for leaf in last)
+    if first.failure and not first.effects and has_acted:
         script.actions = last  # random ones may be illegal, and those that it last took were not
         first = _play_on(shard, rows, script, recording, spared)
     if first.why:
@@ -195,19 +205,9 @@ def _play_on(
         if rows.phase[i] == Phase.UNSTARTED:
             playing.command(RESET, {k: Start(seed=k) for k in script.envs})
         if not tried or not (tried.moves or (tried.state and tried.state.holds_box2d)):
-            for number in range(1, _MOST_TO_GET_THERE + 1):
-                playing.step(STEPS + STEPS_AFTER_RESET + number)
-                if playing.faults or (
-                    number >= _INTO_THE_EPISODE and _is_under_way(playing.rows, i)
-                ):
-                    break
+            playing.get_under_way()
             tried = playing.shard.record(playing.rows, i, large=not spared)
-        handle = shard.envs[i]
-        if (
-            lacked := playing.faults[0].cause.message
-            if playing.faults
-            else what_it_lacks(tried, handle, *spared)
-        ):
+        if lacked := what_it_lacks(tried, handle := shard.envs[i], *spared):
             raise RuntimeError(lacked)
         recordings = dict.fromkeys(script.envs, Recording()) | {i: tried}
         saved = States(playing.shard).saved(playing.rows, recordings)
@@ -215,10 +215,6 @@ def _play_on(
         yield from playing.play()
 
     return rehearse_state(work, shard.options, beat=shard.context.beat)
-
-
-def _is_under_way(rows: Rows, i: int) -> bool:
-    return rows.phase[i] == Phase.RUNNING and rows.steps_into_episode(i) >= _INTO_THE_EPISODE
 
 
 def _ask_rehearser(script: Script, start: StartRehearser, shard: Shard) -> Outcome:

@@ -28,7 +28,7 @@ class States:
     def __init__(self, shard: Shard) -> None:
         self._shard, spec = shard, shard.layout.spec
         self._spaces = hash_bytes(msgpack.packb(spec.identity(bounds=False))), spec.summary()[:400]
-        self.server = f"{shard.context.launch.name} {shard.options.seed}"
+        self.server = f"{shard.context.launch.name} {shard.options.seed} {HASHING}"
 
     def handle(self, i: int) -> EnvHandle:
         """Returns the simulator of env ``i``, which is to blame for a death from now on."""

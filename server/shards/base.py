@@ -1,4 +1,4 @@
-"""What every shard kind has: its envs, rows and journal, and its line to the coordinator."""
+"""A shard is a run of envs that step and commit together. This is what every kind of it has."""
 
 import abc
 import contextlib
@@ -38,7 +38,6 @@ from envloom.shared.memory.control import (
     RESET,
     STEP,
     STEP_SOME,
-    WHOLE_SHARD,
     Call,
     Reply,
     Stage,
@@ -49,11 +48,11 @@ from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.memory.info_codec import InfoEncoder, Infos
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.messages import Fault, PendingFault, Recovery, RecoveryPlan
+from envloom.shared.protocol.messages import Fault, PendingFault
 from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.spaces.padding import BadOutput, LackedAction
 from envloom.shared.spaces.spec import Spec
-from envloom.shared.state.recording import Checksum, NotRecorded, Recording, Stretch
+from envloom.shared.state.recording import Checksum, Recording, Stretch
 
 MAX_REWARD = 3.4028234e38  # float32's
 FORBIDDEN = "the mask forbids this action, or it is out of range"
@@ -66,6 +65,8 @@ Answers = tuple[list[Reply], list[tuple[int, RecordedCall]]]
 
 @dataclass(frozen=True)
 class ShardContext:
+    """This is a shard's place in its pool, and its line to the coordinator."""
+
     launch: ResolvedLaunch
     builder: Builder
     worker: int
@@ -124,7 +125,7 @@ class Shard(abc.ABC):
         return i
 
     def take_stock(self, rows: Rows) -> None:  # noqa: B027
-        """The envs stand at ``rows``, by other means than this object's last command."""
+        """Notes that the envs have come to ``rows`` by other means than its last command."""
 
     def use_marker(self, marker: memoryview) -> None:
         self.marker = marker
@@ -141,7 +142,7 @@ class Shard(abc.ABC):
 
     @abc.abstractmethod
     def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
-        """A reply for each call, and what the journal is to record."""
+        """Returns a reply for each call, and what the journal is to record."""
 
     @abc.abstractmethod
     def play(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> None:
@@ -157,7 +158,6 @@ class Shard(abc.ABC):
         by_replay |= state.holds_box2d or (bool(state.losses()) and handle.is_known)
         if by_replay and rows.phase[i] < Phase.BROKEN and self.blamed(i) not in self.pending:
             recording = self.journalled(rows, i)[i]
-            recording = recording.but(calls=self.calls_to_replay(rows, i))
         else:
             skipped = rows.steps_into_episode(i)
             recording = Recording(state, [Stretch()], episode, skipped, self.envs.log.settings(i))
@@ -166,14 +166,10 @@ class Shard(abc.ABC):
             checksum=Checksum(recording.moves, rows.checksum[i], handle.latest_events)
         )
 
-    def calls_to_replay(self, rows: Rows, i: int) -> list[RecordedCall]:
-        if self.envs.log.overflowed.get(i) == rows.episode_index[i]:
-            raise NotRecorded("its episode had more calls than the journal keeps")
-        return self.envs.log.of(i, rows.episode_index[i])
-
     def journalled(self, rows: Rows, i: int) -> dict[int, Recording]:
-        """Returns what ``play`` takes for env ``i``'s simulator, but for the learner's calls."""
-        return {i: self.recordings.of(rows, i)}
+        """Returns what ``play`` takes for env ``i``'s simulator. Raises ``NotRecorded``."""
+        calls = self.envs.log.to_replay(i, rows.episode_index[i])
+        return {i: self.recordings.of(rows, i).but(calls=calls)}
 
     def put_origin(self, before: Rows, out: Rows, i: int, origin: Origin) -> None:
         """Has the journal of env ``i`` go on from a state that is being loaded."""
@@ -185,22 +181,8 @@ class Shard(abc.ABC):
         envs = {i for i in envs if rows.phase[i] <= Phase.BROKEN and i not in self.pending}
         return {i for i in envs if self.pending.setdefault(self.blamed(i), LOSS) is LOSS}
 
-    def go_on(self, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
-        """The envs have been brought to ``rows``, as far as ``recovery`` says."""
-        self.pending |= plan.pending
-        self.envs.take_calls(plan.calls, {i: rows.episode_index[i] for i in plan.overflowed})
-        lost = {mate: why for i, why in recovery.lost.items() for mate in self.mates(i)}
-        recovery.lost = {i: why for i, why in lost.items() if rows.phase[i] != Phase.UNSTARTED}
-        recovery.collateral = self.lose(rows, recovery.lost)
-        spoilt = {*recovery.lost, *plan.crashed}
-        recovery.restored = 0 if WHOLE_SHARD in spoilt else self.size - len(spoilt)
-        self.take_stock(rows)
-
     def carry_out(self, word: int, request: dict[Any, Any]) -> list[tuple[int, RecordedCall]]:
-        """A command that writes a slot. The worker's loop has a quicker way for a step.
-
-        Returns the calls that the journal is to record.
-        """
+        """Carries out a command that writes a slot. Returns the calls for the journal."""
         calls = []
         before, out = self.episodes.committed[1 - (word & 1)], self.episodes.slots[word & 1]
         operation = word & OPERATION_BITS
@@ -277,12 +259,12 @@ class Shard(abc.ABC):
         self.take_stock(out)
 
     def own_seed(self, out: Rows, i: int) -> int:
-        """The seed of an episode that does not go on from the env's random stream."""
+        """Returns the seed of an episode that does not go on from the env's random stream."""
         base, origin, env_id = out.fields["seed_origin"][i].tolist()
         return episode_seed(base, env_id, out.episode_index[i] - origin)
 
     def leave_if_forked(self, error: BaseException) -> None:
-        """A child that the user's code forked has unwound into our loop."""
+        """Ends a child that the user's code forked, and that has unwound into our loop."""
         if os.getpid() != self._pid:
             os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
 

@@ -50,13 +50,11 @@ def load(
         mates = {i: states[i] for i in shard.mates(first)}
         anew = any(puts[i].anew for i in mates)
         if fault := _give(shard, before, out, mates, anew=anew):
-            outcome = Event.RESET_FAILED, fault.code
-            envs = np.array(list(mates))
-            due += shard.episodes.apply_each(
-                before, out, envs, *outcome, retire=fault.retire
-            ).tolist()
+            failed = np.array(list(mates)), Event.RESET_FAILED, fault.code
+            due += shard.episodes.apply_each(before, out, *failed, retire=fault.retire).tolist()
             continue
-        calls += [(first, call) for call in (FORGET, *_calls_of(states[first], anew=anew))]
+        own = as_settings(states[first].calls) if anew else states[first].calls
+        calls += [(first, call) for call in (FORGET, *own)]
         for i in mates:
             if anew and out.phase[i] != Phase.RETIRED:
                 shard.episodes.apply(
@@ -106,7 +104,6 @@ def _give(
         _play(shard, out, first, recordings)
     except BaseException as error:
         return shard.record_fault(shard.blamed(first), Status.RESET_ERROR, Stage.RESET, error)
-    shard.envs.calls[first] = [call for call in saved.calls if call.persistent]
     if saved.crashed:
         shard.envs.crashed.add(first)
     return None
@@ -123,7 +120,7 @@ def _play(shard: Shard, out: Rows, first: int, recordings: dict[int, Recording])
         and (is_vouched or handle.has_a_lasting_world)
     ):
         envs.discard(first)
-        envs.calls[first] = []
+        envs.log.forget(first)
         with Constructing():
             envs[first]
     elif [x.call for x in earlier] == [x.call for x in envs.log.settings(first)]:
@@ -147,13 +144,8 @@ def load_wrappers(shard: Shard, i: int, saved: SavedEnv) -> None:
     handle, settings = shard.envs.for_reset(i), as_settings(saved.calls)
     if [x.call for x in settings] != [x.call for x in shard.envs.log.settings(i)]:
         apply_calls(handle, settings)
-    shard.envs.calls[i] = settings
     if state := saved.unpickle_recording().state:
         handle.load(state, core=False)
-
-
-def _calls_of(saved: SavedEnv, *, anew: bool) -> list[RecordedCall]:
-    return as_settings(saved.calls) if anew else saved.calls
 
 
 def _show_no_step(out: Rows, i: int) -> None:

@@ -52,7 +52,9 @@ class EnvRecordings:
 
     def report_of_shard(self, rows: Rows, calls: list[RecordedCall], in_flight: bool) -> Episode:
         """Returns the episode of a batched simulator's fault, which has at most its last step."""
-        first, *others = self._of_shard(rows)
+        first, *others = (
+            x.but(stretches=[Stretch(*x.stretches[0][:3])]) for x in self.of_shard(rows)
+        )
         shown = {name: rows.fields[name].copy() for name in (*_PROGRESS, "phase")}
         if not first.moves:
             shown |= {f"obs.{k}": leaf.copy() for k, leaf in enumerate(rows.obs)}
@@ -61,7 +63,7 @@ class EnvRecordings:
         anchor = pack([first.but(shard_rows=shown), *others])
         return Episode(anchor, last.steps, list(last.actions), list(last.digests), calls)
 
-    def _of_shard(self, rows: Rows) -> Sequence[Recording]:
+    def of_shard(self, rows: Rows) -> Sequence[Recording]:
         return [self.of(rows, i) for i in range(len(rows.phase))]
 
     def _origin(self, rows: Rows, i: int) -> tuple[Origin, bytes]:
@@ -121,9 +123,8 @@ class VectorRecordings(EnvRecordings):
         stretch = stretch._replace(rewards=[*unknown, *rewards], ends=[*unknown, *ends])  # type: ignore[list-item]
         return origin.recording.but(stretches=[stretch], episode=rows.shard_age())
 
-    def _of_shard(self, rows: Rows) -> Sequence[Recording]:
-        recording = self.of(rows, 0)
-        return [recording.but(stretches=[Stretch(*recording.stretches[0][:3])])]
+    def of_shard(self, rows: Rows) -> Sequence[Recording]:
+        return [self.of(rows, 0)]
 
 
 def recordings_of(journal: Journal, layout: MemoryLayout) -> EnvRecordings:

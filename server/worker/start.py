@@ -20,7 +20,7 @@ from envloom.server.logs import announce_records
 from envloom.server.recovery import lost_envs
 from envloom.server.recovery.catch_up import Answer, CatchUp
 from envloom.server.recovery.in_flight import refusals_in_flight
-from envloom.server.recovery.rebuilding import Rebuild
+from envloom.server.recovery.rebuilding import Rebuild, go_on
 from envloom.server.recovery.standby import Promoted, Standby
 from envloom.server.recovery.writes import Writes
 from envloom.server.shards import unbuilt_envs
@@ -167,7 +167,7 @@ class _WorkerProcess:
 
     def _record_fault(self, fault: Fault) -> bool:
         self._link.send(fault)
-        i = 0 if self._kind.batched else fault.index
+        i = self._shard.mates(fault.index).start
         was_stale = self._envs.stale.get(i) == self._committed().episode_index[i]
         if was_stale and fault.stage == Stage.RESET:  # its core may name files that have gone
             self._envs.crashed.add(i)
@@ -192,7 +192,7 @@ class _WorkerProcess:
         index = self._context.worker
         self._rollouts = Rollouts(self._control, index, self._buffers, self._rollout_memory)
         if plan:
-            self._envs.uncapturable = plan.uncapturable
+            self._envs.give_up_captures(plan.uncapturable)
             muting.constructed |= plan.constructed
             recovery = Rebuild(self._shard, self._committed(), plan).run()
             lost_envs.after_rebuild(self._shard, self._committed(), plan, recovery.lost)
@@ -210,13 +210,10 @@ class _WorkerProcess:
         lost = catch_up.run()
         gc.collect()  # the double's buffers, or each later standby would inherit them
         lost_envs.after_catch_up(shard, rows, plan, lost, catch_up)
-        crashed = {0 if shard.batched else i for i in plan.crashed} - self._envs.crashed
+        crashed = set(plan.crashed) - self._envs.crashed
         self._envs.crashed |= self._new_cores.choose(shard, rows, crashed - plan.abandoned)
-        self._envs.crashed |= {0 if shard.batched else i for i in plan.abandoned}
-        self._envs.uncapturable = plan.uncapturable
-        for i in plan.uncapturable:
-            if handle := self._envs.handles[i]:
-                handle.give_up_captures()
+        self._envs.crashed |= {shard.mates(i).start for i in plan.abandoned}
+        self._envs.give_up_captures(plan.uncapturable)
         return self._go_on(plan, Recovery(lost), catch_up.pending, catch_up.log_ends)
 
     def _go_on(
@@ -236,7 +233,7 @@ class _WorkerProcess:
             refused = refusals_in_flight(self._shard, word, self._buffers, plan, set(recovery.lost))
             self._envs.stale |= {i: rows.episode_index[i] for i in refused}
             recovery.lost |= refused
-            self._shard.go_on(rows, plan, recovery)
+            go_on(self._shard, rows, plan, recovery)
             self._rollouts.take_over(plan.doomed_rollout)
         busy_ns = int(self._control.progress[index, BUSY_NS])
         upkeep.take_charge(self._shard, self._control.done(index), busy_ns)

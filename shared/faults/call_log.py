@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.state.recording import NotRecorded
 
 MAX_CALLS = 1024  # per env, of earlier episodes
 MAX_EPISODE_CALLS, _POOL_CALLS = 1 << 16, 1 << 20  # past these only the persistent ones are kept
@@ -12,6 +13,8 @@ FORGET = RecordedCall(-1, 0, "forget", "", b"", False)  # the env is given anoth
 
 
 class CallLog:
+    """This keeps the calls of each env's episode, and its settings from earlier ones."""
+
     def __init__(self, envs: int = MAX_CALLS) -> None:
         self._room = max(2 * MAX_CALLS, min(MAX_EPISODE_CALLS, _POOL_CALLS // envs))
         self.overflowed: dict[int, int] = {}  # by env: the last episode that lost calls
@@ -38,6 +41,23 @@ class CallLog:
 
     def settings(self, env: int) -> list[RecordedCall]:
         return as_settings(self._calls.get(env, []))
+
+    def to_replay(self, env: int, episode: int) -> list[RecordedCall]:
+        """Returns the same as ``of``, unless some of that episode's calls have been dropped."""
+        if self.overflowed.get(env) == episode:
+            raise NotRecorded("the episode had more calls than the journal keeps")
+        return self.of(env, episode)
+
+    def part(self, envs: range) -> "CallLog":
+        """Returns the log of one shard, by the indices within that."""
+        part = CallLog(len(envs))
+        for i, env in enumerate(envs):
+            for call in self._calls.get(env, ()):
+                part.add(i, call)
+        part.overflowed |= {
+            env - envs.start: x for env, x in self.overflowed.items() if env in envs
+        }
+        return part
 
     def forget(self, env: int) -> None:
         self._calls.pop(env, None), self._bytes.pop(env, None), self.overflowed.pop(env, None)

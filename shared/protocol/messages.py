@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from envloom.shared import errors
-from envloom.shared.faults.episode import RecordedCall
+from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.panic import Alert, Cause, Panic
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import Stage
@@ -179,8 +179,7 @@ class RecoveryPlan(Struct):
     pending: dict[int, PendingFault]
     abandoned: set[int]
     uncapturable: set[int]  # a worker died over capturing these
-    calls: dict[int, list[RecordedCall]]
-    overflowed: set[int]  # their episodes have had more calls than are kept
+    calls: CallLog
     reached: int  # how far earlier attempts at the command in flight got, as a marker
     last_states: list[bytes] = []  # that a recycled worker has saved
     crashed: frozenset[int] = frozenset()  # these have begun no episode since their worker died

@@ -103,6 +103,14 @@ def test_a_vector_env_that_is_not_shown_is_flagged_as_a_whole():
         assert pool.get_attr("tally") == [5, 5] and pool.step([0, 0]).valid.all()
 
 
+def test_a_game_that_draws_its_observations_on_a_surface_goes_on():
+    pong = pytest.importorskip("pettingzoo.butterfly.cooperative_pong.cooperative_pong")
+    with make(pong.parallel_env, 1) as source, make(pong.parallel_env, 1, seed=3) as pool:
+        _, batch = play_on(source, source.reset(), 4)
+        loaded = pool.load_state_dict(source.state_dict())
+        assert_same_rows(play_on(pool, loaded, 4)[0], play_on(source, batch, 4)[0])
+
+
 def test_a_box2d_world_that_outlives_its_episodes_is_exact_only_from_its_first():
     pytest.importorskip("Box2D")
     with make("BipedalWalker-v3", 1, env_kwargs={"max_episode_steps": 30}) as pool:

@@ -250,7 +250,7 @@ def test_an_episode_longer_than_the_journal_gets_a_report_that_says_so():
         fits, too_long = (read_report(panic.report_path) for panic in pool.panics())
     assert (fits.episode.steps, fits.cannot_replay) == (4, None)
     assert too_long.episode is None
-    assert "longer than the journal (4 steps; journal_size=3)" in too_long.cannot_replay
+    assert "longer than the journal (journal_size=3)" in too_long.cannot_replay
 
 
 def test_the_log_has_one_warning_per_signature_and_then_counts(caplog):

@@ -126,7 +126,10 @@ def test_a_restore_that_differs_in_parts_with_the_same_sum_is_flagged():
 
 
 def test_a_checkpoint_and_a_subset_keep_the_vectors():
-    with inline("four-room-v0") as first, inline("four-room-v0", seed=4) as second:
+    with (
+        inline("four-room-v0", state_by="capture") as first,
+        inline("four-room-v0", seed=4, state_by="capture") as second,
+    ):
         _, batch = play_on(first, first.reset(), 30)
         held = first.step([1], [1])
         assert np.array_equal(held.episode_return[0], batch.episode_return[0])

@@ -59,8 +59,9 @@ class BatchedShard(Shard):
     def blamed(self, i: int) -> int:
         return WHOLE_SHARD
 
-    def calls_to_replay(self, rows: Rows, i: int) -> list[RecordedCall]:
-        return self.envs.log.settings(0)
+    def journalled(self, rows: Rows, i: int) -> dict[int, Recording]:
+        calls = self.envs.log.to_replay(0, rows.shard_age())
+        return {k: x.but(calls=calls) for k, x in enumerate(self.recordings.of_shard(rows))}
 
     @abc.abstractmethod
     def advance(self, before: Rows, out: Rows) -> None:
@@ -221,5 +222,5 @@ class BatchedShard(Shard):
                 returned_none=results[0] is None or self.envs[0].call_left_a_trace
             )
             recorded = [(0, RecordedCall(*place, call.kind, call.name, call.payload, persists))]
-            self.envs.note_call(*recorded[0])
+            self.envs.log.add(*recorded[0])
         return [reply_with(call, results[i]) for i in calls], recorded

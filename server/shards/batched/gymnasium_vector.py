@@ -289,6 +289,9 @@ class VectorShard(BatchedShard):
         if info and self.options.infos:
             out.reset_infos[0] = encode_vector_infos((info, np.isin(self.all, rows)))
 
+    def record(self, rows: Rows, i: int, *, large: bool = True) -> Recording:
+        return super().record(rows, i, large=large).but(calls=self.envs.log.settings(0))
+
     def put_origin(self, before: Rows, out: Rows, i: int, origin: Origin) -> None:
         if not i:
             super().put_origin(before, out, i, origin)
@@ -321,7 +324,7 @@ class VectorShard(BatchedShard):
         if recording.pickled_env:
             self.envs.discard(0)
             self.envs.handles[0] = VectorHandle(pickle.loads(recording.pickled_env))
-            apply_calls(self.envs[0], [x for x in self.envs.calls.get(0, []) if x.kind != "call"])
+            apply_calls(self.envs[0], [x for x in self.envs.log.settings(0) if x.kind != "call"])
         handle, reset = self.envs[0], recording.stretches[0].reset
         if reset and reset.options and "reset_mask" in pickle.loads(reset.options):
             handle.reset(seed, None)  # a new env takes no mask

@@ -203,10 +203,7 @@ class WeissShard(BatchedShard):
         """A game is its seed and its moves."""
         recording = self.recordings.of(rows, i)
         played = Stretch(*recording.stretches[0][:3])
-        return recording.but(stretches=[played], calls=self.calls_to_replay(rows, i))
-
-    def journalled(self, rows: Rows, i: int) -> dict[int, Recording]:
-        return {mate: self.recordings.of(rows, mate) for mate in self.mates(i)}
+        return recording.but(stretches=[played], calls=self.envs.log.settings(0))
 
     def replay(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> Any:
         """Each game begins so that all end together. Until then, its env plays any legal move."""

@@ -113,7 +113,7 @@ class SingleEnvs(Shard):
                 recorded.append(
                     (i, RecordedCall(episode, rows.steps_into_episode(i), *call, persists))
                 )
-                self.envs.note_call(*recorded[-1])
+                self.envs.log.add(*recorded[-1])
         self.marker[0] = idle_after(Stage.CALL.mark(self.size))
         self.take_stock(rows)  # a call may have replaced a `step`
         return replies, recorded

@@ -224,7 +224,7 @@ def test_a_resource_made_later_costs_no_sibling():
         env.log.parts.update(thread=[threading.Thread()], lines=2)
 
     target, state = moved(lambda: Holding(log=types.SimpleNamespace(parts={})), change)
-    assert target.log.parts == {"lines": 2} and list(lost(state)) == ["Holding.log.parts.thread"]
+    assert target.log.parts == {"lines": 2} and left_out(state) == {"Holding.log.parts.thread"}
 
 
 def test_monitor_keeps_its_episodes_and_writes_to_its_own_file(tmp_path):
