@@ -224,7 +224,8 @@ class Builder:
         for wrapper in self.wrappers:
             env = wrapper(self._converted(env) if is_for_gymnasium(wrapper) else env)
             self.applied.append(wrapper)
-        self.neighbours.admit(index, env)
+        if not self._recipe.is_async:  # which has no neighbours
+            self.neighbours.admit(index, env)
         return self._converted(env)
 
     def _converted(self, env: Any) -> Any:
