@@ -1,13 +1,14 @@
-"""``envloom.VectorEnv`` against ``SyncVectorEnv``, both with their default arguments."""
+"""``envloom.VectorEnv`` and an inline pool against ``SyncVectorEnv``, all with their defaults."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 
-from figures import chosen, compare, print_table, race_parser
+from figures import Lead, chosen, compare, print_table, race_parser
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 import envloom
+from envloom.bench.contestants.ours import native
 from envloom.bench.contestants.peers import vector_env_step
 from envloom.bench.timing import Play, timed
 from envloom.bench.workloads import WORKLOADS, Workload
@@ -24,9 +25,11 @@ def main() -> None:
     rows = []
     for workload in chosen(args, ("cartpole-4", "cartpole-16")):
         ours, sync = (partial(vector_env, x, workload) for x in (envloom.VectorEnv, SyncVectorEnv))
-        (lead,) = compare(ours, [sync], args.rounds, busy=workload.busy)
-        rows.append([workload.name, *lead.cells])
-    print_table(["workload", "envloom over sync", "envloom, steps/s", "sync"], rows)
+        inline = partial(native, workload, start_method="inline")
+        leads = compare(sync, [ours, inline], args.rounds, busy=workload.busy)
+        for name, lead in zip(("VectorEnv", "inline"), leads, strict=True):
+            rows.append([workload.name, name, *Lead(lead.theirs, lead.ours).cells])
+    print_table(["workload", "envloom as", "over sync", "envloom, steps/s", "sync"], rows)
 
 
 if __name__ == "__main__":
