@@ -68,7 +68,7 @@ class LocalTransport(MappedTransport):
         self._awaited = words.awaited[lease.start : lease.stop].data
         self._places = words.places[lease.start : lease.stop]
         self._apart = self._places[:, control.APART] = not system.yields_to(self.server_pid)
-        self._poll = Poller().poll
+        self._poll, self._workers_cores = Poller().poll, set[int]()
 
         self.halt()
         self.wait_idle(self.everyone)
@@ -102,6 +102,8 @@ class LocalTransport(MappedTransport):
     def _ring(self, workers: Sequence[int]) -> None:
         """Those that sleep. One on this core comes last, since it may take the core at once."""
         here = self._places[:, control.LEARNER_CORE] = system.current_core()
+        if self._apart:  # once for a command, and not for each worker that is waited for
+            self._workers_cores = set(self._places[:, control.CORE].tolist())
         sleepers = [worker for worker in workers if self._asleep[worker]]
         if len(sleepers) > 1:
             sleepers.sort(key=(self._places[:, control.CORE] == here).tolist().__getitem__)
@@ -160,7 +162,7 @@ class LocalTransport(MappedTransport):
 
     def _in_the_way(self) -> bool:
         """Whether polling would hold up a worker on this core."""
-        return system.current_core() in self._places[:, control.CORE].tolist()
+        return system.current_core() in self._workers_cores
 
     def _done_of(self, workers: Sequence[int]) -> list[int]:
         return [w for w in workers if self._done[w][0] == self._command[w] & ~GOES_ON]

@@ -7,6 +7,7 @@ from envloom.shared import system
 from envloom.shared.memory.control import CORE, LEARNER_CORE, Control
 from envloom.shared.options import ResolvedOptions
 
+_READERS = 8
 _STARTS = {"os.fork", "os.posix_spawn", "os.system", "subprocess.Popen", "_thread.start_new_thread"}
 
 
@@ -18,6 +19,9 @@ class Placement:
     def __init__(self, options: ResolvedOptions, words: Control, index: int) -> None:
         self._index, self._own_core = index, None
         self._cores, self._learner = words.places[:, CORE], words.places[index].data
+        # They take turns at reading all the others' words, or that would grow with their square.
+        self._turns = -(-len(self._cores) // _READERS)
+        self._turn = index // _READERS
         if options.pin:
             usable = _usable_cores()
             cores = usable if options.pin is True else list(options.pin)
@@ -28,6 +32,9 @@ class Placement:
         if self._own_core is not None:
             system.run_on([self._own_core])
         here = self._cores[self._index] = system.current_core()
+        self._turn = (self._turn + 1) % self._turns
+        if self._turn:
+            return
         there, cores = self._learner[LEARNER_CORE], self._cores.tolist()
         crowded = here in cores[: self._index] and cores.count(there) + 1 < cores.count(here)
         if crowded and self._own_core is None and there in (allowed := system.allowed_cores()):
