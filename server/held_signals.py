@@ -38,7 +38,7 @@ class HeldSignals:
             raise KeyboardInterrupt
 
     def __enter__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
+        if threading.get_ident() != threading.main_thread().ident:
             return
         if not self._depth:
             for number in _WARNINGS:
@@ -51,7 +51,7 @@ class HeldSignals:
         self._depth += 1
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if threading.current_thread() is not threading.main_thread():
+        if threading.get_ident() != threading.main_thread().ident:
             return
         if self._depth > 1:
             self._depth -= 1

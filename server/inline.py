@@ -7,7 +7,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from envloom.server.coordinator import stats
@@ -21,7 +21,7 @@ from envloom.server.shards.base import Shard, ShardContext
 from envloom.server.worker.loop import carry_out
 from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.start import build_all, seed_generators, start_error
-from envloom.shared import generators, system
+from envloom.shared import system
 from envloom.shared.errors import ServerGone
 from envloom.shared.faults.panic import Alert
 from envloom.shared.faults.panic_log import PanicLog
@@ -31,9 +31,12 @@ from envloom.shared.memory.control import Control
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.memory.segment import create_sparse_segment
+from envloom.shared.own_generators import OwnGenerators, SetAside
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Error, Fault
 from envloom.shared.protocol.stats import Stats
+
+_OPERATION_AND_MORE = control.OPERATION_BITS | control.GOES_ON
 
 
 @dataclass
@@ -41,7 +44,7 @@ class _Seat:
     """What a worker would have to itself."""
 
     envs: range
-    generators: bytes = b""
+    generators: OwnGenerators
     steps: int = 0
     no_standby: str | None = "start_method='inline'"
 
@@ -49,9 +52,9 @@ class _Seat:
 class InlineServer:
     def __init__(self, launch: ResolvedLaunch) -> None:
         self.launch, options = launch, launch.options
-        self.shards = [_Seat(x) for x in options.shards()]
-        descriptor = Control.regions(len(self.shards)).create(create_sparse_segment)
-        self.control = Control.map(descriptor, len(self.shards))
+        self.shards: list[_Seat] = []
+        descriptor = Control.regions(options.num_workers).create(create_sparse_segment)
+        self.control = Control.map(descriptor, options.num_workers)
         os.close(descriptor)
         self.control.notices[:, control.PID] = os.getpid()
         self._commands, self._step_ns = self.control.commands.data, self.control.step_ns.data
@@ -60,10 +63,10 @@ class InlineServer:
         self._alerts: list[Alert] = []
         self._began, self._cut_short = time.monotonic(), False
         self._running: list[Shard] = []
-        self._closing = contextlib.ExitStack()
+        self._closing, self._learners_generators = contextlib.ExitStack(), SetAside()
         try:
-            with held_signals, self._apart_from_learner():
-                self._build()
+            with held_signals:
+                self._apart_from_learner(self._build)
         except BaseException:
             self.close()
             raise
@@ -75,20 +78,21 @@ class InlineServer:
         except Exception as error:
             raise start_error(error, f"loading {launch.recipe.name!r}") from None
         whole = launch.pool_spec()
-        for index, seat in enumerate(self.shards):
+        for index, own in enumerate(launch.options.shards()):
+            seat = _Seat(own, OwnGenerators(launch.options.seed + own.start, is_alone=False))
+            self.shards.append(seat)
             words = self.control.progress[index]
             marker, beat = (words[x : x + 1].data for x in (control.MARKER, control.BEAT))
             record = functools.partial(self._record_fault, index)
             context = ShardContext(launch, builder, index, seat.envs, marker, beat, record)
-            seed_generators(context, 0)
+            seat.generators.call(seed_generators, context, 0)
             kind, envs = unbuilt_envs(context)
             for i in reversed(range(len(envs.handles))):
                 self._closing.callback(envs.discard, i)
-            if isinstance(answer := build_all(context, kind, envs), Error):
+            if isinstance(answer := seat.generators.call(build_all, context, kind, envs), Error):
                 if held_signals.interrupts:
                     raise KeyboardInterrupt
                 raise answer.exception()
-            seat.generators = generators.saved()
             whole.add(seat.envs, pickle.loads(answer.spec))
             built.append(functools.partial(kind, context, envs))
         builder.pad_to(spec := whole.spec())
@@ -106,36 +110,41 @@ class InlineServer:
             Rollouts(self.control, k, self.buffers, memory) for k in range(len(built))
         ]
 
-    @contextlib.contextmanager
-    def _apart_from_learner(self) -> Iterator[None]:
+    def _apart_from_learner(self, work: Callable[..., object], *args: object) -> None:
         """The envs draw from global generators as in their workers, and not from the learner's."""
-        learners = generators.saved()
+        self._learners_generators.save()
         try:
-            with contextlib.ExitStack() as exits:
-                if self.launch.prints_to_stderr:
-                    exits.enter_context(contextlib.redirect_stdout(sys.stderr))
-                yield
+            if self.launch.prints_to_stderr:
+                with contextlib.redirect_stdout(sys.stderr):
+                    work(*args)
+            else:
+                work(*args)
         finally:
-            generators.put_back(learners)
+            self._learners_generators.put_back()
 
     def carry_out(self, workers: Sequence[int]) -> None:
         """Each of these shards' commands to its commit, or their rollouts to the end."""
         if self._cut_short:
             raise ServerGone("a command of this inline pool was cut short: make a new pool")
-        with held_signals, self._apart_from_learner():
-            self._cut_short = True
-            for index in workers:
-                seat = self.shards[index]
-                generators.put_back(seat.generators)
-                if self._commands[index] != self._progress[index][control.DONE]:
-                    self._commit(index, seat, self._commands[index])
-                while self._rolls_on(index):
-                    self._commit(index, seat, self._commands[index])
-                seat.generators = generators.saved()
-            self._cut_short = False
+        with held_signals:
+            self._apart_from_learner(self._carry_out_each, workers)
+
+    def _carry_out_each(self, workers: Sequence[int]) -> None:
+        self._cut_short = True
+        for index in workers:
+            self.shards[index].generators.call(self._carry_out, index)
+        self._cut_short = False
+
+    def _carry_out(self, index: int) -> None:
+        if (word := self._commands[index]) != self._progress[index][control.DONE]:
+            self._commit(index, word)
+            if word & _OPERATION_AND_MORE == control.STEP:  # the usual way, which nothing follows
+                return
+        while self._rolls_on(index):
+            self._commit(index, self._commands[index])
 
     def _rolls_on(self, index: int) -> bool:
-        if (last := self.control.done(index)) & control.GOES_ON:
+        if (last := self._progress[index][control.DONE]) & control.GOES_ON:
             rows = self._running[index].episodes.committed[last & 1]
             self._rollouts[index].chunks.go_on(rows, last)
             return True
@@ -143,18 +152,19 @@ class InlineServer:
             return False
         if held_signals.interrupts:
             self.control.halt(range(len(self.shards)))
-        return self._rollouts[index].go_on(self._running[index], self.control.done(index))
+        return self._rollouts[index].go_on(self._running[index], last)
 
-    def _commit(self, index: int, seat: _Seat, word: int) -> None:
-        shard, progress = self._running[index], self._progress[index]
+    def _commit(self, index: int, word: int) -> None:
+        seat, shard, progress = self.shards[index], self._running[index], self._progress[index]
         began = time.perf_counter_ns()
-        if word & control.OPERATION_BITS == control.STEP:
+        if is_step := word & control.OPERATION_BITS == control.STEP:
             shard.carry_out(word, {})
-            self._step_ns[index, seat.steps % control.TIMED_STEPS] = time.perf_counter_ns() - began
-            seat.steps += 1
         elif calls := carry_out(shard, self._savers[index], word, self.buffers):
             self.recorder.calls.propose(index, word, [(seat.envs[i], x) for i, x in calls])
-        progress[control.BUSY_NS] += time.perf_counter_ns() - began
+        progress[control.BUSY_NS] += (took := time.perf_counter_ns() - began)
+        if is_step:
+            self._step_ns[index, seat.steps % control.TIMED_STEPS] = took
+            seat.steps += 1
         progress[control.DONE], progress[control.MARKER] = word, control.IDLE_MARK
 
     def _record_fault(self, index: int, fault: Fault) -> bool:
@@ -181,7 +191,6 @@ class InlineServer:
 
     def close(self) -> None:
         """The envs are let go of too, so that their files are flushed and their finalizers run."""
-        with self._apart_from_learner():
-            self._closing.close()
+        self._apart_from_learner(self._closing.close)
         self._running, self._savers = [], []
         gc.collect()

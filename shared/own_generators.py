@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from envloom.shared import generators
-from envloom.shared.speedups import Pairs, call_with
+from envloom.shared.speedups import Pairs, call_with, copy_all
 
 logger = logging.getLogger("envloom.worker")
 Result = TypeVar("Result")
@@ -98,6 +98,39 @@ class OwnGenerators:
             self.seed(seed)
         else:
             self.call(generators.put_back, states)
+
+
+class SetAside:
+    """This keeps the process's generators as they are, from ``save`` to ``put_back``."""
+
+    def __init__(self) -> None:
+        self._places: list[memoryview] = []
+        self._saving: Pairs = []
+        self._restoring: Pairs = []
+        self._rest: Any = None  # what `random` keeps outside its bytes; or else all their states
+
+    def save(self) -> None:
+        torch, bits = sys.modules.get("torch"), np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if (places := _of_all(bits, torch and torch.default_generator)) is not self._places:
+            self._places, self._saving = places, [(memoryview(bytearray(x)), x) for x in places]
+            self._restoring = [(live, copy) for copy, live in self._saving]
+        copy_all(self._saving)
+        self._rest = _OF_RANDOM.gauss_next if places else generators.saved()
+
+    def put_back(self) -> None:
+        if self._places:
+            copy_all(self._restoring)
+            _OF_RANDOM.gauss_next = self._rest
+        else:
+            generators.put_back(self._rest)
+
+
+@functools.lru_cache(1)
+def _of_all(bits: object, of_torch: object) -> list[memoryview]:
+    """Returns nothing unless the bytes of each are known. NumPy's can be replaced by another."""
+    found = [_of_random(), _of_numpy(), *([_of_torch(of_torch)] if of_torch else [])]
+    is_known = all(found) and vars(found[1][0].obj)["owner"] is bits
+    return [place for places in found for place in places] if is_known else []
 
 
 def _bytes_at(address: int, size: int, owner: object) -> memoryview:

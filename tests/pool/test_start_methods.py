@@ -212,3 +212,17 @@ def test_a_fork_frees_nothing_that_the_learners_exit_handlers_hold():
             print(pool.reset().obs.shape)
     """
     assert run_python(script).stdout.strip() == "(1, 4)"
+
+
+@pytest.mark.filterwarnings("ignore:get_state and legacy")
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_inline_leaves_a_bit_generator_that_the_learner_has_put_in_place(kind):
+    usual = np.random.get_bit_generator()
+    envloom.make("CartPole-v1", 2, start_method="inline").close()
+    try:
+        np.random.set_bit_generator(kind(5))
+        with envloom.make("CartPole-v1", 2, seed=0, start_method="inline") as pool:
+            pool.reset()
+        assert np.random.random() == np.random.RandomState(kind(5)).random()
+    finally:
+        np.random.set_bit_generator(usual)
