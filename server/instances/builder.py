@@ -204,7 +204,8 @@ class Builder:
         data = _of_env(self._recipe.makers or [b""], env)
         return self._unpacker.load(data) if data else self.maker(env)
 
-    def build_batched(self, envs: range) -> Any:
+    def build_batched(self, envs: range, threads: int) -> Any:
+        """Builds one vector env. ``threads`` is its worker's share of the cores."""
         kwargs, maker = self.kwargs(envs.start), self.maker(envs.start)
         tasks = sorted({_of_env(self._recipe.tasks, env) for env in envs})
         if len(tasks) > 1 and any(isinstance(self.maker(env), EnvSpec) for env in envs):
@@ -213,6 +214,8 @@ class Builder:
             return self._finish(envs.start, maker(len(envs), **kwargs))
         if maker.vector_entry_point is None:
             raise Refused(f"batched=True: {tasks[0]} has no vector entry point")
+        if maker.id.startswith(ENVPOOL):
+            kwargs.setdefault("num_threads", threads)
         batched = gymnasium.make_vec(maker, len(envs), "vector_entry_point", **kwargs)
         return self._finish(envs.start, batched)
 

@@ -4,6 +4,7 @@ An engine takes its seeds only as it is built. So none is built before the first
 that are given seeds move to a new one.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -43,7 +44,7 @@ class EnvPoolEnv(VectorEnv):
         for name in config.keys() & _POOLS_OWN:
             raise Refused(f"env_kwargs[{name!r}]: pass {_POOLS_OWN[name]} to make instead")
         self.num_envs, self.render_mode = num_envs, config.get("render_mode")
-        self._task_id, self._config = task_id, {"num_threads": 1, **config}
+        self._task_id, self._config = task_id, config
         spec = envpool.make_spec(task_id, **config)
         if spec.config.max_num_players > 1:
             raise Refused(f"{ENVPOOL}{task_id} has several players, and a pool takes only one")
@@ -73,7 +74,9 @@ class EnvPoolEnv(VectorEnv):
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         if self._whole is not None:
-            return self._show(self._whole.step(actions))
+            self._whole.send(actions)
+            os.sched_yield()  # `recv` spins before it sleeps, on the core that the engine needs
+            return self._show(self._whole.recv())
         parts = [
             (rows, engine.step(entry_of(actions, rows), ids))
             for engine, rows, ids in self._by_engine()
@@ -94,9 +97,9 @@ class EnvPoolEnv(VectorEnv):
         self._number[rows], self._id[rows], self._whole = number, range(len(rows)), None
         self._engines = {k: x for k, x in self._engines.items() if k in self._number}
         int32s = [seed % 2**31 for seed in seeds.values()]
-        self._engines[number] = engine = envpool.make_gymnasium(
-            self._task_id, num_envs=len(rows), env_seed=int32s, **self._config
-        )
+        config = {**self._config, "num_envs": len(rows), "env_seed": int32s}
+        config["num_threads"] = min(config.get("num_threads", 1), len(rows))
+        self._engines[number] = engine = envpool.make_gymnasium(self._task_id, **config)
         self._whole = engine if len(rows) == self.num_envs else None
 
     def _by_engine(self, chosen: Any = True) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
