@@ -133,16 +133,53 @@ FUNCTION(copy_step) {
     Py_RETURN_NONE;
 }
 
+/* Rows are one index, or an array of them. */
+static Py_ssize_t row_count(PyObject *rows) {
+    return PyLong_Check(rows) ? 1 : PyArray_DIM((PyArrayObject *)rows, 0);
+}
+
+static Py_ssize_t row_at(PyObject *rows, Py_ssize_t k) {
+    if (PyLong_Check(rows)) return PyLong_AsSsize_t(rows);
+    return *(npy_intp *)((char *)DATA(rows) + k * PyArray_STRIDE((PyArrayObject *)rows, 0));
+}
+
+/* With a constant width, the compiler makes a plain store of each call. */
+#define COPY_ROWS(width) for (Py_ssize_t j = 0; j < rows; j++) { \
+    Py_ssize_t at = row_at(args[1], j) * (width); \
+    if (source) memcpy(target + at, source + at, width); \
+    else memset(target + at, 0, width); \
+} break
+
 FUNCTION(copy_row) {
     EXPECT(2);
-    Py_ssize_t i = PyLong_AsSsize_t(args[1]);
+    Py_ssize_t rows = row_count(args[1]);
     for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
         PyObject **pair = &PyTuple_GET_ITEM(PyList_GET_ITEM(args[0], k), 0);
         Py_ssize_t width = size_of(pair[0]) / PyArray_DIM((PyArrayObject *)pair[0], 0);
-        char *target = (char *)DATA(pair[0]) + i * width;
-        if (pair[1] == Py_None) memset(target, 0, width);
-        else memcpy(target, (char *)DATA(pair[1]) + i * width, width);
+        char *target = DATA(pair[0]), *source = pair[1] == Py_None ? NULL : DATA(pair[1]);
+        switch (width) {
+            case 1: COPY_ROWS(1);
+            case 4: COPY_ROWS(4);
+            case 8: COPY_ROWS(8);
+            default: COPY_ROWS(width);
+        }
     }
+    Py_RETURN_NONE;
+}
+
+#define TRANSPOSE(type, width) for (Py_ssize_t i = 0; i < rows; i++) \
+    for (Py_ssize_t j = 0; j < (width); j++) \
+        ((type *)table)[i * (width) + j] = ((const type *)source)[j * rows + i]
+
+FUNCTION(store_columns) {
+    EXPECT(2);
+    PyArrayObject *target = (PyArrayObject *)args[0];
+    Py_ssize_t rows = PyArray_DIM(target, 0), width = PyArray_DIM(target, 1);
+    const char *restrict source = DATA(args[1]);
+    char *restrict table = DATA(target);
+    if (size_of(args[0]) == 8 * rows * width) TRANSPOSE(uint64_t, width);
+    else if (width == 4) TRANSPOSE(uint32_t, 4); /* which compiles to shuffles */
+    else TRANSPOSE(uint32_t, width);
     Py_RETURN_NONE;
 }
 
@@ -229,13 +266,9 @@ FUNCTION(count_episodes) {
     EXPECT(2);
     PyObject **arrays = &PyTuple_GET_ITEM(args[0], 0);
     double *totals = DATA(arrays[2]);
-    int one = PyLong_Check(args[1]);
-    Py_ssize_t only = one ? PyLong_AsSsize_t(args[1]) : 0;
-    Py_ssize_t width = PyArray_DIM((PyArrayObject *)arrays[3], 1);
-    PyArrayObject *rows = (PyArrayObject *)args[1];
-    for (Py_ssize_t k = 0; k < (one ? 1 : PyArray_DIM(rows, 0)); k++) {
-        Py_ssize_t i = one
-            ? only : *(npy_intp *)(PyArray_BYTES(rows) + k * PyArray_STRIDE(rows, 0));
+    Py_ssize_t width = PyArray_DIM((PyArrayObject *)arrays[3], 1), rows = row_count(args[1]);
+    for (Py_ssize_t k = 0; k < rows; k++) {
+        Py_ssize_t i = row_at(args[1], k);
         double total = ((double *)DATA(arrays[0]))[i], length = ((uint32_t *)DATA(arrays[1]))[i];
         double *row = (double *)DATA(arrays[3]) + i * width;
         totals[2] += 1, totals[3] += total, totals[4] += length;
@@ -415,7 +448,7 @@ static PyMethodDef methods[] = {
     METHOD(fence), METHOD(publish), METHOD(poll_word), METHOD(all_zero),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows),
-    METHOD(copy_step), METHOD(call_with), METHOD(share_out), {NULL},
+    METHOD(copy_step), METHOD(call_with), METHOD(share_out), METHOD(store_columns), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 

@@ -73,10 +73,16 @@ def copy_step(pairs: list[tuple[np.ndarray, np.ndarray]], step: int, /) -> None:
         target[step] = source
 
 
-def copy_row(pairs: list[tuple[Any, Any]], i: int, /) -> None:
-    """Copy row ``i`` of each source array to its target. A source of None gives zeros."""
+def copy_row(pairs: list[tuple[Any, Any]], rows: int | np.ndarray, /) -> None:
+    """Copy a row, or an array of rows, from each source to its target. None gives zeros."""
     for target, source in pairs:
-        target[i] = 0 if source is None else source[i]
+        target[rows] = 0 if source is None else source[rows]
+
+
+def store_columns(target: np.ndarray, values: np.ndarray, /) -> None:
+    """Store an aligned table in Fortran's order, of the target's dtype of 4 or 8 bytes."""
+    for k in range(values.shape[1]):  # NumPy would loop over the short axis innermost
+        target[:, k] = values[:, k]
 
 
 def share_out(rings: list[np.ndarray], held: np.ndarray, steps: int, /) -> None:
@@ -207,8 +213,7 @@ def pack_rows(
 _TWINS = (
     *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
     *("store_clean", "account", "count_episodes", "step_envs", "pack_rows", "copy_step"),
-    "call_with",
-    "share_out",
+    *("call_with", "share_out", "store_columns"),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False

@@ -173,10 +173,10 @@ class Episodes:
         self._phases[out.slot][rows] = self._finished_phase
         return self._finished.resets
 
-    def pass_over(self, out: Rows, i: int) -> None:
+    def pass_over(self, out: Rows, rows: Index) -> None:
         """``apply`` for the usual wait under ``next_step``, which a reset follows."""
-        out.clear_step(i)
-        self._phases[out.slot][i] = self._waited_phase
+        out.clear_step(rows)
+        self._phases[out.slot][rows] = self._waited_phase
 
     def number(self, out: Rows, rows: Index) -> None:
         """A reset is about to be tried. The row says of which episode, should it fault."""

@@ -101,7 +101,7 @@ class Rows:
 
     def keep_finals(self, rows: Index) -> None:
         pairs = self.finals if self._discovered[_EXTRAS] else self._final_obs
-        if type(rows) is int and self._finals_are_arrays:
+        if self._finals_are_arrays and _is_plain(rows):
             copy_row(pairs, rows)
         else:
             for final, current in pairs:
@@ -112,7 +112,7 @@ class Rows:
             self.fields[name][rows] = before.fields[name][rows]
 
     def clear_step(self, rows: Index) -> None:
-        if type(rows) is int and self._step_is_arrays:
+        if self._step_is_arrays and _is_plain(rows):
             copy_row(self._step_arrays, rows)
         else:
             self.clear(Lifetime.STEP, rows)
@@ -146,6 +146,11 @@ class Rows:
 
     def obs_bytes(self, i: int) -> bytes:
         return b"".join(x[i] if isinstance(x, Mailboxes) else x[i].tobytes() for x in self.obs)
+
+
+def _is_plain(rows: Index) -> bool:
+    """Tells whether the compiled loops take these rows."""
+    return type(rows) is int or (type(rows) is np.ndarray and rows.dtype == np.intp)
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

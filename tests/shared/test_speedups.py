@@ -41,11 +41,24 @@ def test_digests_are_equal(data, dtype, rows, width):
     assert compiled == python
 
 
-@given(st.data(), st.sampled_from([(3,), (3, 2), (3, 0), (3, 2, 5)]), st.integers(0, 2))
-def test_one_row_is_copied_or_cleared(data, shape, row):
-    first, second, source = (data.draw(arrays("i2", shape)) for _ in range(3))
+@given(
+    st.data(),
+    st.sampled_from([(3,), (3, 2), (3, 0), (3, 2, 5)]),
+    st.sampled_from(["u1", "i2", "i4"]),
+)
+def test_rows_are_copied_or_cleared(data, shape, dtype):
+    first, second, source = (data.draw(arrays(dtype, shape)) for _ in range(3))
+    one = st.integers(0, 2)
+    row = data.draw(one | arrays(np.intp, one, elements=one))
     _, (compiled, python) = both("copy_row", [(first, source), (second, None)], row)
     assert compiled == python
+
+
+@given(st.data(), st.sampled_from([(9, 2), (9, 4), (2, 7)]), st.sampled_from(["i4", "i8"]))
+def test_a_transposed_table_is_stored_by_rows(data, shape, dtype):
+    values, target = np.asfortranarray(data.draw(arrays(dtype, shape))), np.zeros(shape, dtype)
+    speedups.store_columns(target, values)
+    assert np.array_equal(target, values)
 
 
 @given(st.data(), st.sampled_from([(1,), (2,), (1, 3), (2, 3, 5)]), st.integers(0, 2))

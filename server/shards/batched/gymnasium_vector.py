@@ -33,8 +33,10 @@ from envloom.shared.options import Autoreset
 from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import assemble, leaves_of
 from envloom.shared.spaces.spec import Spec
+from envloom.shared.speedups import store_columns
 from envloom.shared.state.env_state import EnvState
 from envloom.shared.state.recording import Recording, Stretch
+from envloom.shared.system import usable_cores
 
 _FRESH, _ENDED, _BOOL = np.uint8(Phase.FRESH), np.uint8(Phase.ENDED), np.dtype(bool)
 
@@ -87,7 +89,9 @@ class VectorShard(BatchedShard):
 
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
-        env, size = context.builder.build_batched(context.envs), len(context.envs)
+        options, size = context.launch.options, len(context.envs)
+        threads = min(max(usable_cores() * options.groups // options.num_workers, 1), size)
+        env = context.builder.build_batched(context.envs, threads)
         if not isinstance(env, VectorEnv) or env.num_envs != size:
             raise Refused(
                 f"batched=True: expected a Gymnasium vector env of {size} envs but received "
@@ -168,7 +172,7 @@ class VectorShard(BatchedShard):
             self._store_obs(out.obs, obs)
         begun = (before.phases == _ENDED).nonzero()[0]
         if len(begun):
-            episodes.apply(before, out, begun, Phase.ENDED, Event.WAITED)
+            episodes.pass_over(out, begun)
         done = (fields["terminated"] | fields["truncated"]).nonzero()[0]
         last = info.get("final_info", {}) if self.layout.same_step else info
         if info and not extras.active:
@@ -210,9 +214,8 @@ class VectorShard(BatchedShard):
         for leaf, target in zip(self.layout.spec.obs_leaves, leaves, strict=True):
             label = leaf.label("obs")
             values = exact_array(leaf.pick(obs, "obs"), leaf.dtype, target.shape, label)
-            if values.ndim == 2 and values.shape[1] <= 8 and not values.flags.c_contiguous:
-                for k in range(values.shape[1]):  # NumPy would loop over the short axis innermost
-                    target[:, k] = values[:, k]
+            if values.ndim == 2 and values.shape[1] <= 8 and _is_by_column(values, target.dtype):
+                store_columns(target, values)
             else:
                 target[...] = values
             if (
@@ -352,6 +355,12 @@ class VectorShard(BatchedShard):
         result = handle.invoke(call)
         self._changed = self._changed or handle.acts(call)
         return list(result) if each and result is not None else [result] * self.size
+
+
+def _is_by_column(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Tells whether ``store_columns`` takes them. NumPy simulators give transposed tables."""
+    flags = values.flags
+    return flags.fnc and flags.aligned and values.dtype == dtype and dtype.itemsize in (4, 8)
 
 
 def _check_step(

@@ -144,20 +144,13 @@ class WeissShard(BatchedShard):
         self._store_decision(out, engine, slice(None))
         for name in ("terminated", "truncated", "engine_status"):
             fields[name][...] = getattr(engine, name)
-        # At its limits the engine closes the game and pays for it: nobody is left to act.
-        fields["terminated"] |= (timed_out := engine.truncated & (engine.engine_status == 0))
         for name in _COLUMNS:
             fields[f"column.{name}"][...] = getattr(engine, name)
-        actor = fields["last_actor"][...] = before.fields["actor"]
-        # The engine pays only the seat that acted. A timeout costs both seats, and a move without
-        # progress only that one. All else is zero-sum.
-        own, penalty = (
-            engine.rewards,
-            engine.reward_components[:, _NO_PROGRESS] if self._debug else 0,
-        )
-        other = np.where(timed_out, own, penalty - own)
-        fields["seat_rewards"][:, 0] = np.where(is_second := actor == 1, other, own)
-        fields["seat_rewards"][:, 1] = np.where(is_second, own, other)
+        fields["last_actor"][...] = before.fields["actor"]
+        if self._debug or np.count_nonzero(engine.rewards) or np.count_nonzero(engine.truncated):
+            self._pay_seats(out)
+        else:
+            fields["seat_rewards"].fill(0)
         if "reward_components" in fields:
             parts = engine.reward_components
             fields["reward_components"][:, : parts.shape[1]] = parts
@@ -166,6 +159,18 @@ class WeissShard(BatchedShard):
             fields["event_codes"][...] = engine.event_codes
         if self.extras.due:
             fields["events_fingerprint"][...] = self.envs[0].env.events_fingerprint_batch()
+
+    def _pay_seats(self, out: Rows) -> None:
+        fields, engine = out.fields, self._step_out
+        # At its limits the engine closes the game and pays for it: nobody is left to act.
+        fields["terminated"] |= (timed_out := engine.truncated & (engine.engine_status == 0))
+        # The engine pays only the seat that acted. A timeout costs both seats, and a move without
+        # progress only that one. All else is zero-sum.
+        own, is_second = engine.rewards, fields["last_actor"] == 1
+        penalty = engine.reward_components[:, _NO_PROGRESS] if self._debug else 0
+        other = np.where(timed_out, own, penalty - own)
+        fields["seat_rewards"][:, 0] = np.where(is_second, other, own)
+        fields["seat_rewards"][:, 1] = np.where(is_second, own, other)
 
     def _store_decision(
         self, out: Rows, engine: weiss_sim.BatchOutMinimal, rows: slice | list[int]
