@@ -219,3 +219,29 @@ class Saved(Flawed):
     def restore(self, data):
         self.episodes = int(data)
         self.levels = (level for level in range(self.episodes + 1, 999))
+
+
+class Scribbler(gymnasium.Env):
+    """Its state is in a file of its own, which each step reads and writes."""
+
+    observation_space, action_space = spaces.Discrete(1000), spaces.Discrete(3)
+
+    def __init__(self, folder):
+        self.file = os.open(f"{folder}/{os.getpid()}-{id(self)}", os.O_RDWR | os.O_CREAT)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._write(int(self.np_random.integers(1000))), {}
+
+    def step(self, action):
+        return (
+            self._write((int(os.pread(self.file, 3, 0)) * 7 + action) % 1000),
+            0.0,
+            False,
+            False,
+            {},
+        )
+
+    def _write(self, number):
+        os.pwrite(self.file, b"%03d" % number, 0)
+        return number

@@ -34,6 +34,7 @@ def test_sound_envs_pass(env, options):
     checkup = checkup_of(env, 60, **options)
     assert checkup.ok and not checkup.warnings, checkup
     assert (checkup.recovery.way, checkup.recovery.exact) == ("standby", True)
+    assert checkup.outside.is_harmless and checkup.states.given.ok and not checkup.options
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,7 @@ def test_it_names_the_first_env_step_and_field_that_differ(flaw, step, field, ad
     found = finding.divergence
     assert (found.env_id, found.step, found.field) == (0, step, field)
     assert advice in finding.advice
+    assert checkup.options.get("isolate", False) == (flaw == "shared")
     if flaw in ("global", "shared"):  # a standby has those too
         assert checkup.recovery.exact
 
@@ -67,8 +69,11 @@ def test_state_that_cannot_be_captured_needs_a_snapshot():
     assert checkup.recovery.exact and list(checkup.recovery.left_out) == ["Flawed.levels"]
 
 
-def test_an_env_that_starts_a_thread_recovers_from_captured_state():
-    checkup = flawed("thread")
+def test_an_env_that_starts_a_thread_recovers_from_captured_state_once_it_is_vouched_for():
+    doubted = flawed("thread")
+    assert answers(doubted) == [True, True, True, None] and "feeder" in doubted.outside.unknown
+    assert (doubted.states.given.ok, doubted.states.replay.ok) == (False, False)
+    checkup = checkup_of(envs.Flawed, env_kwargs={"flaw": "thread"}, repeatable=True)
     recovery = checkup.recovery
     assert checkup.ok and (recovery.way, recovery.exact) == ("captured state", True)
     assert "thread (feeder)" in recovery.why and recovery.left_out == {}
@@ -95,6 +100,22 @@ def test_the_command_passes_on_gymnasiums_warnings_in_clean_json():
     result = json.loads(run.stdout)
     assert (run.returncode, result["ok"], result["deterministic"]) == (0, True, True)
     assert "float64" in result["warnings"][0] and "\x1b" not in result["warnings"][0]
+
+
+def test_it_says_what_an_env_touches_and_prints_the_options_that_save_it(tmp_path):
+    kwargs = json.dumps({"folder": str(tmp_path)})
+    run = run_cli(
+        "check", "tests.diagnosis.envs:Scribbler", "--env-kwargs", kwargs, "--steps", 8, cwd=ROOT
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    for words in (
+        f"its process: YES\n    it wrote to {tmp_path}",
+        "its state is whole: NO",
+        'state_by="replay" is exact: yes',
+        'options to use: state_by="replay"\n    on the command line: --state-by replay',
+        "only if it does no harm",
+    ):
+        assert words in run.stdout
 
 
 def test_the_command_exits_1_for_no_and_2_for_an_error():

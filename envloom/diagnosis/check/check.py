@@ -4,11 +4,13 @@
     second run   the same seeds and actions, in other processes with other neighbours
     third run    new envs, which begin at the onward reset from its anchors, as a replay does
     fourth run   the first again, with its worker killed on the way
+    then         states go from one pool to another, as the options are and by replay
 
 The onward reset takes no seed, so it begins a later episode even of an env that never ends one.
 """
 
 import dataclasses
+import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,8 +24,10 @@ from envloom.client.learning.sampling import RandomPolicy
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.diagnosis.check import probes
+from envloom.diagnosis.check.outside import Outside, touches
 from envloom.diagnosis.check.recovery import Killing, Recovery
-from envloom.diagnosis.check.traces import Divergence, Stretch, first_divergence, moment_of
+from envloom.diagnosis.check.states import States, check_states
+from envloom.diagnosis.check.traces import Finding, Stopped, Stretch, follow, moment_of, play
 from envloom.diagnosis.replay.anchors import lacks, recordings_in
 from envloom.diagnosis.replay.player import local_recipe
 from envloom.server.instances.builder import WEISS
@@ -54,6 +58,10 @@ _OUTLIVES = (
     "in C, in another process, or in an attribute that is left out. Keep it in a plain attribute, "
     "set it anew in reset(), or give that layer snapshot() -> bytes and restore(bytes)."
 )
+_ISOLATE = (
+    "Its envs disturb each other in one process, through what they share in a class, a module or "
+    "a library. Pass isolate=True, under which two runs were identical."
+)
 _LOST = (
     "Until then its faults may not replay, and without a standby it is COLLATERAL when its worker "
     "dies."
@@ -61,20 +69,13 @@ _LOST = (
 
 
 @dataclass(frozen=True)
-class Finding:
-    """The answer to one question. ``ok`` is None if an earlier trouble kept it from being asked."""
-
-    ok: bool | None
-    detail: str
-    advice: str | None = None
-    divergence: Divergence | None = None
-
-
-@dataclass(frozen=True)
 class Checkup:
     findings: dict[str, Finding]  # runs, spaces, deterministic, replayable
     warnings: list[str]  # Gymnasium's, which fail nothing
     recovery: Recovery | None  # which fails nothing either; None if a fault came first
+    outside: Outside | None  # nor do these
+    states: States | None
+    options: dict[str, Any]  # to pass to `make`, beyond those that were given
 
     @property
     def ok(self) -> bool:
@@ -82,18 +83,37 @@ class Checkup:
 
 
 def check(launch: Launch, steps: int) -> Checkup:
-    """Run the four runs, with ``steps`` steps after each reset. With no seed it uses 0."""
+    """Make all the runs, with ``steps`` steps after each reset. With no seed it uses 0."""
     launch = _with(launch, fingerprint_every=1, on_fault="restart", fault_budget=0, copy=False)
-    with open_private(_with(launch, num_workers=launch.options.num_workers or 1)) as pool:
-        first = _FirstRun(pool, launch, steps)
+    first = _first_run(launch, steps)
     deterministic = _check_determinism(launch, first)
-    findings = {
-        "runs": first.runs,
-        "spaces": first.spaces,
-        "deterministic": deterministic,
-        "replayable": _check_replay(launch, first, deterministic),
-    }
-    return Checkup(findings, first.warnings, _check_recovery(launch, first, deterministic))
+    findings = {"runs": first.runs, "spaces": first.spaces, "deterministic": deterministic}
+    recovery, states = _check_recovery(launch, first, deterministic), None
+    options: dict[str, Any] = {}
+    is_unsound = first.runs.ok is False or deterministic.ok is False
+    if is_unsound and _is_sound_alone(launch, steps):
+        options["isolate"] = True
+        name = "deterministic" if first.runs.ok else "runs"
+        findings[name] = dataclasses.replace(findings[name], advice=_ISOLATE)
+    if options or (first.runs.ok and first.later):
+        opener = functools.partial(_open_alike, _with(launch, **options))
+        states = check_states(opener, steps, seeding=launch.options.seeding)
+        options |= states.options
+    may_touch = not (first.outside and first.outside.is_harmless)
+    is_doubted = may_touch and not (launch.options.repeatable or (states and states.given.ok))
+    if (is_doubted or "state_by" in options) and deterministic.ok and first.later:
+        findings["replayable"] = _check_replay_of_actions(launch, steps, options)
+    else:
+        findings["replayable"] = _check_replay(launch, first, deterministic)
+    is_lost = may_touch and recovery and recovery.exact is False and not launch.options.repeatable
+    if is_lost and findings["replayable"].ok and not options:
+        options["repeatable"] = True
+    return Checkup(findings, first.warnings, recovery, first.outside, states, options)
+
+
+def _first_run(launch: Launch, steps: int) -> "_FirstRun":
+    with open_private(_with(launch, num_workers=launch.options.num_workers or 1)) as pool:
+        return _FirstRun(pool, launch, steps)
 
 
 def _with(launch: Launch, **options: Any) -> Launch:
@@ -131,15 +151,17 @@ class _FirstRun:
         self.runs, self.spaces = self._judge_running(), self._judge_spaces()
         self.warnings: list[str] = []
         self.ignored_its_seed = False
+        self.outside: Outside | None = None
         if self.early.moments and not self._worker_died():
+            self.outside = self._look_outside(launch)
             self.ignored_its_seed = bool(self._ask(probes.ignored_its_seed, self.seed))
-            actions = self._first_action()
+            actions = [] if self._panics else self._actions_of(0)[:1]
             self.warnings = self._ask(probes.gymnasium_warnings, self.seed, actions) or []
 
-    def _ask(self, probe: Callable[..., object], *args: object) -> Any:
-        """Of the first env. A probe only explains a finding, so its failure is not one."""
+    def _ask(self, probe: Callable[..., object], *args: object, env: int = 0) -> Any:
+        """A probe only explains a finding, so its failure is not one."""
         try:
-            return core_of(self._pool).call_each("query", probe.__name__, (probe, args), [0])[0]
+            return core_of(self._pool).call_each("query", probe.__name__, (probe, args), [env])[0]
         except ServerGone:
             raise
         except Exception:
@@ -148,13 +170,23 @@ class _FirstRun:
     def _worker_died(self) -> bool:
         return any(panic.code in DEATHS for panic in self._panics)
 
-    def _first_action(self) -> list[Any]:
-        """The first env's first action, if it took one without a fault."""
-        spec = core_of(self._pool).layout.spec
-        if self._panics or not self.early.actions:
-            return []
-        rows = (leaf.pick(self.early.actions[0], "actions") for leaf in spec.action_leaves)
-        return [assemble(spec.action_space, [row[0] for row in rows])]
+    def _actions_of(self, env: int) -> list[Any]:
+        """The first stretch's actions, as that env, or its batched shard, got them."""
+        layout = core_of(self._pool).layout
+        spec, size = layout.spec, len(layout.shards[0] if layout.is_batched else layout.spec.agents)
+        rows = slice(env * size, (env + 1) * size) if size else env
+        return [
+            assemble(spec.action_space, [x.pick(each, "actions")[rows] for x in spec.action_leaves])
+            for each in self.early.actions
+        ]
+
+    def _look_outside(self, launch: Launch) -> Outside:
+        if core_of(self._pool).layout.spec.engine_hash:  # weiss-sim, which only computes
+            return Outside([], [], None)
+        envs = range(1 if launch.options.batched else min(self._pool.num_envs, _MOST_WORKERS))
+        return Outside.of_all(
+            [self._ask(touches, self.seed + env, self._actions_of(env), env=env) for env in envs]
+        )
 
     def _play(self, batch: Batch) -> Stretch:
         stretch = Stretch()
@@ -251,22 +283,18 @@ def _open_again(launch: Launch, run: int) -> Pool:
     return pool
 
 
-def _follow(pool: Pool, batch: Batch, stretch: Stretch, first_step: int = 0) -> Divergence | None:
-    for step, moment in enumerate(stretch.moments):
-        if step:
-            batch = pool.step(stretch.actions[step - 1])
-        if found := first_divergence(moment, moment_of(frame_of(batch)), first_step + step):
-            return found
-    return None
+def _open_alike(launch: Launch, run: int, **options: Any) -> Pool:
+    """With the first run's workers, since some states go only into shards of their own size."""
+    return _open_again(_with(launch, num_workers=launch.options.num_workers or 1, **options), run)
 
 
 def _check_determinism(launch: Launch, first: _FirstRun) -> Finding:
     if not first.early.actions and not first.later:
         return Finding(None, "the env took no step")
     with _open_again(launch, 1) as pool:
-        found = _follow(pool, pool.reset(seed=first.seed), first.early)
+        found = follow(pool, pool.reset(seed=first.seed), first.early)
         if found is None and first.later:
-            found = _follow(pool, pool.reset(), first.later, len(first.early.moments))
+            found = follow(pool, pool.reset(), first.later, len(first.early.moments))
     if found is None:
         return Finding(True, "a second run with the same seeds and actions was identical")
     if first.global_generators:
@@ -279,6 +307,21 @@ def _check_determinism(launch: Launch, first: _FirstRun) -> Finding:
     return Finding(False, detail, f"{cause} {_USE_NP_RANDOM} {_LOST}", found)
 
 
+def _is_sound_alone(launch: Launch, steps: int) -> bool:
+    """Whether two runs agree, with no fault, when each env has a process to itself."""
+    if launch.options.isolate or _is_batched(launch) or launch.options.num_envs == 1:
+        return False
+    launch = _with(launch, isolate=True, num_workers=launch.options.num_envs)
+    try:
+        with _open_again(launch, 1) as pool:
+            policy = RandomPolicy(pool.single_action_space, 0)
+            stretch, _ = play(pool, pool.reset(seed=0), policy, steps)
+    except Stopped:
+        return False
+    with _open_again(launch, 2) as pool:
+        return follow(pool, pool.reset(seed=0), stretch) is None
+
+
 def _check_replay(launch: Launch, first: _FirstRun, deterministic: Finding) -> Finding:
     if deterministic.ok is False:
         return Finding(False, "it is not deterministic")
@@ -287,11 +330,22 @@ def _check_replay(launch: Launch, first: _FirstRun, deterministic: Finding) -> F
     if first.unjournalled:
         return Finding(False, first.unjournalled)
     with _open_again(launch, 2) as pool:
-        found = _follow(pool, core_of(pool).start_episodes(first.starts), first.later)
+        found = follow(pool, core_of(pool).start_episodes(first.starts), first.later)
     if found is None:
         return Finding(True, "new envs repeated a later episode from the journal")
     detail = f"new envs that begin a later episode from the journal first differ at {found}"
     return Finding(False, detail, f"{_OUTLIVES} {_LOST}", found)
+
+
+def _check_replay_of_actions(launch: Launch, steps: int, options: dict[str, Any]) -> Finding:
+    """For a capture that may hold a descriptor, a pid or a path, which no other env must use."""
+    if "state_by" not in options:
+        detail = "its capture is not shown to be whole, and its actions alone do not replay it"
+        advice = "Pass --state-by capture if its attributes are all of it, or give it snapshot()."
+        return Finding(None, detail, advice)
+    launch = _with(launch, **options)
+    found = _check_replay(launch, _first_run(launch, steps), Finding(True, ""))
+    return dataclasses.replace(found, detail=f"with the options below, {found.detail}")
 
 
 def _check_recovery(launch: Launch, first: _FirstRun, deterministic: Finding) -> Recovery | None:
@@ -302,8 +356,6 @@ def _check_recovery(launch: Launch, first: _FirstRun, deterministic: Finding) ->
     if not first.unjournalled and (resume := first.starts[0].resume):
         with local_recipe(launch.recipe):
             lacked = lacks(recordings_in(resume[0])[0])
-    launch = _with(launch, num_workers=launch.options.num_workers or 1)
-    with open_private(dataclasses.replace(launch, write_reports=False)) as pool:
-        core_of(pool).scheduler.faults.collect()
+    with _open_alike(launch, 0) as pool:
         killing = Killing(pool, first.seed, bool(deterministic.ok))
         return killing.run([first.early, first.later], lacked)

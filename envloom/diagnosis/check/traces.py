@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
+from envloom.client.batch import Batch, frame_of
 from envloom.client.frames import Frame
+from envloom.client.learning.sampling import RandomPolicy
+from envloom.client.pool import Pool
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.text import one_line
 
@@ -40,6 +43,48 @@ class Divergence:
     def __str__(self) -> str:
         values = f": {self.values}" if self.values else ""
         return f"env {self.env_id}, step {self.step}, field {self.field}{values}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer to one question. ``ok`` is None if an earlier trouble kept it from being asked."""
+
+    ok: bool | None
+    detail: str
+    advice: str | None = None
+    divergence: Divergence | None = None
+
+
+class Stopped(Exception):
+    """Random play could not go on."""
+
+
+def play(pool: Pool, batch: Batch, policy: RandomPolicy, steps: int) -> tuple[Stretch, Batch]:
+    stretch = Stretch([moment_of(frame_of(batch))])
+    for _ in range(steps):
+        try:
+            stretch.actions.append(policy(batch))
+        except ValueError as error:
+            raise Stopped(f"no action could be drawn: {error}") from None
+        batch = pool.step(stretch.actions[-1])
+        if batch.engine_status.any():
+            raise Stopped("a fault came first")
+        stretch.moments.append(moment_of(frame_of(batch)))
+    return stretch, batch
+
+
+def follow(
+    pool: Pool, batch: Batch | None, stretch: Stretch, first_step: int = 0
+) -> Divergence | None:
+    """Take a stretch's actions in this pool. ``batch``, if any, is compared with its start."""
+    for step, moment in enumerate(stretch.moments):
+        if step:
+            batch = pool.step(stretch.actions[step - 1])
+        if batch is None:
+            continue
+        if found := first_divergence(moment, moment_of(frame_of(batch)), first_step + step):
+            return found
+    return None
 
 
 def moment_of(frame: Frame) -> Moment:
