@@ -7,6 +7,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from envloom.shared.faults.panic import Panic
 
+# The cures that several errors share.
+RESUME = "Mend the cause, make a new pool, and load your last checkpoint."
+ROOM_TO_FORK = "Free some memory, raise `ulimit -u`, or start fewer processes."
+
 
 class EnvloomError(Exception):
     """The base of envloom's own errors."""

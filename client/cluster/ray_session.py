@@ -117,7 +117,8 @@ def _connect(ray: ModuleType, address: str | None, cpus: int) -> None:
             socket.create_connection(_host_and_port(address), _DIAL_SECONDS).close()
         ray.init(address, logging_level=logging.WARNING)
     except OSError as error:
-        raise ServerGone(f"cannot reach Ray at {address}: {error}") from None
+        cure = "Start it with `ray start --head`, and pass the address that it prints."
+        raise ServerGone(f"cannot reach Ray at {address}: {error}. {cure}") from None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -27,7 +27,7 @@ from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
 from envloom.client.keeping.rollouts import Spares
-from envloom.shared.errors import ServerGone
+from envloom.shared.errors import RESUME, ServerGone
 from envloom.shared.faults.call_log import CallLog, as_settings
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.panic import Alert, Panic
@@ -332,7 +332,8 @@ class RayTransport:
         else:
             node.failures += 1
         if node.failures >= MAX_FAILED_STARTS:
-            raise ServerGone(f"{node} cannot be started again: {printable(why)}") from None
+            text = f"{node} cannot be started again: {printable(why)}\n{RESUME}"
+            raise ServerGone(text) from None
         node.place(self.layout.spec_hash)
 
     def frame(self, workers: Sequence[int], *, kept: bool = False) -> Frame:

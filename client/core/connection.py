@@ -172,7 +172,7 @@ class Connection(contextlib.AbstractContextManager["Connection"]):
             while self._gone is None:
                 self._receive(0.05)
         self._deliver_records()
-        self._gone = self._gone or errors.ServerGone("the server has died")
+        self._gone = self._gone or errors.ServerGone(f"the server has died. {errors.RESUME}")
         return errors.ServerGone(str(self._gone))
 
     def close(self) -> None:

@@ -54,7 +54,8 @@ def lease(shards: list[range], taken: set[int], num_envs: int | None) -> range:
                 return range(first, last + 1)
             sizes.add(size)
     if not sizes:
-        raise Refused(f"all {shards[-1].stop} envs are leased to other learners")
+        cure = "Wait for one to close, or serve more envs."
+        raise Refused(f"all {shards[-1].stop} envs are leased to other learners. {cure}")
     offer = ", ".join(map(str, sorted(sizes)[:20]))
     raise Refused(
         f"a learner leases whole workers, and {len(taken)} of {len(shards)} are taken: expected "

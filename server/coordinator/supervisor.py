@@ -55,6 +55,10 @@ _DUMP_SECONDS = 0.25  # for a hung worker to write its stack before SIGKILL
 
 TemplateMain = Callable[[ResolvedLaunch, Control, socket.socket], None]
 
+_IF_SLOW = "If it is too slow, raise start_timeout."
+_IF_FORKED = "If its library does not survive a fork, pass start_method='spawn'."
+_IF_LOST = "`envloom check ENV` says what an env needs to recover."
+
 
 class Supervisor:
     def __init__(self, launch: ResolvedLaunch, log: PanicLog, run_template: TemplateMain) -> None:
@@ -304,7 +308,9 @@ class Supervisor:
                 if i in recovery.collateral
                 else "its state with its worker"
             )
-            self.log.warn(shard.index, f"an env lost {what}: {recovery.lost[i]}")
+            self.log.warn(
+                shard.index, f"an env lost {what}: {recovery.lost[i].rstrip('.')}. {_IF_LOST}"
+            )
         for remark in recovery.remarks:
             self.log.warn(shard.index, remark)
 
@@ -339,7 +345,7 @@ class Supervisor:
         shard.deaths_unready += not process.ready
         if shard.deaths_unready > blame.DEATHS_WITHOUT_PROGRESS + len(shard.envs):
             raise errors.ServerGone(
-                f"worker {shard.index} cannot be started again: {cause.message}"
+                f"worker {shard.index} cannot be started again: {cause.message}. {errors.RESUME}"
             )
         if self.control.progress[shard.index, control.STANDBY] == process.pid:
             self.control.progress[shard.index, control.STANDBY] = 0
@@ -351,14 +357,16 @@ class Supervisor:
         stage, i = control.read_mark(marker)
         env = self.launch.first_env_id + shard.envs[0 if i == control.WHOLE_SHARD else i]
         where = f"building env {env}" if stage == Stage.BUILD else f"starting worker {shard.index}"
-        return errors.StartError(printable(f"{where} failed: {cause.traceback or cause.message}"))
+        why = (cause.traceback or cause.message).rstrip()
+        return errors.StartError(printable(f"{where} failed: {why}\n{_IF_SLOW} {_IF_FORKED}"))
 
     def _replace_template(self) -> None:
         """Its workers die with it. The coordinator adopts them and their standbys."""
         code = self._template.end()
         if not (self.started or self._dismissed):
             name = self.launch.recipe.name
-            raise errors.StartError(f"loading {name!r} failed: {ending(code)}")
+            cure = "Import its modules in `python -X faulthandler` to see where."
+            raise errors.StartError(f"loading {name!r} failed: {ending(code)}. {cure}")
         if not self._dismissed:
             self.log.warn(
                 None, f"the workers were restarted, since their template died: {ending(code)}"
@@ -379,7 +387,7 @@ class Supervisor:
         limit = self.launch.options.start_timeout
         awaited = any(x.process and not x.process.pid for x in self.shards)
         if self._template.seconds_waited(owes_a_worker=awaited) > (limit or math.inf):
-            text = f"importing the env took longer than start_timeout={limit:g}"
+            text = f"importing the env took longer than start_timeout={limit:g}. {_IF_SLOW}"
             if not self.started:
                 raise errors.StartError(text)
             raise errors.ServerGone(f"no new worker came: {text}")

@@ -213,7 +213,7 @@ class Builder:
         if not isinstance(maker, EnvSpec):
             return self._finish(envs.start, maker(len(envs), **kwargs))
         if maker.vector_entry_point is None:
-            raise Refused(f"batched=True: {tasks[0]} has no vector entry point")
+            raise Refused(f"batched=True: {tasks[0]} has no vector entry point. Leave that out.")
         if maker.id.startswith(ENVPOOL):
             kwargs.setdefault("num_threads", threads)
         batched = gymnasium.make_vec(maker, len(envs), "vector_entry_point", **kwargs)
@@ -295,7 +295,8 @@ def _import(module: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if install_hint(error) or not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise Refused(f"no module named {module!r} is on the path") from None
+        cure = "Install it, run in its folder, or set PYTHONPATH."
+        raise Refused(f"no module named {module!r} is on the path. {cure}") from None
 
 
 def _attribute(reference: str) -> Callable[..., Any]:

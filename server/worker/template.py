@@ -140,7 +140,9 @@ class _Template:
             )
         except OSError as error:
             if index != REHEARSER:  # whose worker reads the end of its line
-                self._channel.send(Error.of(errors.StartError(f"cannot fork: {error}")))
+                self._channel.send(
+                    Error.of(errors.StartError(f"cannot fork: {error}. {errors.ROOM_TO_FORK}"))
+                )
         else:
             if index != REHEARSER:
                 self._control.notices[index, PID] = pid

@@ -32,7 +32,8 @@ def create_segment(size: int) -> int:
         descriptor = _unlinked_segment(1 if system.LINUX else size)
     except OSError as error:
         text = limits.describe(error)
-        raise StartError(f"cannot create shared memory in /dev/shm: {text}") from None
+        cure = "It must be a writable folder, and in Docker needs --shm-size."
+        raise StartError(f"cannot create shared memory in /dev/shm: {text}. {cure}") from None
     free = size
     with contextlib.suppress(OSError):  # on macOS it is in no file system
         if (disk := os.fstatvfs(descriptor)).f_blocks:

@@ -77,9 +77,11 @@ def dial(name: str) -> socket.socket:
             hint = suggestion(name, server_names()) or " Start one with `envloom serve`."
             raise ServerGone(f"no server is named {name!r}.{hint}") from None
         if isinstance(error, ConnectionRefusedError):
-            raise ServerGone(f"server {name!r} has died and left a stale socket") from None
+            cure = "Start it again with `envloom serve`."
+            raise ServerGone(f"server {name!r} has died and left a stale socket. {cure}") from None
         if isinstance(error, OSError):
-            raise ServerGone(f"cannot reach server {name!r}: {error}") from None
+            cure = "`envloom status` shows how it is."
+            raise ServerGone(f"cannot reach server {name!r}: {error}. {cure}") from None
         raise
     return connection
 
