@@ -172,7 +172,7 @@ class Pool:
             ``steps_taken``.
 
         Raises:
-            ValueError: The pool has a game, a batched env or events. Otherwise as for ``step``.
+            UsageError: The pool has a game, a batched env or events. Otherwise as for ``step``.
         """
         return self._core.step_chunk(actions)
 

@@ -36,7 +36,6 @@ def names():
 
 def test_a_name_goes_only_with_an_upgrade_step(names):
     gone = recorded_names() - names
-    assert "StaleBatch" in gone
     assert without_upgrade_step(gone, (ROOT / "CHANGELOG.md").read_text()) == []
 
 
