@@ -12,7 +12,7 @@ from envloom.server.coordinator.blame import Blame, FaultsSinceCommit, Streaks
 from envloom.server.slots.journal import Journal
 from envloom.server.slots.recordings import recordings_of
 from envloom.server.slots.rows import Rows
-from envloom.shared.errors import ServerGone
+from envloom.shared.errors import RESUME, ServerGone
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import Episode
 from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic
@@ -116,7 +116,9 @@ class FaultRecorder:
             faults = self._faults(worker)
             faults.unexplained_death(len(self.layout.shards[worker]))
             if faults.unexplained > blame.DEATHS_WITHOUT_PROGRESS:
-                raise ServerGone(f"worker {worker} dies on every attempt: {cause.message}")
+                raise ServerGone(
+                    f"worker {worker} dies on every attempt: {cause.message}. {RESUME}"
+                )
         if blamed.env is not None:
             self.record(worker, blamed, cause)
             return
