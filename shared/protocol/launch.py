@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import envloom
 from envloom.shared import limits, system
@@ -69,7 +70,7 @@ class Launch:
         asked = -(-(options.num_workers or 0) // options.groups)
         most = min(options.num_envs, MAX_WORKERS) // options.groups
         workers = options.groups * min(asked or len(pinned) or system.usable_cores(), most)
-        chosen = {"seed": seed, "num_workers": workers}
+        chosen: dict[str, Any] = {"seed": seed, "num_workers": workers}
         if options.isolate:  # a standby is for an env's neighbours, and would double the memory
             chosen |= {"num_workers": options.num_envs, "standby": False}
         resolved = ResolvedOptions(**options.plain() | chosen)
