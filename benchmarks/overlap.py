@@ -34,15 +34,9 @@ def thinking(pool: envloom.Pool, seconds: float) -> Step:
     return step
 
 
-def learning(pool: envloom.Pool, *, overlaps: bool) -> Step:
-    """A learner that waits as long as a rollout takes."""
+def learning(pool: envloom.Pool, seconds: float, *, overlaps: bool) -> Step:
+    """A learner that waits for so long after each rollout."""
     given = np.stack(draw_actions(pool.single_action_space, pool.num_envs)[:STEPS])
-    took = []
-    for _ in range(5):
-        began = time.perf_counter()
-        pool.rollout(given, STEPS)
-        took.append(time.perf_counter() - began)
-    seconds = float(np.median(took))
 
     def step() -> int:
         handle = pool.start_rollout(given, STEPS) if overlaps else None
@@ -100,15 +94,16 @@ def groups(name: str, num_envs: int, rounds: int) -> list[list[str]]:
         bare.wait_built()
         seconds = num_envs / bare.play(0.5) / 3
     build = partial(playing, workload, partial(thinking, seconds=seconds))
-    (lead,) = compare(partial(build, groups=2), [build], rounds)
+    (lead,) = compare(partial(build, groups=2, num_workers=None), [build], rounds)
     return [[f"groups=2, {workload.name}", "step", *lead.cells]]
 
 
 def started(rounds: int) -> list[list[str]]:
-    ours, plain = (
-        partial(playing, WORKLOADS["cheetah-64"], partial(learning, overlaps=x))
-        for x in (True, False)
-    )
+    build = partial(playing, workload := WORKLOADS["cheetah-64"])
+    with Driver(partial(build, partial(learning, seconds=0, overlaps=False))) as alone:
+        alone.wait_built()
+        seconds = STEPS * workload.num_envs / alone.play(1)  # as long as a rollout takes
+    ours, plain = (partial(build, partial(learning, seconds=seconds, overlaps=x)) for x in (1, 0))
     return [["start_rollout, cheetah-64", "rollout", *compare(ours, [plain], rounds, 0.5)[0].cells]]
 
 

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from envloom.shared.errors import FaultBudgetError as FaultBudgetError
     from envloom.shared.errors import ServerGone as ServerGone
     from envloom.shared.errors import SpecMismatch as SpecMismatch
+    from envloom.shared.errors import StaleBatch as StaleBatch
     from envloom.shared.errors import StateError as StateError
     from envloom.shared.errors import UsageError as UsageError
     from envloom.shared.events import Event as Event
@@ -72,7 +73,7 @@ _HOMES = {
     "shared.spaces.action_map": ("ActionMap",),
     "shared.errors": (
         *("EnvloomError", "EnvPanic", "FaultBudgetError"),
-        *("ServerGone", "SpecMismatch", "StateError", "UsageError"),
+        *("ServerGone", "SpecMismatch", "StaleBatch", "StateError", "UsageError"),
     ),
     "shared.events": ("Event", "EventLog"),
     "shared.fingerprints": ("hash_bytes", "panic_fingerprint"),

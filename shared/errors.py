@@ -54,6 +54,10 @@ class SpecMismatch(EnvloomError, ValueError):
     """Two sides, or two envs of one pool, disagree on the protocol or the spaces."""
 
 
+class StaleBatch(EnvloomError):
+    """A batch or a rollout was not kept, because the closing of its lease was cut short."""
+
+
 class StateError(EnvloomError):
     """A state cannot be taken or read, or does not fit. The pool is unchanged."""
 

@@ -273,9 +273,15 @@ def _close(scheduler: StepScheduler) -> None:
         scheduler.rolling = None
     if not transport.outlasts_learner:  # nothing writes its rollouts again, and they may be huge
         transport.close()
-    scheduler.keeper.free_slots()
-    if transport.outlasts_learner:  # the lease is held until the copies are made
+        scheduler.keeper.free_slots()
+        return
+    try:
+        scheduler.keeper.free_slots()
         scheduler.keeper.free_buffers()
+    except BaseException:
+        scheduler.keeper.give_up()
+        raise
+    finally:
         transport.close()
 
 

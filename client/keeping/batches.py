@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from sys import getrefcount
 from types import MappingProxyType
+from typing import cast
 
 import numpy as np
 
 from envloom.client.batch import Batch
 from envloom.client.frames import Frame, InfoBlobs, OwnedFrame
-from envloom.client.keeping.views import SMALL_BYTES, Habits, Views, lock
+from envloom.client.keeping.views import SMALL_BYTES, Habits, Lost, Views, lock
 from envloom.shared.memory.fields import Values
 
 
@@ -82,6 +83,10 @@ class HandedFrame(Frame):
         owned = self.source.copy(self.taken)
         self._copiers = {}
         self.source, self.discovered = owned, owned.discovered
+
+    def lose_the_slot(self) -> None:
+        if self.source.is_shared:
+            self._copiers, self.source = {}, cast(Frame, Lost())
 
     def forget(self) -> None:
         """Make ready for the slot's next batch, since nothing holds the last one."""

@@ -68,6 +68,15 @@ class Keeper:
         for buffer in self._buffers:
             buffer.take_back()
 
+    def give_up(self) -> None:
+        """Refuse to read what has not been copied, since it will be another learner's."""
+        for handouts in self.latest:
+            for handout in handouts.values():
+                handout.frame.lose_the_slot()
+            handouts.clear()
+        for buffer in self._buffers:
+            buffer.lose()
+
 
 def _before_a_fork() -> None:
     """A child, such as a data loader's worker, would share the pages and see them change."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterator, Mapping
+from typing import cast
 
 import numpy as np
 
-from envloom.client.keeping.views import Habits, Views, lock
+from envloom.client.keeping.views import Habits, Lost, Views, lock
 
 
 class HandedArrays(Mapping[str, np.ndarray]):
@@ -37,6 +38,9 @@ class HandedArrays(Mapping[str, np.ndarray]):
             self._taken[name] = self._shared[name].copy()
         self._shared = {}
 
+    def lose_the_buffer(self) -> None:
+        self._shared = cast(Mapping[str, np.ndarray], Lost())
+
 
 class RolloutBuffer:
     """One of the two places for a rollout's arrays, and what was last handed out of it."""
@@ -52,6 +56,11 @@ class RolloutBuffer:
 
     def is_held(self) -> bool:
         return (self._handed is not None and self._handed() is not None) or self._views.are_held()
+
+    def lose(self) -> None:
+        if self._handed and (arrays := self._handed()) is not None:
+            arrays.lose_the_buffer()
+        self._handed = None
 
     def take_back(self) -> None:
         """Call this before the buffer is written. It may be interrupted, and repeated."""

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from envloom.shared.errors import StaleBatch
 from envloom.shared.memory.fields import Values
 from envloom.shared.memory.segment import make_private, map_again
 
@@ -23,6 +24,15 @@ _RECENT = 16
 # Any thread may read a batch that it holds, or fork, while the pool's thread takes it back.
 lock = threading.RLock()
 _private: weakref.WeakSet[_Mapping] = weakref.WeakSet()
+
+
+class Lost:
+    """Stands in for shared memory that could not be copied in time."""
+
+    def _refuse(self, _: str) -> NoReturn:
+        raise StaleBatch("this was not kept: the closing of its lease was cut short")
+
+    __getattr__ = __getitem__ = _refuse
 
 
 class Habits:

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import envloom
+from envloom.client.batch import frame_of
 from envloom.client.keeping import views
 from tests.client.keeping.screens import Screen, is_shared, mappings, roll, show, shown
 from tests.support import serving
@@ -183,6 +184,23 @@ def test_a_lease_that_has_ended_does_not_show_the_next_learners_data(leave):
             others = [roll(later, 9), roll(later, 9), show(later, 9), show(later, 9)]
     assert shown(others[1].obs) == [9]
     assert [shown(x) for x in (rollout.next_obs, next_obs, obs, batch.obs)] == [[1], [2], [3], [4]]
+
+
+def test_what_a_lease_had_no_time_to_copy_says_so():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with serving("tests.client.keeping.screens:Screen", "-n", 1):
+        pool = envloom.connect("test")
+        pool.reset()
+        rollout, batch = roll(pool, 1), show(pool, 2)
+        frame_of(batch).fences.append(interrupt)  # as in a wait for a GPU
+        with pytest.raises(KeyboardInterrupt):
+            pool.close()
+        envloom.connect("test").close()
+    for read in lambda: batch.rewards, lambda: batch.infos[0], lambda: rollout.obs:
+        with pytest.raises(envloom.StaleBatch):
+            read()
 
 
 def test_another_thread_may_read_batches_while_the_pool_steps(pool):
