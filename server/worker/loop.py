@@ -76,7 +76,6 @@ class Worker:
 
         last, busy, seen, timed, asleep[index] = progress[DONE], progress[BUSY_NS], -1, 0, 0
         rolling, watching = False, upkeep.is_watching
-        totals, episodes = [rows.totals for rows in committed], int(Total.EPISODES)
         while True:
             word = command[0]
             if word != last:
@@ -95,7 +94,7 @@ class Worker:
                     self._carry_out(word)
                     took = perf_counter_ns() - began
                 progress[BUSY_NS] = busy = busy + took
-                if watching and (busy >= upkeep.look_ns or totals[slot][episodes] > upkeep.ended):
+                if watching and busy >= upkeep.look_ns:
                     upkeep.look_for_writes(shard, word, busy)
                 if order:
                     order()

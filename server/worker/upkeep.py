@@ -24,8 +24,8 @@ from envloom.shared.protocol.messages import Keep, NoStandby
 from envloom.shared.system.mappings import shared_mappings
 
 _MEMORY_CHECK_NS = 2_000_000
-_LOOK_NS = 1_000_000  # of work between two looks for writes, unless an episode ends
-_KEEN_LOOKS = 1000  # after so many without a write, the end of an episode calls for none
+# A look for writes follows each command. After so many in vain, one follows so much work.
+_KEEN_LOOKS, _LOOK_NS = 3000, 3_000_000
 _NEVER = 1 << 62
 
 
@@ -42,7 +42,7 @@ class Upkeep:
         writes: Writes,
     ) -> None:
         self.due_ns, self.commands_left = 0, 0  # of the worker's time at work, and from now
-        self.is_watching, self.look_ns, self.ended = False, 0, 0.0
+        self.is_watching, self.look_ns = False, 0
         self.standby, self._writes, self._renewals = standby, writes, Renewals()
         self._options, self._control, self._index, self._link = options, words, index, link
         self._switched_off = _switched_off(options)
@@ -100,15 +100,12 @@ class Upkeep:
 
         This comes before the commit of command ``word``, so that it holds for any later death.
         """
-        ended = shard.episodes.committed[word & 1].totals[Total.EPISODES]
-        resets_next = ended > self.ended and not shard.layout.same_step
-        self.look_ns = 0 if resets_next else busy_ns + _LOOK_NS
         if self._mute:
             self._unmute(shard)
         wrote = self._writes.seen()
         is_keen = (wrote or self._starts.always) and not self._starts.can_wait
         self._looks_left = _KEEN_LOOKS if is_keen else self._looks_left - 1
-        self.ended = ended if self._looks_left > 0 else _NEVER
+        self.look_ns = 0 if self._looks_left > 0 else busy_ns + _LOOK_NS
         if self._options.state_by == "replay":  # from mid-episode, it would find its files ahead
             if wrote and not self._switched_off:
                 self._switched_off = "its envs write, so they go on by replay"
