@@ -53,16 +53,21 @@ class Link:
             raise answer.exception()
 
     def expect(self) -> tuple[int, Answer]:
-        """Returns a new command, and the future of the reply to it."""
+        """Gives a command that has no request. Returns it, and the future of its reply."""
+        answer = self._new_command()
+        self._commands[self.worker] = self._command
+        return self._command, answer
+
+    def _new_command(self) -> Answer:
         self._command, answer = next(self._server.numbers), self._loop.create_future()
         if self.is_open:
             self._answer = answer
         else:
             answer.set_result(None)
-        return self._command, answer
+        return answer
 
     def ask(self, request: bytes, descriptors: Sequence[int] = ()) -> Answer:
-        command, answer = self.expect()
+        answer, command = self._new_command(), self._command
         data = HEADER.pack(command, len(request)) + request
         try:
             if descriptors:
@@ -151,7 +156,7 @@ class Link:
 
     async def _end(self, closes: bool) -> None:
         if closes and self.is_open:
-            self._commands[self.worker], exited = self.expect()
+            _, exited = self.expect()
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
             await exited
