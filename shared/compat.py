@@ -36,6 +36,11 @@ RELIANCES = (
         "A fork ends by os._exit, so it takes an exit's steps itself, as multiprocessing does.",
     ),
     Reliance(
+        "server/held_signals.py",
+        ("_signal:getsignal", "_signal:signal"),
+        "The public ones convert handlers to enums, which an inline pool would pay in every step.",
+    ),
+    Reliance(
         "shared/memory/segment.py",
         ("multiprocessing.shared_memory:SharedMemory._fd",),
         "A segment is unlinked at once and travels as its descriptor, which has no public name.",
