@@ -54,6 +54,7 @@ class Script:
     envs: range  # one single env, or all the rows of a vector env
     modules: list[str]
     actions: list[Values] | None = None  # one for all steps; None for random ones
+    may_fault: bool = False  # its first steps too, if the new env faults alike
     states: dict[int, bytes] = field(default_factory=dict)
 
 
@@ -85,12 +86,16 @@ class Playing:
 
     def play(self) -> Iterator[int]:
         """Yields a digest for each command. It always resets, as state may be read only there."""
+        has_stepped = False
         for number in range(STEPS + STEPS_AFTER_RESET):
             if number == STEPS:
                 yield self.command(RESET, dict.fromkeys(self._envs, Start()))
             yield self.step(number)
-            if not number:
+            if not (number or self._script.may_fault):
                 self._require_no_fault()
+            has_stepped |= self.rows.valid[self._envs[0]]
+        if not has_stepped:
+            self._require_no_fault()
 
     def play_as_a_copy(self) -> Iterator[int]:
         self.command(LOAD, {i: Put(x, Shown.AS_RESET) for i, x in self._script.states.items()})
@@ -101,7 +106,8 @@ class Playing:
         """Takes a few steps, since what a capture lacks may be as new right after a reset."""
         for number in range(1, _MOST_TO_GET_THERE + 1):
             self.step(STEPS + STEPS_AFTER_RESET + number)
-            self._require_no_fault()
+            if not self._script.may_fault:
+                self._require_no_fault()
             rows, i = self.rows, self._envs[0]
             steps = rows.steps_into_episode(i) if rows.phase[i] == Phase.RUNNING else 0
             if min(number, steps) >= _INTO_THE_EPISODE:
@@ -173,8 +179,9 @@ def show(
         [rows.fields[f"actions.{k}"][j] for j in script.envs] for k in range(len(shard.actions))
     ]
     has_acted = not any(type(leaf[0]) is bytes and not leaf[0] for leaf in last)
-    if first.failure and not first.effects and has_acted:
-        script.actions = last  # random ones may be illegal, and those that it last took were not
+    if first.failure and not first.effects:
+        # Random actions may be illegal, and those that it last took were not.
+        script.actions, script.may_fault = last if has_acted else None, True
         first = _play_on(shard, rows, script, recording, spared)
     if first.why:
         return Finding(first.why)

@@ -161,6 +161,14 @@ class Strict(Walk):
         return super().step(action)
 
 
+class Brief(Walk):
+    """Every episode ends in an exception."""
+
+    def step(self, action):
+        assert self.steps < 2
+        return super().step(action)
+
+
 class Falling(gym.Env):
     """A ball in PyBullet, whose client disconnects when it is collected."""
 

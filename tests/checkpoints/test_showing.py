@@ -71,6 +71,13 @@ def test_an_env_that_refuses_random_actions_is_shown_by_its_last_ones():
         assert batch.obs[0] == batch.obs[1] and len(set(pool.step([1, 1]).rewards)) == 1
 
 
+def test_an_env_that_raises_in_both_rehearsals_alike_is_shown():
+    with make(envs.Brief) as pool:
+        pool.reset(), pool.step([1, 0])
+        pool.set_state(pool.get_state([0]) * 2)
+        assert len(set(pool.step([1, 1]).rewards)) == 1 and not pool.panics()
+
+
 @pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
 def test_a_checkpoint_flags_those_rows_and_keeps_their_wrappers_and_settings(autoreset):
     tasks, options = [envs.InItsClass, stacks.Walk], {"wrappers": [Tally], "autoreset": autoreset}
