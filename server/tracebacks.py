@@ -73,7 +73,8 @@ def cause_of_death(message: str, dump: str, number: int | None, *, hung: bool) -
         traceback.FrameSummary(file, int(line) if line.isdigit() else 0, name)
         for file, line, name in reversed(_DUMPED_FRAME.findall(chosen[0]))
     ]
-    own = list(filter(is_own, frames))
+    start = next((k for k, frame in enumerate(frames) if frame.filename.startswith(_WORKER)), 0)
+    own = list(filter(is_own, frames[start:]))  # how its process was started is no part of a bug
     if hung:
         # A spin is caught on any of its lines and callees, so only the way in identifies it.
         entries = [k for k, frame in enumerate(own) if frame.name in ("step", "reset")]
