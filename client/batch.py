@@ -52,27 +52,49 @@ class Batch:
     engine_status: NDArray[np.uint8] = _field("engine_status", "A :class:`Status` code.")
     actor: NDArray[np.int8] = _field("actor", "The seat to act, -1 for none.")
     last_actor: NDArray[np.int8] = _field("last_actor", "The seat that acted, -1 for none.")
-    decision_kind: NDArray[np.int8] = _field("decision_kind", "The env's own code, -1 for none.")
-    decision_id: NDArray[np.uint32] = _field("decision_id", "Steps into the episode, by default.")
+    decision_kind: NDArray[np.int8] = _field(
+        "decision_kind", "The env's own code for the decision, -1 for none."
+    )
+    decision_id: NDArray[np.uint32] = _field(
+        "decision_id", "Steps into the episode, unless the env numbers its decisions."
+    )
     spec_hash: NDArray[np.uint64] = _field("spec_hash", "The pool's ``spec_hash``.")
     env_id: NDArray[np.uint32] = _field("env_id", "Which env the row belongs to.")
-    episode_index: NDArray[np.uint32] = _field("episode_index", "The env's episodes before this.")
-    episode_seed: NDArray[np.uint64] = _field("episode_seed", "Of the env's last seeded reset.")
-    episode_return: NDArray[np.float64] = _field("episode_return", "Of the step's episode so far.")
-    episode_length: NDArray[np.uint32] = _field("episode_length", "Of the step's episode so far.")
+    episode_index: NDArray[np.uint32] = _field(
+        "episode_index", "How many episodes the env began before this one."
+    )
+    episode_seed: NDArray[np.uint64] = _field(
+        "episode_seed", "The seed of the env's last seeded reset."
+    )
+    episode_return: NDArray[np.float64] = _field(
+        "episode_return", "The return so far of the step's episode."
+    )
+    episode_length: NDArray[np.uint32] = _field(
+        "episode_length", "The length so far of the step's episode."
+    )
     final_actor: IfAny[np.int8] = _field("final_actor", "``actor`` where an episode ended.")
-    seat_rewards: IfAny[np.float32] = _field("seat_rewards", "``[n, seats]``: every seat's reward.")
+    seat_rewards: IfAny[np.float32] = _field(
+        "seat_rewards", "Every seat's reward, as ``[n, seats]``."
+    )
     agent_id: IfAny[np.uint32] = _field("agent_id", "The row's index into ``pool.agents``.")
     needs_action: IfAny[np.bool_] = _field("needs_action", "The row's agent is alive and must act.")
-    state_fingerprint: IfAny[np.uint64] = _field("state_fingerprint", "Every Nth step, or 0.")
-    events_fingerprint: IfAny[np.uint64] = _field("events_fingerprint", "Every Nth step, or 0.")
-    mask_fingerprint: IfAny[np.uint64] = _field("mask_fingerprint", "Every Nth step, or 0.")
+    state_fingerprint: IfAny[np.uint64] = _field(
+        "state_fingerprint", "A hash of the env's state on every Nth step, and else 0."
+    )
+    events_fingerprint: IfAny[np.uint64] = _field(
+        "events_fingerprint", "A hash of the events, with none redacted, in the same way."
+    )
+    mask_fingerprint: IfAny[np.uint64] = _field(
+        "mask_fingerprint", "A hash of the mask in its format, in the same way."
+    )
     event_counts: IfAny[np.uint16] = _field("event_counts", "How many of ``event_codes`` are set.")
-    event_codes: IfAny[np.uint32] = _field("event_codes", "``[n, event_capacity]``, oldest first.")
+    event_codes: IfAny[np.uint32] = _field(
+        "event_codes", "The events' type ids, oldest first, as ``[n, event_capacity]``."
+    )
 
     @property
     def obs(self) -> Any:
-        """Observations: arrays, nested as the space is. Text and the like come as tuples."""
+        """The observations, as arrays nested as the space is. Text and the like are tuples."""
         frame = self._frame
         return frame.per_row("obs.0") if frame.layout.plain_obs else frame.observations()
 
@@ -98,32 +120,32 @@ class Batch:
 
     @property
     def masks(self) -> IfAny[np.bool_]:
-        """bool ``[n, actions]``: the legal actions, under ``mask_format="dense"``."""
+        """The legal actions, as bool ``[n, actions]``, under ``mask_format="dense"``."""
         return self._frame.per_row("masks") if self._frame.mask_format == "dense" else None
 
     @property
     def mask_bits(self) -> IfAny[np.uint64]:
-        """uint64 ``[n, words]``, under ``mask_format="bits"``: word k, bit j is action 64k + j."""
+        """Under ``"bits"``, the masks as uint64 ``[n, words]``. Word k, bit j is action 64k + j."""
         return self._frame.per_row("mask_bits") if self._frame.mask_format == "bits" else None
 
     @property
     def legal_ids(self) -> IfAny[np.uint16]:
-        """uint16, under ``mask_format="ids"``: every row's legal actions, one after another."""
+        """Under ``mask_format="ids"``, every row's legal actions in turn, as uint16."""
         return self._packed_ids()[0]
 
     @property
     def legal_offsets(self) -> IfAny[np.uint32]:
-        """uint32 ``[n + 1]``: row i has ``legal_ids[legal_offsets[i]:legal_offsets[i + 1]]``."""
+        """Where each row's ``legal_ids`` begin and the last one's end, as uint32 ``[n + 1]``."""
         return self._packed_ids()[1]
 
     @property
     def final_masks(self) -> IfAny[np.bool_]:
-        """bool ``[n, actions]`` in every format: the mask that goes with ``final_obs``."""
+        """The mask that goes with ``final_obs``, as bool ``[n, actions]`` in every format."""
         return self._frame.per_row("final_masks") if self._frame.mask_format else None
 
     @property
     def reward_components(self) -> IfAny[np.float32]:
-        """float32 ``[n, k]``, in the debug layout: the env's ``info["reward_components"]``."""
+        """The env's ``info["reward_components"]`` as float32 ``[n, k]``, in the debug layout."""
         parts = self._frame.per_row("reward_components")
         count = self._frame.discovered[Discovered.REWARD_COMPONENTS]
         return None if parts is None else parts[:, :count]

@@ -54,7 +54,7 @@ class Pool:
 
     @property
     def env_ids(self) -> range:
-        """Their ids: ``range(num_envs)``, unless the pool is a lease of part of a server."""
+        """The envs' ids, which are ``range(num_envs)`` unless the pool is part of a server."""
         return self._core.env_ids
 
     @property
@@ -74,7 +74,7 @@ class Pool:
 
     @property
     def reward_space(self) -> Space | None:
-        """One row's, where rewards are vectors; else None."""
+        """One row's reward space where rewards are vectors, and otherwise None."""
         return self._core.layout.spec.reward_space
 
     @property

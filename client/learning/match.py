@@ -60,7 +60,10 @@ class Match:
 
     @property
     def interval(self) -> NDArray[np.float64]:
-        """``[policies, 2]``: the low and the high end of the 95% interval for each mean."""
+        """The low and the high end of the 95% interval for each mean, as ``[policies, 2]``.
+
+        The games of one seed count as one sample.
+        """
         policies = self.returns.shape[1]
 
         def by_seed(returns: np.ndarray) -> Interval:  # a seed's games are not independent
