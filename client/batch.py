@@ -38,6 +38,10 @@ class Batch:
 
     ``obs``, ``masks``, ``actor``, ``decision_*``, ``episode_index`` and ``episode_seed`` describe
     the next decision. ``rewards``, the flags and the episode's totals describe the step just taken.
+
+    Flags are bool, rewards float32 and ``episode_return`` float64. Seats and ``decision_kind`` are
+    int8, ``engine_status`` is uint8 and ``event_counts`` uint16. Seeds, hashes and fingerprints are
+    uint64, and the other ids and counts uint32.
     """
 
     __slots__ = ("_frame",)

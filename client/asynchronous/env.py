@@ -74,7 +74,18 @@ class AsyncEnv:
     async def reset(
         self, *, seed: Integer | None = None, options: Any = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Begin an episode, and return ``(obs, info)``. A fault in it raises :class:`EnvPanic`."""
+        """Begin an episode.
+
+        Args:
+            seed: Passed to the env's ``reset``. By default, as the pool's ``seeding`` says.
+            options: Passed on too, as keywords if that has no parameter named ``options``.
+
+        Returns:
+            ``(obs, info)``.
+
+        Raises:
+            EnvPanic: The env faulted. It can be reset again.
+        """
         seed = optional(integer(0, (1 << 64) - 1))("seed", seed)
         async with self._turn:
             self._require_open()
@@ -106,9 +117,15 @@ class AsyncEnv:
         return value
 
     async def step(self, action: Any) -> Step:
-        """Return ``(obs, reward, terminated, truncated, info)``.
+        """Take one action, which may be anything that pickles.
 
-        A fault is a truncated step with the last good observation and ``info["envloom_fault"]``.
+        Returns:
+            ``(obs, reward, terminated, truncated, info)``. A fault is a truncated step with the
+            last good observation and ``info["envloom_fault"]``.
+
+        Raises:
+            UsageError: The env has no episode, and needs a ``reset``.
+            EnvPanic: The env faulted under ``on_fault="raise"``.
         """
         if (
             type(action) not in _PLAIN
@@ -154,9 +171,11 @@ class AsyncEnv:
         return self._last_obs, reward, False, True, info
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a method of the env, or read an attribute. Its exception is raised here.
+        """Call a method of the env with these arguments, or read an attribute, and return that.
 
-        If the env crashes, hangs or exits, that is a fault, and raises :class:`EnvPanic`.
+        Raises:
+            EnvPanic: The env crashed, hung or exited.
+            Exception: What the method raised. The env goes on.
         """
         if not isinstance(name, str):
             raise TypeError(f"name: expected a string but received {name!r:.80}")
@@ -185,10 +204,17 @@ class AsyncEnv:
         return "call" if self._link and self._link.is_open else "idle"
 
     async def fork(self, n: Integer = 1) -> list[AsyncEnv]:
-        """Return ``n`` new envs that go on as this one would, each with a copy of its folder.
+        """Make new envs that go on as this one would, each with a copy of its folder.
 
-        Raises :class:`StateError` if they could not be exact, and :class:`UsageError` if they
-        would take the pool past its ``limit``. This env is then as it was.
+        Args:
+            n: How many.
+
+        Returns:
+            A list of :class:`AsyncEnv`.
+
+        Raises:
+            StateError: They could not be exact. This env is as it was.
+            UsageError: They would take the pool past its ``limit``.
         """
         count = integer(0, 1 << 62)("n", n)
         await self._turn.acquire()

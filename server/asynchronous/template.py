@@ -100,7 +100,7 @@ class _Template:
             except ConnectionError:  # something has killed it
                 self._hand_over(request)
         except OSError as error:
-            answer = Error.of(errors.StartError(f"cannot fork: {error}"))
+            answer = Error.of(errors.StartError(f"cannot fork: {error}. {errors.ROOM_TO_FORK}"))
         os.close(request.fds[0])
         answer.id = request.id
         self._channel.send(answer)
