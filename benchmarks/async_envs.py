@@ -121,7 +121,7 @@ async def compare(template: socket.socket, count: int, rounds: int) -> None:
                 figures["ms to open and reset an env"][name].append(1e3 * seconds / len(more))
                 envs[name] += more
         for _ in range(rounds):
-            for size, steps in (1, 4000), (64, 100), (count, 8):
+            for size, steps in (1, 5000), (64, 300), (count, 20):
                 for name in pools:
                     seconds, _ = await timed(stepping(some := envs[name][:size], steps))
                     figures[f"steps a second on {size:,}"][name].append(len(some) * steps / seconds)
