@@ -1,4 +1,4 @@
-"""Panic reports: versioned JSON files, in the format that docs/replay.md gives.
+"""Panic reports: versioned JSON files, in the format that docs/formats.md gives.
 
 Reading one never unpickles. It checks every field, so that a damaged file is refused by name.
 """

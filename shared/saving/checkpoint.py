@@ -1,4 +1,4 @@
-"""A whole pool's state, as plain values and as a file. docs/checkpoints.md has the format."""
+"""A whole pool's state, as plain values and as a file. docs/formats.md has the format."""
 
 from __future__ import annotations
 

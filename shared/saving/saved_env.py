@@ -1,4 +1,4 @@
-"""A saved state is what ``Pool.get_state`` returns. docs/checkpoints.md has the format."""
+"""A saved state is what ``Pool.get_state`` returns. docs/formats.md has the format."""
 
 from __future__ import annotations
 
