@@ -94,7 +94,7 @@ def groups(name: str, num_envs: int, rounds: int) -> list[list[str]]:
         bare.wait_built()
         seconds = num_envs / bare.play(0.5) / 3
     build = partial(playing, workload, partial(thinking, seconds=seconds))
-    (lead,) = compare(partial(build, groups=2, num_workers=None), [build], rounds)
+    (lead,) = compare(partial(build, groups=2), [build], rounds)
     return [[f"groups=2, {workload.name}", "step", *lead.cells]]
 
 
