@@ -42,8 +42,12 @@ _PACKAGES = {"builtins", "collections", "numpy", "mujoco", "Box2D", "pygame"}
 LIBRARIES = _PACKAGES | {name.partition(".")[0] for name in KNOWN} - {"envloom"}
 
 
-@functools.lru_cache(1024)
 def is_known_class(cls: Any) -> bool:
+    return _is_listed(cls)
+
+
+@functools.lru_cache(1024)
+def _is_listed(cls: Any) -> bool:
     name, home = cls.__name__, str(cls.__module__)
     return not home.startswith(_NOT_HELD_EXACT) and any(
         getattr(sys.modules.get(module if names else home), name, None) is cls
@@ -61,14 +65,14 @@ def is_known(env: Any) -> bool:
     return all(
         is_known_class(type(layer))
         and vars(layer).get("render_mode") != "human"
-        and all(id(x) in own or _is_of_a_library(x) for x in vars(layer).values())
+        and all(
+            type(x) in ATOMS or id(x) in own or _is_of_a_library(x) for x in vars(layer).values()
+        )
         for layer in layers
     )
 
 
 def _is_of_a_library(value: Any) -> bool:
-    if type(value) in ATOMS:
-        return True
     is_code = isinstance(value, (type, types.FunctionType, types.MethodType))
     owner = value if is_code else type(value)
     return package_of(owner) in LIBRARIES or str(owner.__module__).startswith("envloom.s")

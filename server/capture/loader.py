@@ -39,8 +39,14 @@ class Misfit(ValueError):
     """The state is of another kind of env. Nothing was changed."""
 
 
+@functools.lru_cache(1024)
+def _names_in(kind: Any) -> set[str]:
+    return {base.__name__ for base in kind.__mro__}
+
+
 def _lineage(value: Any) -> set[str]:
-    return {kind.__name__ for kind in type(value).__mro__}
+    kind: Any = type(value)
+    return _names_in(kind)
 
 
 def inner_layers(layer: Any) -> list[Any]:

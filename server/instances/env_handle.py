@@ -64,7 +64,7 @@ class EnvHandle:
         self._innermost = self.core.bare_game if self.holds_game(self.core) else self.core
         self._needs_options = any(map(_requires_options, self.layers))
         self._bypass_checks()
-        self._may_draw = not (self.generators.is_alone or self.is_known)
+        self._look_again()
         masks = self._method("action_masks")
         self.action_masks = masks and self._drawing(masks)
         self.state_bytes = self._method("state_bytes")
@@ -108,10 +108,10 @@ class EnvHandle:
             if type(layer) is PassiveEnvChecker and "reset" not in vars(layer):
                 layer.reset = layer.env.reset  # type: ignore[method-assign]
 
-    @property
-    def is_known(self) -> bool:
-        """Tells whether all its layers are known to be exact, and to touch nothing outside."""
-        return is_known(self.env)
+    def _look_again(self) -> None:
+        """Notes whether all its layers are known to be exact, and to touch nothing outside."""
+        self.is_known = is_known(self.env)
+        self._may_draw = not (self.generators.is_alone or self.is_known)
 
     @property
     def action_space(self) -> gymnasium.Space[Any]:
@@ -229,6 +229,7 @@ class EnvHandle:
 
     def load(self, state: EnvState, *, core: bool = True) -> None:
         load_state(self.env, state if core else state.only_wrappers())
+        self._look_again()
 
     def with_core_of(self, fresh: EnvHandle) -> EnvHandle:
         """This env's wrappers around the other's core, which gets what calls did to the old one."""
@@ -324,7 +325,7 @@ class EnvHandle:
             return self.generators.call(capping.checked(self._invoke), call)
         before = _outline(self._innermost)
         result = self.generators.call(capping.checked(self._invoke), call)
-        self._may_draw = not (self.generators.is_alone or self.is_known)
+        self._look_again()
         changed = {
             name
             for name, outline in _outline(self._innermost).items()

@@ -5,7 +5,6 @@ The journal gives one for a rebuild and for a report, and ``get_state`` gives on
 
 from __future__ import annotations
 
-import dataclasses
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -92,7 +91,10 @@ class Recording:
         return sum(x.steps + (x.reset is not None) for x in self.stretches)
 
     def but(self, **changes: Any) -> Recording:
-        return dataclasses.replace(self, **changes)
+        """Returns a copy with these fields changed, sooner than ``dataclasses.replace`` would."""
+        changed = object.__new__(Recording)
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     def calls_by_stretch(self) -> list[RecordedCall]:
         """Returns the calls, with their steps counted from the start of the last stretch."""
