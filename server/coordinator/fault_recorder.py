@@ -14,7 +14,7 @@ from envloom.server.slots.recordings import recordings_of
 from envloom.server.slots.rows import Rows
 from envloom.shared.errors import RESUME, ServerGone
 from envloom.shared.faults.call_log import CallLog
-from envloom.shared.faults.episode import Episode
+from envloom.shared.faults.episode import Episode, NotRecorded
 from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
@@ -26,7 +26,6 @@ from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import PendingFault, RecoveryPlan
 from envloom.shared.spaces.leaves import assemble
-from envloom.shared.state.recording import NotRecorded
 from envloom.shared.text import clip
 
 _MAX_ACTION_VALUES = 4096

@@ -27,7 +27,7 @@ from envloom.server.instances.padded import Padded
 from envloom.server.slots.generators import RAW, raw_state
 from envloom.shared.errors import Refused, StateError
 from envloom.shared.events import Event, EventLog, events_fingerprint
-from envloom.shared.faults.episode import Seed
+from envloom.shared.faults.episode import NotRecorded, Seed
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps
@@ -35,7 +35,7 @@ from envloom.shared.own_generators import OwnGenerators
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.speedups import Stepper
 from envloom.shared.state.env_state import EnvState, Reason
-from envloom.shared.state.recording import NotRecorded, Reset
+from envloom.shared.state.recording import Reset
 from envloom.shared.text import one_line
 
 logger = logging.getLogger("envloom.worker")

@@ -15,13 +15,14 @@ from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import ABANDONED, Deadline, NotRestored
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.call_log import MAX_REPEATS
+from envloom.shared.faults.episode import NotRecorded
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Stage
 from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol.messages import Recovery, RecoveryPlan
 from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.state.env_state import Reason
-from envloom.shared.state.recording import NotRecorded, Recording
+from envloom.shared.state.recording import Recording
 
 
 class Rebuild:

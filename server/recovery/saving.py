@@ -16,11 +16,12 @@ from envloom.server.shards.loading import recording_for
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import lacking
 from envloom.shared.errors import StateError
+from envloom.shared.faults.episode import NotRecorded
 from envloom.shared.memory.control import IDLE_MARK
 from envloom.shared.memory.fields import Phase
 from envloom.shared.saving.saved_env import Group, Kind, Misfit, Purpose, Put, SavedEnv, Take, Unfit
 from envloom.shared.state.env_state import Reason
-from envloom.shared.state.recording import NotRecorded, Recording
+from envloom.shared.state.recording import Recording
 from envloom.shared.text import one_line
 
 _REPLAY = "state_by='replay' if an episode follows from its seed and actions"

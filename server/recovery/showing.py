@@ -93,7 +93,7 @@ class Playing:
             yield self.step(number)
             if not (number or self._script.may_fault):
                 self._require_no_fault()
-            has_stepped |= self.rows.valid[self._envs[0]]
+            has_stepped |= bool(self.rows.valid[self._envs[0]])
         if not has_stepped:
             self._require_no_fault()
 

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envloom.server.slots.rows import Rows, bytes_of
-from envloom.shared.faults.episode import DIGEST_PERIOD, digest_weights
+from envloom.shared.faults.episode import DIGEST_PERIOD, NotRecorded, digest_weights
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.speedups import digest, record, share_out
-from envloom.shared.state.recording import NotRecorded, Recording, Stretch
+from envloom.shared.state.recording import Recording, Stretch
 
 _STEPS = int(Total.STEPS)
 _SPILL_PER_STEP, _LEAST_SPILL = 2048, 1 << 20  # an env's budget, by `journal_size`

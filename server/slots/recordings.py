@@ -7,11 +7,11 @@ import numpy as np
 from envloom.server.slots.generators import reset_in
 from envloom.server.slots.journal import Journal, Origin
 from envloom.server.slots.rows import Rows
-from envloom.shared.faults.episode import Episode, RecordedCall
+from envloom.shared.faults.episode import Episode, NotRecorded, RecordedCall
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.layout import MemoryLayout
-from envloom.shared.state.recording import NotRecorded, Recording, Reset, Stretch, pack
+from envloom.shared.state.recording import Recording, Reset, Stretch, pack
 
 _PROGRESS = ("episode_index", "episode_seed", "decision_id", "episode_return", "episode_length")
 

@@ -2,8 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from envloom.shared.faults.episode import RecordedCall
-from envloom.shared.state.recording import NotRecorded
+from envloom.shared.faults.episode import NotRecorded, RecordedCall
 
 MAX_CALLS = 1024  # per env, of earlier episodes
 MAX_EPISODE_CALLS, _POOL_CALLS = 1 << 16, 1 << 20  # past these only the persistent ones are kept

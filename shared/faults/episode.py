@@ -19,6 +19,10 @@ Seed = int | list[int | None] | np.ndarray | None  # a vector env may have one f
 DIGEST_PERIOD = 251  # a prime, so that no image's rows line up with it
 
 
+class NotRecorded(Exception):
+    """There is no recording that reaches this point. The message says why."""
+
+
 class RecordedCall(NamedTuple):
     """This is a ``set_attr`` or ``call``, after ``step`` steps of an episode (-1: before any)."""
 

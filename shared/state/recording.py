@@ -19,10 +19,6 @@ from envloom.shared.memory.fields import Values
 from envloom.shared.state.env_state import EnvState
 
 
-class NotRecorded(Exception):
-    """There is no recording that reaches this point. The message says why."""
-
-
 class Reset(NamedTuple):
     """This is all that a reset depends on, besides the env's state."""
 

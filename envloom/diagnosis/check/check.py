@@ -35,12 +35,12 @@ from envloom.server.slots.journal import Journal
 from envloom.server.slots.recordings import recordings_of
 from envloom.server.slots.rows import Rows
 from envloom.shared.errors import ServerGone
+from envloom.shared.faults.episode import NotRecorded
 from envloom.shared.faults.panic import Panic, explain
 from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.memory.control import Start
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.spaces.leaves import assemble
-from envloom.shared.state.recording import NotRecorded
 from envloom.shared.text import one_line
 
 _MOST_WORKERS = 8
