@@ -66,7 +66,7 @@ class Model:
             for name, array in self.arrays.items()
             if array.nbytes > _ASSET_BYTES and name != "hfield_data"
         }
-        places = [f"{x}.{name}" for x in _SETTINGS for name in _public(type(_at(handle, x)))]
+        places = [f"{x}.{name}" for x in _SETTINGS for name in _public(_at(handle, x))]
         settings = {place: _at(handle, place) for place in places}
         self._saved = self.arrays | {k: x for k, x in settings.items() if type(x) is np.ndarray}
         self._numbers = [place for place in places if place not in self._saved]
@@ -103,9 +103,8 @@ def _at(handle: Any, place: str) -> Any:
     return operator.attrgetter(place)(handle)
 
 
-@functools.cache
-def _public(kind: Any) -> list[str]:
-    return [name for name in dir(kind) if name[0] != "_"]
+def _public(group: Any) -> list[str]:
+    return [name for name in dir(group) if name[0] != "_"]
 
 
 class Data:
