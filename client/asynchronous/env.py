@@ -146,6 +146,7 @@ class AsyncEnv:
             except asyncio.CancelledError:
                 self._abandon()
                 raise
+            value: Any
             kind, value = self._read(reply, "action") if reply else (Reply.FAULT, None)
             self._journal.add_step(request)
             self._server.table.sums[STEPS] += 1

@@ -15,7 +15,7 @@ from envloom.shared.memory.control import (
     STEP_SOME,
     Control,
 )
-from envloom.shared.memory.info_codec import decode_infos
+from envloom.shared.memory.info_codec import Infos, decode_infos
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.speedups import all_zero, copy_all
@@ -63,7 +63,8 @@ class Chunks:
     def _keep_infos(self, rows: Rows, envs: set[int]) -> None:
         blobs, outcomes = (rows.step_infos[0], rows.reset_infos[0]), self._buffers["outcomes"]
         if any(blobs):
-            kept = pickle.loads(earlier) if (earlier := outcomes[self._index]) else ({}, {})
+            earlier = outcomes[self._index]
+            kept: tuple[Infos, Infos] = pickle.loads(earlier) if earlier else ({}, {})
             for infos, blob in zip(kept, blobs, strict=True):
                 infos.update({i: x for i, x in decode_infos(blob).items() if i in envs})
             outcomes[self._index] = dumps(kept)
