@@ -55,7 +55,11 @@ class Mute:
     active = 0  # how many of them mute the terminal now
 
     def __init__(
-        self, starts: Mapping[int, int] | None = None, *, held: bool = True, opened: bool = True
+        self,
+        starts: Mapping[int, int | None] | None = None,
+        *,
+        held: bool = True,
+        opened: bool = True,
     ) -> None:
         self.ends: dict[int, int] = {}  # afterwards: the `starts` of what is repeated next
         self._saves_lines, self._is_held = starts is not None, held

@@ -29,7 +29,7 @@ class HeldFile(NamedTuple):
     path: str
     inode: int
     flags: int
-    offset: int  # for a log: its length
+    offset: int | None  # for a log: where its next line goes, if that is known
     lock: int  # the kind of `flock` that it had, or 0
 
     @property
@@ -92,6 +92,6 @@ def reopen(files: dict[int, HeldFile]) -> None:
         with contextlib.suppress(OSError):
             if os.stat(file.path).st_ino == file.inode:
                 move_descriptor(os.open(file.path, file.flags), descriptor)
-                os.lseek(descriptor, *((0, os.SEEK_END) if file.is_log else (file.offset, 0)))
+                os.lseek(descriptor, *((0, os.SEEK_END) if file.is_log else (file.offset or 0, 0)))
                 if file.lock:
                     fcntl.flock(descriptor, file.lock | fcntl.LOCK_NB)

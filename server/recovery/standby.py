@@ -26,6 +26,9 @@ from envloom.shared.protocol.channel import Channel
 
 _MAX_LOG_BYTES = 64 << 20
 
+# Where each log stood at the last commit, if a dead worker may have written past that since.
+LogEnds = dict[int, int] | None
+
 
 class Promoted(Exception):
     """This is raised in a standby, out of the call that forked it, when its worker has died."""
@@ -63,13 +66,15 @@ class Standby:
                 self.drop()
         return self._logged < _MAX_LOG_BYTES
 
-    def renew(self, word: int, rows: Rows) -> int:
+    def renew(self, word: int, rows: Rows, log_ends: LogEnds = None) -> int:
         """Forks a new standby at ``rows``, and returns the nanoseconds that this took.
 
         It commits command ``word``, if that is still to do, so that no death can come between the
         two. It raises ``Obstacle`` if it cannot fork, and ``Promoted`` in the standby.
         """
         files = self._files()
+        if log_ends is not None:
+            files |= {x: y._replace(offset=log_ends.get(x)) for x, y in files.items() if y.is_log}
         fields = {
             name: np.array(x) if isinstance(x, np.ndarray) else list(x)
             for name, x in rows.fields.items()

@@ -236,7 +236,8 @@ class _WorkerProcess:
             go_on(self._shard, rows, plan, recovery)
             self._rollouts.take_over(plan.doomed_rollout)
         busy_ns = int(self._control.progress[index, BUSY_NS])
-        upkeep.take_charge(self._shard, self._control.done(index), busy_ns)
+        past_commit = log_ends if plan and plan.reached >= 0 else None
+        upkeep.take_charge(self._shard, self._control.done(index), busy_ns, past_commit)
         if plan and plan.pending:  # so that no standby has to build a core again
             upkeep.hurry()
         if plan and plan.reached >= 0:

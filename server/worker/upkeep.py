@@ -10,7 +10,7 @@ from envloom.server.recovery.held_files import Obstacle
 from envloom.server.recovery.in_flight import mute_until
 from envloom.server.recovery.lost_envs import EpisodeStarts
 from envloom.server.recovery.renewal import Decision, Renewals
-from envloom.server.recovery.standby import Standby
+from envloom.server.recovery.standby import LogEnds, Standby
 from envloom.server.recovery.writes import Writes
 from envloom.server.shards.base import Shard
 from envloom.shared import system
@@ -62,7 +62,7 @@ class Upkeep:
             self._memory_limit = memory * 5 // 4
         return memory
 
-    def take_charge(self, shard: Shard, word: int, busy_ns: int) -> None:
+    def take_charge(self, shard: Shard, word: int, busy_ns: int, log_ends: LogEnds) -> None:
         """Begins in a new process, or in a standby that has taken over."""
         handles = shard.envs.handles
         is_known = all(handle and handle.is_known for handle in handles)
@@ -71,7 +71,7 @@ class Upkeep:
         self.is_watching = (self._renewals.rehearses or replays) and bool(shard.journal.size)
         self._obstacle, self._starts = "", EpisodeStarts(len(handles))
         self._starts.always = bool(shard.envs.stale)
-        self._renew(shard, word, busy_ns)
+        self._renew(shard, word, busy_ns, log_ends)
 
     def carry_out_again(self, shard: Shard, reached: int, log_ends: dict[int, int]) -> None:
         """Prepares for the command in flight, which a worker before this one had begun."""
@@ -149,10 +149,10 @@ class Upkeep:
         self._mute = None
         shard.use_marker(shard.context.marker)
 
-    def _renew(self, shard: Shard, word: int, busy_ns: int) -> None:
+    def _renew(self, shard: Shard, word: int, busy_ns: int, log_ends: LogEnds = None) -> None:
         rows, obstacle, fork_ns = shard.episodes.committed[word & 1], self._switched_off, None
         try:
-            fork_ns = None if obstacle else self.standby.renew(word, rows)
+            fork_ns = None if obstacle else self.standby.renew(word, rows, log_ends)
         except Obstacle as error:
             obstacle, self._starts.always = str(error), True
         self._renewals.renewed(word, busy_ns, fork_ns)

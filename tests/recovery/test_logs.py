@@ -62,6 +62,16 @@ def test_logs_are_whole_after_kills_and_crashes(standby, tmp_path, capfd):
 
 
 @BOTH_PATHS
+def test_logs_are_whole_after_two_deaths_in_one_step(standby, tmp_path, capfd):
+    envs = [functools.partial(writing, tmp_path / str(i)) for i in range(3)]
+    with make(envs, 3, standby=standby) as pool:
+        pool.reset()
+        for actions in [PLAY] * 3, [PLAY, CRASH, CRASH], [PLAY] * 3:
+            assert pool.step(actions).valid[0]
+    assert_whole(tmp_path, [3, 2, 2], capfd.readouterr().out, LOGS if standby else LOGS[2:])
+
+
+@BOTH_PATHS
 def test_the_logs_of_a_vector_env_are_whole_after_kills(standby, tmp_path, capfd):
     def build(num_envs):
         envs = [functools.partial(writing, tmp_path / str(i)) for i in range(num_envs)]
