@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import multiprocessing
 import operator
 import os
@@ -28,7 +29,7 @@ from envloom.shared.pickling import by_value
 from envloom.shared.spaces.spec import Spec
 
 MAX_RECIPE = 1 << 29
-_NEVER_STORED = ("authkey", "originals_key", "seed_is_drawn", "writes_files")
+_NEVER_STORED = ("variants", "authkey", "originals_key", "seed_is_drawn", "writes_files")
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _PLAIN = {str, int, float, bool, type(None)}
 _NAMED_TASKS = 3
@@ -62,6 +63,7 @@ class Recipe:
     cwd: str
     argv: list[str] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)  # an id, or a callable's label
+    variants: list[str] = field(default_factory=list)  # each env's task, if their kwargs differ
     parts: dict[str, bytes] = field(default_factory=dict)  # large data, cut out of the pickles
     sources: dict[str, str] = field(default_factory=dict)  # by file, the pickled code's lines
     holds_env: bool = False  # a callable has captured an env object
@@ -81,6 +83,11 @@ class Recipe:
             object.__setattr__(self, "tasks", [self.name])
         # Not a field, so it never travels. It lives as long as any recipe with its key.
         object.__setattr__(self, "_originals", self.originals)
+
+    @property
+    def task_names(self) -> list[str]:
+        """The tasks as statistics show them, where unlike ``env_kwargs`` set envs apart too."""
+        return self.variants or self.tasks
 
     @property
     def originals(self) -> Originals | None:
@@ -128,7 +135,9 @@ class Recipe:
             if not inherited:
                 raise
             tasks = _numbered(makers, [id(x) for x in makers]) or tasks
-            return replace(recipe, tasks=tasks, unpicklable=str(error.__cause__ or error))
+            variants = _variants(tasks, [id(x) for x in given.kwargs])
+            why = str(error.__cause__ or error)
+            return replace(recipe, tasks=tasks, variants=variants, unpicklable=why)
 
     def only(self, envs: range) -> Recipe:
         """The recipe for some of the envs, numbered from 0."""
@@ -140,7 +149,7 @@ class Recipe:
         if len(tasks) == 1 and not (any(makers) or self.unpicklable):
             makers = []
         some = replace(self, name=_name_of(tasks), tasks=tasks, makers=makers)
-        some = replace(some, kwargs=cut(self.kwargs), originals_key="")
+        some = replace(some, kwargs=cut(self.kwargs), variants=cut(self.variants), originals_key="")
         return _with_parts(some, self.parts)
 
     def padded_to(self, spec: Spec) -> Recipe:
@@ -191,6 +200,17 @@ def _numbered(makers: list[Any], contents: Sequence[Hashable]) -> list[str]:
     )
 
 
+def _variants(tasks: list[str], kwargs: Sequence[Hashable]) -> list[str]:
+    """Numbers the envs of each task by their arguments. It is empty if all have the same."""
+    if len(set(kwargs)) == 1:
+        return []
+    pairs = list(zip(itertools.cycle(tasks), kwargs))
+    numbers: dict[str, dict[Hashable, int]] = {task: {} for task in tasks}
+    for task, given in pairs:
+        numbers[task].setdefault(given, len(numbers[task]) + 1)
+    return [x if len(numbers[x]) == 1 else f"{x} #{numbers[x][given]}" for x, given in pairs]
+
+
 def _name_of(tasks: list[str]) -> str:
     distinct = list(dict.fromkeys(tasks))
     more = len(distinct) - _NAMED_TASKS
@@ -208,9 +228,11 @@ def _with_pickles(recipe: Recipe, given: Originals, num_envs: int) -> Recipe:
     makers, kwargs = _pack(packer, given.makers, "env"), _pack(packer, given.kwargs, "env_kwargs")
     ids = {x for x in given.makers or [recipe.name] if isinstance(x, str)}
     pairs = zip(given.makers, makers, strict=True)
+    tasks = _numbered(given.makers, [x.data for x in makers]) or recipe.tasks
     recipe = replace(
         recipe,
-        tasks=_numbered(given.makers, [x.data for x in makers]) or recipe.tasks,
+        tasks=tasks,
+        variants=_variants(tasks, [x.data for x in kwargs]),
         makers=[b"" if isinstance(maker, str) else x.data for maker, x in pairs],
         kwargs=[x.data for x in kwargs],
         wrappers=_pack(packer, [given.wrappers], "wrappers")[0].data,

@@ -92,7 +92,7 @@ class ClusterStats:
             own = node.stats["workers"] if node.stats else []  # none while it starts again
             workers += [{**x, "worker": first + x["worker"], "node": node.index} for x in own]
             first += node.groups[-1].stop
-        tasks: dict[str, list[EpisodeSums]] = {task: [] for task in self._launch.recipe.tasks}
+        tasks: dict[str, list[EpisodeSums]] = {task: [] for task in self._launch.recipe.task_names}
         for task, sums in [*self._past_tasks, *(x for node in nodes for x in _task_sums(node))]:
             tasks[task].append(sums)
         seats = zip(*filter(None, [*self._past_seats, *map(_seat_sums, nodes)]), strict=True)

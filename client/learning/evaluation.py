@@ -142,6 +142,10 @@ def values_of(result: Evaluation, key: Any) -> np.ndarray:
     if len(lacking := np.flatnonzero(~given & ~result.faulted)):
         keys = list(result.infos[lacking[0]])
         has = f"It has {keys!r:.200}." if keys else "It is empty, as under infos=False."
+        if given.any():
+            has = (
+                "Other episodes have it, so give it at every episode's end, as False for a failure."
+            )
         raise Refused(f"the last info of episode {lacking[0]} has no key {key!r:.80}. {has}")
     found = [info[key] for info in result.infos if key in info] or [False]
     if len({np.shape(x) for x in found}) > 1 or np.array(found).dtype.kind not in "biuf":

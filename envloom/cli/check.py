@@ -90,6 +90,9 @@ def _states(states: States | None) -> list[str]:
 
 def _options(checkup: Checkup) -> list[str]:
     details, options = [], checkup.options
+    if not (options or checkup.states):
+        cure = "Mend the fault above, or avoid it with fewer --steps or another --seed."
+        return _section("options to use", _ANSWERS[None], cure)
     if options:
         flags = (
             f"--{name.replace('_', '-')}{f' {x}' * (x is not True)}" for name, x in options.items()
@@ -98,8 +101,14 @@ def _options(checkup: Checkup) -> list[str]:
     repeats = options.keys() & {"repeatable", "state_by"}
     if repeats and not (checkup.outside and checkup.outside.is_harmless):
         details.append("Use them only if it does no harm when the env takes a step a second time.")
-    if checkup.states and checkup.states.given.ok is False and not checkup.states.replay.ok:
-        details.append("None saves this env. Give it snapshot() -> bytes and restore(bytes).")
+        details.append(
+            "Otherwise pass isolate=True, so that no crash costs another env its episode."
+        )
+    if checkup.states and checkup.states.given.ok is False:
+        if checkup.takes_snapshots:
+            details.append('If its snapshot() covers all of its state, pass state_by="capture".')
+        elif not checkup.states.replay.ok:
+            details.append("None saves this env. Give it snapshot() -> bytes and restore(bytes).")
     keywords = (f"{name}={x if x is True else json.dumps(x)}" for name, x in options.items())
     return _section("options to use", ", ".join(keywords) or "none", *details)
 
@@ -114,5 +123,5 @@ def _recovery(recovery: Recovery | None) -> list[str]:
         lines.append("a captured state leaves out no attribute that may be state")
     for name, reason in (recovery.left_out or {}).items():
         lines.append(f"a captured state leaves out {name}, which {reason}")
-    way = "a standby" if recovery.way == "standby" else recovery.way
+    way = recovery.way if recovery.way == "captured state" else f"a {recovery.way}"
     return _section("recovers from", way, *lines)

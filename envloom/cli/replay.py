@@ -63,7 +63,8 @@ def command(
     """Rebuild REPORT's env, feed it the journalled actions and show the fault again.
 
     Exits 0 when the same fault recurs and 1 when it does not. This runs the code that the report
-    holds or names: replay only reports that you trust.
+    holds or names: replay only reports that you trust. The env is built and stepped for real, many
+    times under --shrink, so it writes to the same files and databases as it did in the run.
     """
     if report_file is None and test_file:  # as in `replay --emit-test REPORT`
         report_file, test_file = test_file, ""

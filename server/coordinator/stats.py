@@ -76,7 +76,7 @@ def _counters(supervisor: Supervising, workers: range, envs: range) -> tuple[np.
 
 
 def _tasks(supervisor: Supervising, envs: range) -> list[str]:
-    tasks = supervisor.launch.recipe.tasks
+    tasks = supervisor.launch.recipe.task_names
     return tasks[envs.start : envs.stop] if len(tasks) > 1 else tasks
 
 

@@ -26,6 +26,7 @@ from envloom.shared.text import one_line
 
 _REPLAY = "state_by='replay' if an episode follows from its seed and actions"
 _SNAPSHOT = "give the class snapshot() and restore(snapshot) methods that cover it"
+_OWN = "state_by='capture' if its snapshot() covers all of it"
 _CAPTURE = "state_by='capture' if its attributes are all of it"
 _AS_ONE = "the envs of a batched shard are one simulator"
 
@@ -115,9 +116,9 @@ class Saver:
             if found.why_not is None:
                 self._shown.setdefault(task, set()).update(contents, found.contents)
                 return ""
+            cures = _OWN if handle.takes_snapshots else f"{_REPLAY}, or {_CAPTURE}, or {_SNAPSHOT}"
             self._unshown[task] = (
-                f"the state of {task[1]} is not shown to be whole: {found.why_not}. "
-                f"Pass {_REPLAY}, or {_CAPTURE}, or {_SNAPSHOT}."
+                f"the state of {task[1]} is not shown to be whole: {found.why_not}. Pass {cures}."
             )
         return self._unshown[task]
 

@@ -245,3 +245,11 @@ class Scribbler(gymnasium.Env):
     def _write(self, number):
         os.pwrite(self.file, b"%03d" % number, 0)
         return number
+
+
+class SavedScribbler(Scribbler):
+    def snapshot(self):
+        return b""
+
+    def restore(self, snapshot):
+        pass

@@ -114,6 +114,7 @@ def test_it_says_what_an_env_touches_and_prints_the_options_that_save_it(tmp_pat
         'state_by="replay" is exact: yes',
         'options to use: state_by="replay"\n    on the command line: --state-by replay',
         "only if it does no harm",
+        "Otherwise pass isolate=True",
     ):
         assert words in run.stdout
 
@@ -125,3 +126,23 @@ def test_the_command_exits_1_for_no_and_2_for_an_error():
     assert "recovers from: captured state" in run.stdout and "COLLATERAL" in run.stdout
     run = run_cli("check", "CartPol-v1")
     assert run.returncode == 2 and "Did you mean 'CartPole-v1'" in run.stderr
+
+
+def test_an_isolated_env_with_snapshots_is_told_what_fits_it(tmp_path):
+    kwargs = json.dumps({"folder": str(tmp_path)})
+    flags = "--env-kwargs", kwargs, "--steps", 8, "--isolate"
+    printed = run_cli("check", "tests.diagnosis.envs:SavedScribbler", *flags, cwd=ROOT).stdout
+    assert "state_by='capture' if its snapshot() covers" in printed
+    assert 'pass state_by="capture"' in printed and "only its own env's episode" in printed
+    for words in ("give the class", "Give it snapshot", "standby=False", "repeatable=True"):
+        assert words not in printed
+
+
+def test_an_env_that_is_saved_by_replay_recovers_by_one():
+    recovery = checkup_of("CartPole-v1", state_by="replay", standby=False).recovery
+    assert (recovery.way, recovery.exact) == ("replay", True)
+
+
+def test_a_crash_leaves_the_options_unchecked():
+    printed = run_cli("check", "envloom/Demo-v0", "--seed", 3, "--steps", 8, "--isolate").stdout
+    assert "options to use: not checked\n    Mend the fault above" in printed

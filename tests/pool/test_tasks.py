@@ -134,3 +134,16 @@ def test_a_name_that_a_module_lacks_is_not_taken_for_somebody_elses_id(tmp_path,
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(envloom.EnvloomError, match="neither has nor registers 'Pendulum'"):
         envloom.make("no_pendulum:Pendulum", 1)
+
+
+def test_envs_with_unlike_arguments_are_tasks_of_their_own():
+    kwargs = [{"max_episode_steps": steps} for steps in (2, 3, 2)]
+    with envloom.make("CartPole-v1", 3, env_kwargs=kwargs, start_method="inline") as pool:
+        summary = pool.evaluate(lambda batch, rng: [0, 0, 0], 6).summary()
+        assert list(pool.stats()["tasks"]) == list(summary)
+    means = {task: x["mean"] for task, x in summary.items()}
+    assert means == {"CartPole-v1 #1": 2, "CartPole-v1 #2": 3}
+    recipe = describe_launch("CartPole-v1", 3, {"env_kwargs": kwargs}).recipe
+    assert recipe.only(range(1, 3)).task_names == ["CartPole-v1 #2", "CartPole-v1 #1"]
+    alike = describe_launch("CartPole-v1", 2, {"env_kwargs": kwargs[::2]}).recipe
+    assert alike.task_names == ["CartPole-v1"]

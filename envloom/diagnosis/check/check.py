@@ -62,6 +62,9 @@ _ISOLATE = (
     "Its envs disturb each other in one process, through what they share in a class, a module or "
     "a library. Pass isolate=True, under which two runs were identical."
 )
+_ALONE = (
+    "under isolate=True it needs no standby: a worker's death can cost only its own env's episode"
+)
 _LOST = (
     "Until then its faults may not replay, and without a standby it is COLLATERAL when its worker "
     "dies."
@@ -76,6 +79,7 @@ class Checkup:
     outside: Outside | None  # nor do these
     states: States | None
     options: dict[str, Any]  # to pass to `make`, beyond those that were given
+    takes_snapshots: bool
 
     @property
     def ok(self) -> bool:
@@ -106,9 +110,11 @@ def check(launch: Launch, steps: int) -> Checkup:
     else:
         findings["replayable"] = _check_replay(launch, first, deterministic)
     is_lost = may_touch and recovery and recovery.exact is False and not launch.options.repeatable
-    if is_lost and findings["replayable"].ok and not options:
+    if is_lost and findings["replayable"].ok and not (options or launch.options.isolate):
         options["repeatable"] = True
-    return Checkup(findings, first.warnings, recovery, first.outside, states, options)
+    return Checkup(
+        findings, first.warnings, recovery, first.outside, states, options, first.takes_snapshots
+    )
 
 
 def _first_run(launch: Launch, steps: int) -> "_FirstRun":
@@ -139,6 +145,7 @@ class _FirstRun:
         self.starts: dict[int, Start] = {}
         self.unjournalled: str | None = None
 
+        self.takes_snapshots = bool(self._ask(probes.takes_snapshots))
         before = self._ask(probes.global_generators) or {}
         self.early = self._play(pool.reset(seed=self.seed))
         if not self._worker_died():
@@ -341,7 +348,7 @@ def _check_replay_of_actions(launch: Launch, steps: int, options: dict[str, Any]
     """For a capture that may hold a descriptor, a pid or a path, which no other env must use."""
     if "state_by" not in options:
         detail = "its capture is not shown to be whole, and its actions alone do not replay it"
-        advice = "Pass --state-by capture if its attributes are all of it, or give it snapshot()."
+        advice = "Pass --state-by capture if its attributes, or its snapshot(), are all of it."
         return Finding(None, detail, advice)
     launch = _with(launch, **options)
     found = _check_replay(launch, _first_run(launch, steps), Finding(True, ""))
@@ -358,4 +365,9 @@ def _check_recovery(launch: Launch, first: _FirstRun, deterministic: Finding) ->
             lacked = lacks(recordings_in(resume[0])[0])
     with _open_alike(launch, 0) as pool:
         killing = Killing(pool, first.seed, bool(deterministic.ok))
-        return killing.run([first.early, first.later], lacked)
+        recovery = killing.run([first.early, first.later], lacked)
+    if recovery and recovery.way != "standby" and launch.options.state_by == "replay":
+        recovery = dataclasses.replace(recovery, way="replay")
+    if recovery and launch.options.isolate:
+        recovery = dataclasses.replace(recovery, why=_ALONE)
+    return recovery

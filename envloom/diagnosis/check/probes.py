@@ -8,11 +8,16 @@ from typing import Any
 import gymnasium
 from gymnasium.utils import passive_env_checker
 
+from envloom.server.capture.loader import has_own_snapshot
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.shared import generators
 from envloom.shared.fingerprints import hash_bytes
 
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|(?:DEPRECATE|WARN): ")
+
+
+def takes_snapshots(env: Any) -> bool:
+    return has_own_snapshot(getattr(env, "unwrapped", env))
 
 
 def global_generators(env: Any) -> dict[str, int]:

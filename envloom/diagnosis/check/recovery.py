@@ -21,7 +21,7 @@ _PATIENCE = 10.0  # seconds, for a worker to renew its standby
 class Recovery:
     """``exact`` is None if no undisturbed run repeats itself, so that none can be compared."""
 
-    way: Literal["standby", "captured state"]
+    way: Literal["standby", "captured state", "replay"]
     why: str
     exact: bool | None
     detail: str

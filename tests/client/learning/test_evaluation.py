@@ -176,7 +176,8 @@ def test_booleans_get_wilsons_interval_and_a_faulted_episode_may_have_succeeded(
     cut = rate([won] * 8 + [{}, lost], faulted=[8, 9])
     assert cut["mean"] == 0.8 and cut["interval"] == pytest.approx((0.49016, 1), 1e-4)
     for infos, words in (
-        ([won, {"x": 1}], "episode 1 has no key 'won'"),
+        ([won, {"x": 1}], "episode 1 has no key 'won'. Other episodes have it"),
+        ([{}, {}], "as under infos=False"),
         ([{"won": "a"}], "numbers"),
     ):
         with pytest.raises(ValueError, match=words):
