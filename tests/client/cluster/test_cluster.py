@@ -106,7 +106,9 @@ def test_trajectories_and_counters_equal_a_local_pools(cluster):
         assert stats.keys() >= expected.keys()
         for key in ("env_steps", "episodes", "mean_return", "mean_length", "seed", "num_envs"):
             assert stats[key] == expected[key]
-        assert stats["tasks"]["Walk"] == pytest.approx(expected["tasks"]["Walk"])
+        assert list(stats["tasks"]) == [f"Walk #{k}" for k in range(1, 8)]
+        for task, figures in expected["tasks"].items():
+            assert stats["tasks"][task] == pytest.approx(figures)
         assert stats["recent_return"] == pytest.approx(expected["recent_return"])
 
         envs, local_envs = pool.as_gymnasium(), local.as_gymnasium()
