@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 
 from envloom.client.asynchronous.server import Server
-from envloom.shared import errors, limits
+from envloom.shared import errors, limits, system
 from envloom.shared.asynchronous.frames import HEADER, MAX_PICKLE, PACKET_BYTES
 from envloom.shared.faults.panic import Cause
 from envloom.shared.faults.status import Status
@@ -71,7 +71,7 @@ class Link:
         data = HEADER.pack(command, len(request)) + request
         try:
             if descriptors:
-                sent = socket.send_fds(self._socket, [data], descriptors, socket.MSG_NOSIGNAL)
+                sent = socket.send_fds(self._socket, [data], descriptors, _NO_SIGNAL)
             else:
                 sent = self._socket.send(data[:PACKET_BYTES], _NO_SIGNAL)
         except OSError:
@@ -169,4 +169,4 @@ class Link:
             await asyncio.to_thread(self._server.folders.remove_those_of, self.process)
 
 
-_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_NO_SIGNAL = int(system.NO_SIGPIPE)

@@ -23,7 +23,7 @@ class OwnLoop:
             return result
         if self._loop is None:
             before = system.open_descriptors()
-            # A fork would share the kernel's state of an epoll, and poll has none.
+            # A fork would share the kernel's state of the usual selector, and poll has none.
             self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
             self.descriptors = system.open_descriptors() - before
             asyncio.set_event_loop(self._loop)

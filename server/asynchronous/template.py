@@ -111,7 +111,7 @@ class _Template:
         (pid, line), self._spare = self._spare or self._fork_spare(request.fds), None
         with line:  # the request's id is also the number of the new process
             order = _ORDER.pack(request.worker, request.id)
-            socket.send_fds(line, [order], request.fds, socket.MSG_NOSIGNAL)
+            socket.send_fds(line, [order], request.fds, system.NO_SIGPIPE)
         self._pids[request.worker] = pid
 
     def _fork_spare(self, unwanted: list[int]) -> tuple[int, socket.socket]:

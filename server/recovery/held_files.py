@@ -11,9 +11,8 @@ import stat
 from typing import NamedTuple
 
 from envloom.server.instances.muting import move_descriptor
-from envloom.server.recovery.effects import HARMLESS_DEVICES
 from envloom.shared import system
-from envloom.shared.system.kernel import read
+from envloom.shared.system.effects import HARMLESS_DEVICES
 from envloom.shared.system.mappings import shared_mappings
 
 _NETLINK, _NETLINK_KOBJECT_UEVENT = 16, 15
@@ -62,13 +61,10 @@ def held_files(descriptors: set[int], inherited: set[int]) -> dict[int, HeldFile
             raise Obstacle(f"its envs hold a file that has no name ({name})")
         else:
             offset = status.st_size if access or flags & os.O_PATH else os.lseek(descriptor, 0, 1)
-            found[descriptor] = HeldFile(name, status.st_ino, flags, offset, _lock_of(descriptor))
+            found[descriptor] = HeldFile(
+                name, status.st_ino, flags, offset, system.lock_of(descriptor)
+            )
     return found
-
-
-def _lock_of(descriptor: int) -> int:
-    details = read(f"/proc/self/fdinfo/{descriptor}")
-    return ("FLOCK" in details) * (fcntl.LOCK_EX if "WRITE" in details else fcntl.LOCK_SH)
 
 
 def _watches_for_devices(descriptor: int) -> bool:

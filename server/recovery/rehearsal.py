@@ -35,11 +35,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from envloom.server.instances.muting import Mute, is_log
-from envloom.server.recovery.effects import Effect, Judge, unwatched_calls
 from envloom.server.recovery.threads import ALLOCATOR_THREADS, needed_threads
 from envloom.shared import system
 from envloom.shared.memory.control import IDLE_MARK, read_mark
 from envloom.shared.system import mappings, seccomp
+from envloom.shared.system.effects import Effect, Judge, unwatched_calls
 from envloom.shared.text import clip, one_line
 
 _LOOK_SECONDS = 0.1
@@ -289,7 +289,7 @@ def _cut_off(rehearsal: Rehearsal, line: Connection, setting: _Setting) -> int:
 def _take_own_offset(descriptor: int) -> None:
     """A fork shares each file's offset and locks with its parent."""
     access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-    own = os.open(f"/proc/self/fd/{descriptor}", access)
+    own = system.open_again(descriptor, access)
     os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
     os.dup2(own, descriptor)
     os.close(own)

@@ -10,8 +10,6 @@ import stat
 from envloom.server.instances.muting import move_descriptor, open_logs
 from envloom.shared import system
 
-_COUNTERS = "/proc/self/io"
-
 
 class Writes:
     def __init__(self) -> None:
@@ -24,7 +22,7 @@ class Writes:
     def start(self) -> None:
         """Counts from now on, in this process, with the logs that are open now."""
         with contextlib.suppress(OSError):
-            move_descriptor(os.open(_COUNTERS, os.O_RDONLY), self._counters)
+            move_descriptor(system.open_io_counters(), self._counters)
             self.is_blind = not system.LINUX
         logs = (x for x in open_logs() if x > 2 or not system.is_scratch_file(x))  # as if unmuted
         files = {os.fstat(x)[1:3]: x for x in logs if stat.S_ISREG(os.fstat(x).st_mode)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import glob
 import os
 import socket
@@ -10,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
-from envloom.shared.system.kernel import LINUX, libc, syscall
+from envloom.shared.system.kernel import LINUX, libc, read, syscall
 
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # without it, Python still ignores the signal
 _MFD_CLOEXEC = 1
@@ -60,6 +61,22 @@ def read_from_start(descriptor: int) -> BinaryIO:
         return open(f"/proc/self/fd/{descriptor}", "rb")
     os.lseek(descriptor, 0, os.SEEK_SET)
     return open(descriptor, "rb", closefd=False)
+
+
+def open_again(descriptor: int, flags: int) -> int:
+    """Open a descriptor's file anew, with an offset of its own. Only Linux can."""
+    return os.open(f"/proc/self/fd/{descriptor}", flags)
+
+
+def open_io_counters() -> int:
+    """Open the kernel's counts of what this process has read and written. Only Linux has them."""
+    return os.open("/proc/self/io", os.O_RDONLY)
+
+
+def lock_of(descriptor: int) -> int:
+    """Return the kind of ``flock`` that a descriptor holds; 0 for none, or if that is unknown."""
+    details = read(f"/proc/self/fdinfo/{descriptor}")
+    return ("FLOCK" in details) * (fcntl.LOCK_EX if "WRITE" in details else fcntl.LOCK_SH)
 
 
 def reserve(descriptor: int, size: int) -> None:

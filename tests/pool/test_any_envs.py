@@ -1,5 +1,7 @@
 """Ready-first calls for any envs, whatever their shards, and beside workers that are busy."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -22,12 +24,13 @@ def rows_of(batch):
 def test_envs_that_are_sent_in_any_groups_take_the_steps_of_a_synchronous_pool():
     with cartpoles(start_method="inline") as plain:
         plain.reset()
-        expected = [list(rows_of(plain.step(np.ones(7, int)))) for _ in range(80)]
+        expected = [list(rows_of(plain.step(np.ones(7, int)))) for _ in range(30)]
     rng, taken, idle = np.random.default_rng(0), np.zeros(7, int), set(range(7))
     with cartpoles(num_workers=2, batch_size=2) as pool:
         store = envloom.TransitionStore(1000)
         store.add(pool.reset())
-        for turn in range(60):
+        for turn in itertools.takewhile(lambda _: taken.min() < 30, itertools.count()):
+            idle -= set(np.flatnonzero(taken == 30).tolist())
             for _ in range(2):
                 if some := rng.permutation(sorted(idle))[: rng.integers(1, 5)].tolist():
                     pool.send([1] * len(some), some)
@@ -39,7 +42,7 @@ def test_envs_that_are_sent_in_any_groups_take_the_steps_of_a_synchronous_pool()
                 assert env not in idle and row == expected[taken[env]][env]
                 taken[env] += 1
                 idle.add(env)
-    assert taken.min() > 10 and len(store) == taken.sum()
+    assert len(store) == taken.sum() == 7 * 30
 
 
 class Gated(Plain):

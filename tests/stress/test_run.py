@@ -11,6 +11,7 @@ import pytest
 
 import envloom
 from envloom.client.core.connection import Connection
+from envloom.client.pool import core_of
 from envloom.server.envs.faulty import single
 from envloom.stress import outside_player, setups
 from envloom.stress.leaks import Leaks, template_of
@@ -114,7 +115,9 @@ def test_a_lost_wrapper_statistic_fails_the_run(tmp_path):
 
 
 def test_the_command_replays_its_reports():
-    result = run_cli("stress", "--faults", 3, "--num-envs", 2, "--seed", 0, "--json")
+    result = run_cli(
+        "stress", "--faults", 3, "--num-envs", 2, "--seed", 0, "--signal-interval", 0, "--json"
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     outcome = json.loads(result.stdout)
     assert outcome["passed"]
@@ -169,7 +172,7 @@ def test_processes_descriptors_and_segments_that_are_left_are_found():
         for pid in (pool.server_pid, *pool.worker_pids):
             assert f"process {pid} was left" in left
         assert "a descriptor was left: socket" in left
-        view = pool.reset().obs
+        view = core_of(pool).transport.buffers["memory"]
     assert [problem[:18] for problem in leaks.after_close()] == ["a segment was left"]
     del view
     assert leaks.after_close() == []

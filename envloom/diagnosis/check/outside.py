@@ -60,9 +60,7 @@ def touches(env: Any, seed: int, actions: list[Any]) -> Outside:
         for logs in (True, False)
     )
     effects = dict.fromkeys(muted.effects.values())
-    paths = (
-        os.readlink(f"/proc/self/fd/{x}") for x in system.open_descriptors() if x > 2 and is_log(x)
-    )
+    paths = (system.descriptor_name(x) for x in system.open_descriptors() if x > 2 and is_log(x))
     logs = [f"it writes to {path}" for path in paths if os.path.isfile(path)]
     logs += [x for x in loud.effects.values() if x not in effects][:1]
     cut_short = next((f"only {x:,} steps were rehearsed in time" for x in muted.results), None)

@@ -16,7 +16,7 @@ import sys
 import termios
 from collections.abc import Iterator
 
-from envloom.shared import system
+from envloom.shared.system.files import open_descriptors
 from envloom.shared.system.seccomp import ABOVE, EQUAL, MASKED, Call, Condition, Listener
 
 HARMLESS_DEVICES = (os.devnull, "/dev/urandom", "/dev/random", "/dev/zero")
@@ -71,7 +71,7 @@ def unwatched_calls(line: int) -> Iterator[tuple[str, Condition | None]]:
     yield "clone", Condition(0, MASKED, _CLONE_THREAD, _CLONE_THREAD)
     yield "mmap", Condition(3, MASKED, mmap.MAP_SHARED, 0)
     yield "mmap", Condition(3, MASKED, mmap.MAP_ANONYMOUS, mmap.MAP_ANONYMOUS)
-    others = {x for x in system.open_descriptors() if not stat.S_ISREG(os.fstat(x).st_mode)}
+    others = {x for x in open_descriptors() if not stat.S_ISREG(os.fstat(x).st_mode)}
     yield from (("read", Condition(0, EQUAL, x)) for x in set(range(max(others))) - others)
     yield "read", Condition(0, ABOVE, max(others))  # reading a pipe or a socket takes from it
 
@@ -81,7 +81,7 @@ class Judge:
 
     def __init__(self, pid: int, listener: Listener, folder: str) -> None:
         self._process, self._listener, self._folder = f"/proc/{pid}", listener, folder
-        self._inherited = {x: os.fstat(x)[1:3] for x in system.open_descriptors()}
+        self._inherited = {x: os.fstat(x)[1:3] for x in open_descriptors()}
 
     def result_of(self, call: Call, *, building: bool) -> int | None:
         """Returns what the call is to return, or None to let it go on. Raises ``Effect``."""
