@@ -14,7 +14,7 @@ def run_portably(code):
 def test_an_episode_outlives_its_worker_and_template_and_no_orphan_steps_on():
     run_portably("""
         import os, signal, psutil, envloom
-        from tests.support import alive, descendants
+        from tests.support import alive, descendants, wait_until
         from tests.support.probes import Counter
 
         with envloom.make(Counter, 2, num_workers=1, repeatable=True) as pool:
@@ -26,7 +26,7 @@ def test_an_episode_outlives_its_worker_and_template_and_no_orphan_steps_on():
                 os.kill(worker if victim == "worker" else psutil.Process(worker).ppid(), 9)
                 batch = pool.step([3, 4])
                 assert batch.valid.all() and batch.obs.tolist() == [[step, 3], [step, 4]]
-                assert not alive(worker)
+                wait_until(lambda: not alive(worker))  # a signal takes a moment to end it
     """)
 
 

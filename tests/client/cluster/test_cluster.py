@@ -134,10 +134,11 @@ def test_rollouts_and_subsets_equal_a_local_pools_through_a_kill_and_a_freeze(cl
     def policy(batch, rng):
         return np.zeros(len(batch), int), {"draw": rng.random(len(batch))}
 
-    options = {"seed": 0, "num_workers": 2, "step_timeout": 1}
+    # Vouched for, since an inline pool cannot rehearse, and has this process's hash seed.
+    options = {"seed": 0, "num_workers": 2, "step_timeout": 1, "state_by": "capture"}
     with (
         envloom.make_cluster(painted, 4, cluster.address, **options) as pool,
-        envloom.make(painted, 4, start_method="inline", state_by="capture", **options) as local,
+        envloom.make(painted, 4, start_method="inline", **options) as local,
     ):
         assert_same(pool.reset(), local.reset())
         for steps in 11, 1, 11:
