@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from envloom.client.batch import Batch, frame_of
-from envloom.client.frames import SlotFrame
-from envloom.client.keeping.batches import HandedFrame
-from envloom.client.keeping.views import lock
+from envloom.client.batch import Batch
+from envloom.client.keeping.views import lock, reused_behind
 from envloom.client.rollout import Rollout
 
 try:
@@ -67,17 +65,13 @@ class Tensors:
             return Tensors(value, self._device)
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
             return value
-        frame = frame_of(self._batch) if isinstance(self._batch, Batch) else None
-        if self._device.type == "cuda" and isinstance(frame, HandedFrame):
+        if self._device.type == "cuda":
             with lock:
-                shared = frame.views.shared_behind(value)
-                if shared is not None and isinstance(frame.source, SlotFrame):
+                if (reused := reused_behind(value)) is not None:
                     # The pool's own mapping is the one to pin, since its pages are never swapped.
-                    _pin(frame.source.buffers["memory"], self._device)
-                    on_device = torch.from_numpy(shared).to(self._device, non_blocking=True)
-                    copied = torch.cuda.current_stream(self._device).record_event()
-                    frame.fences.append(copied.synchronize)
-                    return on_device
+                    # The copy is waited for, so that no later write can reach the tensor.
+                    _pin(reused.base, self._device)
+                    return torch.from_numpy(reused).to(self._device)
         return torch.from_numpy(value).to(self._device)
 
 
@@ -93,7 +87,7 @@ def _pin(memory: np.ndarray, device: torch.device) -> None:
     with ThreadPoolExecutor(1) as aside:
         failure = aside.submit(_register, index, address, memory.nbytes).result()
     if failure:
-        message = f"CUDA could not pin the pool's memory (error {failure}), so copies will block"
+        message = f"CUDA could not pin the pool's memory (error {failure}), so copies are slower"
         warnings.warn(message, stacklevel=4)
     weakref.finalize(
         memory, _unpin, index, address, None if failure else os.getpid()

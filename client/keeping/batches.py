@@ -22,7 +22,6 @@ class HandedFrame(Frame):
     def __init__(self, source: Frame, views: Views) -> None:
         super().__init__(source.layout, source.discovered, source.size)
         self.source, self.views = source, views
-        self.fences: list[Callable[[], None]] = []  # each waits for a copy to a GPU
         spec = self.layout.spec
         # By env. Mostly that is by row too.
         self.taken: dict[str, Values] = {} if spec.agents or spec.reward_shape else self._rows
@@ -117,16 +116,13 @@ class Handout:
         """Call this before the source's rows are written. It may be interrupted, and repeated."""
         # One frame serves batch after batch, since a new one and a weak reference to it would
         # cost a small step a twentieth of its time. A count that is too high only costs a copy.
-        if getrefcount(self.frame) > self._alone or self._views.out or self.frame.fences:
+        if getrefcount(self.frame) > self._alone or self._views.out:
             self._take_back_slowly()
         else:
             self.frame.forget()
 
     def _take_back_slowly(self) -> None:
         with lock:
-            while self.frame.fences:
-                self.frame.fences[-1]()
-                self.frame.fences.pop()
             if getrefcount(self.frame) > self._alone:
                 self._alone = 0  # should an interrupt come, the frame still counts as held
                 self.frame.leave_the_slot()

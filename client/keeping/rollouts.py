@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from envloom.client.keeping.views import Habits, Lost, Views, lock
+from envloom.client.keeping.views import SMALL_BYTES, Habits, Lost, Views, Window, lock
 
 
 class HandedArrays(Mapping[str, np.ndarray]):
@@ -76,13 +76,16 @@ class Spares:
 
     def __init__(self) -> None:
         # For each name, two stretches of memory at most, each with the array last made of it.
-        self._rooms: dict[str, list[tuple[memoryview, weakref.ref[np.ndarray]]]] = {}
+        self._rooms: dict[str, list[tuple[np.ndarray, weakref.ref[np.ndarray]]]] = {}
 
     def room_for(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size, rooms = math.prod(shape) * dtype.itemsize, self._rooms.get(name, [])
+        if size <= SMALL_BYTES:
+            return np.empty(shape, dtype)
         free = [memory for memory, user in rooms if len(memory) == size and user() is None]
-        memory = free[0] if free else np.empty(size, np.uint8).data
-        flat = np.frombuffer(memory, dtype)  # to which every view of it refers
+        memory = free[0] if free else np.empty(size, np.uint8)
+        window = Window(memory.view(dtype).reshape(shape), memory, is_reused=bool(free))
+        array = np.asarray(window)
         others = [room for room in rooms if room[0] is not memory]
-        self._rooms[name] = [*others[-1:], (memory, weakref.ref(flat))]
-        return flat.reshape(shape)
+        self._rooms[name] = [*others[-1:], (memory, weakref.ref(array))]
+        return array

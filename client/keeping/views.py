@@ -23,7 +23,7 @@ _RECENT = 16
 
 # Any thread may read a batch that it holds, or fork, while the pool's thread takes it back.
 lock = threading.RLock()
-_private: weakref.WeakSet[_Mapping] = weakref.WeakSet()
+_private: weakref.WeakSet[Window] = weakref.WeakSet()
 
 
 class Lost:
@@ -53,11 +53,14 @@ class Habits:
         return self._copies or self._kept.get(name, 0).bit_count() > 1
 
 
-class _Mapping:
-    """A second mapping of a shared array. An array made of it is the base of all its own views."""
+class Window:
+    """A window shows an array of the pool's through ``pages``, which end with the same bytes.
 
-    def __init__(self, shared: np.ndarray, pages: np.ndarray) -> None:
-        self.shared, self.pages = shared, pages
+    An array that is made of a window is the base of all its own views.
+    """
+
+    def __init__(self, shared: np.ndarray, pages: np.ndarray, *, is_reused: bool = True) -> None:
+        self.shared, self.pages, self.is_reused = shared, pages, is_reused
         start = pages[-shared.nbytes :].ctypes.data
         self.__array_interface__ = shared.__array_interface__ | {"data": (start, False)}
 
@@ -67,7 +70,7 @@ class _Out(NamedTuple):
 
     name: str
     array: weakref.ref[np.ndarray]
-    mapping: _Mapping | None
+    mapping: Window | None
 
 
 class Views:
@@ -75,7 +78,7 @@ class Views:
 
     def __init__(self, habits: Habits) -> None:
         self._habits = habits
-        self._idle: dict[str, _Mapping] = {}  # kept, since a new one's pages fault in slowly
+        self._idle: dict[str, Window] = {}  # kept, since a new one's pages fault in slowly
         self.out: list[_Out] = []
 
     def hand_out(self, name: str, shared: np.ndarray, *, may_write: bool = True) -> np.ndarray:
@@ -88,19 +91,12 @@ class Views:
         self.out.append(_Out(name, weakref.ref(array), mapping))
         return array
 
-    def _mapping(self, name: str, shared: np.ndarray) -> _Mapping | None:
+    def _mapping(self, name: str, shared: np.ndarray) -> Window | None:
         idle = self._idle.pop(name, None)
         if idle and (idle.shared is shared or _place(idle.shared) == _place(shared)):
             return idle
         pages = map_again(shared)
-        return None if pages is None else _Mapping(shared, pages)
-
-    def shared_behind(self, array: np.ndarray) -> np.ndarray | None:
-        """Return the same bytes in the pool's own mapping, if ``array`` is a view."""
-        for _, handed, mapping in self.out:
-            if mapping and handed() is array:
-                return mapping.shared
-        return None
+        return None if pages is None else Window(shared, pages)
 
     def are_held(self) -> bool:
         """Whether taking the arrays back now would cost a swap."""
@@ -120,14 +116,21 @@ class Views:
             name, handed, mapping = self.out[-1]
             held = handed() is not None
             if mapping and held:
+                mapping.is_reused = False
                 _private.add(mapping)
                 make_private(mapping.pages)
             self.out.pop()
             self._habits.note(name, kept=held)
-            if mapping and mapping in _private:
+            if mapping and not mapping.is_reused:
                 del mapping.shared  # so that the pool's memory can go before the array does
             elif mapping:
                 self._idle[name] = mapping
+
+
+def reused_behind(array: np.ndarray) -> np.ndarray | None:
+    """Return the same bytes in memory that the pool uses again, if any. Call it under ``lock``."""
+    window = array.base
+    return window.shared if isinstance(window, Window) and window.is_reused else None
 
 
 def _place(array: np.ndarray) -> tuple[int, tuple[int, ...], np.dtype]:

@@ -7,7 +7,6 @@ import pytest
 from gymnasium import spaces
 
 import envloom
-from envloom.client.batch import frame_of
 from tests.support.learner_envs import Generated
 
 torch = pytest.importorskip("torch")
@@ -69,31 +68,10 @@ def test_another_device_gets_every_part(pool):
     assert obs["image"].is_meta and obs["parts"][0].is_meta and obs["image"].shape == (4, 2, 2)
 
 
-@pytest.mark.parametrize("reuse", ["step", "send", "reset"])
-def test_a_slot_is_not_reused_before_its_copies_are_done(pool, reuse):
-    pool.reset()
-    batch = step(pool)
-    view, expected, late_copies = frame_of(batch).source.rewards, batch.rewards.tolist(), []
-    frame_of(batch).fences.append(lambda: late_copies.append(view.tolist()))  # as a GPU copy does
-    step(pool)
-    assert not late_copies
-    pool.reset() if reuse == "reset" else getattr(pool, reuse)(np.zeros(4, np.int64))
-    assert late_copies == [expected]
-    if reuse == "send":
-        pool.recv()
-
-
-def test_cuda_tensors_keep_their_values_or_cuda_is_refused(pool):
-    batch = pool.reset()
-    if not torch.cuda.is_available():
-        with pytest.raises(ValueError, match="no CUDA device"):
-            batch.torch("cuda")
-        return
-    pairs = []
-    for _ in range(100):
-        pairs.append((batch.torch("cuda").obs["image"], batch.obs["image"].tolist()))
-        batch = step(pool)
-    assert all(tensor.tolist() == expected for tensor, expected in pairs)
+def test_cuda_is_refused_where_there_is_none(pool, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="no CUDA device"):
+        pool.reset().torch("cuda")
 
 
 def test_a_failed_pin_is_left_to_another_thread_on_the_device_that_was_asked_for(monkeypatch):

@@ -186,21 +186,31 @@ def test_a_lease_that_has_ended_does_not_show_the_next_learners_data(leave):
     assert [shown(x) for x in (rollout.next_obs, next_obs, obs, batch.obs)] == [[1], [2], [3], [4]]
 
 
-def test_what_a_lease_had_no_time_to_copy_says_so():
-    def interrupt():
+def test_what_a_lease_had_no_time_to_copy_says_so(monkeypatch):
+    def interrupt(_):
         raise KeyboardInterrupt
 
     with serving("tests.client.keeping.screens:Screen", "-n", 1):
         pool = envloom.connect("test")
         pool.reset()
         rollout, batch = roll(pool, 1), show(pool, 2)
-        frame_of(batch).fences.append(interrupt)  # as in a wait for a GPU
-        with pytest.raises(KeyboardInterrupt):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(type(frame_of(batch)), "leave_the_slot", interrupt)
             pool.close()
         envloom.connect("test").close()
     for read in lambda: batch.rewards, lambda: batch.infos[0], lambda: rollout.obs:
         with pytest.raises(envloom.StaleBatch):
             read()
+
+
+def test_a_slice_keeps_the_memory_of_a_rollout_in_the_learner(inline):
+    def roll_here(value):
+        return inline.rollout(lambda batch, _: np.full(2, value), 2, where="learner").next_obs
+
+    first, (address,) = roll_here(1)[1:, 0], {roll_here(2).ctypes.data for _ in range(3)}
+    again = roll_here(3)[1:, 0]
+    assert again.base.ctypes.data == address and views.reused_behind(again.base) is not None
+    assert [shown(roll_here(4)), shown(first), shown(again)] == [[4], [1], [3]]
 
 
 def test_another_thread_may_read_batches_while_the_pool_steps(pool):
