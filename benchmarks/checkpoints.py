@@ -1,28 +1,48 @@
-"""A save's time and size, round trips of one env's state, and how both grow with the envs."""
+"""A save's time and size, round trips of one env's state, and how both grow with the envs.
+
+With --against, it compares each call, and plain stepping, with another checkout's.
+"""
 
 import copy
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import gymnasium
-from figures import installed, print_table, race_parser
+from against import HERE, checkout
+from figures import Checkout, Lead, compare, installed, print_table, race_parser
 
 import envloom
+from envloom.bench import actions, timing
 from envloom.bench.actions import draw_actions
-from envloom.bench.timing import race, timed
+from envloom.bench.results import format_ratio
+from envloom.bench.timing import Play, race, timed
 
 ENVS = {"cartpole-16": "CartPole-v1", "cheetah-64": "HalfCheetah-v5", "atari-16": "ALE/Breakout-v5"}
 POOL_ENVS, WARM_STEPS = 16, 100
 SIZES = (100, 1000, 10_000)
+CALLS = ("step", "get_state", "set_state", "save", "load")
 
 
-def played(name: str, num_envs: int) -> envloom.Pool:
-    pool = envloom.make(name, num_envs, seed=0)
+class Counting(gymnasium.Wrapper):
+    """An env author's own wrapper, which makes a known env one that has to be rehearsed."""
+
+    steps = 0
+
+    def step(self, action: Any) -> Any:
+        self.steps += 1
+        return self.env.step(action)
+
+
+def played(name: str, num_envs: int, **options: Any) -> envloom.Pool:
+    pool = envloom.make(name, num_envs, seed=0, **options)
     pool.reset()
     table = draw_actions(pool.single_action_space, num_envs)
     for step in range(WARM_STEPS):
@@ -60,12 +80,53 @@ def counted(work: Callable[[], object], envs: int) -> Callable[[float], float]:
     return partial(timed, lambda: (work(), envs)[1])
 
 
+@contextmanager
+def calls_in_turn(name: str, wrappers: list[type], turns: int, folder: Path) -> Iterator[Play]:
+    """Gives each of ``CALLS`` so many turns. The states are one env's, and the file has all."""
+    if not Path(envloom.__file__).resolve().is_relative_to(folder):
+        raise RuntimeError(f"expected the envloom in {folder}, but imported {envloom.__file__}")
+    with played(name, POOL_ENVS, wrappers=wrappers) as pool, tempfile.TemporaryDirectory() as files:
+        path, state = Path(files, "envs"), pool.get_state([0])
+        batches = cycle(draw_actions(pool.single_action_space, POOL_ENVS))
+        calls = {
+            "step": lambda: pool.step(next(batches)),
+            "get_state": partial(pool.get_state, [0]),
+            "set_state": partial(pool.set_state, state, [0]),
+            "save": partial(pool.save, path),
+            "load": partial(pool.load, path),
+        }
+        plays = (counted(calls[call], 1) for call in CALLS for _ in range(turns))
+        yield lambda seconds: next(plays)(seconds)
+
+
+def against(other: Path, names: list[str], rounds: int) -> None:
+    # Both sides get this checkout's actions and clock, and of their own only the public API.
+    for module in (actions, timing):
+        cloudpickle.register_pickle_by_value(module)
+    rows, turns = [], rounds + 1  # the first of each call is a warm-up
+    for name, wrappers in ((name, x) for name in names for x in ([], [Counting])):
+        build = partial(calls_in_turn, name, wrappers, turns)
+        this, that = (Checkout(partial(build, folder), folder) for folder in (HERE, other))
+        (whole,) = compare(this, [that], len(CALLS) * turns - 1, seconds=0.06)
+        for k, call in enumerate(CALLS):
+            lead = Lead(*(x[k * turns :][:rounds] for x in (whole.ours, whole.theirs)))
+            times = (f"{1e3 / statistics.median(x):,.3f}" for x in (lead.ours, lead.theirs))
+            rows.append([name, "own" * len(wrappers), call, format_ratio(lead.score), *times])
+    print_table(["env", "wrapper", "call", "speed over the other", "this, ms", "the other"], rows)
+
+
 def main() -> None:
-    args = race_parser(__doc__, rounds=7).parse_args()
+    parser = race_parser(__doc__, ENVS, rounds=7)
+    parser.add_argument("--against", type=checkout, help="another checkout's folder")
+    args = parser.parse_args()
+    names = [ENVS[workload.name] for workload in installed(args.workload or ENVS)]
+    if args.against:
+        against(args.against, names, args.rounds)
+        return
     files, trips = [], []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "envs")
-        for name in (ENVS[workload.name] for workload in installed(ENVS)):
+        for name in names:
             with played(name, POOL_ENVS) as pool:
                 files.append([name, str(POOL_ENVS), *file_cells(pool, path)])
                 label, own = own_round_trip(name)
