@@ -17,6 +17,13 @@
 #define EXPECT(number) \
     if (count != number) return PyErr_Format(PyExc_TypeError, "expected %d arguments", number)
 
+/* For loops over whole fields: the loader picks a second build where the CPU has AVX2. */
+#if defined(__x86_64__) && defined(__GLIBC__) && (__GNUC__ >= 6 || __clang_major__ >= 14)
+#define WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDE
+#endif
+
 static PyObject *elapsed_name, *limit_name, *zero;
 
 static Py_ssize_t size_of(PyObject *object) {
@@ -171,16 +178,43 @@ FUNCTION(copy_row) {
     for (Py_ssize_t j = 0; j < (width); j++) \
         ((type *)table)[i * (width) + j] = ((const type *)source)[j * rows + i]
 
-FUNCTION(store_columns) {
+WIDE FUNCTION(store_array) {
     EXPECT(2);
-    PyArrayObject *target = (PyArrayObject *)args[0];
-    Py_ssize_t rows = PyArray_DIM(target, 0), width = PyArray_DIM(target, 1);
-    const char *restrict source = DATA(args[1]);
+    PyArrayObject *target = (PyArrayObject *)args[0], *values = (PyArrayObject *)args[1];
+    if (Py_TYPE(values) != Py_TYPE(target) || PyArray_NDIM(values) != PyArray_NDIM(target)
+        || PyArray_ISBYTESWAPPED(values) || PyArray_ISBYTESWAPPED(target)
+        || !PyArray_ISALIGNED(values) || !size_of(args[0]))
+        Py_RETURN_FALSE;
+    for (int axis = 0; axis < PyArray_NDIM(target); axis++)
+        if (PyArray_DIM(values, axis) != PyArray_DIM(target, axis)) Py_RETURN_FALSE;
+    int from = PyArray_TYPE(values), to = PyArray_TYPE(target);
+    int in_order = PyArray_IS_C_CONTIGUOUS(values);
+    Py_ssize_t size = size_of(args[0]), rows = PyArray_DIM(target, 0);
+    Py_ssize_t width = PyArray_NDIM(target) == 2 ? PyArray_DIM(target, 1) : 0;
+    const char *restrict source = DATA(values);
     char *restrict table = DATA(target);
-    if (size_of(args[0]) == 8 * rows * width) TRANSPOSE(uint64_t, width);
+    if (in_order && from == to) memcpy(table, source, size);
+    else if (in_order && from == NPY_FLOAT && to == NPY_DOUBLE)
+        for (Py_ssize_t i = 0; i < size / 8; i++) ((double *)table)[i] = ((float *)source)[i];
+    else if (from != to || !PyArray_IS_F_CONTIGUOUS(values) || width > 8) Py_RETURN_FALSE;
+    else if (size == 8 * rows * width) TRANSPOSE(uint64_t, width);
+    else if (size != 4 * rows * width) Py_RETURN_FALSE;
     else if (width == 4) TRANSPOSE(uint32_t, 4); /* which compiles to shuffles */
     else TRANSPOSE(uint32_t, width);
-    Py_RETURN_NONE;
+    Py_RETURN_TRUE;
+}
+
+FUNCTION(find_rows) {
+    EXPECT(4);
+    const uint8_t *restrict one = DATA(args[0]), *restrict other = DATA(args[1]);
+    npy_intp *restrict rows = DATA(args[3]);
+    Py_ssize_t size = size_of(args[0]), found = 0;
+    long least = PyLong_AsLong(args[2]);
+    for (Py_ssize_t i = 0; i < size; i++) { /* with no branch, which would often be mispredicted */
+        rows[found] = i;
+        found += (one[i] | other[i]) >= least;
+    }
+    return PySequence_GetSlice(args[3], 0, found);
 }
 
 FUNCTION(share_out) {
@@ -206,7 +240,7 @@ FUNCTION(share_out) {
     } \
 } while (0)
 
-FUNCTION(digest) {
+WIDE FUNCTION(digest) {
     EXPECT(3);
     PyArrayObject *table = (PyArrayObject *)args[0];
     Py_ssize_t rows = PyArray_DIM(table, 0), width = PyArray_DIM(table, 1);
@@ -226,7 +260,7 @@ FUNCTION(digest) {
 } while (0)
 
 /* True also for a kind of float that is not looked into here. */
-static int may_hold_nan(PyObject *array) {
+WIDE static int may_hold_nan(PyObject *array) {
     int type = PyArray_TYPE((PyArrayObject *)array), found = 0;
     if (PyArray_DESCR((PyArrayObject *)array)->byteorder == NPY_OPPBYTE) found = 1;
     else if (type == NPY_FLOAT) ANY_NAN(float);
@@ -235,7 +269,7 @@ static int may_hold_nan(PyObject *array) {
     return found;
 }
 
-FUNCTION(account) {
+WIDE FUNCTION(account) {
     EXPECT(3);
     PyObject **before = &PyTuple_GET_ITEM(args[0], 0), **out = &PyTuple_GET_ITEM(args[1], 0);
     const uint8_t *restrict phases = DATA(before[0]);
@@ -246,16 +280,16 @@ FUNCTION(account) {
     float *restrict rounded = DATA(out[4]);
     Py_ssize_t rows = size_of(before[0]);
     int suspect = 0;
+#pragma GCC ivdep
     for (Py_ssize_t i = 0; i < rows; i++) {
+        union { double value; uint64_t bits; } so_far = {old_returns[i]};
+        uint64_t goes_on = -(uint64_t)(phases[i] != 1); /* a mask, so that this is vectorised */
+        so_far.bits = (so_far.bits & goes_on) | (~goes_on << 63); /* adding -0.0 changes nothing */
         rounded[i] = (float)rewards[i];
         suspect |= !(fabsf(rounded[i]) < 1e38f);
-        returns[i] = old_returns[i] + rewards[i];
-        lengths[i] = old_lengths[i] + 1;
+        returns[i] = so_far.value + rewards[i];
+        lengths[i] = (old_lengths[i] & (uint32_t)goes_on) + 1;
         ids[i] = old_ids[i] + 1;
-    }
-    for (const uint8_t *fresh = phases; (fresh = memchr(fresh, 1, phases + rows - fresh)); fresh++) {
-        returns[fresh - phases] = rewards[fresh - phases];
-        lengths[fresh - phases] = 1;
     }
     for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[2]); k++)
         suspect |= may_hold_nan(PyList_GET_ITEM(args[2], k));
@@ -268,7 +302,8 @@ FUNCTION(count_episodes) {
     double *totals = DATA(arrays[2]);
     Py_ssize_t width = PyArray_DIM((PyArrayObject *)arrays[3], 1), rows = row_count(args[1]);
     for (Py_ssize_t k = 0; k < rows; k++) {
-        Py_ssize_t i = row_at(args[1], k);
+        Py_ssize_t i = row_at(args[1], k), ahead = row_at(args[1], k + 16 < rows ? k + 16 : k);
+        __builtin_prefetch((double *)DATA(arrays[3]) + ahead * width + 2, 1);
         double total = ((double *)DATA(arrays[0]))[i], length = ((uint32_t *)DATA(arrays[1]))[i];
         double *row = (double *)DATA(arrays[3]) + i * width;
         totals[2] += 1, totals[3] += total, totals[4] += length;
@@ -448,7 +483,8 @@ static PyMethodDef methods[] = {
     METHOD(fence), METHOD(publish), METHOD(poll_word), METHOD(all_zero),
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows),
-    METHOD(copy_step), METHOD(call_with), METHOD(share_out), METHOD(store_columns), {NULL},
+    METHOD(copy_step), METHOD(call_with), METHOD(share_out), METHOD(store_array),
+    METHOD(find_rows), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 

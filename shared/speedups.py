@@ -79,10 +79,21 @@ def copy_row(pairs: list[tuple[Any, Any]], rows: int | np.ndarray, /) -> None:
         target[rows] = 0 if source is None else source[rows]
 
 
-def store_columns(target: np.ndarray, values: np.ndarray, /) -> None:
-    """Store an aligned table in Fortran's order, of the target's dtype of 4 or 8 bytes."""
-    for k in range(values.shape[1]):  # NumPy would loop over the short axis innermost
-        target[:, k] = values[:, k]
+def store_array(target: np.ndarray, values: Any, /) -> bool:
+    """True if ``values`` is now in ``target``, which is for an array that fits with no checks.
+
+    The compiled twin also takes float32 for float64. It is quick with a narrow table in Fortran's
+    order, as NumPy simulators give, and declines other orders.
+    """
+    fits = type(values) is np.ndarray and values.shape == target.shape
+    if fits := fits and values.dtype == target.dtype:
+        target[...] = values
+    return fits
+
+
+def find_rows(one: np.ndarray, other: np.ndarray, least: int, room: np.ndarray, /) -> np.ndarray:
+    """The rows in which two arrays of bytes, or'ed, reach ``least``. They may lie in ``room``."""
+    return np.flatnonzero(one | other >= least)
 
 
 def share_out(rings: list[np.ndarray], held: np.ndarray, steps: int, /) -> None:
@@ -213,7 +224,7 @@ def pack_rows(
 _TWINS = (
     *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
     *("store_clean", "account", "count_episodes", "step_envs", "pack_rows", "copy_step"),
-    *("call_with", "share_out", "store_columns"),
+    *("call_with", "share_out", "store_array", "find_rows"),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envloom.server.slots.rows import Rows, bytes_of
-from envloom.shared.faults.episode import DIGEST_PERIOD, NotRecorded, digest_weights
+from envloom.shared.faults.episode import NotRecorded, digest_weights
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Total, Values
 from envloom.shared.memory.mailbox import Mailboxes
@@ -80,15 +80,12 @@ class Journal:
                 copies.append((ring, leaf))
         if leaves := [leaf for leaf in actions if isinstance(leaf, Mailboxes)]:
             slower.append(functools.partial(self._record_pickles, leaves, rows))
-        for (k, ring, weights), (dot, _) in zip(
-            self._digests, self.digesters(rows.obs), strict=True
-        ):
+        for k, ring, weights in self._digests:
+            words = _words(rows.obs[k], ring, weights)
             if ring.ndim == 3:
-                copies.append((ring, _words(rows.obs[k], ring, weights)))
+                copies.append((ring, words))
             else:
-                small = functools.partial(digest, _words(rows.obs[k], ring, weights))
-                fill = dot if _is_large(weights) else small
-                slower.append(functools.partial(_record_digests, ring, fill, weights))
+                slower.append(functools.partial(_record_digests, ring, words, weights))
         pairs = [(bytes_of(ring), bytes_of(source)) for ring, source in copies if source.size]
 
         def record_all(entry: int) -> None:
@@ -142,11 +139,7 @@ class Journal:
 
     def digesters(self, obs: list[Values]) -> list[tuple[Dot, np.ndarray]]:
         """Returns a pair for each array leaf, whose ``dot(weights)`` digests its rows."""
-        found = []
-        for k, ring, weights in self._digests:
-            words = _words(obs[k], ring, weights)
-            found.append((_folded_dot(words) if _is_large(weights) else words.dot, weights))
-        return found
+        return [(_words(obs[k], ring, weights).dot, weights) for k, ring, weights in self._digests]
 
     def copy_actions(self, rows: Rows, targets: list[Values]) -> None:
         """Copies out the actions of the step that followed these rows."""
@@ -199,28 +192,9 @@ def _in_pages(size: Any) -> Any:
     return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-def _is_large(weights: np.ndarray) -> bool:
-    return len(weights) >= 8 * DIGEST_PERIOD
-
-
-def _record_digests(
-    ring: np.ndarray, dot: Callable[..., object], weights: np.ndarray, entry: int
-) -> None:
-    dot(weights, ring[entry])
+def _record_digests(ring: np.ndarray, words: np.ndarray, weights: np.ndarray, entry: int) -> None:
+    digest(words, weights, ring[entry])
 
 
 def _words(column: np.ndarray, ring: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return column.reshape(-1).view(ring.dtype).reshape(len(column), len(weights))[: ring.shape[1]]
-
-
-def _folded_dot(words: np.ndarray) -> Dot:
-    """``words.dot`` for weights that repeat. Adding is several times quicker than multiplying."""
-    whole = words.shape[1] // DIGEST_PERIOD * DIGEST_PERIOD
-    body, tail = words[:, :whole].reshape(len(words), -1, DIGEST_PERIOD), words[:, whole:]
-
-    def dot(weights: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        folded = np.add.reduce(body, axis=1, dtype=words.dtype)
-        folded[:, : tail.shape[1]] += tail
-        return folded.dot(weights[:DIGEST_PERIOD], out)
-
-    return dot

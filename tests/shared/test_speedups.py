@@ -54,11 +54,31 @@ def test_rows_are_copied_or_cleared(data, shape, dtype):
     assert compiled == python
 
 
+@given(
+    st.data(),
+    st.sampled_from([(9,), (9, 2), (9, 4), (2, 7), (2, 9), (3, 2, 2)]),
+    st.tuples(*[st.sampled_from(["?", "i2", "i4", ">i4", "i8", "f4", "f8"])] * 2),
+    st.sampled_from([np.ascontiguousarray, np.asfortranarray, np.flip, np.transpose, list]),
+)
+def test_an_array_is_stored_exactly_or_not_at_all(data, shape, dtypes, arrange):
+    values = arrange(data.draw(arrays(dtypes[0], shape)))
+    for store in (speedups.store_array, speedups.IN_PYTHON["store_array"]):
+        if store(target := np.zeros(shape, dtypes[1]), values):
+            assert np.array_equal(target, values, equal_nan=True)
+        else:
+            assert not target.any()
+
+
 @given(st.data(), st.sampled_from([(9, 2), (9, 4), (2, 7)]), st.sampled_from(["i4", "i8"]))
 def test_a_transposed_table_is_stored_by_rows(data, shape, dtype):
     values, target = np.asfortranarray(data.draw(arrays(dtype, shape))), np.zeros(shape, dtype)
-    speedups.store_columns(target, values)
-    assert np.array_equal(target, values)
+    assert speedups.store_array(target, values) and np.array_equal(target, values)
+
+
+@given(arrays("u1", (2, 9), elements=st.integers(0, 5)), st.integers(1, 2))
+def test_the_same_rows_are_found(flags, least):
+    (compiled, python), _ = both("find_rows", *flags, least, np.empty(9, np.intp))
+    assert compiled.tolist() == python.tolist()
 
 
 @given(st.data(), st.sampled_from([(1,), (2,), (1, 3), (2, 3, 5)]), st.integers(0, 2))

@@ -33,7 +33,7 @@ from envloom.shared.options import Autoreset
 from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import assemble, leaves_of
 from envloom.shared.spaces.spec import Spec
-from envloom.shared.speedups import store_columns
+from envloom.shared.speedups import store_array
 from envloom.shared.state.env_state import EnvState
 from envloom.shared.state.recording import Recording, Stretch
 from envloom.shared.system import usable_cores
@@ -212,12 +212,9 @@ class VectorShard(BatchedShard):
 
     def _store_obs(self, leaves: list[Values], obs: Any, *, checked: bool = True) -> None:
         for leaf, target in zip(self.layout.spec.obs_leaves, leaves, strict=True):
-            label = leaf.label("obs")
-            values = exact_array(leaf.pick(obs, "obs"), leaf.dtype, target.shape, label)
-            if values.ndim == 2 and values.shape[1] <= 8 and _is_by_column(values, target.dtype):
-                store_columns(target, values)
-            else:
-                target[...] = values
+            label, values = leaf.label("obs"), leaf.pick(obs, "obs")
+            if not store_array(target, values):
+                target[...] = exact_array(values, leaf.dtype, target.shape, label)
             if (
                 checked
                 and leaf.dtype.kind == "f"
@@ -355,12 +352,6 @@ class VectorShard(BatchedShard):
         result = handle.invoke(call)
         self._changed = self._changed or handle.acts(call)
         return list(result) if each and result is not None else [result] * self.size
-
-
-def _is_by_column(values: np.ndarray, dtype: np.dtype) -> bool:
-    """Tells whether ``store_columns`` takes them. NumPy simulators give transposed tables."""
-    flags = values.flags
-    return flags.fnc and flags.aligned and values.dtype == dtype and dtype.itemsize in (4, 8)
 
 
 def _check_step(
