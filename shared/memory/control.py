@@ -88,6 +88,9 @@ class Stage(IntEnum):
 
 IDLE_MARK = Stage.IDLE.mark()
 WHOLE_SHARD = 0xFFFF_FFFF  # the index for a call into a batched env, where no one env is to blame
+# Added to an index where the worker comes back to an env, after it has been through them all.
+AGAIN = 1 << 23
+_NO_INDEX_BITS = 0xFF00_0000
 
 
 def next_aside(last: int, depth: int) -> int:
@@ -102,7 +105,8 @@ def aside_cell(worker: int, word: int) -> int:
 
 
 def read_mark(marker: int) -> tuple[Stage, int]:
-    return Stage(marker >> 32), marker & 0xFFFF_FFFF
+    index = marker & 0xFFFF_FFFF
+    return Stage(marker >> 32), index if index == WHOLE_SHARD else index & ~AGAIN
 
 
 def idle_after(mark: int) -> int:
@@ -111,13 +115,21 @@ def idle_after(mark: int) -> int:
 
 
 def reached(marker: int) -> int:
-    """The mark of the last call into an env that the command in hand has made; -1 for none."""
-    stage, index = read_mark(marker)
-    if stage == Stage.IDLE and index:
-        return (index >> 24) - 1 << 32 | index & 0xFF_FFFF
+    """The mark of the last call into an env that the command in hand has made; -1 for none.
+
+    It must never go back within a command, or a new worker would take a step twice unawares.
+    """
+    stage, index = marker >> 32, marker & 0xFF_FFFF
+    if stage == Stage.IDLE and marker != IDLE_MARK:
+        return (marker >> 24 & 0xFF) - 1 << 32 | index
     if stage in (Stage.CAPTURE, Stage.RESET):  # a reset that died is followed by a new one
         return Stage.RESET.mark(index) - 1
-    return marker if stage <= Stage.CALL else -1
+    return stage << 32 | index if stage <= Stage.CALL else -1
+
+
+def is_past(mark: int, reached: int) -> bool:
+    """Tells whether this is a command's call into an env that comes after ``reached``."""
+    return reached < mark & ~_NO_INDEX_BITS < Stage.BUILD.mark()
 
 
 class Start(NamedTuple):

@@ -32,7 +32,7 @@ from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import PLAYING, Event
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import Stage, Start, idle_after
+from envloom.shared.memory.control import AGAIN, Stage, Start, idle_after
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.info_codec import Infos, decode_infos
 from envloom.shared.memory.mailbox import Mailboxes
@@ -180,7 +180,7 @@ class SingleShard(SingleEnvs):
         for i in stepped if suspect or extras.active else ():
             if i in self.pending:
                 continue
-            self.marker[0] = i
+            self.marker[0] = i | AGAIN
             try:
                 if suspect:
                     self._refuse_bad_numbers(out, i)
