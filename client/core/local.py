@@ -20,6 +20,7 @@ from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
+    GIVES_WAY,
     GOES_ON,
     NEXT_COMMAND,
     STEP,
@@ -69,6 +70,7 @@ class LocalTransport(MappedTransport):
         self._places = words.places[lease.start : lease.stop]
         self._apart = self._places[:, control.APART] = not system.yields_to(self.server_pid)
         self._poll, self._workers_cores = Poller().poll, set[int]()
+        self._in_turns = False  # the latest command was for only some workers
 
         self.halt()
         self.wait_idle(self.everyone)
@@ -95,14 +97,16 @@ class LocalTransport(MappedTransport):
             order()
 
     def start(self, operation: int, workers: Sequence[int]) -> None:
-        self._write_commands(operation, workers)
+        self._in_turns = len(workers) < len(self.everyone)
+        gives_way = self._in_turns and operation == STEP
+        self._write_commands(operation | GIVES_WAY * gives_way, workers)
         fence()
         self._ring(workers)
 
     def _ring(self, workers: Sequence[int]) -> None:
         """Those that sleep. One on this core comes last, since it may take the core at once."""
         here = self._places[:, control.LEARNER_CORE] = system.current_core()
-        if self._apart:  # once for a command, and not for each worker that is waited for
+        if self._apart or self._in_turns:  # once for a command, and not for each worker that is waited for
             self._workers_cores = set(self._places[:, control.CORE].tolist())
         sleepers = [worker for worker in workers if self._asleep[worker]]
         if len(sleepers) > 1:
@@ -153,7 +157,8 @@ class LocalTransport(MappedTransport):
     def finished(self, workers: Sequence[int], timeout: float | None) -> list[int]:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         if not (done := self._done_of(workers)) and timeout != 0:
-            if not (self._apart and self._in_the_way()):
+            # Each yield of a poll would cost this process its claim to the core when it next wakes.
+            if not ((self._apart or self._in_turns) and self._in_the_way()):
                 self._poll(cast(memoryview, _AnyDone(self._done_of, workers)), 0)
             done = self._done_of(workers) or self._sleep(workers, deadline)
         if order:

@@ -19,6 +19,7 @@ from envloom.shared.memory.control import (
     BUSY_NS,
     CALL,
     DONE,
+    GIVES_WAY,
     GOES_ON,
     IDLE_MARK,
     LEARNER_CORE,
@@ -27,7 +28,7 @@ from envloom.shared.memory.control import (
     TIMED_STEPS,
     Control,
 )
-from envloom.shared.memory.doorbell import Poller, fence, order, ring
+from envloom.shared.memory.doorbell import Poller, fence, give_way, order, ring
 from envloom.shared.memory.fields import Total
 from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.messages import (
@@ -81,6 +82,8 @@ class Worker:
             if word != last:
                 if order:
                     order()
+                if word & GIVES_WAY:
+                    give_way()
                 began, slot = perf_counter_ns(), word & 1
                 if word & operation_bits == STEP:
                     out = slots[slot]

@@ -26,7 +26,8 @@ TIMED_STEPS = 256
 # command. So it counts on from the worker's last word, and stays below the next sequence. It may
 # interrupt another ASIDE too, so its count also picks one of several mailboxes.
 STEP, RESET, CALL, RESUME, STEP_SOME, ASIDE, LOAD = 2, 4, 6, 8, 10, 12, 14
-OPERATION_BITS = 0x7E
+OPERATION_BITS = 0x3E
+GIVES_WAY = 0x40  # set in a step of only some workers, while the learner or others may go on
 GOES_ON = 0x80  # set in each command of a chunk but the last
 NEXT_ASIDE, NEXT_COMMAND = 1 << 8, 1 << 24
 

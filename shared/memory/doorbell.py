@@ -30,6 +30,7 @@ from envloom.shared.speedups import poll_word
 RING = (1).to_bytes(8, "little")
 POLL_NS = 1_000_000  # longer than a small policy takes to answer
 _LONGEST_PAUSE = 255
+_WAYS_GIVEN = 3  # since the learner's waking, or a time slice's end, may hand the core back
 _poll_any = speedups.IN_PYTHON["poll_word"]  # for what only reads as a word
 
 fence = speedups.fence
@@ -62,6 +63,16 @@ def ring(bell: int) -> None:
         system.own_writes[0] += os.write(bell, RING)
     except (BlockingIOError, BrokenPipeError):  # full of rings already, or nobody is left
         pass
+
+
+def give_way() -> None:
+    """Let whatever this process has just taken the core from go on first.
+
+    That is the learner, which would be held up within ``send``, or a worker with an earlier step.
+    Two steps that share a core end together, and leave it idle while the learner answers both.
+    """
+    for _ in range(_WAYS_GIVEN):
+        os.sched_yield()
 
 
 class Poller:
