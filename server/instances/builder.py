@@ -113,6 +113,12 @@ class Builder:
         else:
             resolve = functools.cache(self._resolve)
             self._makers = [resolve(x) if isinstance(x, str) else x for x in makers or [self.name]]
+        for maker in self._makers:  # these run no code before their import, so it can be shared
+            if type(maker) is functools.partial and maker.func is gymnasium.make:
+                with contextlib.suppress(Exception):  # which its call will raise again
+                    given = maker.args[0]
+                    spec = given if isinstance(given, EnvSpec) else gymnasium.registry[given]
+                    load_env_creator(str(spec.entry_point))
 
     @property
     def runs_user_setup(self) -> bool:

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from envloom.shared.errors import Clash, Refused
@@ -19,7 +20,6 @@ class Neighbours:
     def __init__(self) -> None:
         self._cores: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._owners: dict[int, int] = {}  # by the id of a core
-        self._built: set[int] = set()
         self._variables: dict[str, str] = {}  # as the latest constructor left them
         self._changed: set[str] = set()  # those to which two constructors gave different values
         self._warned: set[str] = set()
@@ -34,26 +34,26 @@ class Neighbours:
             )
         with contextlib.suppress(TypeError):  # what takes no weak reference is refused later
             self._cores[id(core)], self._owners[id(core)] = core, index
-        if index not in self._built:
-            self._built.add(index)
-            before, self._variables = self._variables, dict(os.environ)
-            self._changed |= {k for k, x in before.items() if self._variables.get(k, x) != x}
 
-    def refuse_a_clash(self) -> None:
-        """Raises ``Clash`` if this process is known to be no place for several envs."""
-        for clash in self._clashes():
-            raise Clash(clash)
+    @contextlib.contextmanager
+    def minding_clashes(self, only_warn: bool) -> Iterator[None]:
+        """Goes around an env's first build, and raises ``Clash`` if it cannot have neighbours."""
+        self.warn_of_clashes(refuse=not only_warn)  # those of the imports, before any constructor
+        yield
+        before, self._variables = self._variables, dict(os.environ)
+        self._changed |= {k for k, x in before.items() if self._variables.get(k, x) != x}
+        self.warn_of_clashes(refuse=not only_warn)
 
-    def warn_of_clashes(self) -> None:
-        """Tells of each once, where the envs can no longer be parted."""
-        for clash in [x for x in self._clashes() if x not in self._warned]:
-            self._warned.add(clash)
-            logger.warning("%s", clash)
-
-    def _clashes(self) -> list[str]:
+    def warn_of_clashes(self, *, refuse: bool = False) -> None:
+        """Tells of each once. A warning is for envs that can no longer be parted."""
         libraries = [x for x in _ONE_PER_PROCESS if x in sys.modules]
-        causes = [f"{name} holds one simulation per process" for name in libraries] + [
+        for cause in [f"{name} holds one simulation per process" for name in libraries] + [
             f"the envs set the environment variable {one_line(name)} to different values"
             for name in sorted(self._changed)
-        ]
-        return [f"{cause}. So that they do not disturb each other, {_CURE}" for cause in causes]
+        ]:
+            clash = f"{cause}. So that they do not disturb each other, {_CURE}"
+            if refuse:
+                raise Clash(clash)
+            if clash not in self._warned:
+                self._warned.add(clash)
+                logger.warning("%s", clash)

@@ -1,5 +1,6 @@
 """A new worker's way to its loop: setting up the process, then building or restoring its envs."""
 
+import contextlib
 import dataclasses
 import faulthandler
 import gc
@@ -81,10 +82,15 @@ def start_error(error: BaseException, doing: str, hint: str = "") -> errors.Envl
 def load_builder(launch: ResolvedLaunch, link: Channel) -> Builder | None:
     """Import the env's modules, or tell the coordinator why not."""
     try:
-        return Builder(launch.recipe)
+        builder = Builder(launch.recipe)
     except BaseException as error:
         link.send(Error.of(start_error(error, f"loading {launch.recipe.name!r}")))
         return None
+    # Here and not in each fork, which would copy every page that this touches.
+    signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
+    if not launch.recipe.is_async:
+        system.keep_freed_memory()
+    return builder
 
 
 def run_spawned_worker(launch: ResolvedLaunch, index: int, link: int) -> None:
@@ -279,31 +285,23 @@ def _prepare_process(context: ShardContext, stack_file: int, generation: int) ->
     launch, first, last = context.launch, context.env_id(0), context.env_id(len(context.envs) - 1)
     setproctitle(f"envloom worker {context.worker} [{launch.name}] envs {first}-{last}")
     system.own_descendants()
-    system.keep_freed_memory()
     faulthandler.disable()  # in a fork of the learner, a library may have taken its signals
     faulthandler.enable(stack_file, all_threads=True)
-    signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
     faulthandler.register(DUMP_SIGNAL, stack_file, all_threads=True, chain=True)
     seed_generators(context, generation)
 
 
-def _mind_clashes(context: ShardContext, envs: LiveEnvs) -> None:
-    options, neighbours = context.launch.options, context.builder.neighbours
-    if options.start_method == "inline" and options.num_envs > 1:
-        neighbours.warn_of_clashes()
-    elif len(envs.handles) > 1:
-        neighbours.refuse_a_clash()
-
-
 def build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built | Error:
     whole, size = context.launch.pool_spec(), len(context.envs) if kind.batched else 1
-    rewards = RewardSpaces(context.beat)
+    rewards, options = RewardSpaces(context.beat), context.launch.options
+    is_inline = options.start_method == "inline"
+    is_alone = (options.num_envs if is_inline else len(envs.handles)) == 1
+    mind = contextlib.nullcontext if is_alone else context.builder.neighbours.minding_clashes
     try:
         for i in range(len(envs.handles)):
             context.marker[0] = Stage.BUILD.mark(WHOLE_SHARD if kind.batched else i)
-            _mind_clashes(context, envs)  # those of the imports, before any constructor
-            spec = kind.describe(context, envs[i])
-            _mind_clashes(context, envs)
+            with mind(is_inline):
+                spec = kind.describe(context, envs[i])
             if (space := rewards.of(envs[i], batched=kind.batched)) is not None:
                 spec = dataclasses.replace(spec, reward_space=space)
             capping.check()
@@ -311,6 +309,6 @@ def build_all(context: ShardContext, kind: type[Shard], envs: LiveEnvs) -> Built
         context.marker[0] = IDLE_MARK
         return Built(dumps(whole.spec()))
     except BaseException as error:
-        is_copied = context.launch.recipe.makers and not context.launch.options.inherits
+        is_copied = context.launch.recipe.makers and not options.inherits
         doing = f"building env {context.env_id(i)}"
         return Error.of(start_error(error, doing, _INHERIT if is_copied else ""))

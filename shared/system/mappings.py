@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 import signal
 import struct
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from envloom.shared.system.kernel import libc, read
 
 _PIECE = 256 << 10  # copied at once, so that a large mapping does not fall into too many
 _MAP_FIXED, _SA_SIGINFO, _ADDRESS_IN_SIGINFO = 0x10, 4, 16
+_WRITABLE_SHARED = re.compile(r"^(\w+)-(\w+) rw.s \S+ \S+ \S+ *(.*)", re.MULTILINE)
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _handlers: list[object] = []  # the kernel holds only their addresses
 
@@ -22,13 +24,10 @@ class SharedMapping(NamedTuple):
 
 def shared_mappings() -> list[SharedMapping]:
     """Lists those that can be written."""
-    found = []
-    for line in read("/proc/self/maps").splitlines():
-        if " rw-s " in line or " rwxs " in line:
-            span, *_, name = line.split(maxsplit=5)
-            start, end = (int(x, 16) for x in span.split("-"))
-            found.append(SharedMapping(range(start, end), name.removesuffix(" (deleted)")))
-    return found
+    return [
+        SharedMapping(range(int(start, 16), int(end, 16)), name.removesuffix(" (deleted)"))
+        for start, end, name in _WRITABLE_SHARED.findall(read("/proc/self/maps"))
+    ]
 
 
 def copy_on_write(mappings: list[SharedMapping], tell: Callable[[SharedMapping], None]) -> None:

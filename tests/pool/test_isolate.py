@@ -4,12 +4,14 @@ import os
 import resource
 import sys
 import time
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import envloom
 from tests.drop_in.envs import Plain
@@ -51,6 +53,16 @@ def test_each_env_has_its_own_globals_and_a_crash_is_its_own():
         assert (batch.valid.tolist(), batch.rewards.tolist()) == ([True, False, True], [2, 0, 2])
         assert pool.step([0, 0, 0]).rewards.tolist() == [3, 1, 3]
         assert [x["standby_pid"] for x in pool.stats()["workers"]] == [None] * 3
+
+
+def test_a_partial_of_gymnasium_make_is_imported_once_for_all_workers(tmp_path, monkeypatch):
+    (tmp_path / "noted.py").write_text(
+        "import os, tests.drop_in.envs as envs\nclass Noted(envs.Plain): importer = os.getpid()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(gymnasium.registry, "Noted-v0", EnvSpec("Noted-v0", "noted:Noted"))
+    with envloom.make(partial(gymnasium.make, "Noted-v0"), 2, isolate=True) as pool:
+        assert len(set(pool.get_attr("importer"))) == 1
 
 
 @pytest.mark.parametrize(
