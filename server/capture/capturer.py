@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import io
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from envloom.server.capture.kinds import (
     ATOMS,
     Kind,
+    is_box2d_world,
     is_connection,
     is_display,
     is_plain,
@@ -23,20 +23,20 @@ from envloom.server.capture.kinds import (
 )
 from envloom.server.capture.known import LIBRARIES, is_known_class
 from envloom.server.capture.loader import (
+    Limited,
     Path,
+    TooLarge,
+    cores_in,
     follow,
     generator_of,
     has_own_snapshot,
-    inner_layers,
     members,
 )
-from envloom.server.capture.natives import box2d
 from envloom.server.capture.pickling import DeepPickler, LeftOut, Memory, Own, is_namespace
-from envloom.server.capture.survey import NO_STATE, PHYSICS_PARTS, Survey
+from envloom.server.capture.survey import Survey, hidden_in
 from envloom.shared.state.env_state import EnvState, Omission, Reason
 
 _NUMBERS = ATOMS - {str, bytes}
-_BYPASSED = NO_STATE | {"step", "reset"}  # the pool plants these two on Gymnasium's checkers
 
 
 class Capturer:
@@ -65,7 +65,7 @@ class Capturer:
         return [
             path
             for path, value in survey.resources.items()
-            if box2d.is_world(value)
+            if is_box2d_world(value)
             and members(survey.holders.get(path[:-1])).get(path[-1]) is value
         ]
 
@@ -93,7 +93,7 @@ class _Capture:
     def __init__(self, survey: Survey, limit: int, core: bool) -> None:
         self.survey, self.limit, self.layers = survey, limit, survey.layers
         self.own: Own = dict(survey.own)
-        self.cores = [k for k, layer in enumerate(self.layers) if not inner_layers(layer)]
+        self.cores = cores_in(self.layers)
         self.skipped = [] if core else self.cores
         self.left_out: dict[Path, tuple[Reason, str]] = {}
         self.unchanged: list[Path] = []
@@ -125,9 +125,9 @@ class _Capture:
             self.left_out[index, "__slots__"] = Reason.UNPICKLABLE, detail
 
     def _add_holder(self, path: Path, holder: Any) -> None:
-        hidden: Any = _BYPASSED if type(holder) in (OrderEnforcing, PassiveEnvChecker) else NO_STATE
-        if len(path) > 1 and kind_of(holder) is not Kind.OBJECT:
-            hidden = PHYSICS_PARTS if kind_of(holder) is Kind.BINDING else ()
+        hidden = hidden_in(path, holder)
+        if type(holder) in (OrderEnforcing, PassiveEnvChecker):
+            hidden = {*hidden, "step", "reset"}  # which the pool plants there
         values, kept = {}, list(hidden)
         for name, value in members(holder).items():
             here = (*path, name)
@@ -163,14 +163,9 @@ class _Capture:
                 yield value, value, None
 
     def _dump(self, value: Any, limit: float) -> tuple[bytes, DeepPickler]:
-        file = io.BytesIO()
-
-        def write(chunk: Any) -> None:
-            if file.tell() + memoryview(chunk).nbytes > limit:
-                raise LeftOut(Reason.TOO_LARGE, f"{limit:,}")
-            file.write(chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk)
-
-        pickler = DeepPickler(write, self.own, self.ids, self._memories, self.limit)
+        pickler = DeepPickler(
+            file := Limited(limit), self.own, self.ids, self._memories, self.limit
+        )
         pickler.dump(value)
         return file.getvalue(), pickler
 
@@ -183,14 +178,14 @@ class _Capture:
                 try:
                     self._dump(value, self.limit)
                 except Exception as error:
-                    reason = error.reason if isinstance(error, LeftOut) else Reason.UNPICKLABLE
-                    if not self._open((*path, name), value, reason, f"{error!s:.200}"):
+                    if not self._open((*path, name), value, error):
                         del values[name]
                         kept.append(name)
 
-    def _open(self, path: Path, value: Any, reason: Reason, detail: str) -> bool:
+    def _open(self, path: Path, value: Any, error: Exception) -> bool:
         """Has it loaded in place if the target has such an object too, or else leaves it out."""
-        is_large = reason is Reason.TOO_LARGE
+        reason = error.reason if isinstance(error, LeftOut) else Reason.UNPICKLABLE
+        is_large = isinstance(error, TooLarge)
         is_record = type(value) is dict and all(type(key) is str for key in value)
         if self.survey.types.get(path) is type(value) and (
             kind_of(value) is Kind.OBJECT or (is_record and not (is_large or is_namespace(value)))
@@ -200,9 +195,11 @@ class _Capture:
             return True
         if is_large and self.survey.is_unchanged(path, value):
             reason, self.own[id(value)] = Reason.UNCHANGED, (path, value)  # for others who hold it
-        elif is_large and type(value) in (list, collections.deque):
-            reason = Reason.GROWN if self.survey.has_grown(path, value) else reason
-        self.left_out[path] = reason, detail
+        elif is_large:
+            is_list = type(value) in (list, collections.deque)
+            has_grown = is_list and self.survey.has_grown(path, value)
+            reason = Reason.GROWN if has_grown else Reason.TOO_LARGE
+        self.left_out[path] = reason, f"{error!s:.200}"
         return False
 
     def _aliases(self) -> list[tuple[Path, Path]]:

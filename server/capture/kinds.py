@@ -14,7 +14,6 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from envloom.server.capture.loader import HANDLERS, SEQUENCES
-from envloom.server.capture.natives import box2d
 from envloom.shared.sharing import is_shared_memory
 from envloom.shared.state.env_state import Reason
 
@@ -97,7 +96,7 @@ def _classify(cls: type, value: Any) -> Kind:
         return Kind.BINDING
     if lineage & _DISPLAYS or packages & _DISPLAY_PACKAGES:
         return Kind.DISPLAY
-    if packages & {*_RESOURCE_PACKAGES, box2d.PACKAGE} or issubclass(cls, io.IOBase):
+    if packages & {*_RESOURCE_PACKAGES, "Box2D"} or issubclass(cls, io.IOBase):
         return Kind.RESOURCE
     if is_plain(cls) or cls is types.SimpleNamespace:
         return Kind.VALUE if _pickles_itself(cls) and not has_finalizer(cls) else Kind.OBJECT
@@ -123,11 +122,16 @@ def why_left_out(resource: Any) -> tuple[Reason, str]:
     is_log = isinstance(resource, io.IOBase) and (resource.closed or not resource.readable())
     if is_log or _lineage(cls) & _STATELESS:
         return Reason.STATELESS, name
-    if box2d.PACKAGE in packages:
+    if "Box2D" in packages:
         return Reason.BOX2D, name
     if packages & _RESOURCE_PACKAGES or is_shared_memory(resource):
         return Reason.RESOURCE, name
     return Reason.UNPICKLABLE, f"it is a {name}"
+
+
+def is_box2d_world(value: Any) -> bool:
+    """Tells whether it is one. No world can be copied, and a used one remembers its old bodies."""
+    return ("Box2D", "b2World") in _lineage(type(value))
 
 
 def is_connection(value: Any) -> bool:

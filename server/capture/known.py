@@ -9,8 +9,8 @@ import sys
 import types
 from typing import Any
 
-from envloom.server.capture.kinds import ATOMS, package_of
-from envloom.server.capture.loader import layers_of
+from envloom.server.capture.kinds import package_of
+from envloom.server.capture.loader import layers_of, members
 
 # By module, the classes that it exports. Of a module with None, all that it or its children define.
 KNOWN: dict[str, set[str] | None] = {
@@ -38,16 +38,13 @@ KNOWN: dict[str, set[str] | None] = {
     "weiss_sim": {"EnvPool"},
 }
 _NOT_HELD_EXACT = ("minigrid.envs.babyai", "minigrid.envs.wfc")
+_CODE = (type, types.FunctionType, types.MethodType)
 _PACKAGES = {"builtins", "collections", "numpy", "mujoco", "Box2D", "pygame"}
 LIBRARIES = _PACKAGES | {name.partition(".")[0] for name in KNOWN} - {"envloom"}
 
 
-def is_known_class(cls: Any) -> bool:
-    return _is_listed(cls)
-
-
 @functools.lru_cache(1024)
-def _is_listed(cls: Any) -> bool:
+def is_known_class(cls: Any) -> bool:
     name, home = cls.__name__, str(cls.__module__)
     return not home.startswith(_NOT_HELD_EXACT) and any(
         getattr(sys.modules.get(module if names else home), name, None) is cls
@@ -58,21 +55,15 @@ def _is_listed(cls: Any) -> bool:
 
 def is_known(env: Any) -> bool:
     """Tells whether every layer of the env is known."""
-    if not hasattr(env, "__dict__"):  # a native engine
-        return is_known_class(type(env))
     layers = layers_of(env)
-    own = set(map(id, layers))
-    return all(
-        is_known_class(type(layer))
-        and vars(layer).get("render_mode") != "human"
-        and all(
-            type(x) in ATOMS or id(x) in own or _is_of_a_library(x) for x in vars(layer).values()
-        )
-        for layer in layers
-    )
+    kinds: set[Any] = set(map(type, layers))
+    if not all(map(is_known_class, kinds)):
+        return False
+    held, own = [x for layer in layers for x in members(layer).values()], set(map(id, layers))
+    owners = {x if isinstance(x, _CODE) else type(x) for x in held if id(x) not in own}
+    is_watched = any(members(layer).get("render_mode") == "human" for layer in layers)
+    return not is_watched and all(map(_is_of_a_library, owners))
 
 
-def _is_of_a_library(value: Any) -> bool:
-    is_code = isinstance(value, (type, types.FunctionType, types.MethodType))
-    owner = value if is_code else type(value)
+def _is_of_a_library(owner: Any) -> bool:
     return package_of(owner) in LIBRARIES or str(owner.__module__).startswith("envloom.s")

@@ -1,7 +1,7 @@
 """Loads a captured state into an env.
 
-Emitted tests carry a copy of this source and of the two handlers, so it imports nothing else of
-envloom. A path is a layer's index, followed by keys of ``members``.
+Emitted tests carry a copy of this source and of the three that it imports, so it takes nothing
+else of envloom. A path is a layer's index, followed by keys of ``members``.
 """
 
 import collections
@@ -13,7 +13,6 @@ import itertools
 import pathlib
 import pickle
 import random
-import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -22,6 +21,7 @@ import numpy as np
 
 from envloom.server.capture.natives.ale import Emulator
 from envloom.server.capture.natives.mujoco import Data, Model
+from envloom.shared.generators import put_back
 
 Path = tuple[Any, ...]
 Notes = tuple[dict[Path, Any], dict[Path, bytes | None], dict[Path, Any]]
@@ -39,32 +39,47 @@ class Misfit(ValueError):
     """The state is of another kind of env. Nothing was changed."""
 
 
+class TooLarge(pickle.PicklingError):
+    """A pickle would pass this many bytes."""
+
+
+class Limited(io.BytesIO):
+    """This is a file for a pickle of limited size."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+
+    def write(self, chunk: Any) -> int:
+        if self.tell() + memoryview(chunk).nbytes > self.limit:
+            raise TooLarge(f"{self.limit:,}")
+        return super().write(chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk)
+
+
 @functools.lru_cache(1024)
-def _names_in(kind: Any) -> set[str]:
+def _lineage(kind: Any) -> set[str]:
     return {base.__name__ for base in kind.__mro__}
-
-
-def _lineage(value: Any) -> set[str]:
-    kind: Any = type(value)
-    return _names_in(kind)
 
 
 def inner_layers(layer: Any) -> list[Any]:
     """Lists the layers directly inside this one. A core has none."""
-    own, lineage = vars(layer), _lineage(layer)
+    own, lineage = getattr(layer, "__dict__", {}), _lineage(layer.__class__)
     if lineage & {"Wrapper", "VectorWrapper"} and "env" in own:
         return [own["env"]]
     if "SyncVectorEnv" in lineage:
         return list(own["envs"])
     if getattr(type(layer), "adapts_pettingzoo", False):
         return [own["game"]]
-    held = [own.get("env"), own.get("aec_env")] if lineage & _GAMES else []
-    return [inner for inner in held if _lineage(inner) & _GAMES][:1]
+    held: list[Any] = [own.get("env"), own.get("aec_env")] if lineage & _GAMES else []
+    return [inner for inner in held if _lineage(inner.__class__) & _GAMES][:1]
 
 
 def layers_of(env: Any) -> list[Any]:
     """Lists the layers from the outermost to the core, and those of each env of a SyncVectorEnv."""
     return [env, *(layer for inner in inner_layers(env) for layer in layers_of(inner))]
+
+
+def cores_in(layers: list[Any]) -> list[int]:
+    return [index for index, layer in enumerate(layers) if not inner_layers(layer)]
 
 
 def members(holder: Any) -> dict[Any, Any]:
@@ -114,21 +129,14 @@ class _PlainPickler(pickle.Pickler):
         if not isinstance(value, _DATA):
             hooks = {"__reduce__", "__reduce_ex__", "__getstate__"}
             is_odd = any(hooks & vars(kind).keys() for kind in type(value).__mro__[:-1])
-            if is_odd or _lineage(value) & {"Env", "VectorEnv", "Space", *_GAMES}:
+            if is_odd or _lineage(value.__class__) & {"Env", "VectorEnv", "Space", *_GAMES}:
                 raise pickle.PicklingError
         return NotImplemented
 
 
 def plain_pickle(value: Any) -> bytes | None:
     """Returns equal bytes for equal data, and None for what is large or is not plain data."""
-    file = io.BytesIO()
-
-    def write(chunk: Any) -> None:
-        if file.tell() + memoryview(chunk).nbytes > _MAX_PLAIN_BYTES:
-            raise pickle.PicklingError
-        file.write(chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk)
-
-    pickler = _PlainPickler(types.SimpleNamespace(write=write), 5)
+    pickler = _PlainPickler(file := Limited(_MAX_PLAIN_BYTES), 5)
     pickler.fast = True  # no memo, which would tell equal strings apart
     try:
         pickler.dump(value)
@@ -191,8 +199,8 @@ class _Unpickler(pickle.Unpickler):
         return getattr(self, f"load_{pid[0]}")(*pid[1:])
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == "Outcome" and module.startswith("envloom") and module not in sys.modules:
-            return types.SimpleNamespace  # of the pool's PettingZoo adapter, which a test lacks
+        if name == "Outcome" and module == "envloom.server.instances.pettingzoo":
+            return types.SimpleNamespace  # in a state of version 1
         found = super().find_class(module, name)
         if not self.core and isinstance(getattr(found, "__del__", None), types.FunctionType):
             raise Misfit(f"the state is of version 1, and its copy of a {name} would run __del__")
@@ -269,7 +277,7 @@ def plan(
             (path, holder, numbers | values, kept)
             for (path, numbers, kept), (holder, values) in zip(flat, state["objects"], strict=True)
         ]
-    skipped = set() if core else {k for k, x in enumerate(layers) if not inner_layers(x)}
+    skipped = [] if core else cores_in(layers)
     unchanged = set(state["unchanged"] if changes_only else ())
     plans = []
     for path, _, native, saved in state["natives"]:
@@ -325,9 +333,6 @@ def plan(
                 with contextlib.suppress(KeyError):
                     assign(layers[index], name, follow(layers, path))
         if shared := state.get("globals"):  # as above
-            random.setstate(shared[0])
-            np.random.set_state(shared[1])
-            if shared[2] is not None and (torch := sys.modules.get("torch")):
-                torch.set_rng_state(torch.from_numpy(shared[2]))
+            put_back(pickle.dumps(shared))
 
     return apply

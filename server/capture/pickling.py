@@ -84,14 +84,16 @@ class DeepPickler(cloudpickle.Pickler):
 
     def __init__(
         self,
-        write: Callable[[Any], Any],
+        file: Any,
         own: Own,
         ids: dict[int, tuple[Any, ...]],
         memories: Callable[[], Iterable[Memory]] = tuple,
         limit: float = 0,
+        digests: bool = False,
     ) -> None:
         """A view of an array past ``limit`` bytes is copied, unless ``memories`` has that."""
-        super().__init__(types.SimpleNamespace(write=write), 5)
+        super().__init__(file, 5)
+        self._digests = digests  # the pickle will only be compared
         self._own, self._ids, self._memories, self._limit = own, ids, memories, limit
         self._wholes: dict[int, np.ndarray] = {}  # by the id of a root: what its views refer to
         self.met: Own = {}
@@ -143,17 +145,11 @@ class DeepPickler(cloudpickle.Pickler):
         if issubclass(cls, EzPickle):  # which would keep only the constructor's arguments
             return object.__new__, (cls,), vars(value), None, None, _fill
         if package_of(cls) == "pandas":  # its views are copied on writing, and so must not share
+            pandas = sys.modules["pandas"]
+            if self._digests and isinstance(value, (pandas.DataFrame, pandas.Series, pandas.Index)):
+                labels = list(map(str, getattr(value, "columns", ())))  # its pickle holds caches
+                return tuple, ((labels, pandas.util.hash_pandas_object(value).to_numpy()),)
             return pickle.loads, (cloudpickle.dumps(value, 5),)
-        return super().reducer_override(value)
-
-
-class _DigestPickler(DeepPickler):
-    def reducer_override(self, value: Any) -> Any:
-        pandas = sys.modules.get("pandas")
-        if pandas and isinstance(value, (pandas.DataFrame, pandas.Series, pandas.Index)):
-            # Its pickle holds caches, which fill as it is read.
-            labels = list(map(str, getattr(value, "columns", ())))
-            return tuple, ((labels, pandas.util.hash_pandas_object(value).to_numpy()),)
         return super().reducer_override(value)
 
 
@@ -164,9 +160,9 @@ def digest(value: Any, own: Own) -> bytes | None:
     def write(chunk: Any) -> None:
         hasher.update(chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk)
 
+    others = {key: x for key, x in own.items() if x[1] is not value}
     try:
-        others = {key: x for key, x in own.items() if x[1] is not value}
-        _DigestPickler(write, others, {}).dump(value)
+        DeepPickler(types.SimpleNamespace(write=write), others, {}, digests=True).dump(value)
     except Exception:
         return None
     return hasher.digest()

@@ -1,6 +1,5 @@
 """Pickles what a call returns. ``EzPickle`` would turn a live env into a newly built one."""
 
-import io
 import pickle
 import sys
 from typing import Any
@@ -9,11 +8,13 @@ from gymnasium.utils import EzPickle
 
 from envloom.server.capture import Capturer, load_state
 from envloom.shared.errors import StateError
-from envloom.shared.pickling import ScriptPickler
+from envloom.shared.pickling import by_name, by_value
 from envloom.shared.state.env_state import EnvState
 
 
-def _true_copy(value: EzPickle) -> tuple[Any, ...]:
+def _true_copy(value: Any) -> Any:
+    if not isinstance(value, EzPickle):
+        return NotImplemented
     state = Capturer(value).capture(limit=sys.maxsize)
     for omission in state.losses():
         raise StateError(
@@ -30,19 +31,8 @@ def _rebuild(kind: type[EzPickle], arguments: dict[str, Any], state: EnvState) -
     return value
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        return _true_copy(value) if isinstance(value, EzPickle) else NotImplemented
-
-
-class _ByValuePickler(ScriptPickler):
-    def reducer_override(self, value: Any) -> Any:
-        return _true_copy(value) if isinstance(value, EzPickle) else super().reducer_override(value)
-
-
 def dumps_result(result: object) -> bytes:
     try:
-        _Pickler(file := io.BytesIO(), 5).dump(result)
+        return by_name(result, reduce=_true_copy)
     except (pickle.PicklingError, AttributeError, TypeError):
-        _ByValuePickler(file := io.BytesIO()).dump(result)
-    return file.getvalue()
+        return by_value(result, reduce=_true_copy)

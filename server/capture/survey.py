@@ -4,44 +4,114 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import Any
+from collections.abc import Collection, Iterable, Sized
+from typing import Any, NamedTuple
 
-from envloom.server.capture.kinds import ATOMS, Kind, has_finalizer, is_plain, kind_of
+from envloom.server.capture.kinds import ATOMS, Kind, has_finalizer, kind_of
 from envloom.server.capture.loader import (
     HANDLERS,
     SEQUENCES,
     Path,
-    inner_layers,
+    cores_in,
     layers_of,
     members,
     note_defaults,
     plain_pickle,
 )
-from envloom.server.capture.pickling import digest
+from envloom.server.capture.pickling import Own, digest
 from envloom.shared.sharing import is_shared_memory
 
 TWIN = "_envloom_twin"  # in a replaced core: the newly built object whose attributes it shares
-NO_STATE = frozenset({
+_NO_STATE = frozenset({
     *("metadata", "_metadata", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "env_fns"),
     *("_cached_spec", "_padding_plan", TWIN),
 })  # fmt: skip
 # dm_control's Physics keeps these for rendering, for indexing and as scratch space.
-PHYSICS_PARTS = frozenset({
+_PHYSICS_PARTS = frozenset({
     "_contexts", "_contexts_lock", "_named", "_warnings", "_warnings_before", "_new_warnings",
 })  # fmt: skip
+_SUBSPACES = ("spaces", "feature_space", "node_space", "edge_space")
 _DEPTH, _WIDTH = 8, 64  # what lies beyond is still captured, but never found in the target
-_HEAVY_BYTES = 1024
-_RESOURCE, _NATIVE, _HEAVY = 1, 2, 4
+_DATA = (Kind.VALUE, Kind.CONTAINER)
 _surveys: weakref.WeakValueDictionary[int, Survey] = weakref.WeakValueDictionary()
 
 
-def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, (dict, set, str, bytes, bytearray, *SEQUENCES)) else None
+class Link(NamedTuple):
+    """A link is a reference from a holder to an object, which may have other links too."""
+
+    path: Path
+    holder: Any
+    value: Any
+    first: Path  # the shortest that leads to it, from the innermost layer that has it
 
 
-def _may_be_large(value: Any) -> bool:
-    size = value.nbytes if hasattr(type(value), "nbytes") else 8 * (_length(value) or 0)
-    return is_plain(type(value)) or (type(size) is int and size > _HEAVY_BYTES)
+def links_in(layers: list[Any]) -> list[Link]:
+    """Follows the references that lead from an env's layers, nearest first."""
+    first, links = {key: path for key, (path, _) in _layers_by_id(layers).items()}, []
+    for index in reversed(range(len(layers))):
+        queue: list[tuple[Path, Any]] = [((index,), layers[index])]
+        for path, holder in queue:
+            hidden = hidden_in(path, holder)
+            for name, value in _items(path, holder):
+                if type(value) not in ATOMS and type(name) in ATOMS and name not in hidden:
+                    here = (*path, name)
+                    links.append(Link(here, holder, value, first.setdefault(id(value), here)))
+                    if first[id(value)] == here and len(here) < _DEPTH:
+                        queue.append((here, value))
+    return links
+
+
+def _layers_by_id(layers: list[Any]) -> Own:
+    return {id(x): ((k,), x) for k, y in enumerate(layers) for x in (y, vars(y).get(TWIN, y))}
+
+
+def hidden_in(path: Path, holder: Any) -> Collection[str]:
+    """Names the holder's attributes that are no state."""
+    kind = Kind.OBJECT if len(path) == 1 else kind_of(holder)
+    return _NO_STATE if kind is Kind.OBJECT else _PHYSICS_PARTS if kind is Kind.BINDING else ()
+
+
+def _items(path: Path, holder: Any) -> Iterable[tuple[Any, Any]]:
+    kind = Kind.OBJECT if len(path) == 1 else kind_of(holder)
+    if kind is Kind.CONTAINER:
+        items = enumerate(holder) if isinstance(holder, SEQUENCES) else members(holder).items()
+        return itertools.islice(items, _WIDTH)
+    if kind is Kind.SPACE:
+        return [(name, vars(holder).get(name)) for name in _SUBSPACES]
+    wraps_a_native = kind is Kind.BINDING and type(holder).__name__ in HANDLERS
+    return members(holder).items() if len(path) == 1 or wraps_a_native or _is_open(holder) else ()
+
+
+def _is_open(value: Any) -> bool:
+    """Tells whether it could be loaded in place: an object, a script's function, or a Physics."""
+    if (kind := kind_of(value)) is Kind.FUNCTION:
+        return "<" in value.__qualname__ or value.__module__ == "__main__"
+    return kind is Kind.OBJECT or (kind is Kind.BINDING and "_named" in members(value))
+
+
+def _is_resource(value: Any) -> bool:
+    kind = kind_of(value)
+    return kind is Kind.RESOURCE or (kind is Kind.VALUE and is_shared_memory(value))
+
+
+def _uncopied(links: list[Link]) -> dict[Path, Any]:
+    """Picks what a state names by its path: all but data, and objects that hold only data."""
+    parts = {x.path: x.value for x in links if x.path == x.first}
+    owning = {
+        path[:end]
+        for path, x in parts.items()
+        if kind_of(x) in (Kind.NATIVE, Kind.BINDING) or _is_resource(x) or has_finalizer(type(x))
+        for end in range(2, len(path) + 1)
+    }
+    for path, _, _, first in reversed(links):
+        if first in owning and path[: len(first)] != first:
+            owning.update(path[:end] for end in range(2, len(path)))
+    return {
+        path: x
+        for path, x in parts.items()
+        if (path in owning if kind_of(x) is Kind.OBJECT else kind_of(x) not in _DATA)
+        or _is_resource(x)
+    }
 
 
 class Survey:
@@ -49,54 +119,66 @@ class Survey:
 
     def __init__(self, env: Any) -> None:
         self.layers = layers_of(env)
-        self.own: dict[int, tuple[Path, Any]] = {}  # by id: what the target has too
-        self.built: dict[Path, Any] = {}  # the same by path
-        self.resources: dict[Path, Any] = {}  # those of them that cannot leave this process
-        self.types: dict[Path, type] = {}  # of all objects and containers
-        self.holders: dict[Path, Any] = {}  # loaded in place
-        self.spaces: dict[Path, Any] = {}
-        self.natives: dict[Path, Any] = {}  # their handlers
-        self.aliases: dict[Path, Path] = {}  # wrappers' attributes that are parts of inner layers
-        self._contents: dict[Path, tuple[int | None, bytes | None]] = {}
-        self._note(range(len(self.layers)))
-        # These outlive a core, since a new one has been given the learner's settings already.
-        self.defaults = note_defaults(env, self.holders)
-        self._atoms = {
-            (*path, name): value
-            for path, holder in self.holders.items()
-            for name, value in members(holder).items()
-            if type(value) in ATOMS
+        self.built: dict[Path, Any] = {}  # what the target has too
+        self.natives: dict[Path, Any] = {}  # the handlers of some of those
+        self._add(_uncopied(links := links_in(self.layers)))
+        # The rest outlives a core, since a new one has been given the learner's settings already.
+        self.types = {x.path: type(x.value) for x in links if x.path == x.first}
+        self.aliases = {  # wrappers' attributes that are parts of inner layers
+            path: first
+            for path, _, value, first in links
+            if len(path) == 2 <= len(first) and first[0] != path[0] and not isinstance(value, tuple)
         }
+        self.defaults = note_defaults(env, self.holders)
+        self._atoms: dict[Path, Any] = {}
+        self._large: dict[Path, tuple[int | None, bytes | None]] = {}  # lengths and digests
         self._changed: set[Path] = set()
+        self._note_values(links)
         _surveys[id(env)] = self
 
     @staticmethod
     def of(env: Any) -> Survey | None:
         return _surveys.get(id(env))
 
+    def _add(self, parts: dict[Path, Any]) -> None:
+        self.built |= parts
+        for path, x in parts.items():
+            if kind_of(x) is Kind.NATIVE:
+                self.natives[path] = HANDLERS[type(x).__name__](x)
+        built = self.built.items()
+        self.own = _layers_by_id(self.layers) | {id(x): (path, x) for path, x in built}
+        self.resources = {path: x for path, x in built if _is_resource(x)}
+        self.spaces = {path: x for path, x in built if kind_of(x) is Kind.SPACE}
+        self.holders: dict[Path, Any] = {(k,): x for k, x in enumerate(self.layers)}
+        self.holders |= {path: x for path, x in built if _is_open(x)}  # they are loaded in place
+
+    def _note_values(self, links: list[Link]) -> None:
+        """Notes the attributes of the holders, and of the objects that a capture may open."""
+        objects = dict(self.holders)
+        for path, _, value, first in links:
+            if path == first and path[:-1] in objects and (type(value) is dict or _is_open(value)):
+                objects[path] = value
+        for path, holder in objects.items():
+            hidden = hidden_in(path, holder)
+            for name, x in members(holder).items() if type(holder) is not dict else ():
+                here, is_data = (*path, name), kind_of(x) in _DATA and id(x) not in self.own
+                if type(x) in ATOMS:
+                    self._atoms[here] = x
+                if is_data and not (name in hidden or self.defaults.get(here) or plain_pickle(x)):
+                    self._large[here] = _length(x), digest(x, self.own)
+
     def note_new_cores(self) -> None:
+        """Forgets the old cores' parts, and wrappers' views of them."""
         self.layers = layers_of(self.layers[0])
-        cores = [k for k, layer in enumerate(self.layers) if not inner_layers(layer)]
-        self.own = {key: entry for key, entry in self.own.items() if entry[0][0] not in cores}
-        notes: Any
-        for notes in (
-            self.built,
-            self.resources,
-            self.types,
-            self.holders,
-            self.spaces,
-            self.natives,
-            self._contents,
-        ):
-            for path in [path for path in notes if path[0] in cores]:
-                del notes[path]
-        for path, old in self.built.items():
-            if len(path) == 2 and kind_of(old) is Kind.BINDING:  # a wrapper's view of the core
-                new = self.built[path] = vars(self.layers[path[0]]).get(path[1], old)
-                self.own.pop(id(old), None)
-                if kind_of(new) is Kind.BINDING:
-                    self.own[id(new)] = path, new
-        self._note(cores)
+        cores = cores_in(self.layers)
+        parts = {
+            path: x
+            for path, x in _uncopied(links_in(self.layers)).items()
+            if path[0] in cores or (kind_of(x) is Kind.BINDING and path in self.built)
+        }
+        self.built = {path: x for path, x in self.built.items() if path[0] not in cores}
+        self.natives = {path: x for path, x in self.natives.items() if path[0] not in cores}
+        self._add(parts)
 
     def is_default(self, path: Path, value: Any) -> bool:
         """Tells whether it is small, plain and as built. What changed once is not read again."""
@@ -109,88 +191,12 @@ class Survey:
 
     def is_unchanged(self, path: Path, value: Any) -> bool:
         """Tells whether a large value is as built. One of another length is not read."""
-        length, before = self._contents.get(path, (None, None))
+        length, before = self._large.get(path, (None, None))
         return before is not None and length == _length(value) and before == digest(value, self.own)
 
-    def has_grown(self, path: Path, value: Any) -> bool:
-        return len(value) > (self._contents.get(path, (0,))[0] or 1)
+    def has_grown(self, path: Path, value: Sized) -> bool:
+        return len(value) > (self._large.get(path, (0,))[0] or 1)
 
-    def _note(self, indices: Any) -> None:
-        self._seen: dict[int, tuple[Path, int, Any]] = {}
-        self._heavy: dict[Path, Any] = {}
-        for index in indices:
-            layer = self.layers[index]
-            self.own[id(layer)] = (index,), layer
-            if TWIN in vars(layer):
-                self.own[id(vars(layer)[TWIN])] = (index,), vars(layer)[TWIN]
-        for index in reversed(indices):  # a part that wrappers share belongs to the inner layer
-            self.holders[index,] = self.layers[index]
-            self._look_inside(self.layers[index], (index,), Kind.OBJECT, NO_STATE)
-        for path, value in self._heavy.items():
-            self._contents[path] = _length(value), digest(value, self.own)
-        self._seen, self._heavy = {}, {}
 
-    def _look_inside(self, holder: Any, path: Path, kind: Kind, hidden: Any = ()) -> int:
-        """Returns what kinds of things it holds, at any depth."""
-        if isinstance(holder, SEQUENCES):
-            items: Any = enumerate(holder)
-        else:
-            items = members(holder).items()
-        found, has_attributes = 0, kind is not Kind.CONTAINER
-        if not has_attributes and (_length(holder) or 0) > _WIDTH:
-            found, items = _HEAVY, itertools.islice(items, _WIDTH)
-        for name, value in items:
-            if type(value) in ATOMS:
-                holds = _HEAVY if type(value) in (str, bytes) and len(value) > _HEAVY_BYTES else 0
-            elif type(name) in ATOMS and name not in hidden:
-                holds = self._visit(value, (*path, name))
-            else:
-                continue
-            found |= holds
-            if holds & _HEAVY and has_attributes and kind_of(value) in (Kind.VALUE, Kind.CONTAINER):
-                self._heavy[(*path, name)] = value
-        return found
-
-    def _visit(self, value: Any, path: Path) -> int:
-        if id(value) in self._seen:
-            first, holds, _ = self._seen[id(value)]
-            if len(path) == 2 and first[0] != path[0] and not isinstance(value, tuple):
-                self.aliases[path] = first
-            return holds
-        if id(value) in self.own or len(path) > _DEPTH:
-            return 0
-        self._seen[id(value)] = path, 0, value
-        kind, holds, is_own = kind_of(value), 0, True
-        if kind is Kind.RESOURCE or (kind is Kind.VALUE and is_shared_memory(value)):
-            self.resources[path], holds = value, _RESOURCE
-        elif kind is Kind.VALUE:
-            holds, is_own = _HEAVY * _may_be_large(value), False
-        elif kind is Kind.CONTAINER or kind is Kind.OBJECT:
-            self.types[path] = type(value)
-            holds = self._look_inside(value, path, kind, NO_STATE if kind is Kind.OBJECT else ())
-            holds |= _RESOURCE * has_finalizer(type(value))
-            is_own = kind is Kind.OBJECT and bool(holds & (_RESOURCE | _NATIVE))
-            if is_own:
-                self.holders[path] = value
-        elif kind is Kind.FUNCTION:
-            if "<" in value.__qualname__ or value.__module__ == "__main__":
-                self.holders[path] = value
-                holds = self._look_inside(value, path, kind) & _RESOURCE
-        elif kind is Kind.SPACE:
-            self.spaces[path] = value
-            for name in "spaces", "feature_space", "node_space", "edge_space":
-                if vars(value).get(name) is not None:
-                    self._visit(vars(value)[name], (*path, name))
-        elif kind is Kind.NATIVE:
-            self.natives[path], holds = HANDLERS[type(value).__name__](value), _NATIVE
-        elif kind is Kind.BINDING:
-            holds = _NATIVE
-            if type(value).__name__ in HANDLERS:
-                self._look_inside(value, path, kind)
-            elif "_named" in members(value):
-                self.holders[path] = value
-                self._look_inside(value, path, kind, PHYSICS_PARTS)
-        if is_own:
-            self.own[id(value)], self.built[path] = (path, value), value
-        self._seen[id(value)] = path, holds, value
-        return holds
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, (dict, set, str, bytes, bytearray, *SEQUENCES)) else None

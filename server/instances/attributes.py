@@ -26,7 +26,7 @@ def set_attribute(env: Any, name: str, value: Any, *, outermost: bool) -> str | 
         return None
     first, *rest = name.split(".")
     if not (rest and _has(env, first)):
-        known = (x for layer in _layers(env) for x in dir(layer))
+        known = (x for layer in layers_of(env) for x in dir(layer))
         remark = _unknown(name, "the env and its wrappers have", first, known)
         _set_on_layers(env, name, value, outermost)
         return remark
@@ -65,19 +65,15 @@ def _is_key(holder: Any, part: str) -> bool:
     return isinstance(holder, Mapping) and part in holder
 
 
-def _layers(env: Any) -> list[Any]:
-    return layers_of(env) if hasattr(env, "__dict__") else [env]
-
-
 def _has(env: Any, name: str) -> bool:
     """A property is not read for this: it may be one that can only be set."""
-    return any(hasattr(type(layer), name) or hasattr(layer, name) for layer in _layers(env))
+    return any(hasattr(type(layer), name) or hasattr(layer, name) for layer in layers_of(env))
 
 
 def _from_layers(env: Any, name: str) -> Any:
     if hasattr(env, "get_wrapper_attr"):
         return env.get_wrapper_attr(name)
-    layers = _layers(env)
+    layers = layers_of(env)
     return getattr(next((x for x in layers if hasattr(x, name)), layers[-1]), name)
 
 
@@ -85,5 +81,5 @@ def _set_on_layers(env: Any, name: str, value: Any, outermost: bool) -> None:
     if not outermost and hasattr(env, "set_wrapper_attr"):
         env.set_wrapper_attr(name, value)
     else:
-        holders = (x for x in _layers(env) if outermost or hasattr(x, name))
+        holders = (x for x in layers_of(env) if outermost or hasattr(x, name))
         setattr(next(holders, env), name, value)

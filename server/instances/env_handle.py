@@ -1,4 +1,4 @@
-"""One env, and the things that the pool does to it apart from stepping."""
+"""A handle holds one env, and does to it all that the pool does apart from stepping."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom.server.capture import Capturer, layers_of, load_state
-from envloom.server.capture.kinds import Kind, has_finalizer, kind_of
+from envloom.server.capture.kinds import Kind, has_finalizer, kind_of, package_of
 from envloom.server.capture.known import is_known
-from envloom.server.capture.new_core import OldCore, replace_core
+from envloom.server.capture.new_core import close_core
 from envloom.server.instances import capping
 from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.padded import Padded
@@ -51,17 +51,26 @@ _Outline = tuple[list[object], object]  # compared by identity, and by value
 
 
 class EnvHandle:
-    """Works on anything shaped like a Gymnasium env, vector envs too."""
+    """This holds anything shaped like a Gymnasium env, vector envs too."""
 
     def __init__(self, env: Any, generators: OwnGenerators | None = None) -> None:
         """``generators`` are those that it was built with. By default they are the process's."""
         self.env, self.generators = env, generators or OwnGenerators()
-        self.core = getattr(env, "unwrapped", env)
+        self._set_by_calls: set[str] = set()  # the core's attributes
+        self._capturer: Capturer | None = None
+        self._limit = 0
+        self._look_at_its_core()
+
+    def _look_at_its_core(self) -> None:
+        self.core = getattr(self.env, "unwrapped", self.env)
         self.is_game = self.holds_game(self.core)
-        self.layers = [env]
+        self.layers = [self.env]
         while self.layers[-1] is not self.core and hasattr(self.layers[-1], "env"):
             self.layers.append(self.layers[-1].env)
-        self._innermost = self.core.bare_game if self.holds_game(self.core) else self.core
+        *in_game, self._innermost = layers_of(self.core.game) if self.is_game else [self.core]
+        self.is_bare = all(type(x) in _STATELESS for x in self.layers[:-1]) and all(
+            package_of(type(x)) == "pettingzoo" for x in in_game
+        )
         self._needs_options = any(map(_requires_options, self.layers))
         self._bypass_checks()
         self._look_again()
@@ -71,15 +80,9 @@ class EnvHandle:
         self.latest_events: list[Event] = []
         self._restore = self._method("restore")
         self.takes_snapshots = bool(self._method("snapshot") and self._restore)
-        self.is_bare = all(type(layer) in _STATELESS for layer in self.layers[:-1])
-        if self.holds_game(self.core) and self.core.has_foreign_wrappers:
-            self.is_bare = False
-        self.old_core: OldCore | None = None  # a crashed one, from its closing to its replacement
+        self._replace_core: Callable[[Any], None] | None = None  # once it is closed
         self.was_reset = False
         self.call_left_a_trace = False  # on the core
-        self._set_by_calls: set[str] = set()  # the core's attributes
-        self._capturer: Capturer | None = None
-        self._limit = 0
         self._generator: Any = None  # held, since `_raw_state` points into it
         self._raw_state: memoryview | None = None
 
@@ -196,9 +199,8 @@ class EnvHandle:
 
     def kind(self) -> tuple[tuple[str, ...], str]:
         """The class names of its layers, and its id if it has one."""
-        layers = layers_of(self.env) if hasattr(self.env, "__dict__") else [self.env]
         name = getattr(getattr(self.core, "__dict__", {}).get("spec"), "id", "")
-        return tuple(type(layer).__name__ for layer in layers), str(name)
+        return tuple(type(layer).__name__ for layer in layers_of(self.env)), str(name)
 
     def whole_state(self, *, core: bool, large: bool) -> EnvState:
         """Captures it for the learner, who with ``large`` waits for it however large it is."""
@@ -231,14 +233,19 @@ class EnvHandle:
         load_state(self.env, state if core else state.only_wrappers())
         self._look_again()
 
+    def close_core(self) -> None:
+        """Closes a core that has crashed, before its successor is built."""
+        self._replace_core = self._replace_core or close_core(self.env)
+
     def with_core_of(self, fresh: EnvHandle) -> EnvHandle:
         """This env's wrappers around the other's core, which gets what calls did to the old one."""
         old = getattr(self._innermost, "__dict__", {})
         settings = {
             name: old[name] for name in self._set_by_calls & old.keys() if _is_data(old[name])
         }
+        assert self._replace_core
         try:
-            replace_core(self.env, fresh.env, self.old_core)
+            self._replace_core(fresh.env)
         except StateError as error:
             if not self.is_bare:
                 logger.warning("a crashed env's wrappers start afresh: %s", one_line(str(error)))
@@ -247,10 +254,9 @@ class EnvHandle:
         for layer in self.layers:
             if type(layer) in (OrderEnforcing, PassiveEnvChecker):
                 vars(layer).pop("step", None), vars(layer).pop("reset", None)
-        renewed = type(self)(self.env, self.generators)
-        getattr(vars(renewed)["_innermost"], "__dict__", {}).update(settings)
-        vars(renewed).update({x: vars(self)[x] for x in ("_capturer", "_limit", "_set_by_calls")})
-        return renewed
+        self._look_at_its_core()
+        getattr(self._innermost, "__dict__", {}).update(settings)
+        return self
 
     def anchor(self, seed: Seed, options: bytes | None) -> bytes:
         """Returns what the coming reset depends on, for ``reset_in`` to read."""
@@ -362,6 +368,8 @@ class EnvHandle:
 def _requires_options(layer: Any) -> bool:
     """Gymnasium's vector envs pass ``options=None``, so an env can do without a default."""
     try:
+        if "options" in (getattr(layer.reset, "__kwdefaults__", None) or ()):  # which is quicker
+            return False
         options = inspect.signature(layer.reset).parameters["options"]
     except (AttributeError, KeyError, TypeError, ValueError):
         return False

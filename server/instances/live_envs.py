@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from envloom.server.capture.new_core import close_core
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.muting import Constructing
 from envloom.shared.faults.call_log import CallLog
@@ -42,7 +41,7 @@ class LiveEnvs:
         handle = self.handles[i]
         if handle is None or i not in self.crashed:
             return self[i]
-        handle.old_core = handle.old_core or close_core(handle.env)
+        handle.close_core()
         with Constructing():
             fresh = self.build(i)
             apply_calls(fresh, self.log.settings(i))

@@ -1,12 +1,13 @@
 """PettingZoo envs in the shape of one Gymnasium env, so that a shard of single envs runs them."""
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium
 import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 
+from envloom.server.capture import layers_of
 from envloom.shared.errors import Refused, SpecMismatch
 from envloom.shared.spaces.actions import route_actions
 from envloom.shared.spaces.joining import RowSpaces, advice
@@ -48,20 +49,7 @@ class _Adapter(gymnasium.Env):
         self.action_space = game.action_space(self._agents[0])
         self.metadata = dict(getattr(game, "metadata", {}))
         self.render_mode = getattr(game, "render_mode", None)
-        self._layers = [game]
-        while inner := vars(self._layers[-1]).get("env") or vars(self._layers[-1]).get("aec_env"):
-            if not isinstance(inner, (AECEnv, ParallelEnv)):
-                break
-            self._layers.append(inner)
-
-    @property
-    def bare_game(self) -> Any:
-        return self._layers[-1]
-
-    @property
-    def has_foreign_wrappers(self) -> bool:
-        """PettingZoo's own keep nothing that outlives an episode."""
-        return not all(type(x).__module__.startswith("pettingzoo.") for x in self._layers[:-1])
+        self._layers = layers_of(game)
 
     def own_spaces(self) -> list[RowSpaces]:
         game = self.game
@@ -140,16 +128,6 @@ class TurnBased(_Adapter):
         return obs, {**self.game.infos.get(agent, {}), "actor": self._index[agent]}
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """Of the last step or reset, with an entry for each possible agent."""
-
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    live: np.ndarray
-
-
 class Simultaneous(_Adapter):
     """A row per possible agent. Observations and infos are dicts by the agent's index."""
 
@@ -184,7 +162,9 @@ class Simultaneous(_Adapter):
 
         terminated, truncated = column(terminations, bool), column(truncations, bool)
         live = column(dict.fromkeys(self.game.agents, True), bool) & ~(terminated | truncated)
-        self.outcome = Outcome(column(rewards, float), terminated, truncated, live)
+        self.outcome = SimpleNamespace(  # with an entry for each possible agent
+            rewards=column(rewards, float), terminated=terminated, truncated=truncated, live=live
+        )
         index = self._index
         if "common" in infos and "common" not in index:  # PettingZoo's key for what is nobody's own
             infos = {x: {**(infos.get(x) or {}), "common": infos["common"]} for x in index}

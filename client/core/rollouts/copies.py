@@ -13,15 +13,14 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import io
 import marshal
-import pickle
 import sys
 import types
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from envloom.client.core.rollouts.own_code import is_own_module
+from envloom.shared.pickling import by_name, unpickle
 
 _code_of = functools.lru_cache(maxsize=8192)(marshal.loads)
 
@@ -134,9 +133,15 @@ class Copies:
         """An env's value, remade of the policy's classes so that ``isinstance`` holds."""
         if not self._classes:
             return value
-        _Adopter(file := io.BytesIO(), self._classes, code := list[object]()).dump(value)
-        file.seek(0)
-        return _Adopted(file, code).load()
+        code: list[object] = []
+
+        def refer(x: object) -> int | None:
+            if not isinstance(x, type | types.FunctionType):
+                return None
+            code.append(self._classes.get((x.__module__, x.__qualname__), x))
+            return len(code) - 1
+
+        return unpickle(by_name(value, refer=refer), code.__getitem__)
 
     def clear(self) -> None:
         """The copies form cycles, which would keep their weights until a full collection."""
@@ -153,27 +158,6 @@ def _is_built_in(method: object) -> bool:
 
 def _without_hooks(owner: type, name: str) -> Any:
     return next(filter(_is_built_in, (getattr(x, name) for x in type.mro(type(owner)))))
-
-
-class _Adopter(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, copies: dict[tuple[str, str], type], code: list) -> None:
-        super().__init__(file, 5)
-        self._copies, self._code = copies, code
-
-    def persistent_id(self, value: object) -> int | None:
-        if not isinstance(value, type | types.FunctionType):
-            return None
-        self._code.append(self._copies.get((value.__module__, value.__qualname__), value))
-        return len(self._code) - 1
-
-
-class _Adopted(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, code: list) -> None:
-        super().__init__(file)
-        self._code = code
-
-    def persistent_load(self, index: int) -> object:
-        return self._code[index]
 
 
 def empty_function(

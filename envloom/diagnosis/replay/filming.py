@@ -19,6 +19,7 @@ from envloom.diagnosis.replay.player import (
     is_of_a_shard,
     local_recipe,
 )
+from envloom.server.capture import layers_of
 from envloom.server.instances.builder import WEISS
 from envloom.server.instances.unpacking import Unpacker
 from envloom.shared.errors import Refused, ServerGone, StartError
@@ -74,7 +75,7 @@ def _rendering(report: Report) -> Report:
 def _image(pool: Pool) -> Any:
     def render(env: Any) -> Any:  # local, so that it travels without this module
         # The constructor may not have got the mode, and a loaded state may have put back the old.
-        core = getattr(env.unwrapped, "bare_game", env.unwrapped)
+        core = layers_of(env)[-1]
         if getattr(core, "render_mode", None) != _MODE:
             core.render_mode = _MODE
         return env.render()

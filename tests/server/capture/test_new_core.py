@@ -6,7 +6,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from envloom import StateError
 from envloom.server.capture import layers_of, load_state
-from envloom.server.capture.new_core import close_core, replace_core
+from envloom.server.capture.new_core import close_core
 from envloom.server.instances.env_handle import EnvHandle
 from tests.server.capture.stacks import (
     LIMIT,
@@ -25,9 +25,9 @@ from tests.server.capture.test_rules import Holding, Task
 def test_an_env_with_a_new_core_goes_on_as_one_that_was_only_reset_and_can_be_captured(name):
     make = STACKS[name]
     (env, capturer), (twin, _) = used(make), used(make)
-    layers, old_core = layers_of(env), close_core(env)
+    layers, replace = layers_of(env), close_core(env)
     layers[-1].damage = True
-    replace_core(env, make(), old_core)
+    replace(make())
     assert layers_of(env) == layers and "damage" not in vars(layers[-1])
     assert plain(env.reset(seed=4)) == plain(twin.reset(seed=4))
     assert play(env, 50) == play(twin, 50)
@@ -41,7 +41,7 @@ def test_wrappers_references_lead_to_the_new_cores_parts():
         return Holding(env, ale=ale, lives=ale.lives, get=lambda: ale)
 
     env, fresh = make(), make()
-    replace_core(env, fresh)
+    close_core(env)(fresh)
     assert env.ale is env.get() is env.lives.__self__ is env.unwrapped.ale is fresh.ale
 
 
@@ -52,9 +52,9 @@ class Closing(Task):
 
 def test_a_cores_snapshot_is_taken_before_it_is_closed():
     env, _ = used(Closing, 7)
-    old_core = close_core(env)
+    replace = close_core(env)
     assert env.t is None
-    replace_core(env, Closing(), old_core)
+    replace(Closing())
     assert env.t == 7
 
 
@@ -67,14 +67,14 @@ def test_a_core_with_slots_is_swapped_and_its_slots_are_named():
         return EnvHandle(gym.wrappers.OrderEnforcing(Slotted())).env
 
     (env, capturer), fresh = used(make), make()
-    replace_core(env, fresh)
+    close_core(env)(fresh)
     assert env.env is env.step.__self__ is fresh.env
     assert list(lost(capturer.capture(limit=LIMIT))) == ["Slotted.__slots__"]
 
 
 def test_another_stack_is_refused():
     with pytest.raises(StateError, match="was rebuilt as TimeLimit"):
-        replace_core(cartpole(), gym.make("CartPole-v1"))
+        close_core(cartpole())(gym.make("CartPole-v1"))
 
 
 def test_views_and_shared_tables_follow_the_core_but_an_observation_stays():
@@ -85,7 +85,7 @@ def test_views_and_shared_tables_follow_the_core_but_an_observation_stays():
 
     env, capturer = used(make)
     env.last = last = env.unwrapped.init_qvel
-    replace_core(env, make())
+    close_core(env)(make())
     env.reset(seed=8)
     core = env.unwrapped
     assert env.height == core.data.qpos[1] and (env.foot.xpos == core.data.body("foot").xpos).all()
