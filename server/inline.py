@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from envloom.server.coordinator import stats
 from envloom.server.coordinator.blame import Blame
 from envloom.server.coordinator.fault_recorder import FaultRecorder
+from envloom.server.coordinator.stats import Counters
 from envloom.server.held_signals import held_signals
 from envloom.server.instances.builder import Builder
 from envloom.server.recovery.saving import Saver
@@ -46,7 +46,6 @@ class _Seat:
     envs: range
     generators: OwnGenerators
     steps: int = 0
-    no_standby: str | None = "start_method='inline'"
 
 
 class InlineServer:
@@ -61,7 +60,7 @@ class InlineServer:
         self._progress = [words.data for words in self.control.progress]
         self.log = PanicLog(options, self._alert, launch.write_reports)
         self._alerts: list[Alert] = []
-        self._began, self._cut_short = time.monotonic(), False
+        self._cut_short = False
         self._running: list[Shard] = []
         self._closing, self._learners_generators = contextlib.ExitStack(), SetAside()
         try:
@@ -186,8 +185,10 @@ class InlineServer:
         return alerts
 
     def stats(self) -> Stats:
-        uptime = time.monotonic() - self._began
-        return stats.snapshot(self, [os.getpid()], uptime)
+        stats = Counters(self.launch, self.control, self.log, self.recorder).stats([os.getpid()])
+        for each in stats["workers"]:
+            each["no_standby"] = "start_method='inline'"
+        return stats
 
     def close(self) -> None:
         """The envs are let go of too, so that their files are flushed and their finalizers run."""

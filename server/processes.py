@@ -1,20 +1,22 @@
 """Starting and ending the server's own processes."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
-import functools
 import gc
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import NoReturn
 
 from envloom.shared import system
-from envloom.shared.memory.control import PID, STANDBY, Control
+from envloom.shared.memory.control import LEAVE, PID, STANDBY, Control
 from envloom.shared.protocol.launch import JOB_SIGNALS
 from envloom.shared.protocol.messages import Died
 from envloom.shared.system.memory_cap import reap_with_peak
+
+_AS_ANYWHERE = signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP
 
 
 def fork(child: Callable[[], None]) -> int:
@@ -31,19 +33,17 @@ def run_as_child(parent: int, child: Callable[[], None]) -> NoReturn:
     """The whole life of a process that was forked or spawned."""
     status = 1
     try:
-        os.setpgid(0, 0)
-        system.die_with_parent()
-        signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)
+        # Not `signal`, whose conversions to enums would cost each worker 90 copied pages.
+        _signal.set_wakeup_fd(-1)
+        for number in _AS_ANYWHERE:
+            _signal.signal(number, _signal.SIG_DFL)
         for number in JOB_SIGNALS:  # not ignored, which an env's own programs would inherit
-            if not callable(signal.getsignal(number)):  # an env's module may have a handler
-                signal.signal(number, lambda *_: None)
-                signal.siginterrupt(number, False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        if os.getppid() != parent:  # it died too soon to take this process along
-            os.kill(os.getpid(), signal.SIGKILL)
+            if not callable(_signal.getsignal(number)):  # an env's module may have a handler
+                _signal.signal(number, lambda *_: None)
+                _signal.siginterrupt(number, False)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, JOB_SIGNALS)
+        _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+        join_parent(parent)
         child()
         status = 0
     except EOFError:  # the coordinator has gone
@@ -52,6 +52,14 @@ def run_as_child(parent: int, child: Callable[[], None]) -> NoReturn:
         traceback.print_exc()
     finally:
         _exit(status)
+
+
+def join_parent(parent: int) -> None:
+    """Makes this new process lead a group of its own, and die with its parent."""
+    os.setpgid(0, 0)
+    system.die_with_parent()
+    if os.getppid() != parent:  # it died too soon to take this process along
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def spawn(command: list[str], descriptors: list[int]) -> int:
@@ -92,31 +100,39 @@ def close_all_but(kept: set[int]) -> None:
         os.close(descriptor)
 
 
-def reap(words: Control, spared: Collection[int]) -> Iterator[Died]:
-    """Take in the children that have ended. Yields the workers and standbys.
+def signal_pipe() -> tuple[int, int]:
+    """Returns the ends of a pipe that gets the number of SIGCHLD, and of each signal handled."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return reader, writer
+
+
+def reap(words: Control, spared: Collection[int]) -> list[Died]:
+    """Takes in the children that have ended, and returns the workers and standbys.
 
     All that such a one started ends with it, before a new env wants its ports.
     """
+    pids, standbys, deaths = words.notices[:, PID], words.progress[:, STANDBY], []
     with contextlib.suppress(ChildProcessError):
         # Until it is reaped its pid is taken, so that its group cannot be a stranger's.
         while pid := system.ended_child():
-            standbys = words.progress[:, STANDBY].tolist()
-            if is_known := pid in standbys or pid in words.notices[:, PID]:
-                for standby in filter(None, standbys):
+            if is_known := (rows := (standbys == pid) | (pids == pid)).any():
+                for standby in filter(None, standbys[rows].tolist()):
                     with contextlib.suppress(OSError):  # one just forked is still in the group
                         os.setpgid(standby, standby)
                 kill_group(pid)
-            code, peak = reap_with_peak(pid)
-            if is_known:
-                # Read once for the many that are sure to stay, and anew for any other.
-                known = {*standbys, *words.notices[:, PID].tolist()} - {pid}
-                end_children(functools.partial(_is_in_use, words, {*spared, *known}, pid))
-                yield Died(pid, code, peak)
+            death = Died(pid, *reap_with_peak(pid))
+            deaths += [death] if is_known else []
+    if not deaths or words.notices[0, LEAVE]:  # then no new env comes, and all ends together
+        return deaths
+    dead, known = {0, None, *(x.pid for x in deaths)}, {*spared, *standbys.tolist(), *pids.tolist()}
 
+    def is_in_use(pid: int) -> bool:
+        """A new standby or branch bears its source's mark until it is in ``words`` itself."""
+        marks = () if pid in known else {system.owner_of(pid), pid} - dead
+        return pid in known or any(x in standbys or x in pids for x in marks)
 
-def _is_in_use(words: Control, spared: Collection[int], dead: int, pid: int) -> bool:
-    """Whether a child is a live worker or standby, or a daemon of one."""
-    if pid in spared:
-        return True
-    living = {*words.notices[:, PID].tolist(), *words.progress[:, STANDBY].tolist()} - {dead, 0}
-    return pid in living or system.owner_of(pid) in living
+    end_children(is_in_use)
+    return deaths

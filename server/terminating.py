@@ -6,14 +6,9 @@ import os
 import signal
 import time
 
-from envloom.shared.memory.control import COORDINATOR, PID, STANDBY, TEMPLATE, Control
+from envloom.shared.memory.control import COORDINATOR, PID, STANDBY, Control
 
 SPREAD_SECONDS = 1.0  # between the first process of a job that is signalled and the last
-
-
-def witness(words: Control) -> None:
-    """For the template, which is always free to note it."""
-    signal.signal(signal.SIGTERM, lambda *_: words.terminated.put(TEMPLATE, 1))
 
 
 def outlive_the_jobs(words: Control, worker: int) -> None:

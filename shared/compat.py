@@ -41,6 +41,11 @@ RELIANCES = (
         "The public ones convert handlers to enums, which an inline pool would pay in every step.",
     ),
     Reliance(
+        "server/processes.py",
+        ("_signal:getsignal", "_signal:signal", "_signal:pthread_sigmask", "_signal:siginterrupt"),
+        "For the same conversions, each new worker would copy 90 of the template's pages.",
+    ),
+    Reliance(
         "shared/memory/segment.py",
         ("multiprocessing.shared_memory:SharedMemory._fd",),
         "A segment is unlinked at once and travels as its descriptor, which has no public name.",

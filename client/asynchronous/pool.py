@@ -113,6 +113,7 @@ class AsyncPool:
             for worker in range(limit):
                 free.put_nowait(worker)
             env_ids = itertools.count(self._launch.first_env_id).__next__
+            self._faults.log.began = time.monotonic()
             self._commons = Commons(Server(self._launch), self._faults, set(), free, env_ids)
         server = self._commons.server
         if asyncio.get_running_loop() is not server.loop:
@@ -152,8 +153,7 @@ class AsyncPool:
         """Return the counters of :meth:`Pool.stats`. Each env with a process is a worker."""
         if self._commons is None or not hasattr(server := self._commons.server, "table"):
             raise UsageError("the pool has not started: enter it, or open an env")
-        log = self._faults.log
-        return server.table.stats(log, server.pid, time.monotonic() - server.began, str(log.folder))
+        return server.table.stats(self._faults.log, server.pid)
 
     async def close(self) -> None:
         """Close every env, and stop the server."""

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import time
 from collections.abc import Callable
 
 from envloom.client.core.connection import start_private
@@ -13,7 +12,7 @@ from envloom.shared import errors
 from envloom.shared.asynchronous.folders import Folders
 from envloom.shared.asynchronous.table import Table
 from envloom.shared.protocol import log_records, messages
-from envloom.shared.protocol.channel import Channel
+from envloom.shared.protocol.channel import PROTOCOL_VERSION, Channel
 from envloom.shared.protocol.launch import ResolvedLaunch
 
 _SPAWNS_AT_ONCE = 32  # each has a descriptor on its way, and the kernel limits those
@@ -31,7 +30,7 @@ class Server:
         line, self._process = start_private(launch)
         line.setblocking(False)
         self.launch = dataclasses.replace(launch, owner=(os.getpid(), -1))
-        self.pid, self.began = self._process.pid, time.monotonic()
+        self.pid = self._process.pid
         self.numbers = itertools.count(1)  # of requests, commands and processes
         self.spawns = asyncio.Semaphore(_SPAWNS_AT_ONCE)
         self.listeners: dict[int, Callable[[messages.Ended | None], None]] = {}  # by worker
@@ -41,6 +40,7 @@ class Server:
         self._channel = Channel(line)
         self._answers: dict[int, asyncio.Future[messages.Message | None]] = {}
         self.loop.add_reader(self._channel.fileno(), self._read)
+        self.tell(messages.Hello(PROTOCOL_VERSION, "learner"))
 
     def require_alive(self) -> None:
         if self.gone:
@@ -88,7 +88,7 @@ class Server:
             case messages.Logged(records):
                 for record in records:
                     self.loop.call_soon(log_records.deliver, record)  # a handler may raise
-            case messages.Serving(folder):
+            case messages.Welcome(folder=folder):
                 self.table, self.folders = Table(self.launch, message.fds), Folders(folder)
                 for descriptor in message.fds:
                     os.close(descriptor)

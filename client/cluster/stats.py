@@ -18,8 +18,10 @@ from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.options import shard_ranges
 from envloom.shared.protocol.launch import ResolvedLaunch
+from envloom.shared.protocol.snapshots import snapshot
 from envloom.shared.protocol.stats import (
     EpisodeSums,
+    Figures,
     NodeStats,
     Stats,
     WorkerStats,
@@ -35,7 +37,7 @@ _LOST_NODE = f"{hash_bytes(b'a node was lost'):016x}"
 
 class ClusterStats:
     def __init__(self, launch: ResolvedLaunch) -> None:
-        self._launch, self._began = launch, time.monotonic()
+        self._launch = launch
         self._log = PanicLog(launch.options, lambda _, alert: self._alert(alert))
         self.alerted = [0]  # stands for the word that a coordinator raises
         self.alerts: deque[Alert] = deque(maxlen=MAX_RECENT)
@@ -97,28 +99,17 @@ class ClusterStats:
             tasks[task].append(sums)
         seats = zip(*filter(None, [*self._past_seats, *map(_seat_sums, nodes)]), strict=True)
         server = next((node.stats for node in nodes if node.stats), None)
-        return {
-            "name": server["name"] if server else "",
-            "env": self._launch.recipe.name,
-            "pid": server["pid"] if server else 0,
-            "private": True,
-            "seed": options.seed,
-            "spec_hash": spec_hash,
-            "uptime_seconds": time.monotonic() - self._began,
-            "learners": [os.getpid()],
-            "leases": [],
+        figures: Figures = {
             **step_stats(totals, list(map(len, shard_ranges(options.num_envs, len(totals))))),
             **recent_stats({task: summed(parts) for task, parts in tasks.items()}, seats),
             "panics": counts["panics"],
-            "panics_by_status": dict(self._log.by_status),
-            "restarts": counts["restarts"],
-            "recycles": counts["recycles"],
-            "collateral": counts["collateral"],
-            "restored": counts["restored"],
-            "state_lost": counts["state_lost"],
-            "signatures": self._log.summaries(),
-            "report_dir": str(self._log.folder),
-            "workers": workers,
+        }
+        pid = server["pid"] if server else 0
+        return {
+            **snapshot(self._launch, pid, self._log, figures, workers, counts=counts),
+            "name": server["name"] if server else "",
+            "spec_hash": spec_hash,
+            "learners": [os.getpid()],
             "lost_nodes": counts["lost_nodes"],
             "nodes": list(map(_node_stats, nodes)),
         }

@@ -6,7 +6,6 @@ import math
 import os
 import pickle
 import reprlib
-import signal
 import socket
 import sys
 from time import perf_counter_ns
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from setproctitle import setproctitle
 
-from envloom.server import exiting
+from envloom.server import exiting, processes
 from envloom.server.asynchronous.dialects import Dialect, dialect_of
 from envloom.server.asynchronous.obstacles import files_to_reopen
 from envloom.server.asynchronous.own_loop import OwnLoop
@@ -241,7 +240,7 @@ class AsyncWorker:
             raise _Refusal(f"the system has no room for a process: {error.strerror}") from None
         finally:
             os.close(link)
-        join_the_template(template)
+        processes.join_parent(template)
         self._take_row(worker)
         self._command, self._progress[MARKER] = command, _CALL_MARK
         exiting.disown_inherited()
@@ -270,14 +269,6 @@ class AsyncWorker:
         files = exiting.written_files()
         exiting.flush(files)
         exiting.close(files)
-
-
-def join_the_template(template: int) -> None:
-    """Makes a new worker lead a group of its own, and die with the template."""
-    os.setpgid(0, 0)
-    system.die_with_parent()
-    if os.getppid() != template:  # it died too soon to take this process along
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _pickled_by_value(value: Any) -> bytes:

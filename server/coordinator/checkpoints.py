@@ -30,7 +30,8 @@ _ROLLOUT_SECONDS = 10.0  # for one that is under way when the server is to stop
 
 
 class Checkpoints:
-    def __init__(self, supervisor: Supervisor, path: str, every: float | None) -> None:
+    def __init__(self, supervisor: Supervisor) -> None:
+        path, every = supervisor.launch.checkpoint or "", supervisor.launch.checkpoint_every
         self._supervisor, self._control = supervisor, supervisor.control
         self._buffers, self._layout = supervisor.recorder.buffers, supervisor.recorder.layout
         self._path, self._name, self._every = path, one_line(path, 4096), every or math.inf

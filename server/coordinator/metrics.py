@@ -54,19 +54,18 @@ _COUNTERS: dict[_Counted, str] = {
 }
 
 
-def start_exporter(name: str, address: tuple[str, int]) -> None:
-    """Bind ``address`` and fork the exporter, which ends with this process."""
+def start_exporter(name: str, host: str, port: int) -> None:
+    """Bind the port and fork the exporter, which ends with this process."""
     if importlib.util.find_spec("prometheus_client") is None:
         raise StartError(
             "--metrics-port needs prometheus-client. Run: pip install 'envloom[metrics]'"
         )
-    host, port = address
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     shown = f"[{host}]" if ":" in host else host
     if not host:  # a socket takes that for every interface, and it may be an unset variable
         raise StartError("--metrics-host: expected an address but received an empty string")
     try:
-        listener = socket.create_server(address, family=family)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         raise StartError(
             f"cannot serve metrics on {shown}:{port}: {error}. "

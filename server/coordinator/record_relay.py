@@ -7,7 +7,7 @@ import socket
 
 from envloom.shared.protocol import log_records
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import Logged
+from envloom.shared.protocol.messages import Logged, Message
 
 logger = logging.getLogger("envloom.server")
 
@@ -21,8 +21,11 @@ class RecordRelay:
         self._source, self._learner = source, learner
         self._waiting = 0  # bytes, since the learner had last read everything
 
-    def fileno(self) -> int:
-        return self._source.fileno()
+    def tell(self, message: Message) -> None:
+        """Sends the learner a message, after all that has been logged before it."""
+        self.relay()
+        if self._learner:
+            self._learner.send(message)
 
     def relay(self) -> None:
         records: list[bytes] = []

@@ -1,23 +1,15 @@
 """What the coordinator knows of one shard, and of the process that serves it now."""
 
 import contextlib
-import os
-import re
-import signal
 import socket
 from dataclasses import dataclass, field
 
 from envloom.server.coordinator.blame import OUTSIDE_KILLS_PER_RESTORE
-from envloom.server.tracebacks import cause_of_death, cause_of_passing_the_cap
+from envloom.server.coordinator.events import Link
 from envloom.shared import system
-from envloom.shared.faults.panic import SIGNALS, Cause
+from envloom.shared.faults.panic import Cause
 from envloom.shared.memory.doorbell import Doorbells
 from envloom.shared.protocol import messages
-from envloom.shared.protocol.channel import Channel
-
-_MAX_DUMP = 1 << 18
-# Under "fork" they are beneath the server's own, and are no part of the fault.
-_LEARNERS_FRAMES = re.compile(r"( in forked_server\n)(?:  .*\n)*")
 
 
 class Wake:
@@ -37,18 +29,12 @@ class Wake:
 
 @dataclass
 class Process:
-    link: Channel | None
-    pid: int | None = None
+    link: Link
     ready: bool = False
     leaving: bool = False
     innocent: bool = False  # its template has died, and takes it along
     adopted: bool = False  # it is the coordinator's own child
-    hung_at: int | None = None  # the marker for which it is being killed
-    hang: str = ""
-    stopped: bool = False
-    passed_cap: str | None = None  # if it has passed `memory_cap`: its traceback, or nothing
     began_near_cap: bool = False
-    kill_at: float | None = None
     paused: messages.Paused | None = None  # it waits for an answer to this
 
 
@@ -63,7 +49,6 @@ class ShardState:
     process: Process | None = None
     generation: int = 0
     deaths_unready: int = 0
-    spec: bytes = b""
     wake: Wake = field(default_factory=Wake)
     no_standby: str | None = None  # why it has none
     last_states: list[bytes] = field(default_factory=list)  # of a worker that is recycled
@@ -72,17 +57,14 @@ class ShardState:
     _kills_in_policy: tuple[int, int, int] = (0, 0, 0)  # a rollout, a command, and how many there
     _lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already
 
-    def new_process(self, pid: int | None) -> socket.socket:
-        """Returns its end of its link."""
-        ours, theirs = socket.socketpair()
-        ours.setblocking(False)
-        self.process = Process(Channel(ours), pid)
-        os.ftruncate(self.stack_file, 0)
-        os.lseek(self.stack_file, 0, os.SEEK_SET)
-        return theirs
+    def drop_process(self) -> Process:
+        process, self.process = self.process, None
+        assert process is not None
+        process.link.close()
+        return process
 
     def tell(self, message: messages.Message) -> None:
-        if self.process and self.process.link:
+        if self.process:
             self.process.link.send(message)
 
     @property
@@ -106,22 +88,3 @@ class ShardState:
         self._kills_in_policy = rollout, command, kills
         if not outside or kills >= OUTSIDE_KILLS_PER_RESTORE:
             self.doomed_rollout = rollout, f"{cause.message}\n{cause.traceback}".strip()
-
-    def cause_of_death(self, process: Process, code: int, cap: object) -> Cause:
-        dump = os.pread(self.stack_file, _MAX_DUMP, 0).decode(errors="replace")
-        dump = _LEARNERS_FRAMES.sub(r"\1", dump)
-        if process.passed_cap is not None:
-            stack = process.passed_cap or cause_of_death("", dump, None, hung=True).traceback
-            return cause_of_passing_the_cap(cap, stack)
-        if process.hung_at is not None:
-            stopped = signal.SIGSTOP if process.stopped else None
-            return cause_of_death(process.hang, dump, stopped, hung=True)
-        return cause_of_death(ending(code), dump, -code if code < 0 else None, hung=False)
-
-
-def ending(code: int) -> str:
-    if code >= 0:
-        return f"the process exited with code {code}"
-    name = SIGNALS[-code].name if -code in SIGNALS else f"signal {-code}"
-    outside = " (from outside, or by the out-of-memory killer)" if -code == signal.SIGKILL else ""
-    return f"the process was killed by {name}{outside}"

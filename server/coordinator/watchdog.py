@@ -1,24 +1,53 @@
-"""Telling a hang from the progress markers, at no cost to the workers."""
+"""The watchdog ends workers that hang or pass ``memory_cap``, and says why a worker has died.
 
+It reads the markers and the system's figures, at no cost to the workers.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import time
 from typing import NamedTuple
 
+import numpy as np
+
+from envloom.server.coordinator.events import Events
+from envloom.server.tracebacks import DUMP_SIGNAL, cause_of_death, cause_of_passing_the_cap
 from envloom.shared import system
-from envloom.shared.memory import control
-from envloom.shared.memory.control import Control, Stage
+from envloom.shared.faults.panic import SIGNALS, Cause
+from envloom.shared.faults.status import Status
+from envloom.shared.memory.control import BEAT, DONE, MARKER, Control, Stage, read_mark
 from envloom.shared.options import Options
+from envloom.shared.protocol.messages import Died
+from envloom.shared.system.memory_cap import family_passes
 
+MAX_DUMP = 1 << 18
 _OWN_CODE_SECONDS = 5.0  # at least, since no env is at fault if a busy machine starves a worker
+_DUMP_SECONDS = 0.25  # for a worker to write its stack before SIGKILL
+# Under "fork" they are beneath the server's own, and are no part of the fault.
+_LEARNERS_FRAMES = re.compile(r"( in forked_server\n)(?:  .*\n)*")
 
 
-class Hang(NamedTuple):
+class Death(NamedTuple):
+    """This is why a worker has ended."""
+
+    code: Status
+    cause: Cause
+    hung_at: int | None  # the marker for which the watchdog ended it, if it did
+    outside: bool  # another program has killed or stopped it
+
+
+class _Kill(NamedTuple):
     marker: int
     message: str
-    stopped: bool
+    was_stopped: bool
 
 
 class Watchdog:
-    def __init__(self, options: Options, words: Control) -> None:
-        self._control = words
+    def __init__(self, options: Options, events: Events, words: Control, pids: np.ndarray) -> None:
+        """``pids`` is kept up to date by the caller, and has 0 for a worker with no process."""
+        self._events, self._control, self._pids = events, words, pids
         self._step_timeout = step = options.step_timeout
         self._limits: dict[Stage, tuple[str, float | None]] = {
             Stage.STEP: ("step_timeout", step),
@@ -34,27 +63,75 @@ class Watchdog:
         }
         shortest = min(limit for _, limit in self._limits.values() if limit)
         self.interval = min(max(shortest / 8, 0.01), 0.25)
-        self._stalls: dict[int, tuple[tuple[int, ...], float]] = {}
+        self._cap, self._looked = int(options.memory_cap or 0), time.monotonic()
+        self._stalls: dict[int, tuple[tuple[int, ...], float]] = {}  # where, and for how long
+        self._kills: dict[int, _Kill] = {}
+        self.passed_cap: dict[int, str] = {}  # by worker: its traceback, or nothing
 
     def forget(self, worker: int) -> None:
+        """Notes that it has made progress which its marker does not show."""
         self._stalls.pop(worker, None)
 
-    def look(self, worker: int, pid: int, seconds: float, *, owes_work: bool) -> Hang | None:
-        progress = self._control.progress[worker]
-        marker, done = int(progress[control.MARKER]), int(progress[control.DONE])
-        command = int(self._control.commands[worker])
-        owes_work = owes_work or self._control.is_rolling(worker)
-        if marker == control.IDLE_MARK and command == done and not owes_work:
-            self.forget(worker)
-            return None
-        position = (marker, command, done, int(progress[control.BEAT]))
-        last, stalled = self._stalls.get(worker, ((), 0.0))
-        # A long gap between two looks means that we were suspended, and the worker with us.
-        stalled = stalled + min(seconds, 2 * self.interval) if position == last else 0.0
-        self._stalls[worker] = position, stalled
-        if self._step_timeout and stalled > self._step_timeout and system.is_stopped(pid):
-            return Hang(marker, "the process was stopped for longer than step_timeout", True)
-        name, limit = self._limits[control.read_mark(marker)[0]]
-        if limit is not None and stalled > limit:
-            return Hang(marker, f"no answer within {name} ({limit:g} s)", False)
-        return None
+    def look_for_hangs(self, workers: np.ndarray) -> None:
+        """Call it every ``interval``, with the workers that owe some work."""
+        # A long gap between two looks means that we were suspended, and the workers with us.
+        seconds = min(time.monotonic() - self._looked, 2 * self.interval)
+        before, self._stalls, self._looked = self._stalls, {}, time.monotonic()
+        for worker in workers.tolist():
+            marker, done, beat = self._control.progress[worker, (MARKER, DONE, BEAT)].tolist()
+            position = marker, done, beat, int(self._control.commands[worker])
+            last, stalled = before.get(worker, ((), 0.0))
+            stalled = stalled + seconds if position == last else 0.0
+            self._stalls[worker] = position, stalled
+            name, limit = self._limits[read_mark(marker)[0]]
+            is_late = self._step_timeout and stalled > self._step_timeout
+            if is_late and system.is_stopped(int(self._pids[worker])):
+                text = "the process was stopped for longer than step_timeout"
+                self._end(worker, _Kill(marker, text, True))
+            elif limit is not None and stalled > limit:
+                self._end(worker, _Kill(marker, f"no answer within {name} ({limit:g} s)", False))
+
+    def look_at_memory(self, workers: np.ndarray, spared: int) -> None:
+        """A worker sees only its private memory, and only once a call has returned."""
+        markers = self._control.progress[workers, MARKER].tolist()
+        for worker, marker in zip(workers.tolist(), markers, strict=True):
+            pid = int(self._pids[worker])
+            if worker not in self._kills and family_passes(pid, self._cap, spared):
+                self.passed_cap.setdefault(worker, "")
+                self._end(worker, _Kill(marker, "", False))
+
+    def _end(self, worker: int, kill: _Kill) -> None:
+        def send(number: int) -> None:
+            if self._kills.get(worker) is kill:  # and so it has not been judged yet
+                with contextlib.suppress(ProcessLookupError):  # its reaper ends its group
+                    os.kill(pid, number)
+
+        if (pid := int(self._pids[worker])) and self._kills.setdefault(worker, kill) is kill:
+            send(signal.SIGKILL if kill.was_stopped else DUMP_SIGNAL)
+            self._events.after(_DUMP_SECONDS, lambda: send(signal.SIGKILL))
+
+    def judge(self, worker: int, died: Died, dumped: bytes, spared: int) -> Death:
+        """``dumped`` is what the worker wrote of its stack. The watchdog then forgets it."""
+        self.forget(worker)
+        kill, stack = self._kills.pop(worker, None), self.passed_cap.pop(worker, None)
+        dump = _LEARNERS_FRAMES.sub(r"\1", dumped.decode(errors="replace"))
+        if stack is not None or 0 < self._cap < died.peak_memory - spared:  # and was refused more
+            stack = stack or cause_of_death("", dump, None, hung=True).traceback
+            code, cause = Status.OUT_OF_MEMORY, cause_of_passing_the_cap(self._cap, stack)
+        elif kill:
+            number = signal.SIGSTOP if kill.was_stopped else None
+            code, cause = Status.TIMEOUT, cause_of_death(kill.message, dump, number, hung=True)
+        else:
+            how = ending(died.code), dump, -died.code if died.code < 0 else None
+            code, cause = Status.CRASH, cause_of_death(*how, hung=False)
+        outside = kill.was_stopped if kill else died.code == -signal.SIGKILL
+        return Death(code, cause, kill.marker if kill else None, outside)
+
+
+def ending(code: int) -> str:
+    """Puts a process's exit code into words."""
+    if code >= 0:
+        return f"the process exited with code {code}"
+    name = SIGNALS[-code].name if -code in SIGNALS else f"signal {-code}"
+    outside = " (from outside, or by the out-of-memory killer)" if -code == signal.SIGKILL else ""
+    return f"the process was killed by {name}{outside}"

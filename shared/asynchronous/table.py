@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from envloom.shared import system
-from envloom.shared.faults.panic_log import PanicTally
+from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.status import DEATHS
 from envloom.shared.memory.buffers import Regions
-from envloom.shared.memory.control import BEAT, BUSY_NS, IDLE_MARK, MARKER, PID, Control
+from envloom.shared.memory.control import BEAT, IDLE_MARK, MARKER, PID, Control
 from envloom.shared.memory.fields import Field
 from envloom.shared.memory.layout import RECENT_EPISODES
 from envloom.shared.memory.segment import create_sparse_segment
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.stats import EpisodeSums, Stats, WorkerStats, recent_stats
+from envloom.shared.protocol.snapshots import snapshot, worker_stats
+from envloom.shared.protocol.stats import EpisodeSums, Figures, Stats, WorkerStats, recent_stats
 
 STEPS, _EPISODES, _RETURNS, _LENGTHS = range(4)  # the words of `Table.sums`
 
@@ -44,22 +44,13 @@ class Table:
         self.sums[_RETURNS] += total
         self.sums[_LENGTHS] += length
 
-    def stats(self, panics: PanicTally, pid: int, uptime: float, report_dir: str) -> Stats:
+    def stats(self, log: PanicLog, pid: int) -> Stats:
         """``pid`` is the coordinator's."""
         launch, workers = self._launch, np.flatnonzero(self.pids).tolist()
         steps, episodes, returns, lengths = self.sums
         recent = min(episodes, RECENT_EPISODES), *self._recent.sum(axis=0).tolist()
         sums = EpisodeSums(len(workers), episodes, returns, lengths, *recent)
-        return {
-            "name": launch.name or f"private-{pid}",
-            "env": launch.recipe.name,
-            "pid": pid,
-            "private": True,
-            "seed": launch.options.seed,
-            "spec_hash": 0,
-            "uptime_seconds": uptime,
-            "learners": [launch.owner[0]] if launch.owner else [],
-            "leases": [],
+        figures: Figures = {
             "num_envs": len(workers),
             "num_workers": len(workers),
             "env_steps": int(steps),
@@ -69,38 +60,15 @@ class Table:
             "i16_overflows": 0,
             "event_overflows": 0,
             **recent_stats({launch.recipe.name: sums}, []),
-            "panics": panics.total,
-            "panics_by_status": dict(panics.by_status),
-            "restarts": sum(panics.by_status[code.name] for code in DEATHS),
-            "recycles": 0,
-            "collateral": 0,
-            "restored": 0,
-            "state_lost": 0,
-            "signatures": panics.summaries(),
-            "report_dir": report_dir,
-            "workers": list(map(self._worker, workers)),
+            "panics": log.total,
         }
+        counts = {"restarts": sum(log.by_status[code.name] for code in DEATHS)}
+        return snapshot(launch, pid, log, figures, list(map(self._worker, workers)), counts=counts)
 
     def _worker(self, worker: int) -> WorkerStats:
-        ring, progress = self.control.step_ns[worker], self.control.progress[worker]
-        times, pid = sorted(ring[ring > 0].tolist()), int(self.pids[worker])
-        return {
-            "worker": worker,
-            "env_id": int(self._env_ids[worker]),
-            "pid": pid,
-            "standby_pid": None,
-            "standby_memory_bytes": 0,
-            "no_standby": None,
-            "tasks": self._launch.recipe.tasks,
-            "num_envs": 1,
-            "env_steps": int(progress[BEAT]),
-            "busy_seconds": int(progress[BUSY_NS]) / 1e9,
-            "memory_bytes": system.private_memory(pid),
-            "step_seconds": {
-                f"p{rank}": times[len(times) * rank // 100] / 1e9 if times else None
-                for rank in (50, 90, 99)
-            },
-        }
+        tasks, steps = self._launch.recipe.tasks, int(self.control.progress[worker, BEAT])
+        stats = worker_stats(self.control, worker, tasks, 1, steps)
+        return {**stats, "env_id": int(self._env_ids[worker])}
 
 
 def _counters(limit: int) -> Regions:

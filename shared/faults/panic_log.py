@@ -58,7 +58,7 @@ class PanicTally:
     """The panics of a whole pool or of one lease, and the counts of what came of them."""
 
     def __init__(self) -> None:
-        self.total = 0
+        self.total, self.began = 0, time.monotonic()
         self.signatures: dict[str, SignatureStats] = {}
         self.by_status: Counter[str] = Counter()
         self.counts: Counter[str] = Counter()  # by key of the statistics, such as "restarts"

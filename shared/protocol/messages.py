@@ -45,7 +45,7 @@ class Hello(Message):
 
 class Welcome(Message):
     """``fds``: the control segment; for a learner also the rollouts' file, the buffers and its
-    workers' bells.
+    workers' bells, or else an async pool's counters.
     """
 
     name: str
@@ -54,6 +54,7 @@ class Welcome(Message):
     options: dict[str, Any]
     first_env_id: int
     workers: tuple[int, int]  # the lease's start and stop
+    folder: str = ""  # an async pool's temporary one
 
 
 class BeginLease(Message):
@@ -116,7 +117,8 @@ class Spawn(Message):
 
 
 class Spawned(Message):
-    worker: int
+    """The template says ``Done`` once it has imported, and then answers each ``Spawn`` in turn."""
+
     pid: int
 
 
@@ -131,10 +133,6 @@ class Died(Message):
 
 
 # An async pool's learner and its coordinator. They use `Spawn`, `Panics` and `Stop` too.
-
-
-class Serving(Message):
-    folder: str  # the pool's temporary one. `fds`: its table
 
 
 class End(Message):

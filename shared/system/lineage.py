@@ -7,7 +7,6 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Collection
 
 from envloom.shared.system.kernel import LINUX, SYSCALLS, libc, syscall
 from envloom.shared.system.process_table import has_ended, own_children
@@ -21,7 +20,6 @@ _PR_GET_TID_ADDRESS = 40
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _LOOK_SECONDS = 0.2
-_SET_MASK, _NO_SIGNALS = int(signal.SIG_SETMASK), bytes(128)
 
 _watches: dict[int, _thread.LockType] = {}  # by pid, since a fork has none of its parent's
 
@@ -77,20 +75,6 @@ def end_orphan(pid: int) -> None:
 def adopt_orphans(enabled: bool = True) -> None:
     if LINUX:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, int(enabled), 0, 0, 0)
-
-
-def signal_reader(numbers: Collection[int]) -> int:
-    """Blocks these signals, and returns a descriptor that they make readable. For Linux only."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    mask = (ctypes.c_uint64 * 16)(sum(1 << number - 1 for number in numbers))
-    if (descriptor := libc.signalfd(-1, mask, os.O_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
-
-
-def unblock_signals() -> None:
-    """Undoes ``signal_reader`` in a fork, which would copy 100 kB to run ``signal``'s enums."""
-    libc.sigprocmask(_SET_MASK, _NO_SIGNALS, None)
 
 
 def ended_child() -> int | None:
