@@ -106,7 +106,7 @@ def _check(core: PoolCore, puts: dict[int, Put]) -> tuple[dict[int, SavedEnv], d
 
 def _with_neighbours(core: PoolCore, puts: dict[int, Put]) -> dict[int, Put]:
     """An engine plays all its games again at once, so the others are given their own states."""
-    if not (core.layout.spec.engine_hash and core.has_begun()):
+    if core.layout.spec.saves_as_one or not (core.layout.is_batched and core.has_begun()):
         return puts
     shards = {core.transport.shards[core.addresses.worker_of[env]] for env in puts}
     others = [env for shard in shards for env in shard if env not in puts]

@@ -55,7 +55,7 @@ class Schedule:
 def check_pool(pool: Pool, method: str) -> None:
     core = core_of(pool)
     core.check_open()
-    if core.layout.spec.autoreset and max(map(len, core.transport.shards)) > 1:
+    if core.layout.spec.saves_as_one and max(map(len, core.transport.shards)) > 1:
         raise Refused(
             f"{method} needs each episode to depend on its own seed alone, and the envs of a "
             "Gymnasium vector env may share a generator. Make the pool without batched=True."
@@ -87,7 +87,7 @@ class EpisodePlayer:
         self._pool, self._core, self._schedule = pool, core_of(pool), schedule
         self._videos, self._recorder = videos, recorder
         layout, size, count = self._core.layout, pool.num_envs, schedule.count
-        self._steps_all = layout.is_batched and not layout.spec.autoreset  # an engine's games
+        self._steps_all = layout.is_batched and not layout.spec.saves_as_one
         self._queues = {env: deque(range(env, count, size)) for env in range(size)}
         self._orphans: deque[int] = deque()  # the episodes of envs that have retired
         self._waiting = deque(range(size))  # envs that may have an episode to begin

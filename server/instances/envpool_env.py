@@ -6,7 +6,7 @@ that are given seeds move to a new one.
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import envpool
 import numpy as np
@@ -35,12 +35,16 @@ def envpool_spec(env_id: str) -> EnvSpec:
 class EnvPoolEnv(VectorEnv):
     """This is ``num_envs`` of one of EnvPool's envs. ``config`` goes to ``envpool.make``."""
 
-    metadata: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
-        "autoreset_mode": AutoresetMode.NEXT_STEP,
-        "render_modes": ["rgb_array"],
-    }
-
-    def __init__(self, num_envs: int, task_id: str, **config: Any) -> None:
+    def __init__(
+        self,
+        num_envs: int,
+        task_id: str,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **config: Any,
+    ) -> None:
+        mode = AutoresetMode(autoreset_mode)
+        self.metadata = {"autoreset_mode": mode, "render_modes": ["rgb_array"]}
+        self._resets_at_once = mode is AutoresetMode.SAME_STEP
         for name in config.keys() & _POOLS_OWN:
             raise Refused(f"env_kwargs[{name!r}]: pass {_POOLS_OWN[name]} to make instead")
         self.num_envs, self.render_mode = num_envs, config.get("render_mode")
@@ -73,15 +77,25 @@ class EnvPoolEnv(VectorEnv):
         return self._show(self._joined(parts, self._shown))
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        if self._whole is not None:
+        if self._whole is None:
+            result = self._step_some(actions, True, None)
+        else:
             self._whole.send(actions)
             os.sched_yield()  # `recv` spins before it sleeps, on the core that the engine needs
-            return self._show(self._whole.recv())
-        parts = [
-            (rows, engine.step(entry_of(actions, rows), ids))
-            for engine, rows, ids in self._by_engine()
-        ]
-        return self._show(self._joined(parts, None))
+            result = self._whole.recv()
+        if not (self._resets_at_once and (ended := result[2] | result[3]).any()):
+            return self._show(result)
+        # An engine resets an env in the step after its last, so those envs take that one now.
+        obs, *_, info = self._show(self._step_some(actions, ended, result))
+        finals = {i: entry_of(result[0], i) for i in np.flatnonzero(ended).tolist()}
+        info["final_obs"], info["_final_obs"] = [*map(finals.get, range(self.num_envs))], ended
+        info["final_info"], info["_final_info"] = _own(result[-1]), ended
+        return obs, *result[1:4], info
+
+    def _step_some(self, actions: Any, chosen: Any, others: Any) -> Any:
+        each = self._by_engine(chosen)
+        parts = [(rows, engine.step(entry_of(actions, rows), ids)) for engine, rows, ids in each]
+        return self._joined(parts, others)
 
     def render(self) -> tuple[np.ndarray, ...]:
         parts = [(rows, engine.render(ids)) for engine, rows, ids in self._by_engine()]
@@ -123,7 +137,11 @@ class EnvPoolEnv(VectorEnv):
     def _show(self, result: Any) -> Any:
         obs, *outcome, info = result
         self._shown = obs, info
-        return obs, *outcome, {k: x for k, x in info.items() if k not in _OF_THE_ENGINE}
+        return obs, *outcome, _own(info)
+
+
+def _own(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in info.items() if key not in _OF_THE_ENGINE}
 
 
 def _put(whole: Any, rows: np.ndarray, part: Any) -> None:

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import inspect
+import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterable, Mapping
@@ -33,6 +34,7 @@ from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
+    AGAIN,
     LOAD,
     OPERATION_BITS,
     RESET,
@@ -43,6 +45,7 @@ from envloom.shared.memory.control import (
     Stage,
     Start,
     idle_after,
+    reached,
 )
 from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.memory.info_codec import InfoEncoder, Infos
@@ -140,9 +143,14 @@ class Shard(abc.ABC):
     def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         """Reset these envs until it works or they must retire."""
 
-    @abc.abstractmethod
-    def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
-        """Returns a reply for each call, and what the journal is to record."""
+    def answer(self, i: int, call: Call) -> list[Any]:
+        """Makes a call to simulator ``i``. Returns a result for each of its envs."""
+        return [self.envs[i].invoke(call)]
+
+    def place(self, rows: Rows, i: int) -> tuple[int, int]:
+        """Returns the episode and the step at which a call to simulator ``i`` is recorded."""
+        episode = -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
+        return episode, rows.steps_into_episode(i)
 
     @abc.abstractmethod
     def play(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> None:
@@ -180,6 +188,33 @@ class Shard(abc.ABC):
         """Have their next rows say that they lost their state. Returns those that will."""
         envs = {i for i in envs if rows.phase[i] <= Phase.BROKEN and i not in self.pending}
         return {i for i in envs if self.pending.setdefault(self.blamed(i), LOSS) is LOSS}
+
+    def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
+        """Asks each simulator once. Returns a reply for each env, and what the journal records."""
+        replies, recorded = [], []
+        for mates, group in itertools.groupby(calls, self.mates):
+            envs, first = list(group), mates.start
+            call, fault = calls[envs[0]], self.pending.get(self.blamed(first))
+            self.marker[0] = Stage.CALL.mark(self.blamed(first))
+            try:
+                if fault and fault.command == command:
+                    lost = f"{fault.code.name} in {call.name!r}: the env was lost; see panics()"
+                    raise EnvloomError(lost)
+                if any(calls.get(i) != call for i in (mates if call.recorded else envs)):
+                    raise ValueError("a batched env takes one call for all the envs of its shard")
+                acts, results = self.envs[first].acts(call), self.answer(first, call)
+            except BaseException as error:
+                replies += [failed_reply(error)] * len(envs)
+                continue
+            replies += [_reply_with(call, results[i - first]) for i in envs]
+            if acts:
+                has_effect = results[0] is None or self.envs[first].call_left_a_trace
+                persists = call.persists(returned_none=has_effect)
+                recorded.append((first, RecordedCall(*self.place(rows, first), *call, persists)))
+                self.envs.log.add(*recorded[-1])
+        self.marker[0] = idle_after(Stage.CALL.mark(self.size))
+        self.take_stock(rows)  # a call may have replaced a `step`
+        return replies, recorded
 
     def carry_out(self, word: int, request: dict[Any, Any]) -> list[tuple[int, RecordedCall]]:
         """Carries out a command that writes a slot. Returns the calls for the journal."""
@@ -272,10 +307,11 @@ class Shard(abc.ABC):
         self, i: int, code: Status, stage: Stage, error: BaseException
     ) -> PendingFault:
         self.leave_if_forked(error)
-        self.marker[0] = stage.mark(i)  # its __str__ is the env's code too
+        mark = stage.mark(i) | AGAIN * (reached(self.marker[0]) > stage.mark(i))
+        self.marker[0] = mark  # its __str__ is the env's code too
         capping.check(error)
         cause = cause_of_exception(error)
-        self.marker[0] = idle_after(stage.mark(i))
+        self.marker[0] = idle_after(mark)
         retire = self.context.record_fault(Fault(i, code, stage, cause))
         self.context.beat[0] += 1
         return PendingFault(code, stage, retire)
@@ -308,7 +344,7 @@ def step_status(error: BaseException) -> Status:
     return Status.INVARIANT_VIOLATION if isinstance(error, AssertionError) else Status.PANIC
 
 
-def reply_with(call: Call, result: object) -> Reply:
+def _reply_with(call: Call, result: object) -> Reply:
     try:
         return Reply(True, dumps_result(result))
     except StateError as error:
@@ -321,11 +357,6 @@ def reply_with(call: Call, result: object) -> Reply:
 def failed_reply(error: BaseException) -> Reply:
     exception = cause_of_exception(error).exception if isinstance(error, Exception) else None
     return Reply(False, exception, format_exception(error))
-
-
-def died_in_call(call: Call, fault: PendingFault) -> Reply:
-    message = f"{fault.code.name} in {call.name!r}: the env was lost; see panics()"
-    return failed_reply(EnvloomError(message))
 
 
 def _unsendable(info: dict[object, object]) -> Exception | None:

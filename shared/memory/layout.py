@@ -39,7 +39,7 @@ class MemoryLayout:
         self.spec = spec
         self.first_env_id = first_env_id
         self.shards = options.shards()
-        self.is_batched = bool(spec.autoreset or spec.engine_hash)
+        self.is_batched = spec.batched
         self.agent_shape = (len(spec.agents),) if spec.agents else ()
         self.columns = {**spec.columns, **(options.columns or {})}
         width = MaskShape(spec.action_space).width
@@ -52,7 +52,8 @@ class MemoryLayout:
         self.options = dataclasses.replace(options, autoreset=autoreset)
         self.journal_size = self.options.journal_size or 0
         # Room for the steps since a standby's fork, and for episodes since a captured state.
-        step = (self._action_bytes() + 9 + 8 * len(spec.obs_leaves)) * options.num_envs
+        shown = 0 if spec.saves_as_one else 9 + 8 * len(spec.obs_leaves)
+        step = max((self._action_bytes() + shown) * options.num_envs, 1)
         self.journal_spare = max(16, *(min(steps, size // step) for size, steps in _SPARES))
         self.same_step = autoreset == "same_step"
         fields = slot_fields(spec, self.options, self.columns, self.mask_width)
@@ -78,7 +79,7 @@ class MemoryLayout:
 
     def _journal_size(self, options: Options) -> int:
         spec, row = self.spec, self._action_bytes()
-        if spec.autoreset:  # a vector env is checkpointed, so a short ring does
+        if spec.saves_as_one:  # a vector env is checkpointed, so a short ring does
             return max(16, min(1000, 2 * _JOURNAL_BYTES // max(row * options.num_envs, 1)))
         step = (row + 8 * len(spec.obs_leaves)) * options.num_envs
         most = min(1 << 20, _JOURNAL_BYTES_WITH_LIMIT // max(step, 1))
@@ -125,12 +126,12 @@ class MemoryLayout:
         # Two entries more than is promised: the step in flight overwrites the oldest, and the
         # last is where an entry waits to be shared out among envs that stand at different steps.
         ring = (self.journal_size + self.journal_spare + 2, envs)
-        yield Field("anchors", OPAQUE, (2 if self.spec.autoreset else 2 * envs,), inline=184)
+        yield Field("anchors", OPAQUE, (2 if self.spec.saves_as_one else 2 * envs,), inline=184)
         yield Field("origins", OPAQUE, (2 * envs,), inline=8)
         for k, leaf in enumerate(self.spec.action_leaves):
             shape = (*ring, *self.agent_shape, *leaf.shape)
             yield Field(f"actions.{k}", leaf.dtype, shape, inline=_PICKLE_CELL - 8)
-        if self.spec.autoreset:  # a digest of every row would cost as much as the step
+        if self.spec.saves_as_one:  # a digest of every row would cost as much as the step
             ring = (ring[0], min(envs, _VECTOR_ROWS))
         yield Field("rewards", np.float64, ring)
         yield Field("phase", np.uint8, ring)

@@ -90,6 +90,8 @@ def _walk(space: spaces.Space, path: tuple[Hashable, ...]) -> Iterator[Leaf]:
 def assemble(space: spaces.Space, values: Iterable[Any]) -> Any:
     """Nest one value per leaf the way that ``space`` is nested."""
     remaining = iter(values)
+    if isinstance(space, _ARRAYS):  # first, since the next two checks are slow
+        return next(remaining)
     if isinstance(space, spaces.Dict):
         return {key: assemble(part, remaining) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):

@@ -20,7 +20,9 @@ class Spec:
     time_limit: int | None = None
     seats: int = 0  # players who take turns; 0 if the env is not a game
     agents: tuple[Any, ...] = ()  # simultaneous agents, which get a row each
-    autoreset: Autoreset | None = None  # the only mode that a batched env can run in
+    batched: bool = False  # one call steps all the envs of a shard
+    saves_as_one: bool = False  # they have one state and one recording, and may share a generator
+    autoreset: Autoreset | None = None  # the only mode that an env which resets itself can run in
     columns: dict[str, str] = field(default_factory=dict)  # an engine's own
     engine_hash: int = 0
     foreign: bool = False  # a drop-in's env: what does not fit envloom's names is only passed on

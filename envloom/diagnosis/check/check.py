@@ -126,8 +126,12 @@ def _with(launch: Launch, **options: Any) -> Launch:
     return dataclasses.replace(launch, options=dataclasses.replace(launch.options, **options))
 
 
+def _is_weiss(launch: Launch) -> bool:
+    return launch.recipe.name == WEISS and not launch.recipe.makers
+
+
 def _is_batched(launch: Launch) -> bool:
-    return launch.options.batched or (launch.recipe.name == WEISS and not launch.recipe.makers)
+    return launch.options.batched or _is_weiss(launch)
 
 
 class _FirstRun:
@@ -188,7 +192,7 @@ class _FirstRun:
         ]
 
     def _look_outside(self, launch: Launch) -> Outside:
-        if core_of(self._pool).layout.spec.engine_hash:  # weiss-sim, which only computes
+        if _is_weiss(launch):  # which only computes
             return Outside([], [], None)
         envs = range(1 if launch.options.batched else min(self._pool.num_envs, _MOST_WORKERS))
         return Outside.of_all(

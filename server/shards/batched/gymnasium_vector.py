@@ -12,12 +12,11 @@ from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.env_handle import EnvHandle, Seed
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
 from envloom.server.instances.player import moves
-from envloom.server.shards.base import MAX_REWARD, ShardContext, step_status
-from envloom.server.shards.batched.base import BatchedShard
+from envloom.server.shards.base import MAX_REWARD, ShardContext
+from envloom.server.shards.batched.base import STEP_MARK, BatchedShard
 from envloom.server.shards.restore import Deadline, NotRestored, diverged
 from envloom.server.slots.generators import reset_in
 from envloom.server.slots.journal import Origin
-from envloom.server.slots.obs_writer import has_nan
 from envloom.server.slots.reward_vectors import store_vectors, sums_of
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
@@ -25,8 +24,8 @@ from envloom.shared.errors import Refused
 from envloom.shared.faults.status import Status
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import WHOLE_SHARD, Call, Stage, Start
-from envloom.shared.memory.fields import Phase, Total, Values
+from envloom.shared.memory.control import Call, Stage, Start
+from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.memory.vector_infos import Info, encode_vector_infos
 from envloom.shared.options import Autoreset
@@ -38,7 +37,8 @@ from envloom.shared.state.env_state import EnvState
 from envloom.shared.state.recording import Recording, Stretch
 from envloom.shared.system import usable_cores
 
-_FRESH, _ENDED, _BOOL = np.uint8(Phase.FRESH), np.uint8(Phase.ENDED), np.dtype(bool)
+_FRESH, _BROKEN = np.uint8(Phase.FRESH), (int(Phase.BROKEN), int(Phase.RETIRED))
+_STEPS, _ANCHORED_AT = int(Total.STEPS), int(Total.ANCHORED_AT)
 
 
 class VectorHandle(EnvHandle):
@@ -112,12 +112,13 @@ class VectorShard(BatchedShard):
         for name in filter(misfits.get, misfits):
             raise Refused(f"batched=True does not go with {name}: that needs single envs")
         mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        seats = int(handle.find("num_seats") or 0)
         return Spec(
             *spaces,
             dict(env.metadata),
             env.render_mode,
-            seats=seats,
+            seats=int(handle.find("num_seats") or 0),
+            batched=True,
+            saves_as_one=True,
             autoreset=cast(Autoreset, mode.name.lower()),
         )
 
@@ -125,6 +126,7 @@ class VectorShard(BatchedShard):
         super().__init__(context, envs, buffers)
         self._is_capturable = True
         self._changed = True  # in a way that the anchor and the actions do not capture
+        self._everyone = np.ones(self.size, bool)
 
     @property
     def _handle(self) -> VectorHandle:
@@ -136,69 +138,67 @@ class VectorShard(BatchedShard):
 
     def _capture_if_broken(self, before: Rows, out: Rows) -> None:
         """Replaying the journal would run into the fault again."""
-        if out.phase[0] == Phase.BROKEN and self.envs.handles[0] and (state := self._capture()):
-            self.put_origin(before, out, 0, Origin(out.own_steps(0), Recording(state)))
+        if out.phase[0] == _BROKEN[0] and self.envs.handles[0]:
+            self._renew_origin(before, out, out.own_steps(0))
 
-    def advance(self, before: Rows, out: Rows) -> None:
-        if before.phase[0] in (Phase.BROKEN, Phase.RETIRED):  # these are only ever all or none
-            due = self.episodes.apply_each(before, out, self.all, Event.WAITED)
-            self.restart(before, out, dict.fromkeys(due.tolist(), Start()))
-            return
+    def simulate(self, before: Rows, out: Rows) -> Any:
+        if before.phase[0] in _BROKEN:  # these are only ever all or none
+            return None
+        self.marker[0] = STEP_MARK
+        # The env never begins again as a whole, so it is captured before the journal runs out.
+        # That is done before a step, whose observations then show whether the state was whole.
+        age = before.totals[_STEPS] - before.totals[_ANCHORED_AT]
+        if self._changed or age >= self.journal.size:
+            self._renew_origin(before, out, before.own_steps(0))
         actions = assemble(self.layout.spec.action_space, [x.copy() for x in self.actions])
-        self.marker[0] = Stage.STEP.mark(WHOLE_SHARD)
-        try:
-            self._renew_origin(before, out)
-            result = self.envs[0].env.step(actions)
-        except BaseException as error:
-            raise self.fault(step_status(error), Stage.STEP, error) from None
-        try:
-            self._store_step(before, out, *result)
-        except BaseException as error:
-            raise self.fault(Status.BAD_OUTPUT, Stage.STEP, error) from None
+        return self.envs[0].env.step(actions)
 
-    def _store_step(
-        self, before: Rows, out: Rows, obs: Any, rewards: Any, ended: Any, cut: Any, info: Info
-    ) -> None:
+    def store_step(self, before: Rows, out: Rows, result: Any) -> list[int]:
         """The env has reset some rows already. They go through the same events as any others."""
-        fields, shape, episodes, extras = out.fields, (self.size,), self.episodes, self.extras
+        fields, episodes, extras = out.fields, self.episodes, self.extras
+        if before.phase[0] in _BROKEN:
+            return episodes.apply_each(before, out, self.all, Event.WAITED).tolist()
+        obs, rewards, terminated, truncated, info = result
         if self.layout.spec.reward_shape:
             rewards = store_vectors(out, rewards)
-        out.rewards64[...] = exact_array(rewards, out.rewards64.dtype, shape, "rewards")
-        fields["terminated"][...] = exact_array(ended, _BOOL, shape, "terminated")
-        fields["truncated"][...] = exact_array(cut, _BOOL, shape, "truncated")
-        self._store_obs(out.obs, obs, checked=False)
+        _store(out.rewards64, rewards, "rewards")
+        _store(fields["terminated"], terminated, "terminated")
+        _store(fields["truncated"], truncated, "truncated")
+        self._store_obs(out, obs)
         if episodes.account[out.slot]():
             _refuse(~(np.abs(out.rewards64) <= MAX_REWARD), "rewards: expected finite float32s")
-            self._store_obs(out.obs, obs)
-        begun = (before.phases == _ENDED).nonzero()[0]
+            self._refuse_nan(out)
+        begun, done = self.resting(before), self.ended(out)
         if len(begun):
             episodes.pass_over(out, begun)
-        done = (fields["terminated"] | fields["truncated"]).nonzero()[0]
+            done = done[fields["valid"][done]]
         last = info.get("final_info", {}) if self.layout.same_step else info
         if info and not extras.active:
             extras.notice([info, last])
         if extras.active:
             extras.read_step(before, out, fields["valid"].nonzero()[0], info)
             extras.read_reset(out, begun, info)
-        if self.layout.same_step:
+        if len(done) and self.layout.same_step:
             self._store_last_steps(before, out, done, info)
-        if episodes.finish(out, done):
+        if len(done) and episodes.finish(out, done):
             begun = done
             for leaf, target in zip(self.layout.spec.obs_leaves, out.obs, strict=True):
                 target[done] = np.asarray(leaf.pick(obs, "obs"))[done]
-        episodes.number(out, begun)
-        episodes.begin(out, begun)
+        if len(begun):
+            episodes.number(out, begun)
+            episodes.begin(out, begun)
         if extras.active:
             extras.read_decision(out, self.all, info, self.envs[0].action_masks)
         if info and self.options.infos:
-            is_fresh = out.phases == _FRESH
-            of_endings = [(last, is_fresh)] if last is not info else []
-            out.reset_infos[0] = encode_vector_infos((info, is_fresh))
-            out.step_infos[0] = encode_vector_infos((info, ~is_fresh), *of_endings)
+            parts = [(info, self._everyone)]
+            if len(begun):
+                is_fresh = out.phases == _FRESH
+                out.reset_infos[0] = encode_vector_infos((info, is_fresh))
+                parts = [(info, ~is_fresh), *[(last, is_fresh)] * (last is not info)]
+            out.step_infos[0] = encode_vector_infos(*parts)
         if extras.due:
-            fields["state_fingerprint"][:] = [
-                hash_bytes(out.obs_bytes(i)) for i in range(self.size)
-            ]
+            fields["state_fingerprint"][:] = [hash_bytes(out.obs_bytes(i)) for i in self.all]
+        return []
 
     def _store_last_steps(self, before: Rows, out: Rows, done: np.ndarray, info: Info) -> None:
         """Under ``same_step``, what those rows held before the env reset them."""
@@ -210,19 +210,20 @@ class VectorShard(BatchedShard):
             self.extras.read_step(before, out, done, info.get("final_info", {}))
             self.extras.read_decision(out, done, info.get("final_info", {}))
 
-    def _store_obs(self, leaves: list[Values], obs: Any, *, checked: bool = True) -> None:
-        for leaf, target in zip(self.layout.spec.obs_leaves, leaves, strict=True):
-            label, values = leaf.label("obs"), leaf.pick(obs, "obs")
-            if not store_array(target, values):
-                target[...] = exact_array(values, leaf.dtype, target.shape, label)
-            if (
-                checked
-                and leaf.dtype.kind == "f"
-                and not self.options.allow_nan
-                and has_nan(target)
-            ):
-                rows = np.isnan(target).reshape(self.size, -1).any(axis=1)
-                _refuse(rows, f"{label} holds NaN; allow_nan=True lets it through")
+    def _store_obs(self, out: Rows, obs: Any) -> None:
+        for leaf, target in zip(self.layout.spec.obs_leaves, out.obs, strict=True):
+            if not store_array(target, values := leaf.pick(obs, "obs")):
+                _store(target, values, leaf.label("obs"))
+
+    def _refuse_nan(self, out: Rows) -> None:
+        for leaf, values in zip(self.layout.spec.obs_leaves, out.obs, strict=True):
+            if leaf.dtype.kind == "f" and not self.options.allow_nan:
+                rows = np.isnan(values).reshape(self.size, -1).any(axis=1)
+                _refuse(rows, f"{leaf.label('obs')} holds NaN; allow_nan=True lets it through")
+
+    def show(self, out: Rows, obs: Any) -> None:
+        self._store_obs(out, obs)
+        self._refuse_nan(out)
 
     def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         """A failed simulator is reset as a whole, except by hand under ``disabled``."""
@@ -236,11 +237,8 @@ class VectorShard(BatchedShard):
             self._capture_if_broken(before, out)
 
     def note_seeds(self, out: Rows, starts: dict[int, Start]) -> list[int | None]:
-        seeds, first = (
-            [starts[i].seed if i in starts else None for i in range(self.size)],
-            min(starts),
-        )
-        if out.phase[first] in (Phase.BROKEN, Phase.RETIRED) and all(x is None for x in seeds):
+        seeds = [starts[i].seed if i in starts else None for i in range(self.size)]
+        if out.phase[first := min(starts)] in _BROKEN and all(x is None for x in seeds):
             base = self.own_seed(out, first)
             if self.envs.handles[0] and self._handle.is_ale:
                 base %= 2**31 - self.size
@@ -250,7 +248,7 @@ class VectorShard(BatchedShard):
                 self.episodes.set_seed(out, i, given)
         return seeds
 
-    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
+    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> Any:
         handle, rows, partial = self._handle, np.array(sorted(starts)), len(starts) < self.size
         seeds = self.note_seeds(out, starts)  # again, now that there is an env to ask
         if partial and min(out.phase) >= Phase.BROKEN:  # it may be new, and take no mask yet
@@ -264,21 +262,18 @@ class VectorShard(BatchedShard):
             if (state := self._capture(whole=partial)) or not partial:
                 recording = Recording(state, [Stretch(reset_in(handle.anchor(seed, options)))])
                 self.put_origin(before, out, 0, Origin(out.own_steps(0), recording))
-        result = handle.reset(seed, options)
-        try:
-            self._store_reset(before, out, rows, *result)
-        except BaseException as error:
-            raise self.fault(Status.BAD_OUTPUT, Stage.RESET, error) from None
-        self._changed = False
+        return handle.reset(seed, options)
 
-    def _store_reset(self, before: Rows, out: Rows, rows: np.ndarray, obs: Any, info: Info) -> None:
-        self._store_obs(out.obs, obs)
+    def store_reset(self, before: Rows, out: Rows, rows: np.ndarray, result: Any) -> None:
+        obs, info = result
+        self.show(out, obs)
+        self._changed = False
         others = np.setdiff1d(self.all, rows)
         out.repeat_decision(before, others[out.phases[others] >= Phase.BROKEN])
         if any(before.obs_bytes(i) != out.obs_bytes(i) for i in others.tolist()):
             # Some vector envs ignore `reset_mask`, and their other envs lose their episodes.
             self.episodes.apply_each(before, out, others, Event.LOST, Status.COLLATERAL)
-            self._store_obs(out.obs, obs)
+            self._store_obs(out, obs)
             self.episodes.number(out, others)
             self.episodes.begin(out, others)
             rows = self.all
@@ -309,15 +304,10 @@ class VectorShard(BatchedShard):
         )
         return state if self._is_capturable or not whole else None
 
-    def _renew_origin(self, before: Rows, out: Rows) -> None:
-        """The env never begins again as a whole, so it is captured before the journal runs out.
-
-        That is done before a step, whose observations then show whether the state was whole.
-        """
-        age = before.totals[Total.STEPS] - before.totals[Total.ANCHORED_AT]
-        if (self._changed or age >= self.journal.size) and (state := self._capture()):
-            self.put_origin(before, out, 0, Origin(before.own_steps(0), Recording(state)))
+    def _renew_origin(self, before: Rows, out: Rows, step: int) -> None:
         self._changed = False
+        if state := self._capture():
+            self.put_origin(before, out, 0, Origin(step, Recording(state)))
 
     def replay(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> Any:
         recording, seed, obs = recordings[0], rows.episode_seed[0], None
@@ -335,23 +325,18 @@ class VectorShard(BatchedShard):
                 _check_step(move.stretch.rewards[move.step], move.stretch.ends[move.step], *outcome)
         return obs
 
-    def show(self, out: Rows, shown: Any) -> None:
-        try:
-            self._store_obs(out.obs, shown)
-        except Exception as error:
-            raise self.fault(Status.BAD_OUTPUT, Stage.RESET, error) from None
-
-    def obs_in(self, shown: Any) -> list[np.ndarray]:
-        return [np.asarray(leaf.pick(shown, "obs")) for leaf in self.layout.spec.obs_leaves]
-
-    def answer(self, call: Call) -> list[Any]:
+    def answer(self, i: int, call: Call) -> list[Any]:
         if call.kind == "fingerprint" and call.name == "state":
             return [None] * self.size
         handle = self._handle
-        each = handle.passes_on(call) or call.name == "render"
-        result = handle.invoke(call)
-        self._changed = self._changed or handle.acts(call)
+        self._changed |= handle.acts(call)
+        each, result = handle.passes_on(call) or call.name == "render", handle.invoke(call)
         return list(result) if each and result is not None else [result] * self.size
+
+
+def _store(target: np.ndarray, values: Any, what: str) -> None:
+    if not store_array(target, values):
+        target[...] = exact_array(values, target.dtype, target.shape, what)
 
 
 def _check_step(

@@ -14,15 +14,15 @@ from gymnasium.spaces import Box, Discrete
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
-from envloom.server.shards.base import FORBIDDEN, ShardContext, event_of, step_status
-from envloom.server.shards.batched.base import BatchedShard
+from envloom.server.shards.base import FORBIDDEN, ShardContext, event_of
+from envloom.server.shards.batched.base import STEP_MARK, BatchedShard
 from envloom.server.shards.restore import Deadline
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
 from envloom.shared.errors import Refused
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import WHOLE_SHARD, Call, Stage, Start
+from envloom.shared.memory.control import Call, Stage, Start
 from envloom.shared.memory.fields import Discovered, Phase
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.state.recording import Recording, Stretch
@@ -30,7 +30,11 @@ from envloom.shared.state.recording import Recording, Stretch
 _CONSTRUCTORS = {"train": "new_rl_train", "eval": "new_rl_eval", "debug": "new_debug"}
 _DEFAULT_DECK = "starter_deck_ws02_v1"
 _COLUMNS = ("main_move_action", "main_pass_action")
-_DECISION = ("actor", "decision_kind", "decision_id")
+# The fields that are the engine's own arrays, and its names for those.
+_OF_DECISION = {"obs.0": "obs"} | {x: x for x in ("masks", "actor", "decision_kind", "decision_id")}
+_OF_STEP = {x: x for x in ("terminated", "truncated", "engine_status")}
+_OF_STEP |= {f"column.{x}": x for x in _COLUMNS}
+_OF_EVENTS = {x: x for x in ("event_counts", "event_codes")}
 _NO_PROGRESS = 4  # among the reward's components
 _NO_ACTION = 0xFFFF_FFFF
 
@@ -72,6 +76,7 @@ class WeissShard(BatchedShard):
             Discrete(pool.action_space),
             time_limit=context.builder.kwargs(context.envs.start).get("max_decisions", 2000),
             seats=2,
+            batched=True,
             columns=dict.fromkeys(_COLUMNS, "bool"),
             engine_hash=weiss_sim.SPEC_HASH,
         )
@@ -87,26 +92,20 @@ class WeissShard(BatchedShard):
             self._step_out = weiss_sim.BatchOutDebug(self.size, ring)
             buffers["discovered"][Discovered.REWARD_COMPONENTS] = weiss_sim.REWARD_COMPONENT_WIDTH
         buffers["discovered"][Discovered.MASKS] = bool(self.layout.mask_width)
+        of_step = _OF_DECISION | _OF_STEP | (_OF_EVENTS if options.event_capacity else {})
+        self._step_pairs = [_pairs(x, self._step_out, of_step) for x in self.episodes.slots]
+        self._reset_pairs = [_pairs(x, self._reset_out, _OF_DECISION) for x in self.episodes.slots]
 
-    def advance(self, before: Rows, out: Rows) -> None:
-        actions = _engine_actions(self.actions[0])
-        resting = (before.phases > np.uint8(Phase.FRESH)).nonzero()[0]
+    def simulate(self, before: Rows, out: Rows) -> np.ndarray:
+        """Returns the envs whose games are stepped only because the engine steps all."""
+        actions, resting = _engine_actions(self.actions[0]), self.resting(before)
         if self.options.check_actions:
             self._refuse_forbidden(before, actions)
-        withheld = [*self.pending, *resting.tolist()]
-        if withheld and "masks" in out.fields:
-            # The engine steps every game. These are reset before they are seen again.
+        if (withheld := [*self.pending, *resting.tolist()]) and "masks" in out.fields:
             actions[withheld] = before.fields["masks"][withheld].argmax(axis=1)
-        self.marker[0] = Stage.STEP.mark(WHOLE_SHARD)
-        try:
-            pool = self.envs[0].env
-            (pool.step_debug_into if self._debug else pool.step_into)(actions, self._step_out)
-        except BaseException as error:
-            raise self.fault(step_status(error), Stage.STEP, error) from None
-        self._store_step(before, out)
-        self.restart(before, out, dict.fromkeys(self._show_events(before, out, resting), Start()))
-        if self.extras.due:
-            out.fields["state_fingerprint"][...] = pool.state_fingerprint_batch()
+        self.marker[0], pool = STEP_MARK, self.envs[0].env
+        (pool.step_debug_into if self._debug else pool.step_into)(actions, self._step_out)
+        return resting
 
     def _refuse_forbidden(self, before: Rows, actions: np.ndarray) -> None:
         masks = before.fields["masks"]
@@ -134,18 +133,16 @@ class WeissShard(BatchedShard):
             phase = before.phase[i]
             if episodes.apply(before, out, i, phase, event, fault.code, retire=fault.retire):
                 due.append(i)
-        ended = ((fields["terminated"] | fields["truncated"]) & fields["valid"]).nonzero()[0]
-        return due + ended.tolist() if len(ended) and episodes.finish(out, ended) else due
+        if len(ended := self.ended(out)) and len(ended := ended[fields["valid"][ended]]):
+            due += ended.tolist() * episodes.finish(out, ended)
+        return due
 
-    def _store_step(self, before: Rows, out: Rows) -> None:
+    def store_step(self, before: Rows, out: Rows, result: np.ndarray) -> list[int]:
         fields, engine = out.fields, self._step_out
         out.rewards64[...] = engine.rewards
         self.episodes.account[out.slot]()
-        self._store_decision(out, engine, slice(None))
-        for name in ("terminated", "truncated", "engine_status"):
-            fields[name][...] = getattr(engine, name)
-        for name in _COLUMNS:
-            fields[f"column.{name}"][...] = getattr(engine, name)
+        for target, source in self._step_pairs[out.slot]:
+            target[...] = source
         fields["last_actor"][...] = before.fields["actor"]
         if self._debug or np.count_nonzero(engine.rewards) or np.count_nonzero(engine.truncated):
             self._pay_seats(out)
@@ -154,11 +151,14 @@ class WeissShard(BatchedShard):
         if "reward_components" in fields:
             parts = engine.reward_components
             fields["reward_components"][:, : parts.shape[1]] = parts
-        if self.options.event_capacity:
-            fields["event_counts"][...] = engine.event_counts
-            fields["event_codes"][...] = engine.event_codes
         if self.extras.due:
             fields["events_fingerprint"][...] = self.envs[0].env.events_fingerprint_batch()
+        self._fingerprint_states(out)
+        return self._show_events(before, out, result)
+
+    def _fingerprint_states(self, out: Rows) -> None:
+        if self.extras.due:
+            out.fields["state_fingerprint"][...] = self.envs[0].env.state_fingerprint_batch()
 
     def _pay_seats(self, out: Rows) -> None:
         fields, engine = out.fields, self._step_out
@@ -172,37 +172,28 @@ class WeissShard(BatchedShard):
         fields["seat_rewards"][:, 0] = np.where(is_second, other, own)
         fields["seat_rewards"][:, 1] = np.where(is_second, own, other)
 
-    def _store_decision(
-        self, out: Rows, engine: weiss_sim.BatchOutMinimal, rows: slice | list[int]
-    ) -> None:
-        out.obs[0][rows] = engine.obs[rows]
-        if "masks" in out.fields:
-            out.fields["masks"][rows] = engine.masks.view(bool)[rows]
-        for name in _DECISION:
-            out.fields[name][rows] = getattr(engine, name)[rows]
-
-    def note_seeds(self, out: Rows, starts: dict[int, Start]) -> list[int | None]:
-        seeds: list[int | None] = []
+    def note_seeds(self, out: Rows, starts: dict[int, Start]) -> None:
         for i, start in starts.items():
             seed = start.seed
             if start.resume:
                 _, out.episode_index[i], seed = start.resume
-            if seed is None:
-                seed = self.own_seed(out, i)
-            self.episodes.set_seed(out, i, seed)
-            seeds.append(seed)
-        return seeds
+            self.episodes.set_seed(out, i, self.own_seed(out, i) if seed is None else seed)
 
     def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        resumes = any(start.resume for start in starts.values())
-        seeds = self.note_seeds(out, starts) if resumes else [out.episode_seed[i] for i in starts]
         for i in starts if self.journal.size else ():  # its seed is all that it depends on
             self.journal.put_anchor(before, out, i, b"")
         if any(start.options for start in starts.values()):
             raise ValueError("weiss-sim takes no reset options")
-        rows = list(starts)
-        self.envs[0].env.reset_indices_with_episode_seeds_into(rows, seeds, self._reset_out)
-        self._store_decision(out, self._reset_out, rows)
+        seeds = [out.episode_seed[i] for i in starts]
+        self.envs[0].env.reset_indices_with_episode_seeds_into([*starts], seeds, self._reset_out)
+
+    def store_reset(self, before: Rows, out: Rows, rows: np.ndarray, result: None) -> None:
+        for target, source in self._reset_pairs[out.slot]:
+            target[rows] = source[rows]
+        self._fingerprint_states(out)
+
+    def show(self, out: Rows, obs: Any) -> None:
+        self.store_reset(out, out, self.all, None)
 
     def record(self, rows: Rows, i: int, *, large: bool = True) -> Recording:
         """A game is its seed and its moves."""
@@ -228,21 +219,21 @@ class WeissShard(BatchedShard):
             if left:
                 actions = np.where(steps >= left, moves[-left], engine.masks.argmax(axis=1))
                 pool.step_into(_engine_actions(actions), engine)
-        return engine
+        return engine.obs
 
-    def show(self, out: Rows, shown: Any) -> None:
-        self._store_decision(out, shown, slice(None))
-
-    def obs_in(self, shown: Any) -> list[np.ndarray]:
-        return [shown.obs]
-
-    def answer(self, call: Call) -> list[Any]:
+    def answer(self, i: int, call: Call) -> list[Any]:
         pool = self.envs[0].env
         if call.kind == "fingerprint":
             return getattr(pool, f"{call.name}_fingerprint_batch")().tolist()
         if call.kind == "query" and call.name == "render":
-            return [pool.render_ansi(i, 0) for i in range(self.size)]
+            return [pool.render_ansi(game, 0) for game in range(self.size)]
         return [self.envs[0].invoke(call)] * self.size
+
+
+def _pairs(out: Rows, engine: Any, names: dict[str, str]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Pairs each field that this layout has with the engine's array, whose masks are bytes."""
+    found = [(out.fields[x], getattr(engine, name)) for x, name in names.items() if x in out.fields]
+    return [(field, own.view(bool) if field.dtype == bool else own) for field, own in found]
 
 
 def _engine_actions(actions: np.ndarray) -> np.ndarray:

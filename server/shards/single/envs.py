@@ -2,28 +2,21 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.instances.padded import Padded
 from envloom.server.instances.player import lead_up
-from envloom.server.shards.base import (
-    Answers,
-    Shard,
-    ShardContext,
-    died_in_call,
-    failed_reply,
-    reply_with,
-)
+from envloom.server.shards.base import Shard, ShardContext
 from envloom.server.shards.restore import Deadline
 from envloom.server.shards.single.checked_play import CheckedPlay
 from envloom.server.slots.journal import Origin
 from envloom.server.slots.rows import Rows
-from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import Call, Stage, idle_after
+from envloom.shared.memory.control import Call
 from envloom.shared.memory.fields import Phase
 from envloom.shared.own_generators import OwnGenerators
 from envloom.shared.spaces.spec import Spec
@@ -89,34 +82,10 @@ class SingleEnvs(Shard):
         if self.anchors:  # its next reset has an origin of its own
             self.anchors.changed(i)
 
-    def call(self, rows: Rows, calls: dict[int, Call], command: int) -> Answers:
-        replies, recorded = [], []
-        for i, call in calls.items():
-            fault = self.pending.get(i)
-            if fault and fault.command == command:
-                replies.append(died_in_call(call, fault))
-                continue
-            self.marker[0] = Stage.CALL.mark(i)
-            try:
-                handle = self.envs[i]
-                acts = handle.acts(call)
-                if acts and self.anchors:
-                    self.anchors.changed(i)
-                result = handle.invoke(call)
-            except BaseException as error:
-                replies.append(failed_reply(error))
-                continue
-            replies.append(reply_with(call, result))
-            if acts:
-                episode = -1 if rows.phase[i] == Phase.UNSTARTED else rows.episode_index[i]
-                persists = call.persists(returned_none=result is None or handle.call_left_a_trace)
-                recorded.append(
-                    (i, RecordedCall(episode, rows.steps_into_episode(i), *call, persists))
-                )
-                self.envs.log.add(*recorded[-1])
-        self.marker[0] = idle_after(Stage.CALL.mark(self.size))
-        self.take_stock(rows)  # a call may have replaced a `step`
-        return replies, recorded
+    def answer(self, i: int, call: Call) -> list[Any]:
+        if self.anchors and self.envs[i].acts(call):
+            self.anchors.changed(i)
+        return super().answer(i, call)
 
 
 def _unbuilt(action: object) -> None:
