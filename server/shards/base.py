@@ -210,7 +210,8 @@ class Shard(abc.ABC):
             if acts:
                 has_effect = results[0] is None or self.envs[first].call_left_a_trace
                 persists = call.persists(returned_none=has_effect)
-                recorded.append((first, RecordedCall(*self.place(rows, first), *call, persists)))
+                episode, step = self.place(rows, first)
+                recorded.append((first, RecordedCall(episode, step, *call, persists)))
                 self.envs.log.add(*recorded[-1])
         self.marker[0] = idle_after(Stage.CALL.mark(self.size))
         self.take_stock(rows)  # a call may have replaced a `step`

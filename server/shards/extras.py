@@ -4,7 +4,6 @@ One table of info keys serves single envs and batched infos. A shard calls in he
 ``active``, so that a plain env pays nothing.
 """
 
-import functools
 import math
 import numbers
 import pickle
@@ -26,64 +25,55 @@ from envloom.shared.spaces.leaves import entry_of
 from envloom.shared.spaces.masks import MaskShape
 
 Place = Index | tuple[int, int]  # some envs, or an env and one of its agents
+Ask = Callable[[], Any] | None  # an env's `action_masks`
+_RANGES = {"actor": (-1, 127), "decision_kind": (-1, 127), "decision_id": (0, 0xFFFF_FFFF)}
 
 
 class InfoKey(NamedTuple):
     name: str
     field: str
     default: int | None  # None: what the row holds already
-    # From an env's value, or many stacked, and the shape to store. None is for the default.
-    read: Callable[[Any, tuple[int, ...]], np.ndarray | int | None]
+    # Checks the key's value, or many stacked, for the place that it is to fill. None leaves that.
+    read: Callable[[str, Any, np.ndarray], Any]
 
 
 class Extras:
     def __init__(self, buffers: Buffers, handles: Iterable[EnvHandle]) -> None:
-        self._layout = layout = buffers.layout
-        self._options, spec = layout.options, layout.spec
-        self._discovered = buffers["discovered"].data
+        layout, options, spec = buffers.layout, buffers.layout.options, buffers.layout.spec
+        self._layout, self._discovered = layout, buffers["discovered"].data
         self._mask_shape = MaskShape(spec.action_space)
         self._mask_leaves = [
             k
             for k, leaf in enumerate(spec.obs_leaves)
-            if leaf.path == ("action_mask",) and math.prod(leaf.shape) == layout.mask_width
+            if leaf.path == ("action_mask",) and math.prod(leaf.shape) == layout.mask_width > 0
         ]
-        debug = self._options.layout == "debug"
-        self._drains = bool(
-            self._options.event_capacity or self._options.fingerprint_every or debug
-        )
+        self._drains = not {"event_counts", "events_fingerprint"}.isdisjoint(layout.slot_fields)
+        self._checks_state = not spec.foreign or self._drains
+        self._lenient = spec.foreign and not options.check_actions
         self.due = False  # whether the command in hand fills the fingerprints
 
-        columns = [
-            InfoKey(key, f"column.{key}", 0, functools.partial(_column, key, np.dtype(dtype).base))
-            for key, dtype in layout.columns.items()
-        ]
         of_step = [
-            InfoKey(
-                "seat_rewards", "seat_rewards", None, functools.partial(_finite, "seat_rewards")
-            ),
+            *(InfoKey(name, f"column.{name}", 0, _column) for name in layout.columns),
+            InfoKey("seat_rewards", "seat_rewards", None, _finite),
             InfoKey("reward_components", "reward_components", 0, self._components),
         ]
         of_decision = [
-            InfoKey("action_mask", "masks", 1, self._mask),
-            _integer_key("actor", -1, 127, -1 if spec.seats else 0),
-            _integer_key("decision_kind", -1, 127, -1),
-            _integer_key("decision_id", 0, 0xFFFF_FFFF, None),
-        ]
-        self._lenient = spec.foreign and not self._options.check_actions
-        if self._lenient:
-            of_step, of_decision = list(map(_lenient, of_step)), list(map(_lenient, of_decision))
-        self._step_keys = columns + [x for x in of_step if x.field in layout.slot_fields]
+            InfoKey("action_mask", "masks", None if self._mask_leaves else 1, self._mask),
+            InfoKey("actor", "actor", -1 if spec.seats else 0, _integer),
+            InfoKey("decision_kind", "decision_kind", -1, _integer),
+            InfoKey("decision_id", "decision_id", None, _integer),
+        ][: 1 if spec.agents else None]  # agents do not take turns
+        self._step_keys = [x for x in of_step if x.field in layout.slot_fields]
         self._decision_keys = [x for x in of_decision if x.field in layout.slot_fields]
-        self._all_keys = self._step_keys + self._decision_keys
         self._waking = {key.name for key in self._decision_keys}
-        handles = list(handles)
-        masked = layout.mask_width and (self._mask_leaves or any(x.action_masks for x in handles))
-        wanted = masked or self._drains or layout.columns or spec.seats or spec.agents
-        self._checks_state = not spec.foreign or self._drains
-        wanted = wanted or (self._checks_state and any(handle.state_bytes for handle in handles))
+        wanted = self._mask_leaves or self._drains or layout.columns or spec.seats or spec.agents
         self.active = False
-        if wanted or self._discovered[Discovered.EXTRAS]:
+        if wanted or self._discovered[Discovered.EXTRAS] or any(map(self._has_methods, handles)):
             self.active = self._discovered[Discovered.EXTRAS] = True
+
+    def _has_methods(self, handle: EnvHandle) -> object:
+        has_masks = handle.action_masks and self._layout.mask_width
+        return has_masks or (handle.state_bytes and self._checks_state)
 
     def follow(self, other: "Extras") -> None:
         self.active = self._discovered[Discovered.EXTRAS] = other.active
@@ -109,19 +99,12 @@ class Extras:
 
     def after_step(self, before: Rows, out: Rows, i: int, handle: EnvHandle, info: Info) -> None:
         self.read_step(before, out, i, info)
-        ask = handle.action_masks
-        if ask and (out.terminated[i] or out.truncated[i]):
-            ask = functools.partial(self._last_mask, ask)
-        self.read_decision(out, i, info, ask)
+        self.read_decision(
+            out, i, info, handle.action_masks, ended=out.terminated[i] or out.truncated[i]
+        )
         self._read_env(out, i, handle, add=False)
-        self._check(out, i, handle, [x.field for x in self._all_keys if x.name in info])
-
-    def _last_mask(self, action_masks: Callable[[], Any]) -> np.ndarray | None:
-        """Ask for the mask after an episode's end, where an env need not have one."""
-        try:
-            return self._mask_shape.row(action_masks())
-        except Exception:
-            return None
+        keys = self._step_keys + self._decision_keys
+        self._check(out, i, handle, [x.field for x in keys if x.name in info])
 
     def after_reset(
         self, out: Rows, i: int, handle: EnvHandle, info: Info, *, stepped: bool
@@ -159,67 +142,72 @@ class Extras:
             out.fields["last_actor"][rows] = -1
 
     def read_decision(
-        self, out: Rows, rows: Place, info: Info, action_masks: Callable[[], Any] | None = None
+        self, out: Rows, rows: Place, info: Info, ask: Ask = None, *, ended: object = False
     ) -> None:
         """A mask comes from the env's method, or else its info, or else its observation."""
-        keys = self._decision_keys
-        if self._layout.mask_width:
-            try:
-                mask = action_masks() if action_masks else None
-            except Exception:
-                if not self._lenient:
-                    raise
-                mask = np.zeros(self._layout.mask_width, bool)
-            if mask is not None:
-                info = {**info, "action_mask": mask, "_action_mask": None}
-            elif self._mask_leaves:
-                shown = out.obs[self._mask_leaves[0]][rows]
-                out.fields["masks"][rows] = keys[0].read(shown, out.fields["masks"][rows].shape)
-                keys = [keys[0]._replace(default=None), *keys[1:]]
-        self._read(
-            keys[: bool(self._layout.mask_width)] if self._layout.spec.agents else keys,
-            out,
-            rows,
-            info,
-        )
+        mask = None
+        try:
+            if ask and self._layout.mask_width:
+                mask = self._mask_shape.row(ask()) if ended else ask()
+        except Exception:
+            if not (ended or self._lenient):  # after its end, an env need not have one
+                raise
+            mask = None if ended else np.zeros(self._layout.mask_width, bool)
+        if mask is not None:
+            info = {**info, "action_mask": mask, "_action_mask": None}
+        elif self._mask_leaves:
+            self._put(self._decision_keys[0], out, rows, out.obs[self._mask_leaves[0]][rows])
+        self._read(self._decision_keys, out, rows, info)
 
     def _read(self, keys: list[InfoKey], out: Rows, rows: Place, info: Info) -> None:
-        for name, field, default, read in keys:
-            target = out.fields[field]
-            if default is not None:
-                target[rows] = default
-            if name not in info:
+        for key in keys:
+            if key.default is not None:
+                out.fields[key.field][rows] = key.default
+            if key.name not in info:
                 continue
-            given: Iterable[tuple[Place, Any]] = [(rows, info[name])]
-            if isinstance(rows, np.ndarray):
-                given = _batched_values(info, name, rows)
-            for place, value in given:
-                checked = read(value, target[place].shape)
-                if checked is not None:
-                    target[place] = checked
+            values, mask = info[key.name], info.get(f"_{key.name}")
+            if not isinstance(rows, np.ndarray):
+                self._put(key, out, rows, values)
+            elif not isinstance(values, np.ndarray) or values.dtype == object:
+                each = split_infos({key.name: values, f"_{key.name}": mask})
+                for i in sorted(each.keys() & rows.tolist()):
+                    self._put(key, out, i, each[i][key.name])
+            elif len(given := rows if mask is None else rows[mask[rows]]):
+                self._put(key, out, given, values[given])
 
-    def _mask(self, value: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+    def _put(self, key: InfoKey, out: Rows, place: Place, value: Any) -> None:
+        """A foreign value that does not fit is left to the info. A mask then allows nothing."""
+        target = out.fields[key.field]
+        try:
+            value = key.read(key.name, value, target[place])
+        except Exception:
+            if not self._lenient or key.read is _column:
+                raise
+            value = 0 if key.field == "masks" else None
+        if value is not None:
+            target[place] = value
+
+    def _mask(self, _: str, value: Any, place: np.ndarray) -> np.ndarray | None:
         if value is None:
             return None
         self._discovered[Discovered.MASKS] = 1
         try:
-            if len(shape) == 1:
+            if place.ndim == 1:
                 return self._mask_shape.row(value)
-            if value.shape == shape and value.dtype.kind in "biu":
+            if value.shape == place.shape and value.dtype.kind in "biu":
                 return value
-            return np.reshape([self._mask_shape.row(each) for each in value], shape)
+            return np.reshape([self._mask_shape.row(each) for each in value], place.shape)
         except ValueError as error:
             raise ValueError(f"{error}; layout='minimal_nomask' ignores masks") from None
 
-    def _components(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    def _components(self, name: str, value: Any, place: np.ndarray) -> np.ndarray:
         parts = list(value.values() if isinstance(value, dict) else value)
-        count = len(parts if len(shape) == 1 else parts[0])
-        if count > MAX_REWARD_COMPONENTS:
+        if (count := len(parts if place.ndim == 1 else parts[0])) > MAX_REWARD_COMPONENTS:
             raise ValueError(
-                f"reward_components: expected at most {MAX_REWARD_COMPONENTS} but received {count}"
+                f"{name}: expected at most {MAX_REWARD_COMPONENTS} but received {count}"
             )
-        padded = np.zeros(shape, np.float32)
-        padded[..., :count] = _finite("reward_components", parts, (*shape[:-1], count))
+        padded = np.zeros_like(place)
+        padded[..., :count] = _finite(name, parts, place[..., :count])
         if count > self._discovered[Discovered.REWARD_COMPONENTS]:
             self._discovered[Discovered.REWARD_COMPONENTS] = count
         return padded
@@ -234,7 +222,7 @@ class Extras:
             state = bytes(handle.state_bytes()) if handle.state_bytes else out.obs_bytes(i)
             out.fields["state_fingerprint"][i] = hash_bytes(state)
             out.fields["events_fingerprint"][i] = events_fingerprint(handle.latest_events)
-        if capacity := self._options.event_capacity:
+        if capacity := self._layout.options.event_capacity:
             kept = out.fields["events"][i] if add else b""
             events = pickle.loads(kept) + new if kept else new
             out.totals[Total.EVENT_OVERFLOWS] += dropped + max(len(events) - capacity, 0)
@@ -259,7 +247,7 @@ class AgentExtras(Extras):
     def after_step(self, before: Rows, out: Rows, i: int, handle: EnvHandle, info: Info) -> None:
         fields, outcome = out.fields, handle.core.outcome
         acted = fields["agent.valid"][i] = before.fields["needs_action"][i]
-        fields["agent.rewards"][i] = _finite("rewards", outcome.rewards, acted.shape)
+        fields["agent.rewards"][i] = _finite("rewards", outcome.rewards, acted)
         fields["agent.rewards64"][i] = outcome.rewards
         fields["agent.terminated"][i] = outcome.terminated
         fields["agent.truncated"][i] = outcome.truncated
@@ -289,47 +277,23 @@ class AgentExtras(Extras):
         self._check(out, i, handle, ["needs_action", *["masks"] * bool(self._layout.mask_width)])
 
 
-def _batched_values(info: Info, key: str, rows: np.ndarray) -> list[tuple[Place, Any]]:
-    """All at once where they are one array of numbers."""
-    values, mask = info[key], info.get(f"_{key}")
-    if isinstance(values, np.ndarray) and values.dtype != object:
-        rows = rows if mask is None else rows[mask[rows]]
-        return [(rows, values[rows])] if len(rows) else []
-    each = split_infos({key: values, f"_{key}": mask})
-    return [(i, each[i][key]) for i in rows.tolist() if i in each]
+def _integer(name: str, value: Any, place: np.ndarray) -> Any:
+    # An env that has never heard of envloom may use the key for something else.
+    if not (value.dtype.kind in "iu" if place.ndim else isinstance(value, numbers.Integral)):
+        return None
+    low, high = _RANGES[name]
+    for extreme in (value.min(), value.max()) if place.ndim else (value,):
+        if not low <= int(extreme) <= high:
+            raise ValueError(f"info[{name!r}]: expected {low} to {high} but received {extreme}")
+    return value
 
 
-def _lenient(key: InfoKey) -> InfoKey:
-    """A value that does not fit is left to the info. A mask then allows nothing, to show that."""
-
-    def read(value: Any, shape: tuple[int, ...]) -> np.ndarray | int | None:
-        try:
-            return key.read(value, shape)
-        except Exception:
-            return 0 if key.field == "masks" else None
-
-    return key._replace(read=read)
+def _column(name: str, value: Any, place: np.ndarray) -> np.ndarray:
+    return exact_array(value, place.dtype, place.shape, f"info[{name!r}]")
 
 
-def _integer_key(name: str, low: int, high: int, default: int | None) -> InfoKey:
-    def read(value: Any, shape: tuple[int, ...]) -> np.ndarray | int | None:
-        # An env that has never heard of envloom may use the key for something else.
-        if not (value.dtype.kind in "iu" if shape else isinstance(value, numbers.Integral)):
-            return None
-        for extreme in (value.min(), value.max()) if shape else (value,):
-            if not low <= int(extreme) <= high:
-                raise ValueError(f"info[{name!r}]: expected {low} to {high} but received {extreme}")
-        return value
-
-    return InfoKey(name, name, default, read)
-
-
-def _column(key: str, dtype: np.dtype, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    return exact_array(value, dtype, shape, f"info[{key!r}]")
-
-
-def _finite(what: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = exact_array(value, np.dtype(np.float32), shape, what)
+def _finite(name: str, value: Any, place: np.ndarray) -> np.ndarray:
+    array = exact_array(value, np.dtype(np.float32), place.shape, name)
     if not np.isfinite(array).all():
-        raise ValueError(f"{what}: expected finite numbers but received {array}")
+        raise ValueError(f"{name}: expected finite numbers but received {array}")
     return array

@@ -60,7 +60,8 @@ def _unpacked(packed: Any, only: np.ndarray | None) -> Any:
     if type(packed) is dict:
         return {key: _unpacked(values, only) for key, values in packed.items()}
     if type(packed) is tuple:
-        packed = np.ndarray(*packed[:2], bytearray(packed[2]))
+        shape, code, data = packed
+        packed = np.ndarray(shape, code, bytearray(data))
     if only is None:
         return packed
     return [packed[i] for i in only.tolist()] if type(packed) is list else packed[only]

@@ -197,7 +197,7 @@ class VectorShard(BatchedShard):
                 parts = [(info, ~is_fresh), *[(last, is_fresh)] * (last is not info)]
             out.step_infos[0] = encode_vector_infos(*parts)
         if extras.due:
-            fields["state_fingerprint"][:] = [hash_bytes(out.obs_bytes(i)) for i in self.all]
+            fields["state_fingerprint"][:] = [*map(hash_bytes, map(out.obs_bytes, self.mates(0)))]
         return []
 
     def _store_last_steps(self, before: Rows, out: Rows, done: np.ndarray, info: Info) -> None:
