@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from envloom.server.coordinator import blame
-from envloom.server.coordinator.blame import Blame, FaultsSinceCommit, Streaks
+from envloom.server.coordinator.blame import Blame, Streaks
+from envloom.server.recovery.plan import RecoveryPlan
 from envloom.server.slots.journal import Journal
 from envloom.server.slots.recordings import recordings_of
 from envloom.server.slots.rows import Rows
@@ -21,10 +22,10 @@ from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import WHOLE_SHARD, Control, Stage, reached, read_mark
-from envloom.shared.memory.fields import Phase, Total
+from envloom.shared.memory.fields import Total
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.messages import PendingFault, RecoveryPlan
+from envloom.shared.protocol.messages import PendingFault
 from envloom.shared.spaces.leaves import assemble
 from envloom.shared.text import clip
 
@@ -42,56 +43,36 @@ class FaultRecorder:
         self._kept = [
             [Rows(buffers, slot, worker, kept=True) for slot in (0, 1)] for worker in workers
         ]
-        self._since_commit = [FaultsSinceCommit() for _ in workers]
+        sizes = [1 if self.layout.is_batched else len(envs) for envs in self.layout.shards]
+        self._plans = list(map(RecoveryPlan, sizes))
         self.streaks = Streaks()
         self._unblamed = 0
-        self._uncapturable: list[set[int]] = [set() for _ in workers]
-        self._crashes: list[dict[int, int]] = [{} for _ in workers]  # by env: after which commit
         self.calls = CallLog(self.layout.options.num_envs)
 
     def committed(self, worker: int) -> Rows:
         return self._kept[worker][self._control.done(worker) & 1]
 
-    def _faults(self, worker: int) -> FaultsSinceCommit:
-        commits = int(self.committed(worker).totals[Total.COMMANDS])
-        faults = self._since_commit[worker] = self._since_commit[worker].at(commits)
-        return faults
+    def _in_flight(self, worker: int) -> int:
+        return int(self._control.commands[worker]) * self._control.in_flight(worker)
 
-    def worker_ended(self, worker: int, marker: int) -> None:
-        """Keep the record of its last call only if it published that."""
-        command, in_flight = int(self._control.commands[worker]), self._control.in_flight(worker)
-        self.calls.commit(worker, command if in_flight else None)
-        if in_flight:
-            faults = self._faults(worker)
-            faults.reached = max(faults.reached, (command, reached(marker)))
+    def plan(self, worker: int) -> RecoveryPlan:
+        """Returns a shard's recovery plan, as it stands after the shard's last commit."""
+        plan, rows = self._plans[worker], self.committed(worker)
+        plan.move_on(int(rows.totals[Total.COMMANDS]), rows.phase, self._in_flight(worker))
+        return plan
 
-    def recovery_plan(self, worker: int) -> RecoveryPlan:
-        faults = self._faults(worker)
-        command, how_far = faults.reached
-        again = self._control.in_flight(worker) and command == self._control.commands[worker]
-        return RecoveryPlan(
-            faults.pending,
-            faults.abandoned,
-            self._uncapturable[worker],
-            self.calls.part(self.layout.shards[worker]),
-            how_far if again else -1,
-            crashed=frozenset(0 if i == WHOLE_SHARD else i for i in self._crashed(worker)),
-        )
-
-    def _crashed(self, worker: int) -> dict[int, int]:
-        """Forget those that have begun an episode since. A later fault must not hide a crash."""
-        phases, commits = self.committed(worker).phase, self._faults(worker).commits
-        self._crashes[worker] = {
-            i: then
-            for i, then in self._crashes[worker].items()
-            if then == commits or phases[0 if i == WHOLE_SHARD else i] >= Phase.BROKEN
-        }
-        return self._crashes[worker]
+    recovery_plan = plan
 
     def distrusts_standby(self, worker: int) -> bool:
-        """Whether a copy of the worker would only die again."""
-        faults = self._faults(worker)
-        return WHOLE_SHARD in faults.abandoned or faults.unexplained >= blame.UNEXPLAINED_DEATHS
+        return self.plan(worker).distrusts_standby
+
+    def worker_ended(self, worker: int, marker: int) -> None:
+        """Notes how far it got, and keeps the record of its last call only if it published that."""
+        command, plan = self._in_flight(worker), self.plan(worker)
+        self.calls.commit(worker, command or None)
+        plan.calls = self.calls.part(self.layout.shards[worker])
+        if command:
+            plan.reached = max(plan.reached, reached(marker))
 
     def judge_death(
         self,
@@ -106,15 +87,15 @@ class FaultRecorder:
         blamed = blame.blame(marker, in_flight=self._control.in_flight(worker), hung_at=hung_at)
         if passed_cap:
             blamed = blamed._replace(code=Status.OUT_OF_MEMORY)
+        plan, index = self.plan(worker), read_mark(marker)[1]
         if blamed.stage in (Stage.BUILD, Stage.RESTORE):
-            self._faults(worker).set_back(read_mark(marker)[1], outside=outside)
+            plan.died_restoring(index, outside=outside)
         if blamed.stage == Stage.CAPTURE and not outside:
-            self._uncapturable[worker].add(read_mark(marker)[1])
+            plan[index].is_capturable = False
         in_own_code = blamed.stage in (Stage.IDLE, Stage.CLOSE)
         if in_own_code and not outside and self._control.in_flight(worker):
-            faults = self._faults(worker)
-            faults.unexplained_death(len(self.layout.shards[worker]))
-            if faults.unexplained > blame.DEATHS_WITHOUT_PROGRESS:
+            plan.died_unexplained()
+            if plan.unexplained > blame.DEATHS_WITHOUT_PROGRESS:
                 raise ServerGone(
                     f"worker {worker} dies on every attempt: {cause.message}. {RESUME}"
                 )
@@ -151,11 +132,10 @@ class FaultRecorder:
         exhausted = options.fault_budget is not None and streak > options.fault_budget
         retire = exhausted or options.on_fault == "retire"
         saved = (_saved_row(rows, i, whole), rows.step_infos[0]) if in_reset else (None, b"")
-        pending = PendingFault(blamed.code, blamed.stage, retire, command, *saved)
-        self._faults(worker).pending[blamed.env] = pending
-        crashes = self._crashed(worker)
+        condition = self.plan(worker)[i]
+        condition.pending = PendingFault(blamed.code, blamed.stage, retire, command, *saved)
         if blamed.code in DEATHS:
-            crashes[blamed.env] = self._faults(worker).commits
+            condition.crashes = streak
 
         def report() -> Report:
             envs = shard if whole else shard[i : i + 1]

@@ -1,24 +1,25 @@
-"""Brings a standby from its fork to the dead worker's last commit.
+"""Carries out again what a dead worker had carried out, by the same code.
 
-It carries out the same commands by the same code, into memory of its own, and then compares all
-that they showed with the journal and the committed rows. An env whose steps may not be taken again
-is left out, and loses its episode.
+A standby catches up from its fork to the last commit, into memory of its own, and compares all
+that the commands show with the journal and the committed rows. The command in flight is rehearsed
+in the same way, as far as it had got.
 """
 
 import contextlib
+import os
 import pickle
+import signal
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from envloom.server.instances.muting import Mute
 from envloom.server.recovery.held_files import HeldFile
-from envloom.server.recovery.repeating import refusals
+from envloom.server.recovery.repeating import MAY_END, Lost, doubted, refusals
 from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import (
-    ABANDONED,
     Deadline,
     NotRestored,
     differences,
@@ -37,11 +38,11 @@ from envloom.shared.memory.control import (
     STEP_SOME,
     Call,
     Stage,
+    is_past,
+    read_mark,
 )
 from envloom.shared.memory.fields import Lifetime, Phase, Total, Values
-from envloom.shared.protocol.messages import Fault, PendingFault, RecoveryPlan
-
-_RESTORE_MARK = Stage.RESTORE.mark()
+from envloom.shared.protocol.messages import Fault
 
 
 class ForkPoint(NamedTuple):
@@ -69,64 +70,61 @@ class Answer(NamedTuple):
     retire: bool
 
 
-class _HookedMarker:
-    def __init__(self, hook: Callable[[int], None]) -> None:
-        self._hook, self._last = hook, IDLE_MARK
+class _HookedMarker(list[int]):
+    hook: Callable[[int], None]
 
-    def __getitem__(self, _: int) -> int:
-        return self._last
-
-    def __setitem__(self, _: int, mark: int) -> None:
-        self._last = mark
-        self._hook(mark)
+    def __setitem__(self, _: int, mark: int) -> None:  # type: ignore[override]
+        super().__setitem__(0, mark)
+        self.hook(mark)
 
 
 def hooked_marker(hook: Callable[[int], None]) -> memoryview:
     """Returns a stand-in for a marker, which passes each mark to ``hook``."""
-    return cast(memoryview, _HookedMarker(hook))
+    marker = _HookedMarker([IDLE_MARK])
+    marker.hook = hook
+    return cast(memoryview, marker)
 
 
 class CatchUp:
-    """This is one standby's way to command ``done``."""
+    """This is the way from ``point`` through some commands, and plain steps up to ``last_step``."""
 
-    def __init__(self, shard: Shard, point: ForkPoint, done: int, plan: RecoveryPlan) -> None:
-        self._shard, self._point, self._plan = shard, point, plan
-        entries = list(_entries(point.log))
+    def __init__(
+        self, shard: Shard, point: ForkPoint, entries: list[Command | Answer], last_step: float
+    ) -> None:
+        self._shard, self._point = shard, point
         self._answers = [x for x in entries if isinstance(x, Answer)]
-        self._commands = [x for x in entries if isinstance(x, Command) and x.word <= done]
-        self._truth = shard.episodes.committed[done & 1]
-        self._steps = range(int(point.totals[Total.STEPS]), int(self._truth.totals[Total.STEPS]))
-        self.pending: dict[int, PendingFault] = {}  # the faults that rows have yet to show
-        self.left_out: dict[int, str] = dict.fromkeys(plan.abandoned, ABANDONED)
-        self.since = point.word
+        self._commands = [x for x in entries if isinstance(x, Command)]
+        self._steps = range(int(point.totals[Total.STEPS]), int(last_step))
         self.log_ends: dict[int, int] = {}  # where the logs go on
 
-    def run(self) -> dict[int, str]:
-        """Returns why, for each env that it could not bring there."""
-        shard, handles = self._shard, dict(enumerate(self._shard.envs.handles))
-        built = {i: x for i, x in handles.items() if x and i not in self.left_out}
-        if self._steps or self._commands:
+    def refusals(self, left_out: set[int]) -> Lost:
+        """Says why, for each other env that must be left out."""
 
-            def play(envs: set[int], marker: memoryview) -> None:
-                self._repeat(built.keys() - envs | self.left_out.keys(), marker)
+        def play(refused: set[int], marker: memoryview) -> None:
+            self.repeat(left_out | refused, marker)
 
-            self.left_out |= refusals(built, shard.options, shard.context.beat, play)
+        built = {i for i, handle in enumerate(self._shard.envs.handles) if handle} - left_out
+        is_behind = self._steps or self._commands
+        return refusals(self._shard, doubted(self._shard, built), play) if is_behind else {}
+
+    def run(self, truth: Rows, left_out: set[int]) -> Lost:
+        """Brings the other envs to the committed rows. Returns those that it could not."""
+        shard, lost, pending = self._shard, Lost(), {}
 
         def blame_restoring(mark: int) -> None:
             if mark < IDLE_MARK:
-                shard.marker[0] = _RESTORE_MARK | mark & 0xFFFF_FFFF
+                shard.marker[0] = Stage.RESTORE.mark(mark & 0xFFFF_FFFF)
 
-        lost: dict[int, str] = {}
         starts = {x: file.offset for x, file in self._point.files.items() if file.is_log}
         with Mute(starts, opened=shard.options.state_by != "replay") as mute:
             try:
-                if len(self.left_out) < len(handles):
-                    again, rows = self._repeat(set(self.left_out), hooked_marker(blame_restoring))
-                    lost, self.pending = self._compare(again, rows), again.pending
+                if len(left_out) < len(shard.envs.handles):
+                    again, rows = self.repeat(left_out, hooked_marker(blame_restoring))
+                    lost, pending = self._compare(again, rows, truth), again.pending
             except NotRestored as error:
                 lost = dict.fromkeys(range(shard.size), str(error))
-        self.log_ends, shard.marker[0] = mute.ends, IDLE_MARK
-        return self.left_out | {i: x for i, x in lost.items() if i not in self.left_out}
+        self.log_ends, shard.pending, shard.marker[0] = mute.ends, pending, IDLE_MARK
+        return lost
 
     def calls_to(self, i: int, since: int) -> list[Call]:
         """Lists the learner's calls after command ``since`` that may have changed env ``i``."""
@@ -134,8 +132,8 @@ class CatchUp:
         calls = (pickle.loads(x.request).get(i) for x in requests)
         return [call for call in calls if call and call.recorded and call.name != "render"]
 
-    def _repeat(self, left_out: set[int], marker: memoryview) -> tuple[Shard, Rows]:
-        """Returns the shard's double, and its last rows."""
+    def repeat(self, left_out: set[int], marker: memoryview) -> tuple[Shard, Rows]:
+        """Carries out the commands on the shard's double. Returns that, and its last rows."""
         real, point, commands = self._shard, self._point, deque(self._commands)
         answers = defaultdict[int, deque[bool]](deque)
         for env, retire in self._answers:
@@ -146,14 +144,13 @@ class CatchUp:
             return not answers[fault.index] or answers[fault.index].popleft()
 
         passed_over = np.isin(range(real.size), list(left_out))
-        fields = point.fields | {
-            "phase": np.where(passed_over, Phase.RETIRED, point.fields["phase"])
-        }
-        again = double_of(real, fields, point.totals, marker, record_fault)
+        phases = np.where(passed_over, Phase.RETIRED, point.fields["phase"])
+        again = double_of(
+            real, point.fields | {"phase": phases}, point.totals, marker, record_fault
+        )
         again.pending = {i: fault for i, fault in real.pending.items() if i not in left_out}
         deadline, slot = Deadline(real.options.restore_timeout, real.context.beat), point.word & 1
         while True:
-            deadline.check()
             rows = again.episodes.committed[slot]
             word, parts = STEP | 1 - slot, {}
             if commands and commands[0].steps_before == rows.totals[Total.STEPS]:
@@ -161,6 +158,7 @@ class CatchUp:
                 parts = {key: x for key, x in pickle.loads(request).items() if key not in left_out}
             elif rows.totals[Total.STEPS] >= self._steps.stop:
                 return again, rows
+            deadline.check()
             slot, operation = word & 1, word & OPERATION_BITS
             if operation in (STEP, STEP_SOME):
                 real.journal.copy_actions(rows, again.actions)
@@ -169,8 +167,8 @@ class CatchUp:
             elif parts:
                 again.call(rows, parts, word)
 
-    def _compare(self, again: Shard, rows: Rows) -> dict[int, str]:
-        real, truth, steps = self._shard, self._truth, self._steps
+    def _compare(self, again: Shard, rows: Rows, truth: Rows) -> Lost:
+        real, steps = self._shard, self._steps
         names = shown_fields(real.layout, Lifetime.DECISION, Lifetime.STEP, Lifetime.EPISODE)
         lost = differences(rows, truth, names, range(real.size))
         first, last = steps.start - self._point.fields["held"], steps.stop - truth.held - 1
@@ -185,8 +183,55 @@ class CatchUp:
         return lost
 
 
-def _entries(log: int) -> Iterator[Command | Answer]:
-    # The last one may be cut off.
-    with system.read_from_start(log) as file, contextlib.suppress(EOFError, pickle.PickleError):
-        while True:
-            yield pickle.load(file)
+def entries_until(point: ForkPoint, done: int) -> list[Command | Answer] | None:
+    """Reads a standby's log up to command ``done``. Returns None if it has been left behind."""
+    entries, cut_off = [], contextlib.suppress(EOFError, pickle.PickleError)
+    with system.read_from_start(point.log) as file, cut_off:
+        while entry := pickle.load(file):
+            entries += [entry] * (isinstance(entry, Answer) or entry.word <= done)
+        return None
+    return entries
+
+
+def refusals_in_flight(shard: Shard, word: int, request: bytes, reached: int, lost: Lost) -> Lost:
+    """Says why, for each env that must not take the step of command ``word`` a second time.
+
+    A worker that died with its template has left an env in the midst of its step, and blameless.
+    If that step hangs or crashes before it has any effect, it is left to do so for real.
+    """
+    if word & OPERATION_BITS not in (STEP, STEP_SOME):
+        return {}
+    rows, everyone = shard.episodes.committed[1 - (word & 1)], range(len(shard.envs.handles))
+    faulted = [i for i, fault in shard.pending.items() if fault.row is None]
+    envs = {i for i in everyone if i <= reached and shard.envs.handles[i]}
+    envs -= {shard.mates(i).start for i in (*faulted, *lost)}
+    point = ForkPoint(rows.slot, rows.fields, list(rows.totals), {}, -1)
+    request = request if word & OPERATION_BITS == STEP_SOME else pickle.dumps({})
+    way = CatchUp(shard, point, [Command(word, int(rows.totals[Total.STEPS]), request)], 0)
+
+    def play(refused: set[int], marker: memoryview) -> None:
+        def follow(mark: int) -> None:
+            (stage, i), ends = read_mark(mark), is_past(mark, reached)
+            is_cut_short = stage == Stage.STEP and not ends and is_past(mark, reached - 1)
+            signal.setitimer(signal.ITIMER_REAL, is_cut_short * (shard.options.step_timeout or 0))
+            marker[0] = MAY_END | i if ends or is_cut_short else mark
+            if ends:  # an exception would be taken for the env's
+                os._exit(0)
+
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        way.repeat(set(everyone) - envs | refused, hooked_marker(follow))
+
+    return refusals(shard, doubted(shard, envs), play)
+
+
+def mute_until(shard: Shard, reached: int, log_ends: dict[int, int]) -> Mute:
+    """Mutes the logs until the shard's marker has passed ``reached``."""
+    marker, mute = shard.marker, Mute(log_ends, opened=shard.options.state_by != "replay")
+
+    def follow(mark: int) -> None:
+        marker[0] = mark
+        if is_past(mark, reached):
+            mute.end()
+
+    shard.use_marker(hooked_marker(follow))
+    return mute

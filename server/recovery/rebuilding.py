@@ -1,7 +1,8 @@
-"""Builds a shard's envs again in a worker that had no standby, and brings them to their rows.
+"""Brings new envs to their rows, in a worker that has no standby to catch up.
 
-Each is played from its recording: the journal's, or the one that a recycled worker left. An env
-that cannot be, or may not be, keeps its wrappers and its settings, and loses its episode.
+It builds them, unless it is the standby that was forked right after their constructors. Each is
+played from its recording: the journal's, or the one that a recycled worker left. An env that cannot
+be, or may not be, keeps its wrappers and its settings, and loses its episode.
 """
 
 import contextlib
@@ -9,7 +10,9 @@ from collections import Counter
 
 from envloom.server.instances.live_envs import apply_calls
 from envloom.server.instances.muting import Constructing, Mute
-from envloom.server.recovery.repeating import refusals
+from envloom.server.recovery.lost_envs import load_kept
+from envloom.server.recovery.plan import RecoveryPlan
+from envloom.server.recovery.repeating import Lost, doubted, refusals
 from envloom.server.recovery.states import what_it_lacks
 from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import ABANDONED, Deadline, NotRestored
@@ -19,7 +22,7 @@ from envloom.shared.faults.episode import NotRecorded
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import IDLE_MARK, WHOLE_SHARD, Stage
 from envloom.shared.memory.fields import Phase
-from envloom.shared.protocol.messages import Recovery, RecoveryPlan
+from envloom.shared.protocol.messages import Recovery
 from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.state.env_state import Reason
 from envloom.shared.state.recording import Recording
@@ -34,25 +37,28 @@ class Rebuild:
         self._recordings: dict[int, dict[int, Recording]] = {}
 
     def run(self) -> Recovery:
-        shard, lost = self._shard, self._recovery.lost
+        """Builds and plays the envs, and says which are lost."""
+        shard, plan, lost = self._shard, self._plan, self._recovery.lost
         with Constructing():
             for i in range(len(shard.envs.handles)):
                 self._build(i)
-        shard.envs.log = self._plan.calls  # not before, since the recordings have the settings
-        handles = {i: handle for i, handle in enumerate(shard.envs.handles) if handle}
-        for i in handles:
+        shard.envs.log = plan.calls  # not before, since the recordings have the settings
+        built = {i for i, handle in enumerate(shard.envs.handles) if handle}
+        for i in filter(self._has_something_to_lose, built):
             try:
-                if self._has_something_to_lose(i):
-                    self._recordings[i] = self._record(i)
+                self._recordings[i] = self._record(i)
             except NotRecorded as error:
                 lost[i] = str(error)
-        stepping = {i: handles[i] for i, each in self._recordings.items() if each[i].moves}
-        lost |= refusals(stepping, shard.options, shard.context.beat, self._play)
-        played = self._recordings.keys() - lost.keys()
+        stepping = [i for i, each in self._recordings.items() if each[i].moves]
+        lost |= refusals(shard, doubted(shard, stepping), self._play)
+        unplayed = built - (self._recordings.keys() - lost.keys())
         with contextlib.nullcontext() if shard.options.state_by == "replay" else Mute():
-            lost |= self._play(played, shard.marker)
-            for i in handles.keys() - played:
+            lost |= self._play(unplayed, shard.marker)
+            for i in unplayed:
                 self._keep_what_is_left(i)
+        for i in () if self._left else lost:
+            if (kept := plan[i].kept) and kept.episode == self._rows.episode_index[i]:
+                load_kept(shard, i, kept, core=False)
         shard.marker[0] = IDLE_MARK
         return self._recovery
 
@@ -61,8 +67,8 @@ class Rebuild:
         shard.marker[0] = Stage.BUILD.mark(shard.blamed(i))
         is_gone = shard.options.on_fault == "retire" and self._is_all(i, Phase.RETIRED)
         try:
-            if shard.blamed(i) in self._plan.abandoned or i in self._plan.abandoned:
-                self._recovery.lost[i] = ABANDONED
+            if self._plan[i].is_abandoned:
+                shard.envs.handles[i], self._recovery.lost[i] = None, ABANDONED
             elif not is_gone:
                 shard.envs[i]
         except BaseException as error:  # its next reset tries again, and reports that
@@ -73,16 +79,16 @@ class Rebuild:
 
     def _has_something_to_lose(self, i: int) -> bool:
         """Tells whether the env has more than a new one with the recorded settings would."""
-        shard, plan, blamed = self._shard, self._plan, self._shard.blamed(i)
+        shard, plan = self._shard, self._plan
         if self._is_all(i, Phase.UNSTARTED):
             return False
-        is_reset_whole = blamed == WHOLE_SHARD and (
-            blamed in plan.pending or self._is_all(i, Phase.BROKEN, Phase.RETIRED)
+        is_reset_whole = shard.blamed(i) == WHOLE_SHARD and (
+            plan[i].pending or self._is_all(i, Phase.BROKEN, Phase.RETIRED)
         )
         repeats = Counter(call.name for call in plan.calls.settings(i))
         has_all_calls = max(repeats.values(), default=0) < MAX_REPEATS
         is_plain = shard.envs[i].is_bare and not shard.envs[i].takes_snapshots and has_all_calls
-        return not (is_plain and (i in plan.crashed or is_reset_whole))
+        return not (is_plain and (plan[i].crashes or is_reset_whole))
 
     def _record(self, i: int) -> dict[int, Recording]:
         shard, handle = self._shard, self._shard.envs[i]
@@ -108,18 +114,18 @@ class Rebuild:
             raise NotRecorded(f"its state was not captured whole: {lacked}")
         return found | {i: recording}
 
-    def _play(self, envs: set[int], marker: memoryview) -> dict[int, str]:
-        """Plays these, in a rehearsal or for good. Returns why, for each that is lost."""
+    def _play(self, left_out: set[int], marker: memoryview) -> Lost:
+        """Plays the others, in a rehearsal or for good. Returns why, for each that is lost."""
         shard, lost = self._shard, {}
         deadline = Deadline(shard.options.restore_timeout, shard.context.beat)
-        for i in sorted(envs):
+        for i in sorted(self._recordings.keys() - left_out):
             marker[0] = Stage.RESTORE.mark(shard.blamed(i))
             try:
                 shard.play(self._rows, self._recordings[i], deadline)
             except BaseException as error:
                 is_ours = isinstance(error, NotRestored)
                 lost[i] = str(error) if is_ours else f"its replay raised {type(error).__name__}"
-            if i in lost or i in self._plan.crashed:
+            if i in lost or self._plan[i].crashes:
                 shard.envs.crashed.add(i)
         marker[0] = IDLE_MARK
         return lost
@@ -138,15 +144,3 @@ class Rebuild:
             with contextlib.suppress(Exception):
                 handle.load(origin.state, core=False)
         apply_calls(handle, [call for call in settings if call.episode >= episode])
-
-
-def go_on(shard: Shard, rows: Rows, plan: RecoveryPlan, recovery: Recovery) -> None:
-    """Ends a recovery of either kind: it has the lost envs' rows say so, and counts the rest."""
-    shard.pending |= plan.pending
-    shard.envs.log = plan.calls
-    lost = {mate: why for i, why in recovery.lost.items() for mate in shard.mates(i)}
-    recovery.lost = {i: why for i, why in lost.items() if rows.phase[i] != Phase.UNSTARTED}
-    recovery.collateral = shard.lose(rows, recovery.lost)
-    crashed = {mate for i in plan.crashed for mate in shard.mates(i)}
-    recovery.restored = shard.size - len(crashed.union(recovery.lost))
-    shard.take_stock(rows)

@@ -49,7 +49,8 @@ _RESULT, _EFFECT, _END = range(3)
 class Rehearsal:
     """This is what the work is given: words that the watching process can read."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder  # its private one
         self.words = memoryview(mmap.mmap(-1, 24)).cast("Q")
         self.marker, self.beat = self.words[:1], self.words[1:2]  # as those of a worker
         self.marker[0] = IDLE_MARK
@@ -71,6 +72,7 @@ class Outcome:
     results: list[Any] = field(default_factory=list)  # what the work yielded
     effects: dict[int, str] = field(default_factory=dict)  # the first under each marker
     failure: str | None = None  # why it could not be run, or did not reach its end
+    died: bool = False  # that failure was the end of its process
     marker: int = IDLE_MARK  # where it stopped
 
     @property
@@ -82,6 +84,10 @@ class Outcome:
     def shown(self) -> bool:
         """Whether the work ran to its end and touched nothing outside."""
         return self.why is None
+
+    def note(self, marker: int, effect: str) -> None:
+        """Adds an effect, unless that marker has had one."""
+        self.effects.setdefault(marker, f"it {clip(one_line(effect), 300)}")
 
 
 Work = Callable[[Rehearsal], Iterable[Any]]
@@ -126,11 +132,11 @@ def rehearse(
     with contextlib.ExitStack() as stack:
         try:
             temporary = tempfile.TemporaryDirectory(prefix="envloom-", ignore_cleanup_errors=True)
-            folder = os.path.realpath(stack.enter_context(temporary))
+            rehearsal = Rehearsal(os.path.realpath(stack.enter_context(temporary)))
             ours, theirs = map(stack.enter_context, socket.socketpair())
             for end in (ours, theirs):
                 end.settimeout(None)  # an import may have called socket.setdefaulttimeout
-            rehearsal, generator = Rehearsal(), random.getstate()
+            generator = random.getstate()
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of forking with threads, which is checked next
                 pid = os.fork()
@@ -138,12 +144,30 @@ def rehearse(
             return Outcome(failure=f"no rehearsal could be started: {error.strerror}")
         if not pid:
             random.setstate(generator)  # it reseeds itself in a fork
-            _run(work, rehearsal, theirs, _Setting(folder, beat, logs, modules))
+            _run(work, rehearsal, theirs, lambda x: _cut_off(rehearsal, x, beat, logs, modules))
         stack.callback(_end, pid)
         theirs.close()
         if why := _held_thread(needed_threads()):  # a math library has stopped its own for the fork
             return Outcome(failure=why)
-        outcome = _Watcher(pid, rehearsal, ours, folder, stack).watch(beat, seconds, envs)
+        outcome, poll = Outcome(), select.poll()
+        poll.register(ours, select.POLLIN)
+        events = _events(poll, beat, seconds, lambda: (*rehearsal.words, len(outcome.results)))
+        try:
+            next(events)
+            for descriptor in socket.recv_fds(ours, 1, 1)[1]:
+                stack.callback(os.close, descriptor)
+                poll.register(descriptor, select.POLLIN)
+                judge = Judge(pid, seccomp.Listener(descriptor), rehearsal.folder)
+            line = stack.enter_context(Connection(os.dup(ours.fileno())))
+            while len({read_mark(marker)[1] for marker in outcome.effects}) < envs:
+                if next(events) != ours.fileno():
+                    _answer(judge, rehearsal, outcome)
+                elif not _hear(line, outcome):
+                    break
+            else:
+                outcome.failure = "its rehearsal was stopped"
+        except StopIteration:
+            outcome.failure = "its rehearsal hung"
         outcome.marker = rehearsal.marker[0]
         return outcome
 
@@ -154,97 +178,59 @@ def _end(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-class _Watcher:
-    """This is the side of the process that forked."""
+def _events(
+    poll: select.poll, beat: memoryview, seconds: float, progress: Callable[[], object]
+) -> Iterator[int]:
+    """Yields descriptors that can be read, until ``progress`` has not changed for so long."""
+    position, stalled, now = None, 0.0, time.monotonic()
+    while stalled <= seconds:
+        beat[0] += 1
+        yield from (x for x, events in poll.poll(1000 * _LOOK_SECONDS) if events & select.POLLIN)
+        before, position = position, progress()
+        then, now = now, time.monotonic()  # a long gap means that the job was suspended
+        stalled = stalled + min(now - then, 2 * _LOOK_SECONDS) if position == before else 0.0
 
-    def __init__(
-        self,
-        pid: int,
-        rehearsal: Rehearsal,
-        line: socket.socket,
-        folder: str,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        self._pid, self._words, self._folder, self._stack = pid, rehearsal.words, folder, stack
-        self._socket, self._line = line, stack.enter_context(Connection(os.dup(line.fileno())))
-        self._poll, self._outcome = select.poll(), Outcome()
-        self._poll.register(line, select.POLLIN)
-        self._greeted = False
 
-    def watch(self, beat: memoryview, seconds: float, envs: int) -> Outcome:
-        outcome, position, stalled, now = self._outcome, None, 0.0, time.monotonic()
-        while len({read_mark(marker)[1] for marker in outcome.effects}) < envs:
-            beat[0] += 1
-            for descriptor, events in self._poll.poll(1000 * _LOOK_SECONDS):
-                if descriptor != self._socket.fileno():
-                    if events & select.POLLIN:
-                        self._answer()
-                elif not self._hear():
-                    return outcome
-            before, position = position, (*self._words, len(outcome.results))
-            then, now = now, time.monotonic()  # a long gap means that the job was suspended
-            stalled = stalled + min(now - then, 2 * _LOOK_SECONDS) if position == before else 0.0
-            if stalled > seconds:
-                outcome.failure = "its rehearsal hung"
-                return outcome
-        outcome.failure = "its rehearsal was stopped"
-        return outcome
+def _hear(line: Connection, outcome: Outcome) -> bool:
+    """Takes a message of the fork's. Returns False once that has ended."""
+    try:
+        kind, value = line.recv()
+    except (EOFError, OSError):
+        kind, value, outcome.died = _END, "its rehearsal died", True
+    if kind == _RESULT:
+        outcome.results.append(value)
+    elif kind == _EFFECT:
+        outcome.note(*value)
+    else:
+        outcome.failure = value
+    return kind != _END
 
-    def _hear(self) -> bool:
-        """Returns False once the fork has ended."""
+
+def _answer(judge: Judge, rehearsal: Rehearsal, outcome: Outcome) -> None:
+    """Allows or refuses the system call at which the fork waits."""
+    if call := judge.listener.receive():
         try:
-            if not self._greeted:
-                self._greeted = True
-                for descriptor in socket.recv_fds(self._socket, 1, 1)[1]:
-                    self._stack.callback(os.close, descriptor)
-                    self._poll.register(descriptor, select.POLLIN)
-                    self._listener = seccomp.Listener(descriptor)
-                    self._judge = Judge(self._pid, self._listener, self._folder)
-                return True
-            kind, value = self._line.recv()
-        except (EOFError, OSError):
-            kind, value = _END, "its rehearsal died"
-        if kind == _RESULT:
-            self._outcome.results.append(value)
-        elif kind == _EFFECT:
-            self._note(*value)
-        else:
-            self._outcome.failure = value
-        return kind != _END
-
-    def _answer(self) -> None:
-        if call := self._listener.receive():
-            try:
-                result = self._judge.result_of(call, building=bool(self._words[2]))
-            except Effect as effect:
-                result = -errno.EPERM
-                self._note(self._words[0], str(effect))
-            except (OSError, OverflowError, ValueError) as error:  # a bad descriptor or path
-                result = -(getattr(error, "errno", None) or errno.EINVAL)
-                if isinstance(error, PermissionError):  # or this process may not look at it
-                    self._note(self._words[0], f"made the system call {call.name}")
-            self._listener.answer(call, result)
-
-    def _note(self, marker: int, effect: str) -> None:
-        self._outcome.effects.setdefault(marker, f"it {clip(one_line(effect), 300)}")
+            result = judge.result_of(call, building=bool(rehearsal.words[2]))
+        except Effect as effect:
+            result = -errno.EPERM
+            outcome.note(rehearsal.marker[0], str(effect))
+        except (OSError, OverflowError, ValueError) as error:  # a bad descriptor or path
+            result = -(getattr(error, "errno", None) or errno.EINVAL)
+            if isinstance(error, PermissionError):  # or this process may not look at it
+                outcome.note(rehearsal.marker[0], f"made the system call {call.name}")
+        judge.listener.answer(call, result)
 
 
-@dataclass
-class _Setting:
-    folder: str
-    beat: memoryview
-    logs: bool
-    modules: Iterable[str]
-
-
-def _run(work: Work, rehearsal: Rehearsal, end: socket.socket, setting: _Setting) -> NoReturn:
+def _run(
+    work: Work, rehearsal: Rehearsal, end: socket.socket, cut_off: Callable[[Connection], int]
+) -> NoReturn:
     """This is the fork's whole life."""
     try:
         gc.freeze()  # the finalizers of the parent's garbage are the parent's
         line, listener, failure = Connection(end.fileno()), [], None
         try:
             try:
-                listener.append(_cut_off(rehearsal, line, setting))
+                listener.append(cut_off(line))
             finally:
                 socket.send_fds(end, [b"!"], listener)
             for result in work(rehearsal):
@@ -258,31 +244,34 @@ def _run(work: Work, rehearsal: Rehearsal, end: socket.socket, setting: _Setting
         os._exit(0)
 
 
-def _cut_off(rehearsal: Rehearsal, line: Connection, setting: _Setting) -> int:
+def _cut_off(
+    rehearsal: Rehearsal, line: Connection, beat: memoryview, logs: bool, modules: Iterable[str]
+) -> int:
+    """Parts the fork from all that it shares. Returns the descriptor of its calls' listener."""
     system.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a job that is preempted must still be saved
     signal.set_wakeup_fd(-1)
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    tempfile.tempdir = os.environ["TMPDIR"] = setting.folder
+    tempfile.tempdir = os.environ["TMPDIR"] = rehearsal.folder
     Mute({}, opened=False)
-    for name in setting.modules:
+    for name in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     sys.dont_write_bytecode = True
     for descriptor in system.open_descriptors():
         if stat.S_ISREG(os.fstat(descriptor).st_mode) and not is_log(descriptor):
             _take_own_offset(descriptor)
-    Mute({}, opened=setting.logs)
-    own, beat = (np.asarray(x).ctypes.data for x in (rehearsal.words, setting.beat))
+    Mute({}, opened=logs)
+    own, beats_at = (np.asarray(x).ctypes.data for x in (rehearsal.words, beat))
 
     def tell(mapping: mappings.SharedMapping) -> None:
-        if beat not in mapping.addresses:
+        if beats_at not in mapping.addresses:
             name = mapping.name if os.path.isfile(mapping.name) else "shared memory"
             line.send((_EFFECT, (rehearsal.marker[0], f"wrote to {name}")))
 
     mappings.copy_on_write([x for x in mappings.shared_mappings() if own not in x.addresses], tell)
-    setting.beat[0] += 1  # made private now, before a library such as pygame takes SIGSEGV over
+    beat[0] += 1  # made private now, before a library such as pygame takes SIGSEGV over
     return seccomp.stop_all_but(unwatched_calls(line.fileno()))
 
 

@@ -10,7 +10,7 @@ import pickle
 import signal
 import socket
 from collections import deque
-from time import perf_counter_ns, thread_time_ns
+from time import perf_counter_ns
 
 import numpy as np
 from setproctitle import getproctitle, setproctitle
@@ -21,7 +21,15 @@ from envloom.server.recovery.held_files import HeldFile, Obstacle, held_files, l
 from envloom.server.recovery.threads import needed_threads
 from envloom.server.slots.rows import Rows
 from envloom.shared import system
-from envloom.shared.memory.control import DONE, LOST_STANDBY, PID, STANDBY, Control
+from envloom.shared.memory.control import (
+    DONE,
+    IDLE_MARK,
+    LOST_STANDBY,
+    MARKER,
+    PID,
+    STANDBY,
+    Control,
+)
 from envloom.shared.protocol.channel import Channel
 
 _MAX_LOG_BYTES = 64 << 20
@@ -32,6 +40,10 @@ LogEnds = dict[int, int] | None
 
 class Promoted(Exception):
     """This is raised in a standby, out of the call that forked it, when its worker has died."""
+
+
+class HeldThread(Obstacle):
+    """A thread is the only obstacle, so that all that the envs write is still counted."""
 
 
 class Standby:
@@ -45,8 +57,7 @@ class Standby:
         self._link, self._wake, self._inherited = link, wake, inherited
         self._ours = system.open_descriptors()
         self.point: ForkPoint | None = None
-        # All workers renew at once, so each waits for the others' forks too.
-        self._workers_per_core = len(words.commands) / system.usable_cores()
+        self._is_first = False  # the standby has the envs as their constructors left them
         self._logged = 0
         self._recent: deque[int] = deque(maxlen=16)  # standbys, which may not be reaped yet
 
@@ -54,7 +65,7 @@ class Standby:
     def has_died(self) -> bool:
         return 0 != self._progress[STANDBY] == self._notices[LOST_STANDBY]
 
-    def log(self, entry: Command | Answer) -> bool:
+    def log(self, entry: Command | Answer | None) -> bool:
         """Keeps what the journal lacks. Returns False once a renewal is needed for room."""
         if self.point:
             data = pickle.dumps(entry, 5)
@@ -72,7 +83,8 @@ class Standby:
         It commits command ``word``, if that is still to do, so that no death can come between the
         two. It raises ``Obstacle`` if it cannot fork, and ``Promoted`` in the standby.
         """
-        files = self._files()
+        if (files := self._files()) and not word:  # this one may stay, with no count of lines
+            exiting.flush(exiting.written_files())
         if log_ends is not None:
             files |= {x: y._replace(offset=log_ends.get(x)) for x, y in files.items() if y.is_log}
         fields = {
@@ -85,18 +97,18 @@ class Standby:
                 log = system.scratch_file("envloom-commands")
                 self._replace_point(ForkPoint(word, fields, list(rows.totals), files, log))
                 heard, told = map(stack.enter_context, map(io.FileIO, os.pipe(), "rw"))
-                began, used = perf_counter_ns(), thread_time_ns()
-                pid = system.fork_sibling()
+                began, pid = perf_counter_ns(), system.fork_sibling()
             except OSError as error:
+                self.drop()
                 raise Obstacle(f"it cannot fork: {error.strerror}") from None
+            self._is_first = False
             if pid:
-                shared = int((thread_time_ns() - used) * self._workers_per_core)
-                cost = max(perf_counter_ns() - began, shared)
-                self._progress[DONE] = word
-                self._register(pid)
+                cost = perf_counter_ns() - began
                 told.close()
                 if files:  # the next command may close one, and count on that
                     heard.read(1)
+                self._progress[DONE], self._progress[MARKER] = word, IDLE_MARK
+                self._register(pid)
                 return cost
             let_go(files)
         self._wait_to_take_over()
@@ -115,17 +127,31 @@ class Standby:
             self._ours.discard(descriptor)
 
     def drop(self) -> None:
+        """Ends the standby."""
+        self._is_first = False
         self._register(0)
         self._replace_point(None)
 
+    def leave_behind(self) -> None:
+        """Goes on without the standby. The first stays, to spare a rebuild its constructors."""
+        if self.has_died or not self._is_first:
+            self.drop()
+        self.log(None)
+        self._replace_point(None)
+
     def _files(self) -> dict[int, HeldFile]:
-        if threads := needed_threads():
-            raise Obstacle(f"its envs hold a thread ({threads[0]})")
         orphans = [x for x in system.children_of(os.getppid()) if system.owner_of(x) == os.getpid()]
         daemons = [x for x in orphans if x != os.getpid() and x not in self._recent]
         if system.own_children() or daemons:
             raise Obstacle("its envs have started a process")
-        return held_files(system.open_descriptors() - self._ours, self._inherited)
+        threads = needed_threads()
+        try:
+            files = held_files(system.open_descriptors() - self._ours, self._inherited)
+        except OSError as error:  # a thread has closed one meanwhile
+            raise Obstacle(f"its envs' files cannot be listed: {error.strerror}") from None
+        if threads:
+            raise HeldThread(f"its envs hold a thread ({threads[0]})")
+        return files
 
     def _wait_to_take_over(self) -> None:
         title, pid = getproctitle(), 0

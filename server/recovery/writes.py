@@ -1,17 +1,22 @@
-"""Sees, in microseconds, whether a live worker's envs have written to more than their logs.
+"""Sees, in a microsecond or two, whether a live worker's envs have written to more than their logs.
 
-The kernel counts the bytes that a process writes, from Python or from C.
+The kernel counts the bytes that a process writes, from Python or from C. Whatever cannot be put
+down to envloom itself, to a print or to an open log is taken for an effect.
 """
 
 import contextlib
+import io
 import os
 import stat
+import sys
 
 from envloom.server.instances.muting import move_descriptor, open_logs
 from envloom.shared import system
 
 
 class Writes:
+    """This is one worker's count."""
+
     def __init__(self) -> None:
         """Make this before the standby, which is to take its descriptor for the worker's own."""
         self._counters = os.open(os.devnull, os.O_RDONLY)
@@ -24,8 +29,10 @@ class Writes:
         with contextlib.suppress(OSError):
             move_descriptor(system.open_io_counters(), self._counters)
             self.is_blind = not system.LINUX
-        logs = (x for x in open_logs() if x > 2 or not system.is_scratch_file(x))  # as if unmuted
-        files = {os.fstat(x)[1:3]: x for x in logs if stat.S_ISREG(os.fstat(x).st_mode)}
+        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+            _count_as_ours(getattr(stream.buffer, "raw", stream.buffer))
+        statuses = {x: os.fstat(x) for x in open_logs() if x > 2}
+        files = {status[1:3]: x for x, status in statuses.items() if stat.S_ISREG(status.st_mode)}
         self._logs = list(files.values())
         self.seen()
         self._logged = self._length_of_logs()
@@ -46,3 +53,14 @@ class Writes:
             return sum(os.lseek(descriptor, 0, os.SEEK_CUR) for descriptor in self._logs)
         except OSError:  # one has been closed
             return -1
+
+
+def _count_as_ours(file: object) -> None:
+    """A terminal has no length to compare, and other processes write there too."""
+
+    def write(data: bytes) -> int | None:
+        count = io.FileIO.write(file, data)  # type: ignore[arg-type]
+        return count and system.own_write(count)
+
+    if type(file) is io.FileIO:
+        vars(file)["write"] = write

@@ -97,7 +97,7 @@ class Worker:
                     self._carry_out(word)
                     took = perf_counter_ns() - began
                 progress[BUSY_NS] = busy = busy + took
-                if watching and busy >= upkeep.look_ns:
+                if watching:
                     upkeep.look_for_writes(shard, word, busy)
                 if order:
                     order()

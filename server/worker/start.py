@@ -18,10 +18,8 @@ from envloom.server.instances import capping, muting
 from envloom.server.instances.builder import Builder, install_hint
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.logs import announce_records
-from envloom.server.recovery import lost_envs
-from envloom.server.recovery.catch_up import Answer, CatchUp
-from envloom.server.recovery.in_flight import refusals_in_flight
-from envloom.server.recovery.rebuilding import Rebuild, go_on
+from envloom.server.recovery.catch_up import Answer
+from envloom.server.recovery.restoring import restore
 from envloom.server.recovery.standby import Promoted, Standby
 from envloom.server.recovery.writes import Writes
 from envloom.server.shards import unbuilt_envs
@@ -60,11 +58,9 @@ from envloom.shared.protocol.messages import (
     Error,
     Fault,
     PassedCap,
-    PendingFault,
     Ready,
     Recorded,
     Recovery,
-    RecoveryPlan,
 )
 from envloom.shared.text import printable
 
@@ -152,9 +148,9 @@ class _WorkerProcess:
         )
         _prepare_process(context, stack_file, assignment.generation)
         capping.begin(options.memory_cap, self._tell_of_cap)
-        writes, self._new_cores = Writes(), lost_envs.NewCores()
+        writes = Writes()
         self._standby = Standby(self._control, index, link, wake, inherited)
-        self._upkeep = Upkeep(options, self._control, index, link, self._standby, writes)
+        self._upkeep = Upkeep(options, link, self._standby, writes)
         self._kind, self._envs = unbuilt_envs(context)
 
     def run(self) -> None:
@@ -188,69 +184,31 @@ class _WorkerProcess:
             self._link.send(built)
         if not isinstance(attach := self._link.receive(), Attach):
             return None
-        launch, recovery = self._context.launch, Recovery()
-        plan = pickle.loads(attach.plan)
+        launch, index = self._context.launch, self._context.worker
         layout = MemoryLayout(pickle.loads(attach.spec), launch.options, launch.first_env_id)
         self._context.builder.pad_to(layout.spec)
         self._buffers = Buffers(layout, *attach.fds)
-        self._standby.close_own(attach.fds)
         self._shard = self._kind(self._context, self._envs, self._buffers)
-        index = self._context.worker
         self._rollouts = Rollouts(self._control, index, self._buffers, self._rollout_memory)
-        if plan:
-            self._envs.give_up_captures(plan.uncapturable)
-            muting.constructed |= plan.constructed
-            recovery = Rebuild(self._shard, self._committed(), plan).run()
-            lost_envs.after_rebuild(self._shard, self._committed(), plan, recovery.lost)
-        return self._go_on(plan, recovery, {}, {})
+        return self._go_on(attach)
 
     def take_over(self) -> Worker | None:
-        if not isinstance(attach := self._link.receive(), Attach):
-            return None
-        plan: RecoveryPlan = pickle.loads(attach.plan)
-        self._standby.close_own(attach.fds)
-        assert self._standby.point is not None
-        muting.constructed |= plan.constructed
-        shard, rows, done = self._shard, self._committed(), self._control.done(self._context.worker)
-        catch_up = CatchUp(shard, self._standby.point, done, plan)
-        lost = catch_up.run()
-        gc.collect()  # the double's buffers, or each later standby would inherit them
-        lost_envs.after_catch_up(shard, rows, plan, lost, catch_up)
-        crashed = set(plan.crashed) - self._envs.crashed
-        self._envs.crashed |= self._new_cores.choose(shard, rows, crashed - plan.abandoned)
-        self._envs.crashed |= {shard.mates(i).start for i in plan.abandoned}
-        self._envs.give_up_captures(plan.uncapturable)
-        return self._go_on(plan, Recovery(lost), catch_up.pending, catch_up.log_ends)
+        return self._go_on(x) if isinstance(x := self._link.receive(), Attach) else None
 
-    def _go_on(
-        self,
-        plan: RecoveryPlan | None,
-        recovery: Recovery,
-        pending: dict[int, PendingFault],
-        log_ends: dict[int, int],
-    ) -> Worker:
-        index, upkeep, rows = self._context.worker, self._upkeep, self._committed()
-        if plan is None:
-            self._shard.take_stock(rows)
-        else:  # anew, since what it makes of the envs may have changed with them
-            self._shard = self._kind(self._context, self._envs, self._buffers)
-            self._shard.pending = pending
-            word = int(self._control.commands[index])
-            refused = refusals_in_flight(self._shard, word, self._buffers, plan, set(recovery.lost))
-            self._envs.stale |= {i: rows.episode_index[i] for i in refused}
-            recovery.lost |= refused
-            go_on(self._shard, rows, plan, recovery)
+    def _go_on(self, attach: Attach) -> Worker:
+        index, upkeep, words = self._context.worker, self._upkeep, self._control
+        self._standby.close_own(attach.fds)
+        recovery, log_ends = Recovery(), None
+        if plan := pickle.loads(attach.plan):
+            restored = restore(self._shard, self._buffers, words, plan, self._standby.point)
+            self._shard, recovery, log_ends = restored
             self._rollouts.take_over(plan.doomed_rollout)
-        busy_ns = int(self._control.progress[index, BUSY_NS])
-        past_commit = log_ends if plan and plan.reached >= 0 else None
-        upkeep.take_charge(self._shard, self._control.done(index), busy_ns, past_commit)
-        if plan and plan.pending:  # so that no standby has to build a core again
-            upkeep.hurry()
-        if plan and plan.reached >= 0:
-            upkeep.carry_out_again(self._shard, plan.reached, log_ends)
+        self._shard.take_stock(self._committed())
+        busy_ns = int(words.progress[index, BUSY_NS])
+        upkeep.take_charge(self._shard, words.done(index), busy_ns, plan, log_ends)
         capping.forget_peak()
         self._link.send(Ready(recovery, upkeep.fix_memory_limit(), os.getppid()))
-        return Worker(self._shard, self._buffers, self._control, self._link, upkeep, self._rollouts)
+        return Worker(self._shard, self._buffers, words, self._link, upkeep, self._rollouts)
 
     def _committed(self) -> Rows:
         return self._shard.episodes.committed[self._control.done(self._context.worker) & 1]

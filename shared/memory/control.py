@@ -188,15 +188,13 @@ class Control:
     awaited: np.ndarray  # [worker], a flag of a learner that sleeps until the worker is done
     step_ns: np.ndarray  # [worker, TIMED_STEPS], a ring of the latest commands' durations
     alerts: np.ndarray  # [1], raised by the coordinator when it has news for a learner
-    renewal: np.ndarray  # [1], the command after which a worker last asked all to fork
     terminated: np.ndarray  # [2]
 
     @staticmethod
     def regions(workers: int) -> Regions:
         shapes = {"progress": 32, "notices": 16, "places": 16, "step_ns": TIMED_STEPS}
         fields = [Field(name, np.uint64, (workers, words)) for name, words in shapes.items()]
-        singles = [Field(name, np.uint64, (1,)) for name in ("alerts", "renewal")]
-        singles.append(Field("terminated", np.uint8, (2,)))
+        singles = [Field("alerts", np.uint64, (1,)), Field("terminated", np.uint8, (2,))]
         fields += [Field(name, np.uint8, (workers,)) for name in ("asleep", "awaited")]
         return Regions([*fields, Field("commands", np.uint64, (workers,)), *singles])
 

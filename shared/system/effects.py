@@ -80,7 +80,7 @@ class Judge:
     """Answers the calls of one rehearsal, whose private folder is ``folder``."""
 
     def __init__(self, pid: int, listener: Listener, folder: str) -> None:
-        self._process, self._listener, self._folder = f"/proc/{pid}", listener, folder
+        self._process, self.listener, self._folder = f"/proc/{pid}", listener, folder
         self._inherited = {x: os.fstat(x)[1:3] for x in open_descriptors()}
 
     def result_of(self, call: Call, *, building: bool) -> int | None:
@@ -166,7 +166,7 @@ class Judge:
             flags |= os.O_CREAT
         descriptor = os.open(copy, flags, 0o600)
         try:
-            return self._listener.give(call, descriptor)
+            return self.listener.give(call, descriptor)
         finally:
             os.close(descriptor)
 

@@ -24,8 +24,18 @@ from tests.recovery.disturbing import (
     standby_of,
     worker_stats,
 )
-from tests.recovery.envs import Fragile, Unresettable, UnresettableWalk, Unsaveable, WithDaemon
+from tests.recovery.envs import (
+    CRASH,
+    HANG,
+    PLAY,
+    Fragile,
+    Unresettable,
+    UnresettableWalk,
+    Unsaveable,
+    WithDaemon,
+)
 from tests.recovery.stacks import Counting
+from tests.recovery.touching import Stalling
 from tests.server.capture.stacks import cartpole
 from tests.support import ROOT, alive, descendants, wait_until
 from tests.support.fault_envs import Gated, act, is_waiting, undisturbed
@@ -78,6 +88,22 @@ def test_stepping_goes_on_exactly_and_close_leaves_nothing(signals, balanced):
         assert losses(pool) == (0, 0)
         seen.update(descendants(pool.stats()["pid"]))
     assert_all_end(seen)
+
+
+@pytest.mark.parametrize(
+    ("action", "status"), [(HANG, envloom.Status.TIMEOUT), (CRASH, envloom.Status.CRASH)]
+)
+def test_a_step_that_the_templates_death_cut_short_then_has_its_own_fault(action, status, tmp_path):
+    with make([Fragile, lambda: Stalling(tmp_path / "log")], step_timeout=0.4) as pool:
+        pool.reset()
+        for _ in range(2):
+            pool.step([PLAY, PLAY])
+        template = template_of(pool)
+        pool.send([PLAY, action])
+        wait_until((tmp_path / "log").read_text)
+        kill(template)
+        assert pool.recv().engine_status.tolist() == [envloom.Status.OK, status]
+        assert losses(pool) == (0, 0)
 
 
 def test_a_killed_standby_is_replaced_while_the_pool_is_idle():

@@ -29,6 +29,8 @@ from tests.recovery.touching import (
     Noting,
     Ordering,
     Planting,
+    Snapshotting,
+    Unmasked,
     orders,
 )
 from tests.support import wait_until
@@ -63,6 +65,24 @@ def test_an_effect_of_the_step_in_flight_is_not_repeated(tmp_path):
     with ordering(tmp_path / "orders.db", at=[4]) as pool:
         assert crash_after(pool, 3) == [LOST, OK, Status.CRASH]
     assert orders(tmp_path / "orders.db") == [4]
+
+
+def test_a_death_while_a_steps_outputs_are_read_repeats_no_later_envs_effect(tmp_path):
+    with make([Unmasked, lambda: Ordering(tmp_path / "orders.db", at=[3])]) as pool:
+        pool.reset()
+        statuses = [pool.step([PLAY] * 2).engine_status.tolist() for _ in range(3)]
+    assert statuses == [[OK, OK], [OK, OK], [Status.CRASH, LOST]]
+    assert orders(tmp_path / "orders.db") == [3]
+
+
+def test_a_write_after_a_long_calm_is_noticed_at_once(tmp_path):
+    with make(lambda: Snapshotting(Fragile(), tmp_path, at=[4000, 4002]), 1) as pool:
+        pool.reset()
+        for _ in range(4000):
+            pool.step([PLAY])
+        kill_worker(pool)
+        assert all(pool.step([PLAY]).valid[0] for _ in range(2))
+    assert sorted(x.name for x in tmp_path.glob("snapshot-*")) == ["snapshot-1", "snapshot-2"]
 
 
 def test_an_env_stays_exact_after_a_rare_effect(tmp_path):

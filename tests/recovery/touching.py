@@ -5,6 +5,7 @@ import fcntl
 import os
 import sqlite3
 import tempfile
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -147,3 +148,42 @@ class Bouncing(gym.Env):
         self.world.setGravity(0, 0, 10 * int(action) - 5)
         self.world.stepSimulation()
         return self.place(), 0.0, False, False, {}
+
+
+class Unmasked(Fragile):
+    """Its third step goes well, and its masks then crash."""
+
+    def action_masks(self):
+        if self.steps == 3:
+            self.crash()
+        return np.ones(5, bool)
+
+
+class Stalling(Fragile):
+    """In the process that built it, its third step says so and never ends."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.log = open(log, "a")  # noqa: SIM115
+
+    def step(self, action):
+        if self.steps == 2 and self.built_in == os.getpid():
+            print("stalls", file=self.log, flush=True)
+            time.sleep(100)
+        return super().step(action)
+
+
+class Snapshotting(gym.Wrapper):
+    """It writes a numbered file in each of the steps that ``at`` names."""
+
+    def __init__(self, env, folder, at):
+        super().__init__(env)
+        self.folder, self.at, self.total, self.files = Path(folder), at, 0, 0
+
+    def step(self, action):
+        self.total += 1
+        if self.total in self.at:
+            self.files += 1
+            (draft := self.folder / "draft").write_bytes(os.urandom(8))
+            draft.rename(self.folder / f"snapshot-{self.files}")
+        return self.env.step(action)

@@ -4,18 +4,9 @@ import itertools
 
 import pytest
 
-from envloom.server.coordinator.blame import (
-    CLEAN_STEPS,
-    OUTSIDE_KILLS_PER_RESTORE,
-    UNEXPLAINED_DEATHS,
-    Blame,
-    FaultsSinceCommit,
-    Streaks,
-    blame,
-)
+from envloom.server.coordinator.blame import CLEAN_STEPS, Blame, Streaks, blame
 from envloom.shared.faults.status import Status
-from envloom.shared.memory.control import WHOLE_SHARD, Stage
-from envloom.shared.protocol.messages import PendingFault
+from envloom.shared.memory.control import AGAIN, WHOLE_SHARD, Stage
 
 INDICES = (0, 3, WHOLE_SHARD)
 MARKERS = [stage.mark(index) for stage in Stage for index in INDICES]
@@ -56,22 +47,8 @@ def test_a_worker_that_moved_on_before_the_signal_came_blames_no_env():
             assert fault == Blame(Status.TIMEOUT, Stage.IDLE, None)
 
 
-def test_faults_are_pending_until_the_next_commit():
-    case = FaultsSinceCommit(4, pending={1: PendingFault(Status.CRASH, Stage.STEP)})
-    case.set_back(2, outside=False)
-    assert (list(case.at(4).pending), case.at(4).abandoned) == ([1], {2})
-    assert (case.at(5).pending, case.at(5).abandoned) == ({}, set())
-
-
-def test_an_env_is_abandoned_after_one_death_of_its_own_or_several_from_outside():
-    case = FaultsSinceCommit()
-    case.set_back(0, outside=False)
-    for _ in range(OUTSIDE_KILLS_PER_RESTORE - 1):
-        case.set_back(1, outside=True)
-        case.set_back(2, outside=True)
-    assert case.abandoned == {0}
-    case.set_back(2, outside=True)
-    assert case.abandoned == {0, 2}
+def test_an_env_that_the_worker_came_back_to_is_blamed_as_any_other():
+    assert blame(Stage.STEP.mark(3 | AGAIN), in_flight=True, hung_at=None).env == 3
 
 
 @pytest.mark.parametrize(
@@ -88,11 +65,3 @@ def test_a_streak_ends_with_a_clean_episode_or_enough_clean_steps(faults, streak
     for (episode, clean_steps), streak in zip(faults, streaks, strict=True):
         for env in (0, 1):  # each has its own
             assert counter.count(env, episode, clean_steps) == streak
-
-
-def test_deaths_that_recur_with_no_env_to_blame_end_the_shards_episodes():
-    case = FaultsSinceCommit()
-    for _ in range(UNEXPLAINED_DEATHS):
-        assert case.abandoned == set()
-        case.unexplained_death(3)
-    assert case.abandoned == {0, 1, 2}

@@ -1,0 +1,74 @@
+"""Brings the envs of a worker that replaces another to the last commit, as its plan says."""
+
+import gc
+
+from envloom.server.instances import muting
+from envloom.server.recovery import lost_envs
+from envloom.server.recovery.catch_up import CatchUp, ForkPoint, entries_until, refusals_in_flight
+from envloom.server.recovery.plan import RecoveryPlan
+from envloom.server.recovery.rebuilding import Rebuild
+from envloom.server.shards.base import Shard
+from envloom.server.shards.restore import ABANDONED
+from envloom.server.slots.rows import Rows
+from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.control import Control
+from envloom.shared.memory.fields import Phase, Total
+from envloom.shared.protocol.messages import Recovery
+
+
+def restore(
+    shard: Shard, buffers: Buffers, words: Control, plan: RecoveryPlan, point: ForkPoint | None
+) -> tuple[Shard, Recovery, dict[int, int]]:
+    """Returns the shard that goes on, what was lost, and where each log stood at the commit.
+
+    A standby has the ``point`` of its fork. The lost envs' next rows will say so.
+    """
+    worker, envs = shard.context.worker, shard.envs
+    done, command = words.done(worker), int(words.commands[worker])
+    rows = shard.episodes.committed[done & 1]
+    muting.constructed |= plan.constructed
+    envs.give_up_captures({i for i, env in plan.envs.items() if not env.is_capturable})
+    if point and (entries := entries_until(point, done)) is not None:
+        catch_up = CatchUp(shard, point, entries, rows.totals[Total.STEPS])
+        recovery, log_ends = _take_over(shard, rows, plan, catch_up, point.word), catch_up.log_ends
+    else:
+        recovery, log_ends = Rebuild(shard, rows, plan).run(), {}
+    envs.log = plan.calls
+    pending = shard.pending | {
+        shard.blamed(i): x.pending for i, x in plan.envs.items() if x.pending
+    }
+    shard = type(shard)(shard.context, envs, buffers)  # what it makes of the envs may have changed
+    shard.pending, lost = pending, recovery.lost
+    refused = refusals_in_flight(shard, command, buffers["requests"][worker], plan.reached, lost)
+    envs.stale |= {i: rows.episode_index[i] for i in refused}
+    lost = {mate: why for i, why in (lost | refused).items() for mate in shard.mates(i)}
+    recovery.lost = {i: why for i, why in lost.items() if rows.phase[i] != Phase.UNSTARTED}
+    recovery.collateral = shard.lose(rows, recovery.lost)
+    crashed = {mate for i, env in plan.envs.items() if env.crashes for mate in shard.mates(i)}
+    recovery.restored = shard.size - len(crashed.union(recovery.lost))
+    return shard, recovery, log_ends
+
+
+def _take_over(
+    shard: Shard, rows: Rows, plan: RecoveryPlan, catch_up: CatchUp, forked_after: int
+) -> Recovery:
+    """Catches up, and brings the lost envs as near as their kept states and the calls allow."""
+    abandoned = {i: ABANDONED for i, env in plan.envs.items() if env.is_abandoned}
+    refused = catch_up.refusals(set(abandoned))
+    lost = catch_up.run(rows, {*abandoned, *refused}) | refused | abandoned
+    gc.collect()  # the double's buffers, or each later standby would inherit them
+    stands_at = dict.fromkeys(refused, forked_after)  # the envs that have missed calls
+    for i in lost:
+        kept, was_played = plan[i].kept, i not in refused and i not in abandoned
+        is_outdated = kept and was_played and kept.episode != rows.episode_index[i]
+        if kept and kept.word > forked_after and not is_outdated:
+            lost_envs.load_kept(shard, i, kept, core=i not in abandoned)
+            stands_at[i] = kept.word
+    calls = [(i, call) for i, word in stands_at.items() for call in catch_up.calls_to(i, word)]
+    lost_envs.repeat_calls(shard, calls)
+    shard.envs.crashed |= abandoned.keys()
+    crashed = {i for i, env in plan.envs.items() if env.crashes} - shard.envs.crashed
+    anew = {i for i in crashed if lost_envs.deserves_new_core(shard, i, plan[i].crashes)}
+    shard.envs.crashed |= anew
+    shard.envs.stale |= {i: rows.episode_index[i] for i in refused.keys() | crashed - anew}
+    return Recovery(lost)
