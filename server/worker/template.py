@@ -100,6 +100,8 @@ class Template:
             answer = messages.Spawned(pid := self._start_worker(request))
             if request.worker != REHEARSER:
                 self._control.notices[request.worker, PID] = pid
+            else:  # or the death of any worker would end it as an orphan
+                self._spared = self._spared.intersection(system.own_children()) | {pid}
         except OSError as error:
             refusal = errors.StartError(f"cannot fork: {error}. {errors.ROOM_TO_FORK}")
             answer = messages.Error.of(refusal)
