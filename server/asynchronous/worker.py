@@ -167,7 +167,7 @@ class AsyncWorker:
     def _fault(self, name: str | None, error: BaseException) -> bytes:
         if self._cap:
             self._cap.lift()
-            if is_refusal(error) or self._cap.was_passed():
+            if self._cap.was_passed(error):
                 return self._out_of_memory(error)
             self._cap.apply()
         if isinstance(error, _BadOutput):

@@ -40,7 +40,8 @@ logger = logging.getLogger("envloom.server")
 
 IF_SLOW = "If it is too slow, raise start_timeout."
 _IF_IMPORT_DIES = "Import its modules in `python -X faulthandler` to see where."
-_PAUSE_PER_WORK = 10  # so each watch over memory takes at most a tenth of the coordinator's time
+# A watch over memory takes a tenth of the coordinator's time at most, or near a cap a quarter.
+_PAUSE_PER_WORK, _LEAST_PAUSE_PER_WORK = 10, 3
 _LONGEST_WAIT = 86_400.0
 
 
@@ -56,7 +57,7 @@ class Services(NamedTuple):
 class BaseSupervisor(abc.ABC):
     """This keeps a template running, watches the workers, and hears of their deaths."""
 
-    memory_pauses: tuple[float, float]  # the least between two looks at a busy and an idle worker
+    memory_pauses: tuple[float, float]  # between looks at a busy and an idle worker, far from a cap
 
     def __init__(
         self, launch: ResolvedLaunch, services: Services, control_file: int, pids: np.ndarray
@@ -230,15 +231,19 @@ class BaseSupervisor(abc.ABC):
             chosen = self.control.progress[workers, MARKER] < Stage.RESTORE.mark()
         else:
             chosen = ~self._owe_work(workers) & self.started
-        self.watchdog.look_at_memory(workers[chosen], self._own_memory())
-        pause = max(
-            self.memory_pauses[not in_calls], (time.thread_time() - began) * _PAUSE_PER_WORK
-        )
+        due = self.watchdog.look_at_memory(workers[chosen], self._own_memory(), self._orphans())
+        work = time.thread_time() - began
+        pause = max(self.memory_pauses[not in_calls], work * _PAUSE_PER_WORK)
+        pause = min(pause, max(due, work * _LEAST_PAUSE_PER_WORK)) if in_calls else pause
         self._events.after(pause, lambda: self._watch_memory(in_calls=in_calls))
 
     def _own_memory(self) -> int:
         """Returns the pool's shared memory, which does not count against a worker's cap."""
         return 0
+
+    def _orphans(self) -> dict[int, list[int]]:
+        """Returns the processes that have left a worker's descendants, by that worker's pid."""
+        return {}
 
     def _welcome(self, spec: bytes, workers: range, descriptors: list[int]) -> messages.Welcome:
         launch, fds = self.launch, [self.control_file, *descriptors]

@@ -338,6 +338,14 @@ class Supervisor(BaseSupervisor):
                 owe[k] = (owe[k] or is_changing) and not process.paused
         return owe
 
+    def _orphans(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        known = {*self._pids.tolist(), *self.control.progress[:, control.STANDBY].tolist()}
+        for pid in set(system.children_of(self._template_pid)) - known:
+            if not system.title_of(pid).startswith("envloom standby"):  # which was just replaced
+                found.setdefault(system.owner_of(pid) or 0, []).append(pid)
+        return found
+
     def _own_memory(self) -> int:
         files = *self._buffer_files, self.control_file, self._rollout_file
         return sum(os.fstat(file).st_blocks * 512 for file in files)

@@ -4,10 +4,12 @@ It reads the markers and the system's figures, at no cost to the workers.
 """
 
 import contextlib
+import math
 import os
 import re
 import signal
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import BEAT, DONE, MARKER, Control, Stage, read_mark
 from envloom.shared.options import Options
 from envloom.shared.protocol.messages import Died
-from envloom.shared.system.memory_cap import family_passes
+from envloom.shared.system.memory_cap import family_of, memory_of, seconds_to_pass
 
 MAX_DUMP = 1 << 18
 _OWN_CODE_SECONDS = 5.0  # at least, since no env is at fault if a busy machine starves a worker
@@ -91,14 +93,27 @@ class Watchdog:
             elif limit is not None and stalled > limit:
                 self._end(worker, _Kill(marker, f"no answer within {name} ({limit:g} s)", False))
 
-    def look_at_memory(self, workers: np.ndarray, spared: int) -> None:
-        """A worker sees only its private memory, and only once a call has returned."""
-        markers = self._control.progress[workers, MARKER].tolist()
+    def look_at_memory(
+        self, workers: np.ndarray, spared: int, orphans: Mapping[int, list[int]]
+    ) -> float:
+        """Returns the seconds within which to look again. ``orphans`` are by their worker's pid.
+
+        A worker sees only its private memory, and only once a call has returned.
+        """
+        markers, soonest = self._control.progress[workers, MARKER].tolist(), math.inf
         for worker, marker in zip(workers.tolist(), markers, strict=True):
-            pid = int(self._pids[worker])
-            if worker not in self._kills and family_passes(pid, self._cap, spared):
-                self.passed_cap.setdefault(worker, "")
-                self._end(worker, _Kill(marker, "", False))
+            family = family_of(pid := int(self._pids[worker]), orphans.get(pid, ()))
+            size = memory_of(family, self._cap, spared)
+            soonest = min(soonest, seconds := seconds_to_pass(size, self._cap))
+            if size > self._cap:
+                is_deaf = worker in self._kills and seconds < 0  # as in one long system call
+                if worker not in self._kills:
+                    self.passed_cap.setdefault(worker, "")
+                    self._end(worker, _Kill(marker, "", False))
+                for each in family if is_deaf else family[1:]:
+                    with contextlib.suppress(OSError):
+                        os.kill(each, signal.SIGKILL)
+        return soonest
 
     def _end(self, worker: int, kill: _Kill) -> None:
         def send(number: int) -> None:

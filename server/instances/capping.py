@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from envloom.server import exiting
 from envloom.server.tracebacks import format_exception
-from envloom.shared.system.memory_cap import MemoryCap, is_refusal
+from envloom.shared.system.memory_cap import MemoryCap
 
 
 class _Capping(NamedTuple):
@@ -36,7 +36,7 @@ def forget_peak() -> None:
 
 def check(error: BaseException | None = None) -> None:
     """Ends this process if it has passed the cap, or if ``error`` says that it would have."""
-    if _current and (is_refusal(error) or _current.cap.was_passed()):
+    if _current and _current.cap.was_passed(error):
         try:
             _current.cap.lift()
             _current.tell(format_exception(error) if error else "")

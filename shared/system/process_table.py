@@ -6,7 +6,6 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from envloom.shared.system.kernel import LINUX, read
@@ -40,11 +39,11 @@ def parent_of(pid: int) -> int | None:
 def children_of(pid: int) -> list[int]:
     """Those that have ended count until they are reaped."""
     if _LISTS_CHILDREN:
-        tasks = Path(f"/proc/{pid}/task").glob("*/children")
         try:
-            return [int(child) for task in tasks for child in read(task).split()]
-        except (FileNotFoundError, ProcessLookupError):  # it ended during the listing
+            tasks = os.listdir(f"/proc/{pid}/task")
+        except OSError:  # it has ended
             return []
+        return [int(x) for task in tasks for x in read(f"/proc/{pid}/task/{task}/children").split()]
     everyone = map(int, filter(str.isdigit, os.listdir("/proc"))) if LINUX else psutil.pids()
     return [other for other in everyone if parent_of(other) == pid]
 

@@ -4,6 +4,9 @@ import contextlib
 import ctypes
 import mmap
 import os
+import subprocess
+import sys
+import threading
 import time
 
 import gymnasium
@@ -50,11 +53,24 @@ def shared(env):
     time.sleep(600)
 
 
+def in_daemons(env):
+    """None of them passes the cap alone, and none is the worker's descendant any more."""
+    code = f"import time; held = b'x' * {80 * MB}; time.sleep(600)"
+    subprocess.run(f'{sys.executable} -S -c "{code}" & ' * 3, shell=True, check=True)
+    time.sleep(600)
+
+
+def in_stacks(env):
+    threading.stack_size(16 << 20)
+    for _ in range(MOST // 16):
+        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+
+
 def globally(env):
     _LEAKED.append(b"x" * (20 * MB))
 
 
-WAYS = [None, steadily, at_once, in_secret, in_c, shared, globally]
+WAYS = [None, steadily, at_once, in_secret, in_c, shared, in_daemons, in_stacks, globally]
 
 
 class Eater(gymnasium.Env):
