@@ -83,6 +83,7 @@ class Worker:
                 if order:
                     order()
                 if word & GIVES_WAY:
+                    placement.look()
                     give_way()
                 began, slot = perf_counter_ns(), word & 1
                 if word & operation_bits == STEP:

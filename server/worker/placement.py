@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import Counter
 
 from envloom.shared import system
 from envloom.shared.memory.control import CORE, LEARNER_CORE, Control
@@ -17,10 +18,14 @@ class Placement:
     """
 
     def __init__(self, options: ResolvedOptions, words: Control, index: int) -> None:
-        self._index, self._own_core = index, None
-        self._cores, self._learner = words.places[:, CORE], words.places[index].data
+        self._own_core = None
+        self._cores, self._place = words.places[:, CORE], words.places[index].data
+        # Those that step together. Two groups may well share their cores.
+        size = len(self._cores) // options.groups
+        self._group = self._cores[index - index % size :][:size]
+        self._earlier = index % size
         # They take turns at reading all the others' words, or that would grow with their square.
-        self._turns = -(-len(self._cores) // _READERS)
+        self._turns = -(-size // _READERS)
         self._turn = index // _READERS
         if options.pin:
             usable = _usable_cores()
@@ -31,16 +36,19 @@ class Placement:
         """Between two commands, so that no process of an env's inherits the narrow mask."""
         if self._own_core is not None:
             system.run_on([self._own_core])
-        here = self._cores[self._index] = system.current_core()
+        here = self._place[CORE] = system.current_core()
         self._turn = (self._turn + 1) % self._turns
-        if self._turn:
+        if self._turn or self._own_core is not None:
             return
-        there, cores = self._learner[LEARNER_CORE], self._cores.tolist()
-        crowded = here in cores[: self._index] and cores.count(there) + 1 < cores.count(here)
-        if crowded and self._own_core is None and there in (allowed := system.allowed_cores()):
+        if here not in (cores := self._group.tolist())[: self._earlier]:
+            return
+        # Only to a core that the pool has already, since another may be some busy process's.
+        crowds = Counter(cores)
+        there = min([self._place[LEARNER_CORE], *self._cores.tolist()], key=crowds.__getitem__)
+        if crowds[there] + 1 < crowds[here] and there in (allowed := system.allowed_cores()):
+            self._place[CORE] = there
             system.run_on([there])
             system.run_on(allowed)
-            self._cores[self._index] = there
 
 
 @functools.cache
