@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from envloom.client.cluster.node_actor import NodeUpdate
 from envloom.client.cluster.node_handle import NodeHandle, own_error
 from envloom.client.cluster.packing import FieldDeltas
-from envloom.shared.errors import SpecMismatch, StartError
+from envloom.shared.errors import Clash, SpecMismatch, StartError
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.text import printable
@@ -43,10 +43,15 @@ def start_nodes(
 def _start(nodes: list[NodeHandle]) -> dict[NodeHandle, Started]:
     for node in nodes:
         node.place(None)
-    started = {}
+    started, clash = {}, None
     for node, reference in [(x, x.actor.describe.remote()) for x in nodes]:
-        spec, rows, update = _wait(node, reference)
-        started[node] = Started(pickle.loads(spec), rows, update)
+        try:
+            spec, rows, update = _wait(node, reference)
+            started[node] = Started(pickle.loads(spec), rows, update)
+        except Clash as error:  # all will start again, and Ray logs any error that nobody took
+            clash = error
+    if clash:
+        raise clash
     return started
 
 
