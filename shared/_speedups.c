@@ -24,7 +24,7 @@
 #define WIDE
 #endif
 
-static PyObject *elapsed_name, *limit_name, *zero;
+static PyObject *elapsed_name, *limit_name, *gauss_name, *zero;
 
 static Py_ssize_t size_of(PyObject *object) {
     PyArrayObject *array = (PyArrayObject *)object;
@@ -93,32 +93,29 @@ FUNCTION(copy_all) {
     Py_RETURN_NONE;
 }
 
-static int copy_items(PyObject *target, PyObject *source, PyObject *keys) {
-    PyObject *key;
-    for (Py_ssize_t place = 0; PyDict_Next(keys, &place, &key, NULL);) {
-        PyObject *value = PyDict_GetItem(source, key);
-        if (value && value != PyDict_GetItem(target, key) && PyDict_SetItem(target, key, value))
-            return -1;
-    }
-    return 0;
-}
-
 FUNCTION(call_with) {
-    if (count < 4) return PyErr_Format(PyExc_TypeError, "expected at least 4 arguments");
-    copy_pairs(args[0], 0);
-    if (copy_items(args[1], args[2], args[2])) return NULL;
-    PyObject *result = PyObject_Vectorcall(args[3], args + 4, count - 4, NULL);
-    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(args[0]); k++) {
-        PyObject *pair = PyList_GET_ITEM(args[0], k);
-        char *live = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 0))->buf;
-        Py_buffer *view = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(pair, 1));
-        char *own = view->buf;
-        Py_ssize_t tail = view->len - 32;
-        if (tail < 0 || memcmp(live, own, 32) || memcmp(live + tail, own + tail, 32))
-            memcpy(own, live, view->len);
+    if (count < 3) return PyErr_Format(PyExc_TypeError, "expected at least 3 arguments");
+    PyObject **own = &PyList_GET_ITEM(args[0], 0);
+    char *bytes = PyByteArray_AS_STRING(own[1]);
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(own[0]); k++) {
+        Py_buffer *live = PyMemoryView_GET_BUFFER(PyList_GET_ITEM(own[0], k));
+        memcpy(live->buf, bytes, live->len);
+        bytes += live->len;
     }
-    /* PyDict_GetItem leaves the function's exception alone. */
-    if (copy_items(args[2], args[1], args[2])) Py_CLEAR(result);
+    PyObject *gauss = PyDict_GetItem(args[1], gauss_name);
+    if (gauss != own[2] && PyDict_SetItem(args[1], gauss_name, own[2])) return NULL;
+    PyObject *result = PyObject_Vectorcall(args[2], args + 3, count - 3, NULL);
+    bytes = PyByteArray_AS_STRING(own[1]);
+    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(own[0]); k++) {
+        Py_buffer *view = PyMemoryView_GET_BUFFER(PyList_GET_ITEM(own[0], k));
+        char *live = view->buf;
+        Py_ssize_t tail = view->len - 32;
+        if (tail < 0 || memcmp(live, bytes, 32) || memcmp(live + tail, bytes + tail, 32))
+            memcpy(bytes, live, view->len);
+        bytes += view->len;
+    }
+    gauss = PyDict_GetItem(args[1], gauss_name); /* which leaves an exception alone */
+    if (gauss && gauss != own[2]) Py_SETREF(own[2], Py_NewRef(gauss));
     return result;
 }
 
@@ -489,8 +486,10 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__speedups(void) {
+    gauss_name = PyUnicode_InternFromString("gauss_next");
     elapsed_name = PyUnicode_InternFromString("_elapsed_steps");
     limit_name = PyUnicode_InternFromString("_max_episode_steps");
     zero = PyLong_FromLong(0);
-    return elapsed_name && limit_name && zero ? PyModule_Create(&definition) : NULL;
+    if (!(gauss_name && elapsed_name && limit_name && zero)) return NULL;
+    return PyModule_Create(&definition);
 }

@@ -15,7 +15,7 @@ import pickle
 import random
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,8 +38,9 @@ class OwnGenerators:
 
     def __init__(self, seed: int | None = None, *, is_alone: bool = True) -> None:
         self.is_alone, self._lacks_torch = is_alone, True
-        self._pairs: Pairs = []  # the live bytes, and this env's
-        self._attributes = {"gauss_next": None}  # what `random` keeps outside its bytes
+        # The live places, this env's bytes for them, and what `random` keeps outside its bytes.
+        self._own: list[Any] = [[], bytearray(), None]
+        self._call = functools.partial(call_with, self._own, vars(_OF_RANDOM))
         self._seed, self._as_seeded = 0, -1
         if not is_alone:
             self._add(*_of_random(), *_of_numpy())
@@ -47,7 +48,8 @@ class OwnGenerators:
             self.seed(seed)
 
     def _add(self, *places: memoryview) -> None:
-        self._pairs += [(live, memoryview(bytearray(live))) for live in places]
+        self._own[0] += places
+        self._own[1] += b"".join(places)
 
     def seed(self, seed: int) -> None:
         self._seed = seed & 0xFFFF_FFFF
@@ -55,15 +57,11 @@ class OwnGenerators:
         self._as_seeded = self._checksum()
 
     def _checksum(self) -> int:
-        return zlib.crc32(b"".join(own for _, own in self._pairs))
+        return zlib.crc32(self._own[1])
 
     def around(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """Returns the function as the env is to call it. It takes no keywords."""
-        if self.is_alone:
-            return function
-        return functools.partial(
-            call_with, self._pairs, vars(_OF_RANDOM), self._attributes, function
-        )
+        return function if self.is_alone else functools.partial(self._call, function)
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
         """Calls it so too, and takes in torch if that is imported meanwhile."""
@@ -72,7 +70,7 @@ class OwnGenerators:
         if self._lacks_torch and "torch" in sys.modules:
             self._take_in_torch(was_imported_here=False)
         try:
-            return call_with(self._pairs, vars(_OF_RANDOM), self._attributes, function, *args)
+            return self._call(function, *args)
         finally:
             if self._lacks_torch and "torch" in sys.modules:
                 self._take_in_torch(was_imported_here=True)
@@ -89,7 +87,7 @@ class OwnGenerators:
 
     def saved(self) -> bytes:
         """Returns them for ``put_back``: just their seed, if they are still as seeded."""
-        if self._pairs and self._checksum() == self._as_seeded:
+        if self._own[0] and self._checksum() == self._as_seeded:
             return pickle.dumps(self._seed)
         return self.call(generators.saved)
 
@@ -194,3 +192,28 @@ def _of_torch(generator: Any) -> list[memoryview]:
     return _checked(
         "torch", places, lambda: [torch.randn(n, dtype=x, device="cpu").tolist() for n, x in draws]
     )
+
+
+def raw_state(generator: object) -> memoryview | None:
+    """Returns the live bytes of a PCG64 generator, which cost far less to read than its state."""
+    bits = generator.bit_generator if type(generator) is np.random.Generator else None
+    return _of_pcg64(bits) if type(bits) is np.random.PCG64 and _is_pcg64_known() else None
+
+
+def public_state(raw: bytes) -> Mapping[str, Any]:
+    """Turns such bytes into the state that NumPy takes."""
+    _of_pcg64(bits := np.random.PCG64(0))[:] = raw
+    return bits.state
+
+
+def _of_pcg64(bits: Any) -> memoryview:
+    """A pointer to its two words comes first, then half a draw that it keeps, then the words."""
+    start = bits.ctypes.state_address + 8
+    size = ctypes.c_size_t.from_address(start - 8).value + 32 - start
+    return _bytes_at(start, size if size in (40, 48) else 0, bits)
+
+
+@functools.cache
+def _is_pcg64_known() -> bool:
+    (generator := np.random.default_rng(1)).integers(9, dtype=np.uint32)
+    return public_state(bytes(_of_pcg64(generator.bit_generator))) == generator.bit_generator.state

@@ -178,28 +178,20 @@ def step_envs(
 
 
 def call_with(
-    pairs: Pairs,
-    live: dict[str, Any],
-    own: dict[str, Any],
-    function: Callable[..., Any],
-    /,
-    *args: Any,
+    own: list[Any], of_random: dict[str, Any], function: Callable[..., Any], /, *args: Any
 ) -> Any:
-    """Call the function with each source in its target, and ``own``'s items in ``live``.
+    """Calls the function with an env's own global generators, and keeps what it does to them.
 
-    What it does to them is copied back. The compiled twin looks for that in a target's first and
-    last 32 bytes, where any use of a generator shows.
+    ``own`` has the live places, the env's bytes for them, and its ``gauss_next``. The compiled twin
+    looks only at a place's first and last 32 bytes, where any use of a generator shows.
     """
-    for target, source in pairs:
-        target[:] = source
-    live.update(own)
+    (places, saved, of_random["gauss_next"]), start = own, 0
+    for live in places:
+        live[:] = saved[start : (start := start + len(live))]
     try:
         return function(*args)
     finally:
-        for target, source in pairs:
-            source[:] = target
-        for key in own:
-            own[key] = live[key]
+        own[1:] = bytearray().join(places), of_random["gauss_next"]
 
 
 def pack_rows(

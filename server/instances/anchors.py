@@ -4,15 +4,17 @@ Capturing an env's state costs as much as dozens of small steps, so it is not do
 The episodes since the last capture are in the journal anyway, and lead from there to this one.
 """
 
+import pickle
 from time import perf_counter, thread_time
 
-from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.slots.generators import reset_in
+from envloom.server.instances.env_handle import GENERATOR, EnvHandle
 from envloom.server.slots.journal import Journal, Origin
+from envloom.server.slots.recordings import RAW
 from envloom.server.slots.rows import Rows
 from envloom.shared.memory.control import Stage, Start
 from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.options import Options
+from envloom.shared.own_generators import raw_state
 from envloom.shared.state.recording import Checksum, Recording, Reset, Stretch
 
 _TIME_PER_CAPTURE = 200  # times its cost, when nothing but time calls for one
@@ -32,6 +34,7 @@ class Anchors:
         self._due_spending = [0.0] * envs  # of the journal's budget for long actions
         self._sides = [b""] * envs  # of each env's latest origin
         self._rested = [0.0] * envs  # when a dear capture may be taken again
+        self._generators: list[tuple[object, memoryview | None]] = [(None, None)] * envs
 
     def changed(self, i: int) -> None:
         """Notes that something has happened to the env that its actions do not tell."""
@@ -53,8 +56,14 @@ class Anchors:
             and self._journal.budgets_spent < self._due_spending[i]
         ):
             cells[cell] = b""  # so that a fault in here is not told by an old anchor
-            self._capture(before, out, i, handle, reset_in(handle.anchor(seed, start.options)))
-        cells[cell] = self._sides[i] + handle.anchor(seed, start.options)
+            self._capture(before, out, i, handle, handle.coming_reset(seed, start.options))
+        last, raw = self._generators[i]
+        if (generator := getattr(handle.core, GENERATOR, None)) is not last:
+            self._generators[i] = generator, (raw := raw_state(generator))
+        if raw and seed is start.options is None:  # the usual reset, at a tenth of the cost
+            cells[cell] = self._sides[i] + RAW + raw
+        else:
+            cells[cell] = self._sides[i] + pickle.dumps([*handle.coming_reset(seed, start.options)])
 
     def _capture(self, before: Rows, out: Rows, i: int, handle: EnvHandle, reset: Reset) -> None:
         began, state, is_needed = perf_counter(), None, self._replays or handle.takes_snapshots

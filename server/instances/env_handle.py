@@ -10,6 +10,7 @@ import operator
 import pickle
 import sys
 from collections.abc import Callable
+from copy import deepcopy
 from itertools import islice
 from typing import Any
 
@@ -24,7 +25,6 @@ from envloom.server.capture.new_core import close_core
 from envloom.server.instances import capping
 from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.padded import Padded
-from envloom.server.slots.generators import RAW, raw_state
 from envloom.shared.errors import Refused, StateError
 from envloom.shared.events import Event, EventLog, events_fingerprint
 from envloom.shared.faults.episode import NotRecorded, Seed
@@ -43,7 +43,7 @@ logger = logging.getLogger("envloom.worker")
 _STATELESS = (TimeLimit, OrderEnforcing, PassiveEnvChecker, Padded)  # as far as outlives an episode
 _TIME_LIMIT_STEP = TimeLimit.step  # before any env's module could replace it
 _DATA = (int, float, str, bytes, list, tuple, dict, set, np.ndarray, np.generic)
-_GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
+GENERATOR = "_np_random"  # behind Gymnasium's `np_random`, which would make one if read
 _GENERATOR_SEED = "_np_random_seed"
 _USUAL_BYTES, _MOST_BYTES = 16 << 20, 128 << 20  # of one attribute in a saved state
 _OUTLINED, _OUTLINED_DEPTH = 64, 3  # values of each container, and objects within objects
@@ -83,8 +83,6 @@ class EnvHandle:
         self._replace_core: Callable[[Any], None] | None = None  # once it is closed
         self.was_reset = False
         self.call_left_a_trace = False  # on the core
-        self._generator: Any = None  # held, since `_raw_state` points into it
-        self._raw_state: memoryview | None = None
 
     @classmethod
     def of(cls, env: Any, generators: OwnGenerators | None = None) -> EnvHandle:
@@ -174,13 +172,13 @@ class EnvHandle:
 
     def was_seeded(self) -> bool:
         """Whether somebody chose its generator. A seed that NumPy draws has 128 bits."""
-        has_generator = getattr(self.core, _GENERATOR, None) is not None
+        has_generator = getattr(self.core, GENERATOR, None) is not None
         return has_generator and (getattr(self.core, _GENERATOR_SEED, None) or 0) < 1 << 64
 
     def ensure_generator(self, seed: int) -> int:
         """Seed its generator if it has none, so that an anchor can hold it. Returns its seed."""
-        if getattr(self.core, _GENERATOR, None) is None:
-            setattr(self.core, _GENERATOR, np.random.default_rng(seed))
+        if getattr(self.core, GENERATOR, None) is None:
+            setattr(self.core, GENERATOR, np.random.default_rng(seed))
             setattr(self.core, _GENERATOR_SEED, seed)
         own = getattr(self.core, _GENERATOR_SEED, None)
         return own if isinstance(own, int) and 0 <= own < 1 << 64 else seed
@@ -258,17 +256,13 @@ class EnvHandle:
         getattr(self._innermost, "__dict__", {}).update(settings)
         return self
 
-    def anchor(self, seed: Seed, options: bytes | None) -> bytes:
-        """Returns what the coming reset depends on, for ``reset_in`` to read."""
-        generator = getattr(self.core, _GENERATOR, None) if seed is None else None
-        if generator is not None and options is None:
-            if generator is not self._generator:
-                self._generator, self._raw_state = generator, raw_state(generator)
-            if self._raw_state is not None:
-                return RAW + self._raw_state
-        if type(generator) is np.random.Generator:
-            generator = generator.bit_generator.state
-        return pickle.dumps((seed, options, generator), 5)
+    def coming_reset(self, seed: Seed, options: bytes | None) -> Reset:
+        """Returns what such a reset would depend on now."""
+        generator: Any = getattr(self.core, GENERATOR, None) if seed is None else None
+        is_numpys = type(generator) is np.random.Generator
+        return Reset(
+            seed, options, generator.bit_generator.state if is_numpys else deepcopy(generator)
+        )
 
     def reset(self, seed: Seed, options: bytes | None) -> Any:
         if self._may_draw:
@@ -277,10 +271,8 @@ class EnvHandle:
 
     def _reset(self, seed: Seed, options: bytes | None) -> Any:
         self.was_reset, reset = True, capping.checked(self.env.reset)
-        if options is not None:
-            return reset(seed=seed, options=pickle.loads(options))
-        if self._needs_options:
-            return reset(seed=seed, options=None)
+        if options is not None or self._needs_options:
+            return reset(seed=seed, options=options and pickle.loads(options))
         return reset(seed=seed)  # many envs written for Stable-Baselines3 take no more
 
     def reset_as(self, reset: Reset) -> Any:
@@ -294,14 +286,14 @@ class EnvHandle:
 
     def _set_generator(self, saved: Any) -> None:
         if isinstance(saved, dict):
-            current: Any = getattr(self.core, _GENERATOR, None)
+            current: Any = getattr(self.core, GENERATOR, None)
             kind = getattr(np.random, saved["bit_generator"])
             if not isinstance(getattr(current, "bit_generator", None), kind):
                 current = np.random.Generator(kind())
-                setattr(self.core, _GENERATOR, current)
+                setattr(self.core, GENERATOR, current)
             current.bit_generator.state = saved  # in place, for those who hold on to it
         elif saved is not None:
-            setattr(self.core, _GENERATOR, saved)
+            setattr(self.core, GENERATOR, saved)
 
     def event_log(self) -> EventLog | None:
         log = self.find("events")

@@ -1,18 +1,20 @@
 """Reads a journal back as recordings: each env's origin, and the steps of the ring since."""
 
+import pickle
 from collections.abc import Sequence
 
 import numpy as np
 
-from envloom.server.slots.generators import reset_in
 from envloom.server.slots.journal import Journal, Origin
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.episode import Episode, NotRecorded, RecordedCall
 from envloom.shared.fingerprints import episode_seed
 from envloom.shared.memory.fields import Phase
 from envloom.shared.memory.layout import MemoryLayout
+from envloom.shared.own_generators import public_state
 from envloom.shared.state.recording import Recording, Reset, Stretch, pack
 
+RAW = b"R"  # begins an anchor that is only a generator's bytes; a pickle begins with 0x80
 _PROGRESS = ("episode_index", "episode_seed", "decision_id", "episode_return", "episode_length")
 
 
@@ -37,8 +39,12 @@ class EnvRecordings:
         base, first, env_id = rows.fields["seed_origin"][i].tolist()
         reseeds = self._layout.options.seeding == "episode"
         for index, group in enumerate(groups[1:], start.episode + 1):
-            reset = Reset(episode_seed(base, env_id, index - first) if reseeds else None)
-            reset = reset_in(anchor) if index == episode else reset
+            if index < episode:
+                reset = Reset(episode_seed(base, env_id, index - first) if reseeds else None)
+            elif anchor[:1] == RAW:
+                reset = Reset(None, None, public_state(anchor[1:]))
+            else:
+                reset = Reset(*pickle.loads(anchor))
             stretches.append(self._stretch(group, i)._replace(reset=reset))
         return start.but(stretches=stretches, episode=episode)
 

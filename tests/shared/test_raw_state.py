@@ -1,6 +1,6 @@
 import numpy as np
 
-from envloom.server.slots.generators import public_state, raw_state
+from envloom.shared.own_generators import public_state, raw_state
 
 
 def test_the_raw_state_follows_the_generator_through_half_used_draws():
