@@ -54,7 +54,7 @@ class Capturer:
             capture.left_out[path] = Reason.LASTING_WORLD, ""
         names = tuple(type(layer).__name__ for layer in self._survey.layers)
         omissions = tuple(
-            Omission(".".join(map(str, [names[k], *keys])), reason, detail, k, k in capture.cores)
+            Omission((names[k], *map(str, keys)), reason, detail, k, k in capture.cores)
             for (k, *keys), (reason, detail) in capture.left_out.items()
         )
         return EnvState(names, data, omissions, has_core=core, changes_only=not core)

@@ -1,4 +1,4 @@
-"""An env's attributes by name: through its wrappers, and past dots into its objects and dicts."""
+"""Reads and sets an env's attributes: through its wrappers, and past dots into its objects."""
 
 import difflib
 from collections.abc import Iterable, Mapping, MutableMapping

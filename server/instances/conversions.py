@@ -1,4 +1,4 @@
-"""Envs of dm_env, of the old Gym and of Tianshou, and what makes envs that a pool runs of them."""
+"""Turns envs of dm_env, of the old Gym and of Tianshou into envs that a pool runs."""
 
 import functools
 import importlib
@@ -23,7 +23,7 @@ class Conversion:
 
 
 def conversion_for(env: Any) -> Conversion | None:
-    """None for any other env. It imports shimmy only for one that needs it."""
+    """Returns None for any other env. It imports shimmy only for one that needs it."""
     if isinstance(env, gymnasium.Env):
         return None
     if type(env) is getattr(sys.modules.get("tianshou.env"), "PettingZooEnv", None):
@@ -50,7 +50,7 @@ def game_inside(env: Any) -> Any:
 
 
 def is_for_gymnasium(wrapper: object) -> bool:
-    """Any other wrapper gets the env as it is, and may be the one that converts it."""
+    """Tells whether it needs a Gymnasium env. Any other may be the one that converts it."""
     kind = wrapper.func if isinstance(wrapper, functools.partial) else wrapper
     return isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)
 
@@ -61,7 +61,7 @@ def _is_a(env: object, module: str, name: str) -> bool:
 
 
 def _is_of_dm_control(env: Any) -> bool:
-    """Under any wrappers, which shimmy looks through in the same way."""
+    """Looks through any wrappers, in the same way as shimmy does."""
     if not hasattr(env, "control_timestep"):
         return False
     while _is_a(env, "dm_env", "Environment"):
@@ -72,7 +72,7 @@ def _is_of_dm_control(env: Any) -> bool:
 
 
 def _has_the_last_api(env: Any) -> bool:
-    """Gym 0.26's, by the outermost ``reset`` that names its arguments."""
+    """Tells whether it has Gym 0.26's, by the outermost ``reset`` that names its arguments."""
     while True:
         names = inspect.signature(env.reset).parameters
         passes_on = any(x.kind is x.VAR_KEYWORD for x in names.values()) and "seed" not in names

@@ -1,4 +1,4 @@
-"""Any dm_env env as a Gymnasium env. shimmy's own class takes only those of dm_control.
+"""Makes a Gymnasium env of any dm_env env. shimmy's own class takes only those of dm_control.
 
 Emitted tests carry a copy of the class, so it uses nothing but Gymnasium and shimmy.
 """

@@ -98,7 +98,7 @@ class EnvHandle:
 
     @staticmethod
     def holds_game(env: object) -> bool:
-        """Whether this is envloom's adapter around a PettingZoo env."""
+        """Tells whether this is envloom's adapter around a PettingZoo env."""
         return getattr(type(env), "adapts_pettingzoo", False)
 
     def _bypass_checks(self) -> None:
@@ -141,7 +141,7 @@ class EnvHandle:
         return b"" if self.is_known else self.generators.saved()
 
     def find(self, name: str, default: Any = None) -> Any:
-        """The outermost attribute of that name."""
+        """Returns the outermost attribute of that name."""
         for layer in self.layers:
             if hasattr(layer, name):
                 return getattr(layer, name)
@@ -171,12 +171,12 @@ class EnvHandle:
         )
 
     def was_seeded(self) -> bool:
-        """Whether somebody chose its generator. A seed that NumPy draws has 128 bits."""
+        """Tells whether somebody chose its generator. A seed that NumPy draws has 128 bits."""
         has_generator = getattr(self.core, GENERATOR, None) is not None
         return has_generator and (getattr(self.core, _GENERATOR_SEED, None) or 0) < 1 << 64
 
     def ensure_generator(self, seed: int) -> int:
-        """Seed its generator if it has none, so that an anchor can hold it. Returns its seed."""
+        """Seeds its generator if it has none, so that an anchor can hold it. Returns the seed."""
         if getattr(self.core, GENERATOR, None) is None:
             setattr(self.core, GENERATOR, np.random.default_rng(seed))
             setattr(self.core, _GENERATOR_SEED, seed)
@@ -196,7 +196,7 @@ class EnvHandle:
         self._capturer = None
 
     def kind(self) -> tuple[tuple[str, ...], str]:
-        """The class names of its layers, and its id if it has one."""
+        """Returns the class names of its layers, and its id if it has one."""
         name = getattr(getattr(self.core, "__dict__", {}).get("spec"), "id", "")
         return tuple(type(layer).__name__ for layer in layers_of(self.env)), str(name)
 
@@ -236,7 +236,7 @@ class EnvHandle:
         self._replace_core = self._replace_core or close_core(self.env)
 
     def with_core_of(self, fresh: EnvHandle) -> EnvHandle:
-        """This env's wrappers around the other's core, which gets what calls did to the old one."""
+        """Puts the other's core under its wrappers, with what calls did to the old one."""
         old = getattr(self._innermost, "__dict__", {})
         settings = {
             name: old[name] for name in self._set_by_calls & old.keys() if _is_data(old[name])
@@ -300,7 +300,7 @@ class EnvHandle:
         return log if isinstance(log, EventLog) else None
 
     def drain_events(self) -> tuple[list[Event], int]:
-        """The events since the last drain, and how many more the log had no room for."""
+        """Returns the events since the last drain, and how many more the log had no room for."""
         log = self.event_log()
         if log is None:
             return [], 0
@@ -309,12 +309,12 @@ class EnvHandle:
         return drained
 
     def forget_events(self) -> None:
-        """Those of a call that faulted belong to no row."""
+        """Drops those of a call that faulted, which belong to no row."""
         self.drain_events()
         self.latest_events = []
 
     def acts(self, call: Call) -> bool:
-        """Whether it may change the env. Gymnasium reads an attribute by calling it."""
+        """Tells whether it may change the env. Gymnasium reads an attribute by calling it."""
         return call.recorded and (call.kind != "call" or callable(self.find(call.name, callable)))
 
     def invoke(self, call: Call) -> Any:

@@ -1,4 +1,4 @@
-"""The envs that one worker holds: many single ones, or one batched simulator."""
+"""A worker holds many single envs, or one batched simulator."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -25,7 +25,7 @@ class LiveEnvs:
         self.build, self._capture_limit = build, capture_limit
 
     def __getitem__(self, i: int) -> EnvHandle:
-        """Env ``i``, built now if it has not been."""
+        """Returns env ``i``, and builds it if that has not been done."""
         handle = self.handles[i]
         if handle is None:
             handle = self.build(i)
@@ -37,7 +37,7 @@ class LiveEnvs:
         return handle
 
     def for_reset(self, i: int) -> EnvHandle:
-        """The same. One that crashed keeps its wrappers, around a core that is built anew."""
+        """Does the same, and gives one that crashed a new core under its wrappers."""
         handle = self.handles[i]
         if handle is None or i not in self.crashed:
             return self[i]

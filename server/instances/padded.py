@@ -1,4 +1,4 @@
-"""The layer that ``pad=True`` puts around every env."""
+"""This is the layer that ``pad=True`` puts around every env."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from envloom.shared.spaces.spec import Spec
 
 
 class _Plan:
-    """All that the layer knows. It follows from the spaces, so a captured state leaves it out."""
+    """This is all that the layer knows. It follows from the spaces, so no state holds it."""
 
     def __init__(self, env: Any, target: RowSpaces | None) -> None:
         is_game = getattr(type(env), "adapts_pettingzoo", False)
@@ -65,7 +65,7 @@ class Padded(gymnasium.Wrapper):
         self._padding_plan.widen(joined)
 
     def paddings(self) -> list[Padding]:
-        """One for each agent or seat of a game, and else just one."""
+        """Returns one for each agent or seat of a game, and else just one."""
         return self._padding_plan.paddings
 
     def with_own_spaces(self, spec: Spec) -> Spec:

@@ -1,4 +1,4 @@
-"""PettingZoo envs in the shape of one Gymnasium env, so that a shard of single envs runs them."""
+"""Gives a PettingZoo env the shape of a Gymnasium env, so that a shard of single envs runs it."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +15,7 @@ from envloom.shared.spaces.leaves import array_leaves, describe
 
 
 def as_gymnasium(env: Any, *, is_padded: bool = False) -> Any:
-    """Under a layer that pads, the agents may have unlike spaces."""
+    """Adapts a game. Under a layer that pads, the agents may have unlike spaces."""
     if not isinstance(env, (AECEnv, ParallelEnv)):
         return env
     if not getattr(env, "possible_agents", None):
@@ -64,7 +64,7 @@ class _Adapter(gymnasium.Env):
         raise AttributeError(f"{type(self._layers[-1]).__name__} has no attribute {name!r}")
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        """On the layer that really has the attribute: wrappers pass reads on, but not writes."""
+        """Sets it on the layer that really has it: wrappers pass reads on, but not writes."""
         core = self._layers[-1]
         holders = [x for x in self._layers if name in vars(x)]
         if not (holders or hasattr(core, name)):  # it may be a default on a wrapper's class
@@ -88,7 +88,7 @@ class _Adapter(gymnasium.Env):
 
 
 class TurnBased(_Adapter):
-    """One row, which shows the game as the seat to act sees it."""
+    """This gives a game one row, which shows the game as the seat to act sees it."""
 
     @property
     def num_seats(self) -> int:
@@ -129,7 +129,7 @@ class TurnBased(_Adapter):
 
 
 class Simultaneous(_Adapter):
-    """A row per possible agent. Observations and infos are dicts by the agent's index."""
+    """This gives each possible agent a row. Observations and infos are dicts by the agent's index."""
 
     def __init__(self, game: Any) -> None:
         super().__init__(game)
@@ -145,7 +145,7 @@ class Simultaneous(_Adapter):
         return self._play(route_actions(self.action_space, self._agents, action, live))
 
     def step_agents(self, actions: dict[int, Any]) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
-        """With each live agent's own action, by its index."""
+        """Steps with each live agent's own action, by its index."""
         return self._play({self._agents[k]: action for k, action in actions.items()})
 
     def _play(self, routed: dict[Any, Any]) -> tuple[Any, float, bool, bool, dict[Any, Any]]:

@@ -80,7 +80,7 @@ def needs_a_first_reset(handle: EnvHandle, recording: Recording) -> bool:
     for omission in state.omissions if state else ():
         if omission.reason in (Reason.RESOURCE, Reason.STATELESS):
             found: Any = dict(enumerate(layers_of(handle.env))).get(omission.layer)
-            for name in omission.name.split(".")[1:]:
+            for name in omission.path[1:]:
                 found = {str(key): x for key, x in members(found).items()}.get(name)
             if found is None:
                 return True

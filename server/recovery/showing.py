@@ -6,6 +6,7 @@ class attribute can make up for what the state lacks. Both must show the same, a
 """
 
 import copy
+import functools
 import itertools
 import math
 import socket
@@ -21,7 +22,7 @@ import numpy as np
 from gymnasium import spaces
 
 from envloom.server.recovery.rehearsal import Outcome, Rehearsal, rehearse
-from envloom.server.recovery.states import States, what_it_lacks
+from envloom.server.recovery.states import handle_of, kind_of, packed_states, what_it_lacks
 from envloom.server.shards.base import Shard
 from envloom.server.shards.restore import shown_fields
 from envloom.server.shards.scratch import double_of
@@ -31,7 +32,7 @@ from envloom.shared.memory.fields import Lifetime, Phase, Values
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.options import Options
 from envloom.shared.protocol.messages import Fault
-from envloom.shared.saving.saved_env import Put, Shown
+from envloom.shared.saving.saved_env import Kind, Put, Shown
 from envloom.shared.spaces.leaves import Leaf
 from envloom.shared.state.env_state import Reason
 from envloom.shared.state.recording import Recording
@@ -41,6 +42,10 @@ STEPS, STEPS_AFTER_RESET = 48, 16
 _INTO_THE_EPISODE, _MOST_TO_GET_THERE = 3, 12  # steps
 _SECONDS = 60.0  # for the steps of one rehearsal
 _ATTEMPTS = 3  # the template ends its other children when a worker dies
+REPLAY = "state_by='replay' if an episode follows from its seed and actions"
+SNAPSHOT = "give the class snapshot() and restore(snapshot) methods that cover it"
+_OWN = "state_by='capture' if its snapshot() covers all of it"
+_ANY = f"{REPLAY}, or state_by='capture' if its attributes are all of it, or {SNAPSHOT}"
 
 StartRehearser = Callable[[socket.socket], None]
 
@@ -56,14 +61,6 @@ class Script:
     actions: list[Values] | None = None  # one for all steps; None for random ones
     may_fault: bool = False  # its first steps too, if the new env faults alike
     states: dict[int, bytes] = field(default_factory=dict)
-
-
-@dataclass
-class Finding:
-    """This is what the two rehearsals showed."""
-
-    why_not: str | None = None
-    contents: set[object] = field(default_factory=set)  # of the state that was tried
 
 
 class Playing:
@@ -162,66 +159,75 @@ def rehearse_state(
     return rehearse(work, seconds=options.step_timeout or _SECONDS, logs=False, **more)
 
 
-def show(
-    shard: Shard,
-    rows: Rows,
-    i: int,
-    recording: Recording | None,
-    start_rehearser: StartRehearser | None,
-    *spared: Reason,
-) -> Finding:
-    """Rehearses env ``i``, and changes nothing. Without a recording, it tries what it can take."""
-    if start_rehearser is None:
-        return Finding("start_method='inline' has no process to rehearse it in")
-    script = Script(shard.context.worker, dumps(shard.layout.spec), shard.mates(i), [*sys.modules])
-    first = _play_on(shard, rows, script, recording, spared)
-    last = [
-        [rows.fields[f"actions.{k}"][j] for j in script.envs] for k in range(len(shard.actions))
-    ]
-    has_acted = not any(type(leaf[0]) is bytes and not leaf[0] for leaf in last)
-    if first.failure and not first.effects:
-        # Random actions may be illegal, and those that it last took were not.
-        script.actions, script.may_fault = last if has_acted else None, True
-        first = _play_on(shard, rows, script, recording, spared)
-    if first.why:
-        return Finding(first.why)
-    (script.states, contents), *shown = first.results
-    second = _ask_rehearser(script, start_rehearser, shard)
-    if any(x != y for x, y in zip(shown, second.results, strict=False)):
-        return Finding(
-            "a new env that was given it went another way. So the env does not repeat itself, or "
-            "keeps state in no attribute: in a class, in a module, or behind a handle"
-        )
-    if second.why:
-        return Finding(f"a new env was given it, and {second.why}")
-    return Finding(None, contents)
+class Showing:
+    """This rehearses one env of each task, and another if its state has new kinds of things."""
 
+    def __init__(self, shard: Shard, start_rehearser: StartRehearser | None) -> None:
+        self._shard, self._start_rehearser = shard, start_rehearser
+        self.shown: dict[tuple[str, Kind], set[object]] = {}  # the contents of whole states
+        self.unshown: dict[tuple[str, Kind], str] = {}  # why not, for the aside in hand
 
-def _play_on(
-    shard: Shard,
-    rows: Rows,
-    script: Script,
-    recording: Recording | None,
-    spared: tuple[Reason, ...],
-) -> Outcome:
-    def work(rehearsal: Rehearsal) -> Iterator[Any]:
-        i, tried = script.envs[0], recording
-        playing = Playing(
-            script, lambda x: double_of(shard, rows.fields, rows.totals, rehearsal.marker, x)
-        )
-        if rows.phase[i] == Phase.UNSTARTED:
-            playing.command(RESET, {k: Start(seed=k) for k in script.envs})
-        if not tried or not (tried.moves or (tried.state and tried.state.holds_box2d)):
-            playing.get_under_way()
-            tried = playing.shard.record(playing.rows, i, large=not spared)
-        if lacked := what_it_lacks(tried, handle := shard.envs[i], *spared):
-            raise RuntimeError(lacked)
-        recordings = dict.fromkeys(script.envs, Recording()) | {i: tried}
-        saved = States(playing.shard).saved(playing.rows, recordings)
-        yield {k: x.pack() for k, x in saved.items()}, handle.contents()
-        yield from playing.play()
+    def why_not(self, rows: Rows, i: int, recording: Recording | None, *spared: Reason) -> str:
+        """Says why env ``i``'s state is in doubt. Without a recording, it takes one later."""
+        shard, handle = self._shard, handle_of(self._shard, i)
+        if shard.options.state_by != "auto" or handle.is_known:
+            return ""
+        task, contents = (shard.context.task(i), kind_of(shard, i)), handle.contents()
+        if task in self.shown and contents <= self.shown[task]:
+            return ""
+        if task not in self.unshown:
+            if not (why := self._show(rows, i, recording, spared, contents)):
+                self.shown.setdefault(task, set()).update(contents)
+                return ""
+            why = f"{why}. Pass {_OWN if handle.takes_snapshots else _ANY}."
+            self.unshown[task] = f"the state of {task[1]} is not shown to be whole: {why}"
+        return self.unshown[task]
 
-    return rehearse_state(work, shard.options, beat=shard.context.beat)
+    def _show(
+        self, rows: Rows, i: int, recording: Recording | None, spared: Any, contents: set[object]
+    ) -> str | None:
+        """Holds both rehearsals, and adds to ``contents`` what the state that they tried held."""
+        if self._start_rehearser is None:
+            return "start_method='inline' has no process to rehearse it in"
+        shard, envs = self._shard, self._shard.mates(i)
+        script = Script(shard.context.worker, dumps(shard.layout.spec), envs, [*sys.modules])
+
+        def play_on(rehearsal: Rehearsal) -> Iterator[Any]:
+            i, tried = envs[0], recording
+            double = functools.partial(double_of, shard, rows.fields, rows.totals, rehearsal.marker)
+            playing = Playing(script, double)
+            if rows.phase[i] == Phase.UNSTARTED:
+                playing.command(RESET, {k: Start(seed=k) for k in envs})
+            if not tried or not (tried.moves or (tried.state and tried.state.holds_box2d)):
+                playing.get_under_way()
+                tried = playing.shard.record(playing.rows, i, large=not spared)
+            if lacked := what_it_lacks(tried, shard.envs[i], *spared):
+                raise RuntimeError(lacked)
+            recordings = dict.fromkeys(envs, Recording()) | {i: tried}
+            yield packed_states(playing.shard, playing.rows, recordings, {})
+            yield shard.envs[i].contents()
+            yield from playing.play()
+
+        first = rehearse_state(play_on, shard.options, beat=shard.context.beat)
+        if first.failure and not first.effects:
+            # Random actions may be illegal, and those that it last took were not.
+            last = [
+                [rows.fields[f"actions.{k}"][j] for j in envs] for k in range(len(shard.actions))
+            ]
+            has_acted = not any(type(leaf[0]) is bytes and not leaf[0] for leaf in last)
+            script.actions, script.may_fault = last if has_acted else None, True
+            first = rehearse_state(play_on, shard.options, beat=shard.context.beat)
+        if first.why:
+            return first.why
+        script.states, held, *shown = first.results
+        contents |= held
+        second = _ask_rehearser(script, self._start_rehearser, shard)
+        if any(x != y for x, y in zip(shown, second.results, strict=False)):
+            return (
+                "a new env that was given it went another way. So the env does not repeat itself, "
+                "or keeps state in no attribute: in a class, in a module, or behind a handle"
+            )
+        return second.why and f"a new env was given it, and {second.why}"
 
 
 def _ask_rehearser(script: Script, start: StartRehearser, shard: Shard) -> Outcome:

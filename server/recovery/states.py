@@ -1,10 +1,10 @@
 """Turns a shard's envs into saved states, and says what any of those lacks."""
 
+import functools
 import os
 import secrets
 
 import msgpack
-from msgspec.structs import replace
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.shards.base import Shard
@@ -14,6 +14,7 @@ from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import Stage
 from envloom.shared.memory.fields import Total
 from envloom.shared.memory.info_codec import decode_infos
+from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.saving.saved_env import Group, Kind, SavedEnv
 from envloom.shared.state.env_state import Reason
@@ -22,54 +23,52 @@ from envloom.shared.state.recording import Recording, pack
 HASHING = os.environ.get("PYTHONHASHSEED", "random"), hash("envloom")
 
 
-class States:
-    """This makes the saved states of one shard."""
+def handle_of(shard: Shard, i: int) -> EnvHandle:
+    """Returns the simulator of env ``i``, which is to blame for a death from now on."""
+    first = shard.mates(i).start
+    shard.marker[0] = Stage.CAPTURE.mark(first)
+    return shard.envs[first]
 
-    def __init__(self, shard: Shard) -> None:
-        self._shard, spec = shard, shard.layout.spec
-        self._spaces = hash_bytes(msgpack.packb(spec.identity(bounds=False))), spec.summary()[:400]
-        self.server = f"{shard.context.launch.name} {shard.options.seed} {HASHING}"
 
-    def handle(self, i: int) -> EnvHandle:
-        """Returns the simulator of env ``i``, which is to blame for a death from now on."""
-        first = self._shard.mates(i).start
-        self._shard.marker[0] = Stage.CAPTURE.mark(first)
-        return self._shard.envs[first]
+def kind_of(shard: Shard, i: int) -> Kind:
+    return Kind(*handle_of(shard, i).kind(), *_spaces(shard.layout))
 
-    def kind(self, i: int) -> Kind:
-        return Kind(*self.handle(i).kind(), *self._spaces)
 
-    def wrappers_of(self, i: int) -> Recording:
-        """Returns the recording of an env that cannot go on with its episode."""
-        handle, first = self.handle(i), self._shard.mates(i).start
-        state = handle.capture(core=False) if i == first else None
-        return Recording(state, calls=self._shard.envs.log.settings(first))
+@functools.lru_cache(8)
+def _spaces(layout: MemoryLayout) -> tuple[int, str]:
+    identity = msgpack.packb(layout.spec.identity(bounds=False))
+    return hash_bytes(identity), layout.spec.summary()[:400]
 
-    def saved(self, rows: Rows, recordings: dict[int, Recording]) -> dict[int, SavedEnv]:
-        shard, states = self._shard, {}
-        infos = decode_infos(rows.step_infos[0]), decode_infos(rows.reset_infos[0])
-        steps = int(rows.totals[Total.STEPS] + rows.totals[Total.EARLIER_STEPS])
-        for i, recording in recordings.items():
-            pair, fault = [each.get(i) for each in infos], shard.pending.get(shard.blamed(i))
-            states[i] = SavedEnv(
-                self.kind(i),
-                self.server,
-                rows.episode_index[i],
-                saved_row(shard.layout, rows, i),
-                shard.extras.discovered(),
-                steps,
-                infos=dumps(pair) if any(pair) else b"",
-                calls=list(recording.calls),
-                pending=fault.code if fault else 0,
-                crashed=shard.mates(i).start in shard.envs.crashed,
-                recording=pack([recording.but(calls=())]),
-                hashing=HASHING,
-            )
-        return states
 
-    def grouped(self, states: dict[int, SavedEnv]) -> dict[int, SavedEnv]:
-        key, size = secrets.randbits(63), self._shard.size
-        return {i: replace(x, group=Group(key, i, size)) for i, x in states.items()}
+def server_of(shard: Shard) -> str:
+    return f"{shard.context.launch.name} {shard.options.seed} {HASHING}"
+
+
+def packed_states(
+    shard: Shard, rows: Rows, recordings: dict[int, Recording], not_whole: dict[int, str]
+) -> dict[int, bytes]:
+    """Adds to each recording all that the pool keeps for its env."""
+    states, key = {}, shard.saves_as_one and secrets.randbits(63)
+    infos = decode_infos(rows.step_infos[0]), decode_infos(rows.reset_infos[0])
+    for i, recording in recordings.items():
+        pair, fault = [each.get(i) for each in infos], shard.pending.get(shard.blamed(i))
+        states[i] = SavedEnv(
+            kind_of(shard, i),
+            server_of(shard),
+            rows.episode_index[i],
+            saved_row(shard.layout, rows, i),
+            shard.extras.discovered(),
+            int(rows.totals[Total.STEPS] + rows.totals[Total.EARLIER_STEPS]),
+            infos=dumps(pair) if any(pair) else b"",
+            calls=list(recording.calls),
+            pending=fault.code if fault else 0,
+            crashed=shard.mates(i).start in shard.envs.crashed,
+            recording=pack([recording.but(calls=())]),
+            not_whole=not_whole.get(0 if shard.saves_as_one else i, ""),
+            hashing=HASHING,
+            group=Group(key, i, shard.size) if shard.saves_as_one else None,
+        ).pack()
+    return states
 
 
 def what_it_lacks(

@@ -95,9 +95,9 @@ def _give(
         shard.journal.put_anchor(before, out, first, b"")
     try:
         if anew:
-            load_wrappers(shard, first, saved)
+            _load_wrappers(shard, first, saved)
             return None
-        recordings = {i: recording_for(shard, state) for i, state in states.items()}
+        recordings = {i: x.unpickle_recording(shard.options.state_by) for i, x in states.items()}
         for i, recording in recordings.items():
             origin = Origin(out.own_steps(i), recording.but(calls=()), bool(states[i].pending))
             shard.put_origin(before, out, i, origin)
@@ -131,15 +131,7 @@ def _play(shard: Shard, out: Rows, first: int, recordings: dict[int, Recording])
         shard.play(out, recordings, Deadline(math.inf, shard.context.beat))
 
 
-def recording_for(shard: Shard, saved: SavedEnv) -> Recording:
-    """Unpickles a state's recording. A replay of version 1 held its core's handles too."""
-    recording, by = saved.unpickle_recording(), shard.options.state_by
-    if saved.version == 1 and recording.moves and recording.state and by == "replay":
-        return recording.but(state=recording.state.only_wrappers())
-    return recording
-
-
-def load_wrappers(shard: Shard, i: int, saved: SavedEnv) -> None:
+def _load_wrappers(shard: Shard, i: int, saved: SavedEnv) -> None:
     """Gives an env that is to begin a new episode the settings and the wrappers of a state."""
     handle, settings = shard.envs.for_reset(i), as_settings(saved.calls)
     if [x.call for x in settings] != [x.call for x in shard.envs.log.settings(i)]:

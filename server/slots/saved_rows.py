@@ -1,4 +1,4 @@
-"""An env's row, as a saved state holds it."""
+"""Turns an env's row into the bytes that a saved state holds, and back."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,7 @@ def saved_row(layout: MemoryLayout, rows: Rows, i: int) -> dict[str, bytes]:
 
 
 def row_values(layout: MemoryLayout, rows: Rows, saved: Mapping[str, bytes]) -> dict[str, Values]:
-    """For ``Episodes.load``. A field that the state's own pool lacked is left blank."""
+    """Returns what ``Episodes.load`` takes. A field that the state's pool lacked is blank."""
     found: dict[str, Values] = {}
     for name, values in rows.fields.items():
         if name in _OF_THE_PLACE or (name not in saved and name.startswith("final_")):
@@ -39,7 +39,7 @@ def row_values(layout: MemoryLayout, rows: Rows, saved: Mapping[str, bytes]) -> 
 
 
 def lacking(layout: MemoryLayout, saved: Mapping[str, bytes]) -> list[str]:
-    """The fields that a row of this layout cannot do without, and that the saved one lacks."""
+    """Lists the fields that a row of this layout needs, and that the saved one lacks."""
     return [
         name
         for name, field in layout.slot_fields.items()

@@ -25,16 +25,12 @@ def run_rehearser(launch: ResolvedLaunch, builder: Builder, link: Channel) -> No
     with Connection(link.socket.detach()) as line:
         script: Script = line.recv()
         layout = MemoryLayout(pickle.loads(script.spec), launch.options, launch.first_env_id)
+        own = layout.shards[script.worker]
         builder.pad_to(layout.spec)
 
         def work(rehearsal: Rehearsal) -> Iterator[int]:
             def make_shard(record_fault: Callable[[Fault], bool]) -> Shard:
-                place = (
-                    script.worker,
-                    layout.shards[script.worker],
-                    rehearsal.marker,
-                    rehearsal.beat,
-                )
+                place = script.worker, own, rehearsal.marker, rehearsal.beat
                 context = ShardContext(launch, builder, *place, record_fault, catches_up=True)
                 kind, envs = unbuilt_envs(context)
                 with rehearsal.building():

@@ -1,4 +1,4 @@
-"""Whether an env's rewards are vectors.
+"""Finds out whether an env's rewards are vectors.
 
 A ``reward_space`` does not settle that: a wrapper that weighs the objectives into one number
 leaves it in place. So a rehearsal takes one step and looks. Only if that fails is it guessed.
@@ -17,14 +17,14 @@ _SECONDS = 60.0
 
 
 class RewardSpaces:
-    """It looks once at each kind of env."""
+    """This finds the envs' reward spaces, and looks once at each kind of env."""
 
     def __init__(self, beat: memoryview) -> None:
         self._beat = beat
         self._shapes: dict[object, tuple[int, ...]] = {}
 
     def of(self, handle: EnvHandle, *, batched: bool) -> spaces.Box | None:
-        """None for numbers."""
+        """Returns None if the rewards are numbers."""
         declared = handle.find("single_reward_space") or handle.find("reward_space")
         if handle.is_game or not isinstance(declared, spaces.Box):
             return None

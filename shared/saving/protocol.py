@@ -1,4 +1,4 @@
-"""The steps by which states are taken and given, for a learner and a served pool alike.
+"""A learner and a served pool take and give states by these same steps.
 
 To save, an aside has each env ``Take`` its state. To load, an aside asks whether each ``Put`` would
 fit, and only then does a LOAD command give them. Envs are named by their positions in the pool.
@@ -19,7 +19,7 @@ Answer = bytes | Unfit | None
 
 
 def states_in(answers: Sequence[Answer]) -> list[bytes]:
-    """The answers to ``Take``. Raises StateError if one is no state."""
+    """Returns the answers to ``Take``. Raises StateError if one is no state."""
     states = []
     for answer in answers:
         if not isinstance(answer, bytes):
@@ -29,21 +29,21 @@ def states_in(answers: Sequence[Answer]) -> list[bytes]:
 
 
 def not_whole(states: Sequence[bytes]) -> list[str]:
-    """The warnings for a checkpoint of these states: one for each reason why it is partial."""
+    """Returns a warning for each reason why a checkpoint of these states is partial."""
     reasons = dict.fromkeys(SavedEnv.unpack(state).not_whole for state in states if state)
     return [f"some envs will begin new episodes when loaded: {printable(x)}" for x in reasons if x]
 
 
 @dataclass(frozen=True)
 class Envs:
-    """Some workers' envs, and the way to give those workers an aside."""
+    """These are some workers' envs, and the way to give those workers an aside."""
 
     ids: range
     shards: Sequence[range]
     aside: Callable[[Requests], Sequence[Answer]]
 
     def requests(self, parts: Mapping[int, Take | Put]) -> dict[int, dict[int, Take | Put]]:
-        """For every worker, its envs' parts by their index within its shard."""
+        """Gives every worker its envs' parts, by their index within its shard."""
         requests: dict[int, dict[int, Take | Put]] = {k: {} for k in range(len(self.shards))}
         worker = 0
         for env in sorted(parts):
@@ -59,7 +59,7 @@ class Envs:
     def check(
         self, puts: Mapping[int, Put], widen: Callable[[dict[int, Put]], dict[int, Put]] = dict
     ) -> tuple[dict[int, SavedEnv], dict[int, Unfit]]:
-        """The states that can be read, and why any does not fit. It changes nothing.
+        """Returns the states that can be read, and why any does not fit. It changes nothing.
 
         ``widen`` adds the states of envs that have to be loaded along with these.
         """
@@ -108,7 +108,7 @@ class Envs:
     def confirm(
         self, puts: Mapping[int, Put], saved: Mapping[int, SavedEnv], episodes: Mapping[int, int]
     ) -> None:
-        """After a LOAD of these states. ``episodes`` has each row's episode index, by env id."""
+        """Raises if a LOAD of these failed. ``episodes`` has each env id's episode index."""
         for env, put in puts.items():
             if not put.anew and episodes[self.ids[env]] != saved[env].episode_index:
                 raise StateError(

@@ -73,9 +73,11 @@ class SavedEnv(msgspec.Struct, frozen=True):
         except (msgspec.DecodeError, KeyError, TypeError) as error:
             raise StateError(f"the state is malformed: {error}") from None
 
-    def unpickle_recording(self) -> Recording:
+    def unpickle_recording(self, state_by: str = "auto") -> Recording:
         if self.version == 1:
             old = legacy.recording_of_state(self.recording, self.kind.layers, self.row, self.calls)
+            if old.moves and old.state and state_by == "replay":  # it held its core's handles too
+                return old.but(state=old.state.only_wrappers())
             return old if old.moves else old.but(generators=self.generators)
         (recording,) = unpack(self.recording)
         goes_on = recording.stretches[0].reset is None and not recording.moves

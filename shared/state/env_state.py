@@ -37,11 +37,15 @@ _NO_LOSS = (Reason.STATELESS, Reason.UNCHANGED, Reason.RESOURCE)
 class Omission(msgspec.Struct, frozen=True):
     """An omission is an attribute that is not in the state. An env that loads it keeps its own."""
 
-    name: str  # such as Class.attribute
+    path: tuple[str, ...]  # its layer's class, and the attributes and keys that lead to it
     reason: Reason
     detail: str
     layer: int
     in_core: bool
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
 
     @property
     def why(self) -> str:

@@ -93,7 +93,7 @@ def _env_state(packed: bytes | None) -> EnvState | None:
     old = msgspec.msgpack.decode(packed)
     names = tuple(layer["name"] for layer in old["layers"])
     omissions = tuple(
-        Omission(f"{names[k]}.{x['attribute']}", *_reason(x), k, k == len(names) - 1)
+        Omission((names[k], *x["attribute"].split(".")), *_reason(x), k, k == len(names) - 1)
         for k, layer in enumerate(old["layers"])
         for x in layer["left_out"]
     )
