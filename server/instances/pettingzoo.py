@@ -129,7 +129,7 @@ class TurnBased(_Adapter):
 
 
 class Simultaneous(_Adapter):
-    """This gives each possible agent a row. Observations and infos are dicts by the agent's index."""
+    """This gives each possible agent a row. Observations and infos are dicts by their indices."""
 
     def __init__(self, game: Any) -> None:
         super().__init__(game)
