@@ -26,5 +26,13 @@ def panic_fingerprint(
 
 
 def episode_seed(seed: int, env_id: int, episode_index: int) -> int:
-    """One episode's own seed. It has 32 bits, the most that many simulators accept."""
+    """Returns the 32-bit seed of an episode in a pool that seeds every episode."""
     return hash_bytes(_EPISODE.pack(seed, env_id, episode_index)) & 0xFFFF_FFFF
+
+
+def seed_after_a_fault(seed: int, env_id: int, episode_index: int) -> int:
+    """Returns one that nobody has asked for, and that so must fit a C int, as SUMO needs.
+
+    It leaves room for a vector env to add the index of each of its envs.
+    """
+    return episode_seed(seed, env_id, episode_index) % (2**31 - 2**24)

@@ -18,7 +18,7 @@ from envloom.shared.asynchronous.table import STEPS
 from envloom.shared.checks import Integer, integer, optional
 from envloom.shared.errors import EnvloomError, EnvPanic, StartError, StateError, UsageError
 from envloom.shared.faults.status import FAULT_KEY, Status
-from envloom.shared.fingerprints import episode_seed
+from envloom.shared.fingerprints import episode_seed, seed_after_a_fault
 from envloom.shared.memory.mailbox import dumps_by_value
 from envloom.shared.text import printable
 
@@ -102,8 +102,10 @@ class AsyncEnv:
         base = self._options.seed
         if self._episode < 0:
             return base + self.env_id
-        if self._needs_seed or not self._has_env or self._options.seeding == "episode":
+        if self._options.seeding == "episode":
             return episode_seed(base, self.env_id, self._episode + 1)
+        if self._needs_seed or not self._has_env:
+            return seed_after_a_fault(base, self.env_id, self._episode + 1)
         return None
 
     async def _reset(self, request: bytes, seed: int | None) -> Any:

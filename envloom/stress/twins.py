@@ -9,7 +9,7 @@ import numpy as np
 
 from envloom.server.envs import faulty
 from envloom.shared.faults.status import DEATHS, Status
-from envloom.shared.fingerprints import episode_seed
+from envloom.shared.fingerprints import episode_seed, seed_after_a_fault
 from envloom.shared.options import Options
 from envloom.stress.ledger import Ledger, Place
 
@@ -50,8 +50,10 @@ class Book:
     @property
     def next_seed(self) -> int | None:
         """For the episode just numbered. None if it goes on from the env's random stream."""
-        if self.broken or self._options.seeding == "episode":
+        if self._options.seeding == "episode":
             return self.own_seed
+        if self.broken:
+            return seed_after_a_fault(self._options.seed or 0, self._seeded_as, self.episode)
         return None if self.episode else (self._options.seed or 0) + self.env_id
 
     @property

@@ -30,7 +30,7 @@ class _Game:
 
     def begin(self) -> None:
         book = self.book
-        book.seed = book.own_seed if (seed := book.next_seed) is None else seed
+        book.seed = book.own_seed if book.broken or (seed := book.next_seed) is None else seed
         self._engine.reset_indices_with_episode_seeds_into([0], [book.seed], self._out)
         book.begun(self._decision())
 

@@ -31,7 +31,7 @@ from envloom.server.tracebacks import cause_of_exception, format_exception
 from envloom.shared.errors import EnvloomError, StateError
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
-from envloom.shared.fingerprints import episode_seed
+from envloom.shared.fingerprints import episode_seed, seed_after_a_fault
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
     AGAIN,
@@ -297,7 +297,9 @@ class Shard(abc.ABC):
     def own_seed(self, out: Rows, i: int) -> int:
         """Returns the seed of an episode that does not go on from the env's random stream."""
         base, origin, env_id = out.fields["seed_origin"][i].tolist()
-        return episode_seed(base, env_id, out.episode_index[i] - origin)
+        is_usual = self.options.seeding == "episode" or (self.batched and not self.saves_as_one)
+        derive = episode_seed if is_usual else seed_after_a_fault
+        return derive(base, env_id, out.episode_index[i] - origin)
 
     def leave_if_forked(self, error: BaseException) -> None:
         """Ends a child that the user's code forked, and that has unwound into our loop."""

@@ -12,7 +12,7 @@ from envloom import Status
 from envloom.server.envs.faulty import FAULTS
 from envloom.shared.faults.panic_log import MAX_RECENT, REPORTS_PER_SIGNATURE
 from envloom.shared.faults.reports import read_report
-from envloom.shared.fingerprints import episode_seed
+from envloom.shared.fingerprints import episode_seed, seed_after_a_fault
 from envloom.shared.system import private_memory
 from tests.support.fault_envs import ACTIONS, Scripted, act, bad_resets, flags, make, undisturbed
 
@@ -227,7 +227,8 @@ def test_a_faulted_row_follows_the_autoreset_mode(autoreset):
             else:
                 batch = pool.step(act(pool, e1=kind))  # this action reaches no env
             assert (batch.engine_status[1], flags(batch, 1)) == (Status.OK, set())
-            assert np.array_equal(batch.obs[1], undisturbed(episode_seed(0, 1, episode + 1), 0))
+            seed = seed_after_a_fault(0, 1, episode + 1)
+            assert np.array_equal(batch.obs[1], undisturbed(seed, 0))
         assert np.array_equal(batch.obs[0], undisturbed(0, 2 if autoreset == "disabled" else 4))
         assert len(pool.panics()) == 2
 
@@ -285,7 +286,7 @@ def test_a_bug_that_keeps_firing_takes_bounded_memory_disk_and_log(tmp_path, cap
 
 @pytest.mark.parametrize("autoreset", ["SameStep", "NextStep"])
 def test_a_batched_shard_that_dies_in_the_reset_after_a_fault_does_not_repeat_it(autoreset):
-    bad_seeds = {episode_seed(0, 0, 1): "abort"}
+    bad_seeds = {seed_after_a_fault(0, 0, 1): "abort"}
 
     def vector(size):
         return SyncVectorEnv([lambda: Scripted(bad_seeds)] * size, autoreset_mode=autoreset)

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envloom import hash_bytes, panic_fingerprint
-from envloom.shared.fingerprints import episode_seed
+from envloom.shared.fingerprints import episode_seed, seed_after_a_fault
+from envloom.shared.options import MAX_ENVS
 
 PANIC_WIDTHS = (4, 4, 8, 4, 1)
 
@@ -33,3 +34,8 @@ def test_a_field_that_does_not_fit_is_refused(fields):
 def test_an_episode_seed_is_the_low_32_bits_of_a_hash_of_its_three_parts(seed, env, index):
     data = seed.to_bytes(8, "little") + env.to_bytes(4, "little") + index.to_bytes(4, "little")
     assert episode_seed(seed, env, index) == hash_bytes(data) % 2**32
+
+
+@given(st.integers(0, 2**64 - 1), st.integers(0, 2**32 - 1))
+def test_the_seed_after_a_fault_fits_a_c_int_for_every_env_of_a_vector_env(seed, index):
+    assert 0 <= seed_after_a_fault(seed, 0, index) <= 2**31 - MAX_ENVS

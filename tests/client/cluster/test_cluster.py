@@ -18,7 +18,7 @@ from envloom import Status
 from envloom.client.cluster.ray_session import kept_on_this_machine
 from envloom.client.pool import core_of
 from envloom.shared.errors import Refused, StartError
-from envloom.shared.fingerprints import episode_seed
+from envloom.shared.fingerprints import seed_after_a_fault
 from tests.client.cluster.envs import Echo, Walk
 from tests.recovery import policies
 from tests.support import ROOT, alive, descendants, run_cli, run_python, wait_until
@@ -286,7 +286,7 @@ def test_a_lost_node_is_marked_and_goes_on_with_its_settings_and_new_episodes(cl
         np.testing.assert_array_equal(batch.final_obs[2:], last.obs[2:])
         assert batch.obs[2:, :2].tolist() == [[0, 7], [0, 7]]
         assert batch.episode_index.tolist() == [1, 1, 2, 2]
-        assert batch.episode_seed[2:].tolist() == [episode_seed(5, env, 2) for env in (2, 3)]
+        assert batch.episode_seed[2:].tolist() == [seed_after_a_fault(5, env, 2) for env in (2, 3)]
         assert pool.get_attr("bonus") == [2, 2, 2, 5]
 
         batch = pool.step(zeros(pool))
