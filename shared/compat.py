@@ -121,10 +121,10 @@ RELIANCES = (
         "tests/server/capture/test_stacks.py::test_atari_keeps_its_screen_and_the_action_that_sticks",
     ),
     Reliance(
-        "server/slots/generators.py",
+        "shared/own_generators.py",
         (),
         "Copying a PCG64's memory before each reset costs nothing, and asking NumPy does.",
-        "tests/server/test_generators.py",
+        "tests/shared/test_raw_state.py",
     ),
     Reliance(
         "server/instances/muting.py",

@@ -15,7 +15,6 @@ from envloom.server.instances.player import moves
 from envloom.server.shards.base import MAX_REWARD, ShardContext
 from envloom.server.shards.batched.base import STEP_MARK, BatchedShard
 from envloom.server.shards.restore import Deadline, NotRestored, diverged
-from envloom.server.slots.generators import reset_in
 from envloom.server.slots.journal import Origin
 from envloom.server.slots.reward_vectors import store_vectors, sums_of
 from envloom.server.slots.rows import Rows
@@ -260,7 +259,7 @@ class VectorShard(BatchedShard):
         if self.writes_anchors:
             self.journal.put_anchor(before, out, 0, b"")
             if (state := self._capture(whole=partial)) or not partial:
-                recording = Recording(state, [Stretch(reset_in(handle.anchor(seed, options)))])
+                recording = Recording(state, [Stretch(handle.coming_reset(seed, options))])
                 self.put_origin(before, out, 0, Origin(out.own_steps(0), recording))
         return handle.reset(seed, options)
 
