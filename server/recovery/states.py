@@ -4,7 +4,7 @@ import functools
 import os
 import secrets
 
-import msgpack
+import msgspec
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.shards.base import Shard
@@ -36,7 +36,7 @@ def kind_of(shard: Shard, i: int) -> Kind:
 
 @functools.lru_cache(8)
 def _spaces(layout: MemoryLayout) -> tuple[int, str]:
-    identity = msgpack.packb(layout.spec.identity(bounds=False))
+    identity = msgspec.msgpack.encode(layout.spec.identity(bounds=False))
     return hash_bytes(identity), layout.spec.summary()[:400]
 
 
