@@ -17,7 +17,7 @@ from envloom.stress.ledger import Discrepancy
 from envloom.stress.oracle import Oracle, rows_of
 from envloom.stress.twins import Request, SingleTwin
 
-OPTIONS = {"num_envs": 4, "num_workers": 2, "seed": 3, "fault_budget": None, "step_timeout": 1.0,
+OPTIONS = {"num_envs": 4, "num_workers": 2, "seed": 4, "fault_budget": None, "step_timeout": 1.0,
            "reset_timeout": 1.0}  # fmt: skip
 
 
