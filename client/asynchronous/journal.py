@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 
-import msgpack
+import msgspec
 
 from envloom.shared.faults.episode import Episode, RecordedCall
 
@@ -61,7 +61,7 @@ class Journal:
         if not (self._is_whole and self._size):
             most = f"journal_size={self._size} steps, or {MAX_EPISODE_BYTES:,} bytes"
             return None, f"the episode was longer than the journal ({most})"
-        anchor = msgpack.packb([self._build, *self._earlier])
+        anchor = msgspec.msgpack.encode([self._build, *self._earlier])
         return Episode(anchor, len(self._steps), [self._steps[:]], [], self._calls[:]), None
 
 

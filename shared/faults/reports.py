@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import gymnasium
-import msgpack
 import msgspec
 import numpy as np
 
@@ -161,16 +160,16 @@ def _report(document: dict[str, Any], path: Path) -> Report:
 
 def _with_registry_packed(recipe: dict[str, Any]) -> dict[str, Any]:
     """An env may ask for any id at any step, so none can be left out. But they are much alike."""
-    if not (registry := recipe["registrations"]):
+    if not (registry := recipe["registrations"]) or not all(map(str.isprintable, registry)):
         return recipe
-    packed = zlib.compress(msgpack.packb(registry, unicode_errors="surrogatepass"))
+    packed = zlib.compress(msgspec.msgpack.encode(registry))
     return {**recipe, "registrations": {}, "packed_registrations": packed}
 
 
 def _unpacked_registry(packed: Any) -> object:
-    with contextlib.suppress(TypeError, ValueError, zlib.error):
+    with contextlib.suppress(TypeError, ValueError, msgspec.DecodeError, zlib.error):
         data = zlib.decompressobj().decompress(packed, MAX_REPORT)
-        return msgpack.unpackb(data, unicode_errors="surrogatepass")
+        return msgspec.msgpack.decode(data, type=dict[str, bytes])
     raise _wrong("recipe.packed_registrations", "a compressed MessagePack map", packed)
 
 

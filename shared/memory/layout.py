@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-import msgpack
+import msgspec
 import numpy as np
 
 from envloom.shared.errors import Refused
@@ -63,7 +63,7 @@ class MemoryLayout:
         self.plain_obs = bool(only and not (only.path or only.opaque or narrowed))
         shape = [options.layout, options.mask_format, sorted(self.columns.items())]
         self.episode_books = [f"episode_book.{seat}" for seat in range(spec.seats or 1)]
-        self.spec_hash = hash_bytes(msgpack.packb([spec.identity(), shape]))
+        self.spec_hash = hash_bytes(msgspec.msgpack.encode([spec.identity(), shape], enc_hook=str))
 
     def shown(self, name: str) -> Field | None:
         """The field that a batch shows under this name."""

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgpack
 import msgspec
 
 from envloom.shared import limits, system
@@ -24,22 +23,41 @@ MAX_MESSAGE_BYTES = (1 << 32) - 1  # what any process takes from the server's ow
 _DESCRIPTORS_PER_SEND = 200  # the kernel's limit is 253
 
 _KINDS = {kind.__struct_config__.tag: kind for kind in Message.__subclasses__()}
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=os.fspath)
+_DECODER = msgspec.msgpack.Decoder(ext_hook=lambda _, text: str(text, "utf-8", "surrogatepass"))
+
+
+class _Text:
+    """This is a string that may have lone surrogates, which MessagePack's own cannot hold."""
+
+    def __init__(self, text: str) -> None:
+        self.extension = msgspec.msgpack.Ext(0, text.encode(errors="surrogatepass"))
 
 
 def pack(value: object) -> bytes:
-    # Not msgspec's own encoder, which refuses the lone surrogates of an undecodable path.
-    plain = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=os.fspath)
-    return msgpack.packb(plain, unicode_errors="surrogatepass")
+    try:
+        return _ENCODER.encode(value)
+    except UnicodeEncodeError:  # of an undecodable path, say
+        plain = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=os.fspath)
+        return msgspec.msgpack.encode(_with_texts(plain), enc_hook=lambda text: text.extension)
+
+
+def _with_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(map(_with_texts, value.items()))
+    if isinstance(value, (list, tuple)):
+        return list(map(_with_texts, value))
+    return _Text(value) if isinstance(value, str) and not value.isascii() else value
 
 
 def unpack(data: bytes | bytearray) -> Any:
-    return msgpack.unpackb(data, unicode_errors="surrogatepass", strict_map_key=False)
+    return _DECODER.decode(data)
 
 
 def _message(body: bytearray) -> Message:
     try:
         plain = unpack(body)
-    except (ValueError, TypeError, msgpack.UnpackException):
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         plain = None
     if not isinstance(plain, dict) or not isinstance(kind := plain.get("type"), str):
         raise Refused("expected a msgpack map with a 'type' but received something else")

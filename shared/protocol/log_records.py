@@ -1,16 +1,16 @@
 """An env's log records, on their way from a worker to the learner's handlers."""
 
 import logging
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
-
-import msgpack
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from envloom.shared.text import clip
 
 MAX_RECORD = 1 << 16  # bytes, so that a record is one datagram
 _MAX_TEXT = MAX_RECORD // 16
 _STANDARD = frozenset(vars(logging.makeLogRecord({})))
+_SCALARS = (str, str.__str__), (int, int), (float, float), ((bytes, bytearray), bytes)
 
 
 class LogSettings(NamedTuple):
@@ -72,22 +72,26 @@ def encode(record: logging.LogRecord, handled_by: list[str]) -> bytes:
 
 
 def _pack(value: object) -> bytes:
-    def plain(x: object) -> object:
-        return x.tolist() if hasattr(x, "tolist") else repr(x)
-
-    return msgpack.packb(value, default=plain, unicode_errors="surrogatepass")
+    return pickle.dumps(_plain(value), 5)
 
 
-def _table(pairs: list[tuple[object, object]]) -> dict[object, object]:
-    """A key that was a tuple arrives as a list."""
-    return {key if isinstance(key, Hashable) else repr(key): value for key, value in pairs}
+def _plain(value: Any) -> Any:
+    """Returns it in built-in types alone."""
+    if value is None or isinstance(value, bool):
+        return value
+    for kind, convert in _SCALARS:
+        if isinstance(value, kind):
+            return convert(value)
+    if isinstance(value, dict):
+        return dict(map(_plain, value.items()))
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return _plain(value.tolist()) if hasattr(value, "tolist") else repr(value)
 
 
 def deliver(data: bytes) -> None:
     """Give a record to this process's handlers, but for those whose twins have had it."""
-    fields, handled_by = msgpack.unpackb(
-        data, unicode_errors="surrogatepass", strict_map_key=False, object_pairs_hook=_table
-    )
+    fields, handled_by = pickle.loads(data)
     record = logging.makeLogRecord(fields)
     logger = logging.getLogger(record.name)
     if logger.disabled or not logger.filter(record):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import msgpack
+import msgspec
 
 from envloom.client.asynchronous.env import repeat
 from envloom.client.asynchronous.faults import shown
@@ -40,8 +40,8 @@ class AsyncPlayer:
     def play(self, episode: Episode) -> Playback:
         """Plays up to the first fault, in a thread, since the caller's may be running a loop."""
         try:
-            build, *requests = msgpack.unpackb(episode.anchor)
-        except (ValueError, TypeError) as error:
+            build, *requests = msgspec.msgpack.decode(episode.anchor, type=list[bytes])
+        except (ValueError, TypeError, msgspec.DecodeError) as error:
             raise Refused(f"cannot read the report's anchor: {one_line(repr(error))}") from None
         with ThreadPoolExecutor(1) as thread:
             playing = self._play(build, requests, episode)

@@ -2,6 +2,7 @@ import contextlib
 import os
 import resource
 import socket
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from envloom.shared.errors import Refused
 from envloom.shared.faults.panic import Alert
-from envloom.shared.protocol.channel import MAX_MESSAGE_BYTES, MAX_REQUEST, Channel, pack
+from envloom.shared.protocol.channel import MAX_MESSAGE_BYTES, MAX_REQUEST, Channel, pack, unpack
 from envloom.shared.protocol.messages import Alerts, Built, Done
 
 
@@ -89,3 +90,8 @@ def test_silence_is_a_timeout_and_a_closed_peer_an_end_of_file():
         receiver.send(Done())
         with pytest.raises(EOFError):
             receiver.receive(5)
+
+
+def test_lone_surrogates_pass_in_keys_and_paths_too():
+    value = {"\udc80": [Path("/\udcff"), "é", b"\xff"]}
+    assert unpack(pack(value)) == {"\udc80": ["/\udcff", "é", b"\xff"]}
