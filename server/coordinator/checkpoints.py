@@ -40,6 +40,8 @@ class Checkpoints:
         self._draws = [0] * len(self._answers)
         self._saved_at = [0] * len(supervisor.shards)  # each worker's command
         self._warned: set[str] = set()
+        self._leases: list[range] | None = None  # as they were when it last looked
+        self._awaited: list[int] = []  # of each lease, a worker that had yet to pause then
         self.is_last = self.has_failed = False
 
     def resume(self, wait_until: Callable[[Callable[[], bool]], None]) -> None:
@@ -89,7 +91,7 @@ class Checkpoints:
         self._pause(Pause.BETWEEN_COMMANDS)
 
     def _pause(self, when: Pause) -> None:
-        self._control.notices[:, PAUSE] = when
+        self._control.notices[:, PAUSE], self._leases = when, None
         self._supervisor.call_attention()
 
     def attend(self, leases: list[range]) -> bool:
@@ -100,11 +102,14 @@ class Checkpoints:
         if now >= self._cut_at:
             self._cut_at = math.inf
             self._pause(Pause.AT_ONCE)
-        if not self._control.notices[:, PAUSE].any():
+        shards = self._supervisor.shards
+        if leases == self._leases and not any(shards[k].paused for k in self._awaited):
             return False
-        before, groups = list(self._saved_at), self._groups(leases)
-        saved = [self._advance(x) for x in groups if self._control.notices[x, PAUSE].any()]
-        is_complete = self.is_last and all(saved)
+        before, self._leases, self._awaited = list(self._saved_at), leases, []
+        for group in self._groups(leases):
+            if self._control.notices[group, PAUSE].any():
+                self._advance(group)
+        is_complete = self.is_last and not self._awaited
         if self._saved_at != before or (is_complete and self.has_failed):
             self._write()
             self._due = max(self._due, time.monotonic() + self._every)
@@ -112,35 +117,38 @@ class Checkpoints:
 
     def _groups(self, leases: list[range]) -> list[Sequence[int]]:
         """The workers that step together. Those whose learner has left share its last command."""
-        free: dict[int, list[int]] = {}
+        free, leased = dict[int, list[int]](), {worker for lease in leases for worker in lease}
         for worker, command in enumerate(self._control.commands.tolist()):
-            if not any(worker in lease for lease in leases):
+            if worker not in leased:
                 free.setdefault(command // NEXT_COMMAND, []).append(worker)
         return [*filter(None, leases), *free.values()]
 
-    def _advance(self, lease: Sequence[int]) -> bool:
-        """Take the next step towards having these workers' states. True if they are here."""
+    def _advance(self, lease: Sequence[int]) -> None:
+        """Takes the next step towards having these workers' states."""
         words, shards = self._control, self._supervisor.shards
         if not all(words.notices[lease, PAUSE]):  # it was leased after some of them were saved
             self._pause(Pause.BETWEEN_COMMANDS)
-        if not all(shards[k].paused for k in lease):
-            return False
-        if behind := words.behind(lease):
-            for worker in behind:
-                shards[worker].answer_pause(messages.Done())
-            return False
-        changed = [k for k in lease if words.done(k) != self._saved_at[k]]
+        if self._awaits_one_of(lease):
+            return
+        behind = words.behind(lease)
+        changed = [] if behind else [k for k in lease if words.done(k) != self._saved_at[k]]
+        for worker in behind:
+            shards[worker].answer_pause(messages.Done())
         for worker in changed:
             self._take(worker)
-        if not all(shards[k].paused for k in lease):
-            return False
+        if self._awaits_one_of(lease):
+            return
         for worker in changed:
             self._keep(worker)
         if not self.is_last:
             words.notices[lease, PAUSE] = 0
             for worker in lease:
                 shards[worker].answer_pause(messages.Done())
-        return True
+
+    def _awaits_one_of(self, lease: Sequence[int]) -> bool:
+        """It notes the last that has yet to pause, since the first will likely be sooner."""
+        self._awaited += (late := [k for k in lease if not self._supervisor.shards[k].paused][-1:])
+        return bool(late)
 
     def _begun(self, worker: int) -> list[int]:
         phases = self._supervisor.recorder.committed(worker).phase
