@@ -20,7 +20,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from envloom.shared import system
 
@@ -70,7 +70,7 @@ def forget_handlers() -> None:
     multiprocessing.process.current_process()._config["daemon"] = False  # envs may have children
 
 
-def join_threads(seconds: float | None, beat: Callable[[], None]) -> None:
+def join_threads(seconds: float | None, beat: memoryview) -> None:
     """Wait for those that are no daemons. ``beat`` shows that the wait itself is not stuck."""
     for stop_executors in reversed(threading._threading_atexits):
         with contextlib.suppress(Exception):
@@ -81,10 +81,10 @@ def join_threads(seconds: float | None, beat: Callable[[], None]) -> None:
         if time.monotonic() > deadline:
             logger.warning("the thread %r did not end within close_timeout", threads[0].name)
             break
-        beat()
+        beat[0] += 1
         with contextlib.suppress(RuntimeError):  # it is only just starting
             threads[0].join(0.005)
-    beat()
+    beat[0] += 1
 
 
 def run_handlers() -> None:

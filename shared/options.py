@@ -6,6 +6,7 @@ To add an option, add a field and its type in ``AdapterOptions``: its flag and c
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -248,11 +249,14 @@ class ResolvedOptions(Options):
     seed: int = _option(0, integer(0, MAX_SEED), "")
 
     def shards(self) -> list[range]:
-        """Split each group's envs among its own workers."""
-        size = self.num_envs // self.groups
-        within = shard_ranges(size, self.num_workers // self.groups)
-        starts = range(0, self.num_envs, size)
-        return [range(first + x.start, first + x.stop) for first in starts for x in within]
+        """Split each group's envs among its own workers. All callers get one list."""
+        return _shards(self.num_envs, self.num_workers, self.groups)
+
+
+@functools.lru_cache(1)  # so that a thousand workers inherit it, and do not each make their own
+def _shards(num_envs: int, num_workers: int, groups: int) -> list[range]:
+    within = shard_ranges(size := num_envs // groups, num_workers // groups)
+    return [range(k + x.start, k + x.stop) for k in range(0, num_envs, size) for x in within]
 
 
 def shard_ranges(num_envs: int, num_workers: int) -> list[range]:

@@ -9,7 +9,6 @@ import os
 import pickle
 import signal
 import socket
-from collections.abc import Callable
 
 from setproctitle import setproctitle
 
@@ -107,17 +106,19 @@ def run_worker(
         run_rehearser(launch, builder, link)
         return
     process = _WorkerProcess(launch, builder, index, link)
+    words, beat = process.control, process.beat
     try:
         process.run()
     finally:
         process.close_envs()
-    if not process.is_dismissed():  # it is recycled, and its envs' state goes on in the next worker
+    if not words.notices[index, LEAVE]:  # it is recycled, and its envs go on in the next worker
         exiting.flush([*files, *exiting.written_files()])
         return
-    beat = process.begin_exit()
+    words.progress[index, MARKER] = Stage.CLOSE.mark(WHOLE_SHARD)
+    beat[0] += 1  # which gives each stage of the exit another `close_timeout`
     exiting.join_threads(launch.options.close_timeout, beat)
     exiting.run_handlers()
-    beat()
+    beat[0] += 1
     own = exiting.written_files()
     del process  # and the envs with it
     gc.collect()
@@ -136,67 +137,45 @@ class _WorkerProcess:
         self._rollout_memory = RolloutMemory(rollout_file)
         os.close(rollout_file)
         self._bells, self._is_first = (go_bell, done_bell), not assignment.generation
-        self._link, self._control = link, Control.map(control_file, options.num_workers)
+        self._link, self.control = link, Control.map(control_file, options.num_workers)
         os.close(control_file)
-        marker, beat = (self._control.progress[index, x : x + 1].data for x in (MARKER, BEAT))
+        marker, self.beat = (self.control.progress[index, x : x + 1].data for x in (MARKER, BEAT))
         marker[0] = IDLE_MARK
-        announce_records(self._control)
-        terminating.outlive_the_jobs(self._control, index)
-        own = options.shards()[index]
+        announce_records(self.control)
+        terminating.outlive_the_jobs(self.control, index)
         self._context = context = ShardContext(
-            launch, builder, index, own, marker, beat, self._record_fault
+            launch, builder, index, options.shards()[index], marker, self.beat, self._record_fault
         )
         _prepare_process(context, stack_file, assignment.generation)
         capping.begin(options.memory_cap, self._tell_of_cap)
         writes = Writes()
-        self._standby = Standby(self._control, index, link, wake, inherited)
+        self._standby = Standby(self.control, index, link, wake, inherited)
         self._upkeep = Upkeep(options, link, self._standby, writes)
         self._kind, self._envs = unbuilt_envs(context)
 
     def run(self) -> None:
-        begin: Callable[[], Worker | None] = self.start
-        while True:
-            try:
-                if worker := begin():
-                    worker.serve(*self._bells)
-                return
-            except Promoted:
-                begin = self.take_over
-
-    def _tell_of_cap(self, traceback: str) -> None:
-        if os.getpid() == self._control.notices[self._context.worker, PID]:  # and not its fork
-            self._link.send(PassedCap(traceback))
-
-    def _record_fault(self, fault: Fault) -> bool:
-        self._link.send(fault)
-        i = self._shard.mates(fault.index).start
-        was_stale = self._envs.stale.get(i) == self._committed().episode_index[i]
-        if was_stale and fault.stage == Stage.RESET:  # its core may name files that have gone
-            self._envs.crashed.add(i)
-        retire = isinstance(answer := self._link.receive(), Recorded) and answer.retire
-        self._upkeep.log(Answer(fault.index, retire))
-        return retire
-
-    def start(self) -> Worker | None:
+        """Returns when the worker is to leave. A standby comes back to its loop as it wakes."""
         if self._is_first:
             with muting.Constructing(again=False):
                 built = build_all(self._context, self._kind, self._envs)
             self._link.send(built)
-        if not isinstance(attach := self._link.receive(), Attach):
-            return None
-        launch, index = self._context.launch, self._context.worker
-        layout = MemoryLayout(pickle.loads(attach.spec), launch.options, launch.first_env_id)
-        self._context.builder.pad_to(layout.spec)
-        self._buffers = Buffers(layout, *attach.fds)
-        self._shard = self._kind(self._context, self._envs, self._buffers)
-        self._rollouts = Rollouts(self._control, index, self._buffers, self._rollout_memory)
-        return self._go_on(attach)
+        if isinstance(attach := self._link.receive(), Attach):
+            self._map_shard(attach)
+        while isinstance(attach, Attach):
+            with contextlib.suppress(Promoted):
+                return self._go_on(attach).serve(*self._bells)
+            attach = self._link.receive()
 
-    def take_over(self) -> Worker | None:
-        return self._go_on(x) if isinstance(x := self._link.receive(), Attach) else None
+    def _map_shard(self, attach: Attach) -> None:
+        context, launch, spec = self._context, self._context.launch, pickle.loads(attach.spec)
+        context.builder.pad_to(spec)
+        layout = MemoryLayout(spec, launch.options, launch.first_env_id)
+        self._buffers = Buffers(layout, *attach.fds)
+        self._shard = self._kind(context, self._envs, self._buffers)
+        self._rollouts = Rollouts(self.control, context.worker, self._buffers, self._rollout_memory)
 
     def _go_on(self, attach: Attach) -> Worker:
-        index, upkeep, words = self._context.worker, self._upkeep, self._control
+        index, upkeep, words = self._context.worker, self._upkeep, self.control
         self._standby.close_own(attach.fds)
         recovery, log_ends = Recovery(), None
         if plan := pickle.loads(attach.plan):
@@ -211,7 +190,7 @@ class _WorkerProcess:
         return Worker(self._shard, self._buffers, words, self._link, upkeep, self._rollouts)
 
     def _committed(self) -> Rows:
-        return self._shard.episodes.committed[self._control.done(self._context.worker) & 1]
+        return self._shard.episodes.committed[self.control.done(self._context.worker) & 1]
 
     def close_envs(self) -> None:
         self._standby.drop()
@@ -219,18 +198,19 @@ class _WorkerProcess:
             self._context.marker[0] = Stage.CLOSE.mark(WHOLE_SHARD if self._kind.batched else i)
             self._envs.discard(i)
 
-    def is_dismissed(self) -> bool:
-        return bool(self._control.notices[self._context.worker, LEAVE])
+    def _tell_of_cap(self, traceback: str) -> None:
+        if os.getpid() == self.control.notices[self._context.worker, PID]:  # and not its fork
+            self._link.send(PassedCap(traceback))
 
-    def begin_exit(self) -> Callable[[], None]:
-        """Returns a call that gives the exit another ``close_timeout``."""
-        self._context.marker[0], word = Stage.CLOSE.mark(WHOLE_SHARD), self._context.beat
-
-        def beat() -> None:
-            word[0] += 1
-
-        beat()
-        return beat
+    def _record_fault(self, fault: Fault) -> bool:
+        self._link.send(fault)
+        i = self._shard.mates(fault.index).start
+        was_stale = self._envs.stale.get(i) == self._committed().episode_index[i]
+        if was_stale and fault.stage == Stage.RESET:  # its core may name files that have gone
+            self._envs.crashed.add(i)
+        retire = isinstance(answer := self._link.receive(), Recorded) and answer.retire
+        self._upkeep.log(Answer(fault.index, retire))
+        return retire
 
 
 def seed_generators(context: ShardContext, generation: int) -> None:
