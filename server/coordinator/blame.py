@@ -5,7 +5,6 @@ from typing import NamedTuple
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import Stage, read_mark
 
-OUTSIDE_KILLS_PER_RESTORE = 5
 DEATHS_WITHOUT_PROGRESS = 50
 CLEAN_STEPS = 1000
 

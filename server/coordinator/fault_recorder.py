@@ -9,6 +9,7 @@ import numpy as np
 
 from envloom.server.coordinator import blame
 from envloom.server.coordinator.blame import Blame, Streaks
+from envloom.server.coordinator.watchdog import Death
 from envloom.server.recovery.plan import RecoveryPlan
 from envloom.server.slots.journal import Journal
 from envloom.server.slots.recordings import recordings_of
@@ -21,7 +22,7 @@ from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import WHOLE_SHARD, Control, Stage, reached, read_mark
+from envloom.shared.memory.control import ROLLOUT, WHOLE_SHARD, Control, Stage, reached, read_mark
 from envloom.shared.memory.fields import Total
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.launch import ResolvedLaunch
@@ -44,7 +45,7 @@ class FaultRecorder:
             [Rows(buffers, slot, worker, kept=True) for slot in (0, 1)] for worker in workers
         ]
         sizes = [1 if self.layout.is_batched else len(envs) for envs in self.layout.shards]
-        self._plans = list(map(RecoveryPlan, sizes))
+        self.plans = list(map(RecoveryPlan, sizes))
         self.streaks = Streaks()
         self._unblamed = 0
         self.calls = CallLog(self.layout.options.num_envs)
@@ -57,14 +58,9 @@ class FaultRecorder:
 
     def plan(self, worker: int) -> RecoveryPlan:
         """Returns a shard's recovery plan, as it stands after the shard's last commit."""
-        plan, rows = self._plans[worker], self.committed(worker)
+        plan, rows = self.plans[worker], self.committed(worker)
         plan.move_on(int(rows.totals[Total.COMMANDS]), rows.phase, self._in_flight(worker))
         return plan
-
-    recovery_plan = plan
-
-    def distrusts_standby(self, worker: int) -> bool:
-        return self.plan(worker).distrusts_standby
 
     def worker_ended(self, worker: int, marker: int) -> None:
         """Notes how far it got, and keeps the record of its last call only if it published that."""
@@ -74,20 +70,17 @@ class FaultRecorder:
         if command:
             plan.reached = max(plan.reached, reached(marker))
 
-    def judge_death(
-        self,
-        worker: int,
-        marker: int,
-        hung_at: int | None,
-        cause: Cause,
-        *,
-        outside: bool,
-        passed_cap: bool,
-    ) -> None:
+    def judge_death(self, worker: int, marker: int, death: Death, *, was_ready: bool) -> None:
+        """Records a death, and notes in the plan what the next worker must not do again."""
+        code, cause, hung_at, outside = death
         blamed = blame.blame(marker, in_flight=self._control.in_flight(worker), hung_at=hung_at)
-        if passed_cap:
-            blamed = blamed._replace(code=Status.OUT_OF_MEMORY)
-        plan, index = self.plan(worker), read_mark(marker)[1]
+        if code == Status.OUT_OF_MEMORY:
+            blamed = blamed._replace(code=code)
+        plan, (stage, index) = self.plan(worker), read_mark(marker)
+        if was_ready and stage in (Stage.POLICY, Stage.IMPORT):
+            place = int(self._control.notices[worker, ROLLOUT]), self._control.done(worker)
+            how = f"{cause.message}\n{cause.traceback}".strip()
+            plan.died_in_policy(*place, how, outside=outside)
         if blamed.stage in (Stage.BUILD, Stage.RESTORE):
             plan.died_restoring(index, outside=outside)
         if blamed.stage == Stage.CAPTURE and not outside:

@@ -4,10 +4,8 @@ import contextlib
 import socket
 from dataclasses import dataclass, field
 
-from envloom.server.coordinator.blame import OUTSIDE_KILLS_PER_RESTORE
 from envloom.server.coordinator.events import Link
 from envloom.shared import system
-from envloom.shared.faults.panic import Cause
 from envloom.shared.memory.doorbell import Doorbells
 from envloom.shared.protocol import messages
 
@@ -51,10 +49,6 @@ class ShardState:
     deaths_unready: int = 0
     wake: Wake = field(default_factory=Wake)
     no_standby: str | None = None  # why it has none
-    last_states: list[bytes] = field(default_factory=list)  # of a worker that is recycled
-    kept: dict[int, messages.KeptState] = field(default_factory=dict)
-    doomed_rollout: tuple[int, str] = (0, "")
-    _kills_in_policy: tuple[int, int, int] = (0, 0, 0)  # a rollout, a command, and how many there
     _lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already
 
     def drop_process(self) -> Process:
@@ -81,10 +75,3 @@ class ShardState:
         lost = {(i, episodes[i]) for i in recovery.lost}
         newly, self._lost = {i for i, _ in lost - self._lost}, lost
         return newly
-
-    def died_in_policy(self, rollout: int, command: int, cause: Cause, outside: bool) -> None:
-        """If the policy did that, it would do it again. So may the out-of-memory killer."""
-        kills = 1 + self._kills_in_policy[2] * (self._kills_in_policy[:2] == (rollout, command))
-        self._kills_in_policy = rollout, command, kills
-        if not outside or kills >= OUTSIDE_KILLS_PER_RESTORE:
-            self.doomed_rollout = rollout, f"{cause.message}\n{cause.traceback}".strip()

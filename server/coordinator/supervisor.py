@@ -115,7 +115,8 @@ class Supervisor(BaseSupervisor):
         leases = [x.scope for x in ([session] if session.scope else sessions) if x.scope]
         stats = self._counters.stats(learners, leases, session.scope)
         for each in stats["workers"]:
-            each["no_standby"] = self.shards[each["worker"]].no_standby
+            if why := self.shards[each["worker"]].no_standby:  # one that stays only spares a build
+                each["no_standby"], each["standby_pid"] = why, None
         return stats
 
     def _new_process(self, shard: ShardState) -> socket.socket:
@@ -175,10 +176,8 @@ class Supervisor(BaseSupervisor):
             self._attach(shard)
 
     def _attach(self, shard: ShardState) -> None:
-        plan = self.recorder.recovery_plan(shard.index) if shard.generation else None
-        if plan:
-            plan.last_states, plan.doomed_rollout = shard.last_states, shard.doomed_rollout
-            plan.kept, plan.constructed = shard.kept, self._constructed
+        if plan := self.recorder.plan(shard.index) if shard.generation else None:
+            plan.constructed = self._constructed
         shard.tell(messages.Attach(self._spec, pickle.dumps(plan, 5), fds=self._buffer_files))
 
     def _read_link(self, shard: ShardState) -> None:
@@ -208,17 +207,15 @@ class Supervisor(BaseSupervisor):
                 process.paused = message
                 if self._dismissed:
                     shard.answer_pause(messages.Leave())
-            case messages.Keep(data):
-                states, files = pickle.loads(data)
-                shard.kept |= states
-                self._constructed |= files
+            case messages.Constructed(files):
+                self._constructed |= pickle.loads(files)
             case messages.Spawn():
                 self._template.send(message)  # for a rehearser, of which it sends no word
                 os.close(message.fds[0])
             case messages.NoStandby(reason):
                 shard.no_standby = reason
             case messages.Recycling():
-                process.leaving, shard.last_states = True, message.states
+                process.leaving, self.recorder.plans[shard.index].last_states = True, message.states
                 self.log.count(shard.index, recycles=1)
                 self.log.warn(shard.index, "a worker passed memory_limit and is being recycled")
             case messages.Error():
@@ -236,7 +233,8 @@ class Supervisor(BaseSupervisor):
             self._attach(shard)
 
     def _admit(self, shard: ShardState, process: Process, message: messages.Ready) -> None:
-        process.ready, shard.deaths_unready, shard.last_states = True, 0, []
+        process.ready, shard.deaths_unready = True, 0
+        self.recorder.plans[shard.index].last_states = []
         process.adopted = message.parent == os.getpid()
         process.innocent &= not process.adopted
         process.began_near_cap = message.memory > _NEAR * int(self.launch.options.memory_cap or 0)
@@ -277,8 +275,8 @@ class Supervisor(BaseSupervisor):
         ring(shard.bells.done_ring)  # it may have died between publishing and ringing
         marker = int(self.control.progress[worker, control.MARKER])
         dump = os.pread(shard.stack_file, MAX_DUMP, 0)
-        code, cause, hung_at, outside = self.watchdog.judge(worker, died, dump, self._own_memory())
-        passed_cap = code == Status.OUT_OF_MEMORY
+        death = self.watchdog.judge(worker, died, dump, self._own_memory())
+        cause = death.cause
         if self._dismissed:
             if died.code and control.read_mark(marker)[0] == Stage.CLOSE:
                 text = printable(cause.traceback or cause.message)
@@ -289,13 +287,8 @@ class Supervisor(BaseSupervisor):
         self.recorder.worker_ended(shard.index, marker)
         innocent = process.innocent and died.code == -signal.SIGKILL
         if not (process.leaving or innocent):
-            self.recorder.judge_death(
-                shard.index, marker, hung_at, cause, outside=outside, passed_cap=passed_cap
-            )
-            self.log.count(shard.index, restarts=1)
-            if process.ready and control.read_mark(marker)[0] in (Stage.POLICY, Stage.IMPORT):
-                rollout = int(self.control.notices[shard.index, control.ROLLOUT])
-                shard.died_in_policy(rollout, self.control.done(shard.index), cause, outside)
+            self.recorder.judge_death(worker, marker, death, was_ready=process.ready)
+            self.log.count(worker, restarts=1)
         shard.deaths_unready += not process.ready
         if shard.deaths_unready > blame.DEATHS_WITHOUT_PROGRESS + len(shard.envs):
             raise errors.ServerGone(
@@ -303,8 +296,9 @@ class Supervisor(BaseSupervisor):
             )
         if self.control.progress[shard.index, control.STANDBY] == died.pid:
             self.control.progress[shard.index, control.STANDBY] = 0
-        distrusted = process.leaving or self.recorder.distrusts_standby(shard.index)
-        distrusted |= passed_cap and process.began_near_cap  # a copy would keep what leaks
+        distrusted = process.leaving or self.recorder.plans[worker].distrusts_standby
+        if death.code == Status.OUT_OF_MEMORY:
+            distrusted |= process.began_near_cap  # a copy would keep what leaks
         self._replace(shard, by_standby=not distrusted)
 
     def _start_error(self, shard: ShardState, marker: int, cause: Cause) -> errors.StartError:

@@ -124,7 +124,7 @@ class CatchUp:
             except NotRestored as error:
                 lost = dict.fromkeys(range(shard.size), str(error))
         self.log_ends, shard.pending, shard.marker[0] = mute.ends, pending, IDLE_MARK
-        return lost
+        return {shard.mates(i).start: why for i, why in lost.items()}
 
     def calls_to(self, i: int, since: int) -> list[Call]:
         """Lists the learner's calls after command ``since`` that may have changed env ``i``."""

@@ -8,16 +8,18 @@ so it runs again only if a rehearsal shows it harmless, or if nothing else helps
 import contextlib
 import logging
 import math
+import pickle
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from envloom.server.instances.muting import Mute
-from envloom.server.recovery.plan import KeptState
 from envloom.server.recovery.rehearsal import Rehearsal, rehearse
 from envloom.server.recovery.repeating import doubted, refusals
 from envloom.server.shards.base import Shard
 from envloom.shared.memory.control import AGAIN, IDLE_MARK, Call, Stage
+from envloom.shared.state.env_state import EnvState
 
 logger = logging.getLogger("envloom.worker")
 
@@ -25,16 +27,36 @@ _CRASHES_IN_A_ROW = 3  # after which the standby's copy of a core is taken to be
 _built_harmlessly: set[int] = set()  # the envs of this worker whose constructors were shown to
 
 
-def capture_new_episodes(shard: Shard, word: int, kept: np.ndarray) -> dict[int, KeptState]:
-    """Captures each env that is in another episode than ``kept`` says, and updates that."""
+class KeptState(NamedTuple):
+    """This is where an env that writes files goes on from, should it lose its episode."""
+
+    word: int  # the command after which it was captured
+    episode: int
+    state: EnvState
+
+
+def keep_new_episodes(shard: Shard, word: int, kept: np.ndarray) -> None:
+    """Keeps the state of each env that is in another episode than ``kept`` says, and updates that.
+
+    An env has two cells in the journal, so that a death leaves one of them whole.
+    """
     episodes = shard.episodes.committed[word & 1].fields["episode_index"][: len(kept)]
-    mark, found = shard.marker[0], {}
-    for i in np.flatnonzero(episodes != kept).tolist():
+    mark, cells = shard.marker[0], shard.journal.kept
+    for i in (episodes != kept).nonzero()[0].tolist():
         handle, shard.marker[0] = shard.envs.handles[i], Stage.CAPTURE.mark(i | AGAIN)
+        kept[i], cell = episodes[i], 2 * i + bool(cells.sizes[2 * i])
         if state := handle and not handle.is_known and handle.capture():
-            found[i] = KeptState(word, int(episodes[i]), state)
-    kept[:], shard.marker[0] = episodes, mark
-    return found
+            with contextlib.suppress(ValueError):  # it is too large for `ulimit -f`
+                cells[cell] = b""
+                cells[cell] = pickle.dumps(KeptState(word, int(episodes[i]), state), 5)
+                cells[cell ^ 1] = b""
+    shard.marker[0] = mark
+
+
+def kept_state(shard: Shard, i: int) -> KeptState | None:
+    """Returns the last state that was kept of simulator ``i``."""
+    cells = [shard.journal.kept[2 * i + side] for side in (0, 1)] if shard.journal.size else []
+    return max(map(pickle.loads, filter(None, cells)), key=lambda x: x.word, default=None)
 
 
 def load_kept(shard: Shard, i: int, kept: KeptState, *, core: bool) -> None:

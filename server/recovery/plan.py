@@ -8,24 +8,14 @@ the plan, and sends a copy to each new worker. Nothing here does I/O.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.memory.control import WHOLE_SHARD
 from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol.messages import PendingFault
-from envloom.shared.state.env_state import EnvState
 
 OUTSIDE_KILLS = 5  # at one place, after which the place is taken to be their cause
 UNEXPLAINED_DEATHS = 3
-
-
-class KeptState(NamedTuple):
-    """This is where an env that writes files goes on from, should it lose its episode."""
-
-    word: int  # the command after which it was captured
-    episode: int
-    state: EnvState
 
 
 @dataclass
@@ -36,7 +26,6 @@ class Condition:
     setbacks: int = 0  # kills over restoring it, since the last commit
     crashes: int = 0  # its faults in a row, if it has begun no episode since it ended a worker
     is_capturable: bool = True  # until a worker dies over capturing it
-    kept: KeptState | None = None
 
     @property
     def is_abandoned(self) -> bool:
@@ -61,13 +50,6 @@ class RecoveryPlan:
     def __getitem__(self, index: int) -> Condition:
         """Returns the condition of the simulator that a marker's or a fault's index names."""
         return self.envs[0 if index == WHOLE_SHARD else index]
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name == "kept" and isinstance(value, dict):
-            for i, state in value.items():
-                self[i].kept = state
-        else:
-            super().__setattr__(name, value)
 
     def move_on(self, commits: int, phases: Sequence[int], command: int) -> None:
         """Forgets what is past, given the committed rows and the command in flight, or 0."""

@@ -10,7 +10,7 @@ from collections import Counter
 
 from envloom.server.instances.live_envs import apply_calls
 from envloom.server.instances.muting import Constructing, Mute
-from envloom.server.recovery.lost_envs import load_kept
+from envloom.server.recovery.lost_envs import kept_state, load_kept
 from envloom.server.recovery.plan import RecoveryPlan
 from envloom.server.recovery.repeating import Lost, doubted, refusals
 from envloom.server.recovery.states import what_it_lacks
@@ -57,7 +57,7 @@ class Rebuild:
             for i in unplayed:
                 self._keep_what_is_left(i)
         for i in () if self._left else lost:
-            if (kept := plan[i].kept) and kept.episode == self._rows.episode_index[i]:
+            if (kept := kept_state(shard, i)) and kept.episode == self._rows.episode_index[i]:
                 load_kept(shard, i, kept, core=False)
         shard.marker[0] = IDLE_MARK
         return self._recovery

@@ -59,7 +59,7 @@ def _take_over(
     gc.collect()  # the double's buffers, or each later standby would inherit them
     stands_at = dict.fromkeys(refused, forked_after)  # the envs that have missed calls
     for i in lost:
-        kept, was_played = plan[i].kept, i not in refused and i not in abandoned
+        kept, was_played = lost_envs.kept_state(shard, i), i not in refused and i not in abandoned
         is_outdated = kept and was_played and kept.episode != rows.episode_index[i]
         if kept and kept.word > forked_after and not is_outdated:
             lost_envs.load_kept(shard, i, kept, core=i not in abandoned)

@@ -7,6 +7,7 @@ import contextlib
 import io
 import os
 import pickle
+import resource
 import signal
 import socket
 from collections import deque
@@ -59,6 +60,7 @@ class Standby:
         self.point: ForkPoint | None = None
         self._is_first = False  # the standby has the envs as their constructors left them
         self._logged = 0
+        self._ended = 0  # what its ended children had used, when none had left a daemon
         self._recent: deque[int] = deque(maxlen=16)  # standbys, which may not be reaped yet
 
     @property
@@ -101,7 +103,7 @@ class Standby:
             except OSError as error:
                 self.drop()
                 raise Obstacle(f"it cannot fork: {error.strerror}") from None
-            self._is_first = False
+            self._is_first = not word
             if pid:
                 cost = perf_counter_ns() - began
                 told.close()
@@ -140,9 +142,7 @@ class Standby:
         self._replace_point(None)
 
     def _files(self) -> dict[int, HeldFile]:
-        orphans = [x for x in system.children_of(os.getppid()) if system.owner_of(x) == os.getpid()]
-        daemons = [x for x in orphans if x != os.getpid() and x not in self._recent]
-        if system.own_children() or daemons:
+        if system.own_children() or self._has_daemons():
             raise Obstacle("its envs have started a process")
         threads = needed_threads()
         try:
@@ -152,6 +152,16 @@ class Standby:
         if threads:
             raise HeldThread(f"its envs hold a thread ({threads[0]})")
         return files
+
+    def _has_daemons(self) -> bool:
+        """Looks among the template's children, but only if one of its own has ended since."""
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt  # 0 again in a fork
+        if ended in (0, self._ended) and signal.getsignal(signal.SIGCHLD) != signal.SIG_IGN:
+            return False
+        marked = {x for x in system.children_of(os.getppid()) if system.owner_of(x) == os.getpid()}
+        daemons = marked - {os.getpid(), *self._recent}
+        self._ended = 0 if daemons else ended
+        return bool(daemons)
 
     def _wait_to_take_over(self) -> None:
         title, pid = getproctitle(), 0
@@ -163,6 +173,7 @@ class Standby:
             except OSError:
                 break
         setproctitle(title)
+        self._ended = 0
         system.die_with_parent()
         exiting.adopt_finalizers()
         self._notices[PID] = os.getpid()

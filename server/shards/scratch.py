@@ -22,7 +22,7 @@ def double_of(
     context = dataclasses.replace(
         shard.context, marker=marker, record_fault=record_fault, catches_up=True
     )
-    double = type(shard)(context, shard.envs, Buffers.scratch(shard.layout))
+    double = type(shard)(context, shard.envs, Buffers.scratch(shard.layout, context.envs))
     double.extras.follow(shard.extras)
     double.pending = dict(shard.pending)
     for out in double.episodes.slots:

@@ -58,6 +58,7 @@ class Journal:
         name = f"journal.{worker}"
         self.anchors: Mailboxes = buffers[f"{name}/anchors"]
         self._origins: Mailboxes = buffers[f"{name}/origins"]
+        self.kept: Mailboxes = buffers[f"{name}/kept"]  # for `recovery/lost_envs.py`
         self.rewards, self.phases = buffers[f"{name}/rewards"], buffers[f"{name}/phase"]
         self.shown = [("rewards", self.rewards), ("phase", self.phases)]
         leaves = range(len(layout.spec.action_leaves))

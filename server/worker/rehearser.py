@@ -35,7 +35,7 @@ def run_rehearser(launch: ResolvedLaunch, builder: Builder, link: Channel) -> No
                 kind, envs = unbuilt_envs(context)
                 with rehearsal.building():
                     envs[script.envs[0]]
-                return kind(context, envs, Buffers.scratch(layout))
+                return kind(context, envs, Buffers.scratch(layout, context.envs))
 
             return Playing(script, make_shard).play_as_a_copy()
 

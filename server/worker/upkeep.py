@@ -9,7 +9,7 @@ import numpy as np
 from envloom.server.instances import muting
 from envloom.server.recovery.catch_up import Answer, Command, mute_until
 from envloom.server.recovery.held_files import Obstacle
-from envloom.server.recovery.lost_envs import capture_new_episodes
+from envloom.server.recovery.lost_envs import keep_new_episodes
 from envloom.server.recovery.plan import RecoveryPlan
 from envloom.server.recovery.renewal import Renewals
 from envloom.server.recovery.standby import HeldThread, LogEnds, Standby
@@ -21,7 +21,7 @@ from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.memory.fields import Total
 from envloom.shared.options import ResolvedOptions
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import Keep, NoStandby
+from envloom.shared.protocol.messages import Constructed, NoStandby
 from envloom.shared.system.mappings import shared_mappings
 
 _MEMORY_CHECK_NS = 2_000_000
@@ -115,8 +115,7 @@ class Upkeep:
         elif wrote and (anchors := getattr(shard, "anchors", None)) and self._affords_a_renewal():
             for i in range(shard.size):  # so that no replay has to pass this step
                 anchors.changed(i)
-        if states := capture_new_episodes(shard, word, self._kept):
-            self._link.send(Keep(pickle.dumps((states, {}), 5)))
+        keep_new_episodes(shard, word, self._kept)
 
     def attend(self, shard: Shard, word: int, busy_ns: int) -> bool:
         """Does what is due after command ``word``. Returns False to have the worker recycled."""
@@ -160,7 +159,7 @@ class Upkeep:
             self._may_write_unseen |= maps_a_file or self._writes.is_blind
         if muting.constructed != self._constructed:
             self._constructed = dict(muting.constructed)
-            self._link.send(Keep(pickle.dumps(({}, self._constructed), 5)))
+            self._link.send(Constructed(pickle.dumps(self._constructed)))
         self._plan(shard, word, busy_ns)
 
     def _plan(self, shard: Shard, word: int, busy_ns: int) -> int:

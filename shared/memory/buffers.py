@@ -43,9 +43,6 @@ class Regions:
         descriptor = make(self.size)
         memory = map_segment(descriptor)
         memory[: _HEADER.size] = np.frombuffer(self._header, np.uint8)
-        for field, start, size in self.places:
-            if field.fill:
-                memory[start : start + size].view(field.dtype).fill(field.fill)
         return descriptor
 
     def map(self, descriptor: int, spill: SpillFile | None = None) -> dict[str, Values]:
@@ -104,31 +101,33 @@ class Buffers:
                 self._mapped[f"{slot + KEPT}/{name}"] = self.part(kept, envs)
 
     @classmethod
-    def create(
-        cls, layout: MemoryLayout, make: Callable[[int], int] = create_segment
-    ) -> tuple[Buffers, list[int]]:
-        """New buffers, and the descriptors from which other processes map them."""
-        plan = _Plan(layout)
+    def create(cls, layout: MemoryLayout, only: range | None = None) -> tuple[Buffers, list[int]]:
+        """Returns new buffers, and the descriptors from which other processes map them.
+
+        With ``only``, they are sparse, and the rows of other envs take neither room nor time.
+        """
+        plan, envs = _Plan(layout), only or range(layout.options.num_envs)
         descriptors = [
-            plan.shared.create(make),
+            plan.shared.create(create_sparse_segment if only else create_segment),
             plan.own.create(create_sparse_segment),
             SpillFile.create(plan.cells),
         ]
-        buffers = cls(layout, *descriptors)
-        for slot in (0, 1):
-            ids = buffers[f"{slot}/env_id"]
-            ids[:] = np.arange(len(ids)) + layout.first_env_id
-            buffers[f"{slot}/spec_hash"].fill(layout.spec_hash)
-            buffers[f"{slot}/seed_origin"][:, 0] = layout.options.seed or 0
-            buffers[f"{slot}/seed_origin"][:, 2] = ids
-            if layout.spec.agents:
-                buffers[f"{slot}/agent_id"][:] = np.arange(len(layout.spec.agents))
+        buffers, ids = cls(layout, *descriptors), np.array(envs) + layout.first_env_id
+        fills: dict[str, Values] = {x.name: x.fill for x in layout.slot_fields.values() if x.fill}
+        fills |= {"env_id": ids, "spec_hash": layout.spec_hash}
+        if layout.spec.agents:
+            fills["agent_id"] = np.arange(len(layout.spec.agents))
+        for slot in range(2 + KEPT):
+            for name, value in fills.items():
+                buffers.part(f"{slot}/{name}", envs)[...] = value
+            origins = buffers.part(f"{slot}/seed_origin", envs)
+            origins[:, 0], origins[:, 2] = layout.options.seed or 0, ids
         return buffers, descriptors
 
     @classmethod
-    def scratch(cls, layout: MemoryLayout) -> Buffers:
-        """For this process alone."""
-        buffers, descriptors = cls.create(layout, create_sparse_segment)
+    def scratch(cls, layout: MemoryLayout, envs: range | None = None) -> Buffers:
+        """Returns buffers for this process alone, with rows for these envs or for all."""
+        buffers, descriptors = cls.create(layout, envs or range(layout.options.num_envs))
         for descriptor in descriptors:
             os.close(descriptor)
         return buffers

@@ -128,6 +128,7 @@ class MemoryLayout:
         ring = (self.journal_size + self.journal_spare + 2, envs)
         yield Field("anchors", OPAQUE, (2 if self.spec.saves_as_one else 2 * envs,), inline=184)
         yield Field("origins", OPAQUE, (2 * envs,), inline=8)
+        yield Field("kept", OPAQUE, (2 if self.spec.batched else 2 * envs,), inline=8)
         for k, leaf in enumerate(self.spec.action_leaves):
             shape = (*ring, *self.agent_shape, *leaf.shape)
             yield Field(f"actions.{k}", leaf.dtype, shape, inline=_PICKLE_CELL - 8)

@@ -7,12 +7,10 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from envloom.shared import errors
-from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.panic import Alert, Cause, Panic
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import Stage
 from envloom.shared.protocol.stats import Stats
-from envloom.shared.state.env_state import EnvState
 
 
 class Message(Struct, tag=str.lower, kw_only=True, omit_defaults=True):
@@ -163,31 +161,8 @@ class PendingFault(Struct, frozen=True):
     step_infos: bytes = b""
 
 
-class KeptState(Struct):
-    """This is where an env that writes files goes on from, should it lose its episode."""
-
-    word: int  # the command after which it was captured
-    episode: int
-    state: EnvState
-
-
-class RecoveryPlan(Struct):
-    """What a worker that replaces another is told, by index within the shard."""
-
-    pending: dict[int, PendingFault]
-    abandoned: set[int]
-    uncapturable: set[int]  # a worker died over capturing these
-    calls: CallLog
-    reached: int  # how far earlier attempts at the command in flight got, as a marker
-    last_states: list[bytes] = []  # that a recycled worker has saved
-    crashed: frozenset[int] = frozenset()  # these have begun no episode since their worker died
-    doomed_rollout: tuple[int, str] = (0, "")  # the last whose policy ended a worker, and how
-    kept: dict[int, KeptState] = {}
-    constructed: dict[str, tuple[int, int]] = {}  # the files that constructors have written
-
-
 class Recovery(Struct):
-    """What came of it."""
+    """This is what came of a recovery plan."""
 
     lost: dict[int, str] = {}
     collateral: set[int] = set()
@@ -240,8 +215,8 @@ class Called(Message):
     calls: bytes  # each env's index and `RecordedCall`: a pickle holds a shared argument once
 
 
-class Keep(Message):
-    data: bytes  # a pickle of additions to the next plan's `kept` and `constructed`
+class Constructed(Message):
+    files: bytes  # a pickle of the size and time that constructors have left each with
 
 
 class NoStandby(Message):

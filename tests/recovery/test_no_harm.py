@@ -29,6 +29,7 @@ from tests.recovery.touching import (
     Noting,
     Ordering,
     Planting,
+    Simulated,
     Snapshotting,
     Unmasked,
     orders,
@@ -168,6 +169,18 @@ def test_a_constructor_that_runs_again_writes_its_settings_and_spares_its_log(tm
             assert pool.step([PLAY]).valid[0]
             assert int((tmp_path / "settings").read_text()) == pool.worker_pids[0]
     assert (tmp_path / "log").read_text().split() == ["header", *["step"] * 4]
+
+
+def test_no_constructor_runs_again_for_envs_that_connect_only_later(tmp_path):
+    with make(Simulated, 1, env_kwargs={"folder": tmp_path}) as pool:
+        pool.reset()
+        for _ in range(2):
+            pool.step([PLAY])
+            assert "connection" in worker_stats(pool)["no_standby"]
+            kill_worker(pool)
+            assert pool.step([PLAY]).valid[0]
+    assert (tmp_path / "log").read_text().split() == ["step"] * 4
+    assert (tmp_path / "headed").read_text() == "header\n"
 
 
 def test_a_database_that_an_env_has_open_keeps_what_others_commit(tmp_path):

@@ -1,8 +1,10 @@
 """Envs that touch the world outside their process."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
+import socket
 import sqlite3
 import tempfile
 import time
@@ -187,3 +189,25 @@ class Snapshotting(gym.Wrapper):
             (draft := self.folder / "draft").write_bytes(os.urandom(8))
             draft.rename(self.folder / f"snapshot-{self.files}")
         return self.env.step(action)
+
+
+class Simulated(Fragile):
+    """Its constructor begins a log from C, and its first reset connects to its simulator."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.path, self.line = Path(folder, "log"), None
+        libc = ctypes.CDLL(None)
+        libc.close(libc.creat(bytes(self.path), 0o600))
+        self.headed = open(Path(folder, "headed"), "w")  # noqa: SIM115
+        self.headed.write("header\n")
+
+    def reset(self, **keywords):
+        self.line = self.line or socket.socketpair()
+        return super().reset(**keywords)
+
+    def step(self, action):
+        with self.path.open("a") as log:
+            print("step", file=log)
+        self.headed.flush()
+        return super().step(action)

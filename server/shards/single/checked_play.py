@@ -21,7 +21,7 @@ class CheckedPlay:
     """This plays a shard's envs one at a time, into rows of its own."""
 
     def __init__(self, shard: Shard) -> None:
-        scratch = Buffers.scratch(shard.layout)
+        scratch = Buffers.scratch(shard.layout, shard.context.envs)
         self._shard, self._out = shard, Rows(scratch, 0, shard.context.worker)
         self._extras = type(shard.extras)(scratch, filter(None, shard.envs.handles))
         self._compared = [*shown_fields(shard.layout, Lifetime.DECISION), "checksum"]
