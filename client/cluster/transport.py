@@ -128,6 +128,7 @@ class RayTransport:
         self._sequence = self._asides = 0  # the second counts down
         self._spares = Spares()
         self.draws = 0
+        self.next_seed: int | None = None
         self._rung: dict[int, None] = {}  # groups that `finished` has yet to return
 
     def _open(self, launch: ResolvedLaunch) -> None:

@@ -109,6 +109,16 @@ class MappedTransport(abc.ABC):
     def draws(self, count: int) -> None:
         self.control.progress[self._lease, control.DRAWS] = count
 
+    @property
+    def next_seed(self) -> int | None:
+        word = int(self.control.progress[self._lease.start, control.NEXT_SEED])
+        return word - 1 if word else None
+
+    @next_seed.setter
+    def next_seed(self, seed: int | None) -> None:
+        words = [0 if seed is None else seed + envs.start + 1 for envs in self.shards]
+        self.control.progress[self._lease, control.NEXT_SEED] = np.array(words, np.uint64)
+
     def aside(self, requests: Requests) -> list[bytes | Unfit | None]:
         if (depth := self._asides) == NESTED_ASIDES:
             raise UsageError(f"signal handlers may save at most {depth - 1} deep in another save")

@@ -57,7 +57,6 @@ class PoolCore:
             agents=bool(spec.agents),
         )
         self.refusal: str | None = None
-        self.next_seed: int | None = None  # after an evaluation: for a reset that is given none
         self.largest_rollout = 0
         # For a private pool: starts the same with so many workers.
         self.reopen: Callable[[int], PoolCore] | None = None
@@ -191,20 +190,21 @@ class PoolCore:
         """Before an evaluation, or the same episodes would follow each one, from its seeds."""
         self.begin()
         self.transport.wait_idle(self.transport.everyone)
-        if self.next_seed is not None:
+        if self.transport.next_seed is not None:
             return
-        self.next_seed = self.layout.options.seed + self._lease_start
+        seed = self.layout.options.seed + self._lease_start
         if self.has_begun():
             field = self.transport.frame(self.transport.everyone).per_env
             place = b"".join(field(name).tobytes() for name in ("episode_seed", "episode_index"))
-            self.next_seed = hash_bytes(place) >> 33  # as a drawn seed, it has 31 bits
+            seed = hash_bytes(place) >> 33  # as a drawn seed, it has 31 bits
+        self.transport.next_seed = seed
 
     def reset(
         self, envs: list[int], seed: addressing.Seed, options: Sequence[bytes | None]
     ) -> Batch:
         """``options`` has each env's own, pickled."""
         first_seed, is_whole = None, len(envs) == len(self.env_ids)
-        seed = self.next_seed if seed is None and is_whole else seed
+        seed = self.transport.next_seed if seed is None and is_whole else seed
         if self.layout.is_batched:
             workers = [self.addresses.worker_of[env] for env in envs]
             if len(set(zip(workers, options, strict=True))) > len(set(workers)):
@@ -221,7 +221,7 @@ class PoolCore:
             return self.start_episodes({env: x._replace(options=own) for env, x, own in given})
         finally:  # not before, since a served pool may be saved as the reset waits
             if is_whole and seed is not None:
-                self.transport.draws, self.next_seed = 0, None
+                self.transport.draws, self.transport.next_seed = 0, None
 
     def start_episodes(self, starts: dict[int, Start]) -> Batch:
         everyone = self.scheduler.synchronous or not starts

@@ -43,7 +43,7 @@ def checkpoint_of(core: PoolCore) -> Checkpoint:
     states = get_states(core, list(range(len(core.env_ids))), Purpose.CHECKPOINT)
     _warn(not_whole(states))
     checkpoint = Checkpoint.of_pool(core.layout, states, [core.transport.draws])
-    checkpoint.next_seed = core.next_seed
+    checkpoint.next_seed = core.transport.next_seed
     return checkpoint
 
 
@@ -69,7 +69,7 @@ def load_checkpoint(core: PoolCore, checkpoint: Checkpoint, *, strict: bool) -> 
     if len(puts) - len(left) < len(core.env_ids) and not core.has_begun():
         core.reset(list(range(len(core.env_ids))), None, [None] * len(core.env_ids))
     batch = _load(core, {env: x for env, x in puts.items() if env not in left}, saved)
-    core.transport.draws, core.next_seed = checkpoint.draws, checkpoint.next_seed
+    core.transport.draws, core.transport.next_seed = checkpoint.draws, checkpoint.next_seed
     _warn(anew + [f"the checkpoint was loaded in part: {'; '.join(remarks)}"] * bool(remarks))
     return batch
 

@@ -31,6 +31,7 @@ class Transport(Protocol):
     outlasts_learner: bool  # whether the next learner gets the same memory
     alerts: Sequence[int]  # one counter, which rises when `take_alerts` has something
     draws: int  # the steps of rollouts since all envs were last seeded; `start_roll` counts them
+    next_seed: int | None  # after an evaluation: for a reset that is given none
 
     @property
     def server_pid(self) -> int: ...

@@ -38,6 +38,7 @@ class Checkpoints:
         self._due, self._cut_at = time.monotonic() + self._every, math.inf
         self._answers: list[Answer] = [b""] * self._layout.options.num_envs
         self._draws = [0] * len(self._answers)
+        self._seeds: list[int | None] = [None] * len(self._answers)
         self._saved_at = [0] * len(supervisor.shards)  # each worker's command
         self._warned: set[str] = set()
         self._leases: list[range] | None = None  # as they were when it last looked
@@ -78,6 +79,9 @@ class Checkpoints:
         self._answers, self._saved_at = list(checkpoint.envs), self._control.commands.tolist()
         self._draws = checkpoint.draws_by_env or [checkpoint.draws] * len(envs.ids)
         self._control.progress[:, control.DRAWS] = [max(self._draws[k] for k in x) for x in shards]
+        self._seeds = checkpoint.next_seeds()
+        for worker, seed in enumerate(self._seeds[x.start] for x in shards):
+            self._control.progress[worker, control.NEXT_SEED] = 0 if seed is None else seed + 1
         logger.info("resumed from %s", self._name)
 
     def _warn(self, texts: list[str]) -> None:
@@ -166,6 +170,8 @@ class Checkpoints:
         for i, answer in zip(self._begun(worker), pickle.loads(shard.paused.answers), strict=True):
             self._answers[shard.envs[i]] = answer
             self._draws[shard.envs[i]] = int(self._control.progress[worker, control.DRAWS])
+            word = int(self._control.progress[worker, control.NEXT_SEED])
+            self._seeds[shard.envs[i]] = word - 1 + i if word else None
         self._saved_at[worker] = self._control.done(worker)
 
     def _write(self) -> None:
@@ -173,7 +179,9 @@ class Checkpoints:
             return
         try:
             states = states_in(self._answers)
-            Checkpoint.of_pool(self._layout, states, self._draws).write(self._path)
+            checkpoint = Checkpoint.of_pool(self._layout, states, self._draws)
+            checkpoint.next_seed, checkpoint.next_seed_by_env = self._seeds[0], self._seeds
+            checkpoint.write(self._path)
             self._warn(not_whole(states))
         except (StateError, OSError) as error:
             self.has_failed = True

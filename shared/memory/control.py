@@ -39,6 +39,7 @@ BEAT = 17
 STANDBY = 18  # its pid, or 0
 ROLLED = 19  # the number of the last rollout that it ended
 DRAWS = 20  # the steps of rollouts since its envs were seeded, which a seed or a load sets anew
+NEXT_SEED = 21  # after an evaluation, 1 more than its first env's seed for an unseeded reset
 
 # The words of `Control.notices`, which are for the worker or about it.
 LEAVE = 0

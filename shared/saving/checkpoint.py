@@ -1,4 +1,4 @@
-"""A whole pool's state, as plain values and as a file. docs/formats.md has the format."""
+"""A checkpoint is a whole pool's state. docs/formats.md has its format."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     draws: int = 0  # the steps of rollouts since all envs were seeded
     draws_by_env: list[int] = []  # where a served pool's learners differ in those
     next_seed: int | None = None  # after an evaluation: for a reset that is given none
+    next_seed_by_env: list[int | None] = []  # in a served pool's, each env's own
     envs: list[bytes]  # empty for an env of a served pool that no learner has reset
     adapter: bytes | None = None  # a pickle of what a drop-in keeps itself
 
@@ -49,7 +50,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
         return msgspec.structs.asdict(self)
 
     def differences(self, layout: MemoryLayout, num_envs: int) -> list[str]:
-        """From a pool, but for those that only its envs can tell."""
+        """Says how it differs from a pool, but for what only the pool's envs can tell."""
         pairs = {
             "num_envs": (len(self.envs), num_envs),
             "autoreset": (self.autoreset, layout.options.autoreset),
@@ -65,6 +66,12 @@ class Checkpoint(msgspec.Struct, kw_only=True):
         if remarks := self.differences(layout, num_envs):
             raise StateError(f"the checkpoint does not fit: {'; '.join(remarks)}")
 
+    def next_seeds(self) -> list[int | None]:
+        """Returns the seed of each env for a reset that is given none, if it has one."""
+        first = self.next_seed
+        own = [None if first is None else first + env for env in range(len(self.envs))]
+        return self.next_seed_by_env or own
+
     def puts(self) -> dict[int, Put]:
         return {env: Put(state, Shown.AS_IT_WAS) for env, state in enumerate(self.envs) if state}
 
@@ -73,7 +80,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
 
     @classmethod
     def read(cls, path: StrPath) -> Checkpoint:
-        """Unpickles nothing."""
+        """Reads a file, and unpickles nothing."""
         _, body = _ENVELOPE.read(path)
         try:
             return msgspec.msgpack.decode(body, type=cls)

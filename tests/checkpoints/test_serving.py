@@ -69,6 +69,21 @@ def test_each_lease_resumes_at_its_last_step_or_rollout_and_an_idle_worker_stays
                 )
 
 
+def test_the_reset_after_an_evaluation_takes_the_same_new_seeds_in_a_resumed_server(tmp_path):
+    arguments = "CartPole-v1", *flags(tmp_path / "envs", 2)
+    with serving(*arguments) as server, envloom.connect("test", 4) as pool:
+        pool.reset(), pool.evaluate(drawing, 4, seed=100)
+        server.terminate()
+        assert server.wait(60) == 0
+    with envloom.make("CartPole-v1", 4, seed=0, num_workers=2, start_method="inline") as twin:
+        twin.reset(), twin.evaluate(drawing, 4, seed=100)
+        expected = twin.reset().episode_seed.tolist()
+        twin.load(tmp_path / "envs")
+        assert twin.reset().episode_seed.tolist() == expected
+    with serving(*arguments), envloom.connect("test", 2) as one, envloom.connect("test", 2) as two:
+        assert [*one.reset().episode_seed, *two.reset().episode_seed] == expected
+
+
 def test_a_stalled_learner_holds_up_neither_the_steps_nor_the_saves_of_another(tmp_path):
     path = tmp_path / "envs"
 
