@@ -199,7 +199,7 @@ class _Unpickler(pickle.Unpickler):
         return getattr(self, f"load_{pid[0]}")(*pid[1:])
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == "Outcome" and module == "envloom.server.instances.pettingzoo":
+        if name == "Outcome" and module.startswith("envloom"):
             return types.SimpleNamespace  # in a state of version 1
         found = super().find_class(module, name)
         if not self.core and isinstance(getattr(found, "__del__", None), types.FunctionType):
