@@ -8,7 +8,7 @@ import resource
 import sys
 
 from envloom.shared import system
-from envloom.shared.errors import StartError
+from envloom.shared.errors import ROOM_TO_FORK, StartError
 
 # What the coordinator holds at its fullest, when it hands a learner the doorbells.
 _DESCRIPTORS, _DESCRIPTORS_PER_WORKER = 22, 10
@@ -55,13 +55,17 @@ def moved_up(descriptor: int) -> int:
     return descriptor
 
 
-def describe(error: OSError) -> str:
-    """The error's text, with the limit behind it if there is one."""
+def describe(error: OSError, cure: str = "") -> str:
+    """Returns the error's text, and the cure for the limit behind it, or else the one given."""
     if error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
-        return f"{error}: `ulimit -n` allows {_most_descriptors()} open files"
-    if error.errno == errno.EFBIG and largest_file() < sys.maxsize:
-        return f"{error}: `ulimit -f` allows {largest_file():,} bytes"
-    return str(error)
+        cure = f"`ulimit -n` allows {_most_descriptors()} open files: raise it, or use fewer envs."
+    elif error.errno == errno.EFBIG and largest_file() < sys.maxsize:
+        cure = f"`ulimit -f` allows {largest_file():,} bytes: raise it."
+    elif error.errno in (errno.EAGAIN, errno.ENOMEM, errno.ENFILE):
+        cure = ROOM_TO_FORK
+    elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+        cure = cure or "Make room in memory, /dev/shm and the temporary folder."
+    return f"{error}. {cure}" if cure else str(error)
 
 
 def _most_descriptors() -> int:

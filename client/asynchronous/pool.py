@@ -72,7 +72,7 @@ def make_async(
         TypeError, ValueError: An option is wrong, or means nothing to an async pool.
     """
     if not system.FORKS_SIBLINGS:
-        raise StartError("make_async needs Linux on a 64-bit machine")
+        raise StartError("make_async needs 64-bit Linux. Use make() here, or a Linux container.")
     if is_list(env):
         raise TypeError(
             "env: expected one id or callable. Choose tasks by the arguments of open()."

@@ -22,7 +22,13 @@ from envloom.server.asynchronous.workdir import Workdir
 from envloom.server.instances.attributes import get_attribute
 from envloom.server.instances.builder import Builder
 from envloom.server.recovery.held_files import HeldFile, Obstacle, reopen
-from envloom.server.tracebacks import DUMP_SIGNAL, cause_of_exception, cause_of_passing_the_cap
+from envloom.server.shards.base import step_status
+from envloom.server.tracebacks import (
+    DUMP_SIGNAL,
+    cause_of_exception,
+    cause_of_passing_the_cap,
+    format_exception,
+)
 from envloom.shared import generators, system
 from envloom.shared.asynchronous.folders import Folders
 from envloom.shared.asynchronous.frames import HEADER, MAX_PICKLE, PACKET_BYTES, Reply, too_large
@@ -40,6 +46,7 @@ from envloom.shared.memory.control import (
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.pickling import by_value
 from envloom.shared.protocol.launch import ResolvedLaunch
+from envloom.shared.spaces.padding import BadOutput
 from envloom.shared.system.mappings import SharedMapping
 from envloom.shared.system.memory_cap import MemoryCap, is_refusal
 
@@ -72,9 +79,6 @@ class Inheritance(NamedTuple):
     can_mount: bool
     descriptors: set[int]
     mappings: set[SharedMapping]
-
-
-class _BadOutput(Exception): ...
 
 
 class _Refusal(Exception): ...
@@ -155,36 +159,28 @@ class AsyncWorker:
             except Exception:
                 reply = _pickled_by_value(value)
             if len(reply) > MAX_PICKLE:
-                raise _BadOutput(too_large("the env's result", len(reply)))
+                raise BadOutput(too_large("the env's result", len(reply)))
         except _Refusal as refusal:
             return dumps((Reply.REFUSED, str(refusal)))
         except BaseException as error:
             if name is None and not is_refusal(error):
                 return dumps((Reply.REFUSED, f"the env's process cannot unpickle it: {error!r}"))
-            return self._fault(name, error)
-        return self._out_of_memory(None) if self._cap and self._cap.was_passed() else reply
+            return self._over_the_cap(error) or self._fault(name, error)
+        return (self._cap and self._over_the_cap(None)) or reply
 
     def _fault(self, name: str | None, error: BaseException) -> bytes:
-        if self._cap:
-            self._cap.lift()
-            if self._cap.was_passed(error):
-                return self._out_of_memory(error)
-            self._cap.apply()
-        if isinstance(error, _BadOutput):
-            code, error = Status.BAD_OUTPUT, ValueError(*error.args)
-        elif name == "reset":
-            code = Status.RESET_ERROR
-        else:
-            code = Status.INVARIANT_VIOLATION if isinstance(error, AssertionError) else Status.PANIC
         cause = cause_of_exception(error)
         if name == "call" and isinstance(error, Exception):
             return dumps((Reply.RAISED, cause))
-        return dumps((Reply.FAULT, (code, cause)))
+        in_reset = name == "reset" and not isinstance(error, BadOutput)
+        return dumps((Reply.FAULT, (Status.RESET_ERROR if in_reset else step_status(error), cause)))
 
-    def _out_of_memory(self, error: BaseException | None) -> bytes:
-        assert self._cap is not None
+    def _over_the_cap(self, error: BaseException | None) -> bytes | None:
+        """Returns the reply, if it has passed ``memory_cap`` or was refused more."""
+        if not (self._cap and self._cap.was_passed(error)):
+            return None
         self._cap.lift()
-        stack = cause_of_exception(error).traceback if error else ""
+        stack = format_exception(error) if error else ""
         cause = cause_of_passing_the_cap(self._from.launch.options.memory_cap, stack)
         return dumps((Reply.FAULT, (Status.OUT_OF_MEMORY, cause)))
 
@@ -201,7 +197,7 @@ class AsyncWorker:
         match result := self._dialect.reset(seed, options, spare_seed):
             case (obs, dict() as info):
                 return obs, info
-        raise _BadOutput(f"reset: expected (obs, info dict) but received {result!r:.200}")
+        raise BadOutput(f"reset: expected (obs, info dict) but received {result!r:.200}")
 
     def step(self, action: Any) -> Any:
         result = self._dialect.step(action)
@@ -212,7 +208,7 @@ class AsyncWorker:
         except (TypeError, ValueError, OverflowError):
             pass
         expected = "(obs, finite reward, terminated, truncated, info dict)"
-        raise _BadOutput(f"step: expected {expected} but received {reprlib.repr(result)}")
+        raise BadOutput(f"step: expected {expected} but received {reprlib.repr(result)}")
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found = get_attribute(self._dialect.env, name)
@@ -277,4 +273,4 @@ def _pickled_by_value(value: Any) -> bytes:
     except Exception as error:
         if is_refusal(error):
             raise
-        raise _BadOutput(f"the env's result cannot be pickled: {error!r:.200}") from None
+        raise BadOutput(f"the env's result cannot be pickled: {error!r:.200}") from None

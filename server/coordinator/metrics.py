@@ -63,7 +63,7 @@ def start_exporter(name: str, host: str, port: int) -> None:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     shown = f"[{host}]" if ":" in host else host
     if not host:  # a socket takes that for every interface, and it may be an unset variable
-        raise StartError("--metrics-host: expected an address but received an empty string")
+        raise StartError("--metrics-host: expected an address, such as 127.0.0.1, but it is empty")
     try:
         listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded

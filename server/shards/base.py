@@ -55,6 +55,7 @@ from envloom.shared.protocol.messages import Fault, PendingFault
 from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.spaces.padding import BadOutput, LackedAction
 from envloom.shared.spaces.spec import Spec
+from envloom.shared.speedups import copy_all
 from envloom.shared.state.recording import Checksum, Recording, Stretch
 
 MAX_REWARD = 3.4028234e38  # float32's
@@ -111,7 +112,7 @@ class Shard(abc.ABC):
         self.writer = ObsWriter(self.layout.spec)
         kind = AgentExtras if self.layout.spec.agents else Extras
         self.extras = kind(buffers, filter(None, envs.handles))
-        self.derivations = derivations(self.layout, buffers["discovered"])
+        self._derivations = derivations(self.layout, buffers["discovered"])
         self.actions = buffers.actions(context.envs)
         self.pending: dict[int, PendingFault] = {}  # for the env's next step or reset to show
         self.writes_anchors = bool(self.journal.size) and not context.catches_up
@@ -232,11 +233,15 @@ class Shard(abc.ABC):
             calls = loading.load(self, before, out, request)
         else:
             (self._reset if operation == RESET else self._resume)(before, out, request)
-        for derive in self.derivations:
+        self.complete(out)
+        return calls
+
+    def complete(self, out: Rows) -> None:
+        """Ends every command that writes a slot, which is then ready to be published."""
+        for derive in self._derivations:
             derive(out)
         out.sat_out = NO_ROWS
-        self.episodes.keep(out)
-        return calls
+        copy_all(self.episodes.kept_copies[out.slot])
 
     def reset_failure(self, before: Rows, out: Rows, i: int) -> Event:
         """Without a budget to end it, a reset that always fails would never return."""

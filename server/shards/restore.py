@@ -17,6 +17,7 @@ _PLAIN_NAMES = {
     "or flags",
     **dict.fromkeys(("phase", "terminated", "truncated"), "flags"),
 }
+_NOT_TRIED = "none is restored under restore_timeout=0, the default for EnvPool, which has no state"
 
 
 class NotRestored(Exception):
@@ -32,12 +33,13 @@ def diverged(field: str) -> str:
 class Deadline:
     def __init__(self, seconds: float, beat: memoryview) -> None:
         self._time, self._beat = time.monotonic() + seconds, beat
+        self._why = "restore_timeout ran out" if seconds else _NOT_TRIED
 
     def check(self) -> None:
         """Also shows the watchdog that restoring goes on."""
         self._beat[0] += 1
         if time.monotonic() >= self._time:
-            raise NotRestored("restore_timeout ran out")
+            raise NotRestored(self._why)
 
 
 def shown_fields(layout: MemoryLayout, *lifetimes: Lifetime) -> list[str]:

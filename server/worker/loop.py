@@ -41,7 +41,6 @@ from envloom.shared.protocol.messages import (
     Spawn,
 )
 from envloom.shared.saving.saved_env import Purpose, Take, Unfit
-from envloom.shared.speedups import copy_all
 from envloom.shared.system import current_core
 
 
@@ -68,7 +67,7 @@ class Worker:
         progress, notices = self._control.progress[index].data, self._control.notices[index].data
         durations = self._control.step_ns[index].data
         slots, committed = shard.episodes.slots, shard.episodes.committed
-        step, kept_copies, derivations = shard.step, shard.episodes.kept_copies, shard.derivations
+        step, complete = shard.step, shard.complete
         asleep, awaited = self._control.asleep.data, self._control.awaited.data
         place = self._control.places[index].data
         placement = Placement(shard.options, self._control, index)
@@ -89,9 +88,7 @@ class Worker:
                 if word & operation_bits == STEP:
                     out = slots[slot]
                     step(committed[1 - slot], out)
-                    for derive in derivations:
-                        derive(out)
-                    copy_all(kept_copies[slot])
+                    complete(out)
                     durations[timed % TIMED_STEPS] = took = perf_counter_ns() - began
                     timed += 1
                 else:

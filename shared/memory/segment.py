@@ -31,9 +31,9 @@ def create_segment(size: int) -> int:
     try:
         descriptor = _unlinked_segment(1 if system.LINUX else size)
     except OSError as error:
-        text = limits.describe(error)
         cure = "It must be a writable folder, and in Docker needs --shm-size."
-        raise StartError(f"cannot create shared memory in /dev/shm: {text}. {cure}") from None
+        text = limits.describe(error, cure)
+        raise StartError(f"cannot create shared memory in /dev/shm: {text}") from None
     free = size
     with contextlib.suppress(OSError):  # on macOS it is in no file system
         if (disk := os.fstatvfs(descriptor)).f_blocks:

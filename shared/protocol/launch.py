@@ -81,7 +81,7 @@ class Launch:
         if not self.may_isolate:
             raise clash
         if self.options.num_envs > MAX_WORKERS:
-            raise Refused(f"{clash}. That takes at most {MAX_WORKERS:,} envs.")
+            raise Refused(f"{clash}. That takes at most {MAX_WORKERS:,} envs: use fewer.")
         return replace(self, options=replace(self.options, isolate=True)).resolved()
 
     def write(self) -> int:

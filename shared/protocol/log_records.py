@@ -10,7 +10,7 @@ from envloom.shared.text import clip
 MAX_RECORD = 1 << 16  # bytes, so that a record is one datagram
 _MAX_TEXT = MAX_RECORD // 16
 _STANDARD = frozenset(vars(logging.makeLogRecord({})))
-_SCALARS = (str, str.__str__), (int, int), (float, float), ((bytes, bytearray), bytes)
+_SCALARS: Any = (str, str.__str__), (int, int), (float, float), ((bytes, bytearray), bytes)
 
 
 class LogSettings(NamedTuple):

@@ -1,10 +1,12 @@
 """Under the shell's limits, and on a Python that lacks Linux's calls, a pool works or says why."""
 
+import errno
 import os
+import re
 
 import pytest
 
-from envloom.shared import system
+from envloom.shared import limits, system
 from tests.support import ROOT, run_python
 
 # It prints the status of each row, the panics' messages, or the error that refused the pool.
@@ -41,6 +43,12 @@ def test_too_few_open_files_are_refused_and_the_number_that_is_asked_for_suffice
     assert "StartError" in refusal and "`ulimit -n` allows 24" in refusal
     needed = int(refusal.split("needs ")[1].split()[0])
     assert f"{[0] * workers} True" in under("NOFILE", needed, num_envs=workers, num_workers=workers)
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.EAGAIN, errno.ENOMEM, errno.ENOSPC])
+def test_a_start_that_the_system_has_no_room_for_names_a_cure(code):
+    error = OSError(code, os.strerror(code))
+    assert re.search("raise|Raise|Make room|fewer", limits.describe(error).removeprefix(str(error)))
 
 
 def test_a_server_raises_a_low_soft_limit_on_open_files():

@@ -68,7 +68,7 @@ def test_shard_mates_survive_kill_9_bit_exactly_in_first_and_later_episodes(env,
         ({"env": Unrepeatable}, "did not repeat itself"),
         ({"journal_size": 0}, "journal is off"),
         ({"journal_size": 2, "standby": False}, "longer than the journal"),
-        ({"restore_timeout": 0}, "restore_timeout"),
+        ({"restore_timeout": 0}, "none is restored under restore_timeout=0"),
     ],
 )
 def test_an_env_that_cannot_be_restored_is_collateral(options, why, caplog):
