@@ -30,7 +30,10 @@ def derivations(layout: MemoryLayout, discovered: np.ndarray) -> list[Derivation
 
 def _add_seat_rewards(out: Rows) -> None:
     if out.is_step:
-        totals, stepped = out.fields["seat_returns"], out.fields["valid"][:, None]
+        # A row that sat the step out repeats its rewards. A faulted one's total is not read again.
+        totals, stepped = out.fields["seat_returns"], True
+        if len(out.sat_out):
+            stepped = out.fields["valid"][:, None]
         np.add(totals, out.fields["seat_rewards"], totals, where=stepped)
 
 

@@ -16,13 +16,21 @@ from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.fields import Lifetime, Phase, Total
 from envloom.shared.memory.mailbox import HEADER, Mailboxes
-from envloom.shared.speedups import Arrays, Pairs, account, copy_all, copy_row, count_episodes
+from envloom.shared.speedups import (
+    Arrays,
+    Pairs,
+    account,
+    copy_all,
+    copy_row,
+    count_episodes,
+    find_rows,
+)
 
 # Plain values: an enum member costs a lookup at each use.
 _STEPS, _COMMANDS, _UNSTARTED = int(Total.STEPS), int(Total.COMMANDS), int(Phase.UNSTARTED)
-_RUNNING = int(Phase.RUNNING)
+_FRESH = int(Phase.FRESH)
 _HELD = int(Total.HELD)
-_CARRIED = ("episode_index", "anchor_side", "checksum")
+_CARRIED = ("episode_index", "anchor_side", "checksum", "seat_returns")
 _SELDOM_CHANGED = ("episode_seed", "seed_origin", "held")
 
 
@@ -58,6 +66,7 @@ class Episodes:
                 for slot, plain in enumerate(self.account)
             ]
         self._books = [buffers.part(name, envs) for name in layout.episode_books]
+        self._room = np.empty(len(envs), np.intp)
         self._seats, book = layout.spec.seats, self._books[0]
         self._counted = [(x.returns, x.lengths, np.asarray(x.totals), book) for x in self.slots]
 
@@ -73,9 +82,10 @@ class Episodes:
     def _copies_into(self, slot: int) -> Pairs:
         before, out, count = self.committed[1 - slot], self.slots[slot], len(self._phases[0])
         stepped = bytes([self._transition(Phase.RUNNING, Event.STEPPED).phase])
+        carried = out.fields.keys() & _CARRIED
         return [
             (out.totals.cast("B"), before.totals.cast("B")),
-            *((bytes_of(out.fields[x]), bytes_of(before.fields[x])) for x in _CARRIED),
+            *((bytes_of(out.fields[x]), bytes_of(before.fields[x])) for x in carried),
             (bytes_of(out.fields["step_episode"]), bytes_of(before.fields["episode_index"])),
             *(
                 (bytes_of(out.fields[name]), bytes_of(x))
@@ -105,8 +115,8 @@ class Episodes:
             for i, data in enumerate(self._actions[name]):
                 out.fields[name][i] = data
         if self._seats:  # this step's rewards are added as the fields are derived
-            runs = before.phases[:, None] == _RUNNING
-            out.fields["seat_returns"][...] = np.where(runs, before.fields["seat_returns"], 0.0)
+            anew = find_rows(before.phases, before.phases, _FRESH, self._room)
+            copy_row([(out.fields["seat_returns"], None)], anew)
         out.is_step = True
         out.totals[_STEPS] += 1
         out.totals[_COMMANDS] += 1
