@@ -127,6 +127,12 @@ RELIANCES = (
         "tests/shared/test_raw_state.py",
     ),
     Reliance(
+        "server/instances/envpool_env.py",
+        (),
+        "An engine's _send, _recv and _to spare a step a twentieth of its time in Python.",
+        "tests/pool/test_envpool.py::test_each_env_plays_as_in_envpool_with_its_own_seed",
+    ),
+    Reliance(
         "server/instances/muting.py",
         (),
         "It replaces open() while steps are taken again, as nothing else sees a log opened.",

@@ -210,8 +210,8 @@ class Builder:
         data = _of_env(self._recipe.makers or [b""], env)
         return self._unpacker.load(data) if data else self.maker(env)
 
-    def build_batched(self, envs: range, threads: int) -> Any:
-        """Builds one vector env. ``threads`` is its worker's share of the cores."""
+    def build_batched(self, envs: range, for_envpool: dict[str, Any]) -> Any:
+        """Builds one vector env. EnvPool gets those arguments, unless the user gave others."""
         kwargs, maker = self.kwargs(envs.start), self.maker(envs.start)
         tasks = sorted({_of_env(self._recipe.tasks, env) for env in envs})
         if len(tasks) > 1 and any(isinstance(self.maker(env), EnvSpec) for env in envs):
@@ -221,7 +221,7 @@ class Builder:
         if maker.vector_entry_point is None:
             raise Refused(f"batched=True: {tasks[0]} has no vector entry point. Leave that out.")
         if maker.id.startswith(ENVPOOL):
-            kwargs.setdefault("num_threads", threads)
+            kwargs = for_envpool | kwargs
         batched = gymnasium.make_vec(maker, len(envs), "vector_entry_point", **kwargs)
         return self._finish(envs.start, batched)
 

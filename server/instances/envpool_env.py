@@ -4,7 +4,6 @@ An engine takes its seeds only as it is built. So none is built before the first
 that are given seeds move to a new one.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,6 +51,8 @@ class EnvPoolEnv(VectorEnv):
         spec = envpool.make_spec(task_id, **config)
         if spec.config.max_num_players > 1:
             raise Refused(f"{ENVPOOL}{task_id} has several players, and a pool takes only one")
+        *_, action = spec.action_array_spec.values()  # after the ids of envs and of players
+        self._action_dtype = action.dtype
         self.single_observation_space = spec.gymnasium_observation_space
         self.single_action_space = spec.gymnasium_action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -61,6 +62,8 @@ class EnvPoolEnv(VectorEnv):
         self._id = np.zeros(num_envs, np.int32)  # within that
         self._whole: Any = None  # the engine, while one has every env
         self._shown: Any = None  # the last observations and infos, for a partial reset to repeat
+        self._actions: Any = None  # of the last step
+        self._flags: Any = [np.zeros(num_envs, bool)]  # which say whose episodes that ended
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: Any = None
@@ -72,30 +75,42 @@ class EnvPoolEnv(VectorEnv):
         if seed is None and not self._engines:
             seed = int(self.np_random.integers(2**31))
         seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed or ()
-        self._seed({i: x for i, x in enumerate(seeds) if x is not None and chosen[i]})
-        parts = [(rows, engine.reset(ids)) for engine, rows, ids in self._by_engine(chosen)]
-        return self._show(self._joined(parts, self._shown))
+        seeded = {i: x for i, x in enumerate(seeds) if x is not None and chosen[i]}
+        self._seed(seeded)
+        ended = np.any(self._flags, axis=0)
+        ended[list(seeded)] = False
+        # An episode that has ended is followed as the engine itself would, by a step. Its `reset`
+        # would begin a new game where only a life was lost.
+        parts = [(rows, x.reset(ids)) for x, rows, ids in self._by_engine(chosen & ~ended)]
+        parts += [(rows, (obs, info)) for rows, (obs, *_, info) in self._step_some(chosen & ended)]
+        self._flags = [ended & ~chosen]
+        return self._show(*self._joined(parts, self._shown))
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        if self._whole is None:
-            result = self._step_some(actions, True, None)
-        else:
-            self._whole.send(actions)
-            os.sched_yield()  # `recv` spins before it sleeps, on the core that the engine needs
-            result = self._whole.recv()
-        if not (self._resets_at_once and (ended := result[2] | result[3]).any()):
-            return self._show(result)
-        # An engine resets an env in the step after its last, so those envs take that one now.
-        obs, *_, info = self._show(self._step_some(actions, ended, result))
-        finals = {i: entry_of(result[0], i) for i in np.flatnonzero(ended).tolist()}
-        info["final_obs"], info["_final_obs"] = [*map(finals.get, range(self.num_envs))], ended
-        info["final_info"], info["_final_info"] = _own(result[-1]), ended
-        return obs, *result[1:4], info
+        self._actions = actions
+        result = (
+            self._joined(self._step_some(True), None) if self._whole is None else self._step_whole()
+        )
+        obs, rewards, *self._flags, info = result
+        obs, info = self._show(obs, info)
+        if self._resets_at_once and (ended := result[2] | result[3]).any():
+            last = [entry_of(obs, i) if x else None for i, x in enumerate(ended.tolist())]
+            finals = {"final_obs": last, "final_info": info}
+            obs, info = self.reset(options={"reset_mask": ended})
+            info |= finals | {f"_{key}": ended for key in finals}
+        return obs, rewards, *result[2:4], info
 
-    def _step_some(self, actions: Any, chosen: Any, others: Any) -> Any:
+    def _step_whole(self) -> Any:
+        """The engine's own ``step`` works out anew at every call what goes with the actions."""
+        engine, ids = self._whole, self._id
+        if not isinstance(self._actions, np.ndarray):
+            return engine.step(self._actions)
+        engine._send([ids, ids, self._actions.astype(self._action_dtype)])  # noqa: SLF001
+        return engine._to(engine._recv(), False, True)  # noqa: SLF001
+
+    def _step_some(self, chosen: Any) -> list[tuple[np.ndarray, Any]]:
         each = self._by_engine(chosen)
-        parts = [(rows, engine.step(entry_of(actions, rows), ids)) for engine, rows, ids in each]
-        return self._joined(parts, others)
+        return [(rows, x.step(entry_of(self._actions, rows), ids)) for x, rows, ids in each]
 
     def render(self) -> tuple[np.ndarray, ...]:
         parts = [(rows, engine.render(ids)) for engine, rows, ids in self._by_engine()]
@@ -134,14 +149,9 @@ class EnvPoolEnv(VectorEnv):
             _put(whole, rows, part)
         return whole
 
-    def _show(self, result: Any) -> Any:
-        obs, *outcome, info = result
+    def _show(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         self._shown = obs, info
-        return obs, *outcome, _own(info)
-
-
-def _own(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in info.items() if key not in _OF_THE_ENGINE}
+        return obs, {key: x for key, x in info.items() if key not in _OF_THE_ENGINE}
 
 
 def _put(whole: Any, rows: np.ndarray, part: Any) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 import envloom
 from envloom import Status
+from envloom.shared.spaces.leaves import entry_of
 from tests.support import run_cli
 
 envpool = pytest.importorskip("envpool")
@@ -20,8 +21,9 @@ def make(env=CARTPOLE, num_envs=4, **options):
     return envloom.make(env, num_envs, **{"num_workers": 2, "start_method": "inline"} | options)
 
 
-def alone(seeds, task="CartPole-v1"):
-    envs = envpool.make_gymnasium(task, num_envs=len(seeds), env_seed=seeds, num_threads=1)
+def alone(seeds, task="CartPole-v1", **config):
+    config |= {"num_envs": len(seeds), "env_seed": seeds, "num_threads": 1}
+    envs = envpool.make_gymnasium(task, **config)
     return envs, envs.reset()[0]
 
 
@@ -63,9 +65,55 @@ def test_a_partial_reset_seeds_those_envs_and_leaves_the_others(task):
             assert (image(pool.step(zeros()).obs) == expected).all()
 
 
-def test_a_kill_costs_one_shard_its_episodes_and_is_reported():
+@pytest.mark.parametrize("mode", ["same_step", "disabled"])
+@pytest.mark.parametrize("task", ["CartPole-v1", "MiniGrid-Empty-Random-6x6-v0"])
+def test_the_other_modes_play_the_same_episodes(mode, task):
+    def assert_row(obs, i, expected):
+        np.testing.assert_equal(entry_of(obs, i), entry_of(expected, 0))
+
+    limit, seeds = {"max_episode_steps": 9}, [3, 4, 5, 6]
+    twins = [alone([seed], task, **limit)[0] for seed in seeds]
+    with make(f"envpool/{task}", seed=3, autoreset=mode, env_kwargs=limit) as pool:
+        pool.reset()
+        for step in range(30):
+            if step == 2:  # so that the first shard has two engines, and ends apart
+                pool.reset(seed=[50], env_ids=[1])
+                twins[1] = alone([50], task, **limit)[0]
+            last = batch = pool.step(zeros())
+            ended = np.flatnonzero(last.terminated | last.truncated)
+            if mode == "disabled" and len(ended):
+                batch = pool.reset(env_ids=ended)
+            assert last.valid.all() and not batch.engine_status.any()
+            for i, twin in enumerate(twins):
+                obs, reward, terminated, truncated, info = twin.step(zeros(1))
+                assert (last.rewards[i], last.terminated[i]) == (reward, terminated)
+                assert last.truncated[i] == truncated
+                if i in ended:
+                    at_once = mode == "same_step"
+                    assert_row(last.final_obs if at_once else last.obs, i, obs)
+                    infos = last.final_infos if at_once else last.infos
+                    assert infos[i]["elapsed_step"] == info["elapsed_step"]
+                    obs, *_, info = twin.step(zeros(1))
+                assert_row(batch.obs, i, obs)
+                assert i not in ended or batch.infos[i]["elapsed_step"] == 0
+        assert batch.episode_index.min() >= 3
+
+
+@pytest.mark.thorough
+def test_a_lost_life_is_followed_by_the_next_when_the_learner_resets():
+    config = {"autoreset": "disabled", "env_kwargs": {"episodic_life": True}}
+    with make("envpool/Breakout-v5", 1, **config) as pool:
+        batch = pool.reset()
+        lives = batch.infos[0]["lives"]
+        while not batch.terminated[0]:
+            batch = pool.step([1])
+        assert pool.reset().infos[0]["lives"] == lives - 1
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_a_kill_costs_one_shard_its_episodes_and_is_reported(mode):
     envs, _ = alone([0, 1, 2, 3])
-    with make(seed=0, start_method="template") as pool:
+    with make(seed=0, start_method="template", autoreset=mode) as pool:
         pool.reset()
         pool.step(zeros()), envs.step(zeros())
         os.kill(pool.worker_pids[0], signal.SIGKILL)
@@ -73,8 +121,9 @@ def test_a_kill_costs_one_shard_its_episodes_and_is_reported():
         assert batch.engine_status[:2].all() and batch.truncated[:2].all()
         assert batch.valid.tolist() == [False, False, True, True]
         assert (batch.obs[2:] == envs.step(zeros())[0][2:]).all()
-        assert len(pool.panics()) == 1
-        assert pool.step(zeros()).is_first[:2].all()
+        (panic,) = pool.panics()
+        assert "SIGKILL" in panic.message
+        assert (batch if mode == "same_step" else pool.step(zeros())).is_first[:2].all()
         rollout = pool.rollout(lambda batch, rng: np.zeros(len(batch), int), 20)
         assert rollout.valid.any(axis=0).all() and not rollout.engine_status.any()
 
@@ -111,7 +160,6 @@ def test_a_report_replays():
         ("envpool/CartPol-v1", {}, "envpool/CartPole-v1"),
         (CARTPOLE, {"env_kwargs": {"seed": 1}}, "pass seed to make"),
         (CARTPOLE, {"env_kwargs": {"max_num_players": 2}}, "several players"),
-        (CARTPOLE, {"autoreset": "same_step"}, "next_step"),
     ],
 )
 def test_what_cannot_run_is_refused_at_the_start(env, options, message):

@@ -90,7 +90,9 @@ class VectorShard(BatchedShard):
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
         options, size = context.launch.options, len(context.envs)
         threads = min(max(usable_cores() * options.groups // options.num_workers, 1), size)
-        env = context.builder.build_batched(context.envs, threads)
+        mode = AutoresetMode[(options.autoreset or "next_step").upper()]
+        for_envpool = {"num_threads": threads, "autoreset_mode": mode}
+        env = context.builder.build_batched(context.envs, for_envpool)
         if not isinstance(env, VectorEnv) or env.num_envs != size:
             raise Refused(
                 f"batched=True: expected a Gymnasium vector env of {size} envs but received "
