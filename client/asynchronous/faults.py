@@ -1,14 +1,13 @@
 """Turns an async env's fault into a panic and a report, and tells the learner and the server."""
 
 import dataclasses
-import time
 from typing import Any
 
 from envloom.client.asynchronous.journal import Journal
 from envloom.client.asynchronous.server import Server
 from envloom.client.core.fault_policy import FaultPolicy, remote_error
 from envloom.shared.errors import EnvPanic
-from envloom.shared.faults.panic import Alert, Cause, Panic, explain
+from envloom.shared.faults.panic import Alert, Cause, explain, new_panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import Status
@@ -40,8 +39,7 @@ class Faults:
         code, cause = fault
         if code == Status.CRASH and stage == "reset":
             code = Status.RESET_PANIC
-        details = cause.signature(code), cause.message, cause.traceback, cause.signal
-        panic = Panic(*place, code, *details, shown(action), None, stage, time.time())
+        panic = new_panic(place, code, stage, cause, shown(action))
 
         def report() -> Report:
             options = dataclasses.replace(self._launch.options, num_envs=1).plain()

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import Sequence
 from pathlib import Path
 
 from envloom.server.coordinator.base_supervisor import BaseSupervisor, Services
@@ -15,7 +14,6 @@ from envloom.shared.asynchronous.folders import Folders, remove
 from envloom.shared.asynchronous.table import Table
 from envloom.shared.protocol import messages
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.stats import Stats
 
 
 class AsyncSupervisor(BaseSupervisor):
@@ -31,21 +29,20 @@ class AsyncSupervisor(BaseSupervisor):
         self._folders = Folders.create()
         self._run_template = functools.partial(services.run_template, folders=self._folders)
 
-    def greet(
-        self, session: Session, hello: messages.Hello, others: Sequence[Session]
-    ) -> messages.Welcome:
-        welcome = self._welcome(b"", range(0), self._files[1:] * session.owner)
-        welcome.folder = self._folders.root
-        return welcome
-
-    def stats(self, session: Session, sessions: Sequence[Session]) -> Stats:
-        return {**self._table.stats(self.log, os.getpid()), "report_dir": self._report_dir}
-
     def answer(self, session: Session, request: messages.Message) -> messages.Message | None:
-        match request if session.owner else None:
-            case messages.Spawn() as spawn:
-                self._spawn(spawn)
-                os.close(spawn.fds[0])
+        match request:
+            case messages.Hello():
+                welcome = self._welcome(b"", range(0), self._files[1:] * session.owner)
+                welcome.folder = self._folders.root
+                return welcome
+            case messages.GetStats():
+                stats = self._table.stats(self.log, os.getpid())
+                return messages.Snapshot({**stats, "report_dir": self._report_dir})
+            case _ if not session.owner:
+                raise errors.Refused("this async pool is private to the learner that made it")
+            case messages.Spawn():
+                self._spawn(request)
+                os.close(request.fds[0])
             case messages.End(worker) if pid := int(self._pids[worker]):
                 self._ending[worker] = request.id
                 with contextlib.suppress(ProcessLookupError):  # the template ends what it started
@@ -56,8 +53,6 @@ class AsyncSupervisor(BaseSupervisor):
                 self.log.keep(panic)
                 if panic.report_path:
                     self._report_dir = str(Path(panic.report_path).parent)
-            case _:
-                raise errors.Refused("this async pool is private to the learner that made it")
         return None
 
     def _spawned(self, request: messages.Spawn, answer: messages.Spawned | messages.Error) -> None:

@@ -34,7 +34,6 @@ from envloom.shared.memory.control import (
 )
 from envloom.shared.protocol import messages
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.protocol.stats import Stats
 
 logger = logging.getLogger("envloom.server")
 
@@ -50,6 +49,7 @@ class Services(NamedTuple):
 
     events: Events
     log: PanicLog
+    sessions: Sequence[Session]
     tell_owner: Callable[[messages.Message], None]
     run_template: Callable[..., None]  # takes the launch, the control segment and a socket
 
@@ -58,13 +58,14 @@ class BaseSupervisor(abc.ABC):
     """This keeps a template running, watches the workers, and hears of their deaths."""
 
     memory_pauses: tuple[float, float]  # between looks at a busy and an idle worker, far from a cap
+    patience: float | None = None  # for dismissed workers to leave; None: by their own timeouts
 
     def __init__(
         self, launch: ResolvedLaunch, services: Services, control_file: int, pids: np.ndarray
     ) -> None:
         """``pids`` has an entry for each worker that there may be, and 0 for no process."""
         self.launch, self._pids, self.control_file = launch, pids, control_file
-        self._events, self.log, self._tell_owner, self._run_template = services
+        self._events, self.log, self._sessions, self._tell_owner, self._run_template = services
         self.control = Control.map(control_file, len(pids))
         self.watchdog = Watchdog(launch.options, self._events, self.control, pids)
         self._bystanders = system.own_children()  # such as the metrics exporter
@@ -81,22 +82,9 @@ class BaseSupervisor(abc.ABC):
     def gone(self) -> bool:
         return not (self._asked or self._pids.any())
 
-    @property
-    @abc.abstractmethod
-    def patience(self) -> float | None:
-        """The seconds that dismissed workers get to leave, or None for their own timeouts."""
-
-    @abc.abstractmethod
-    def greet(
-        self, session: Session, hello: messages.Hello, others: Sequence[Session]
-    ) -> messages.Welcome: ...
-
     @abc.abstractmethod
     def answer(self, session: Session, request: messages.Message) -> messages.Message | None:
-        """Takes a request that only this kind of pool has. None if no answer is due yet."""
-
-    @abc.abstractmethod
-    def stats(self, session: Session, sessions: Sequence[Session]) -> Stats: ...
+        """Takes a request that depends on the kind of pool. None if no answer is due yet."""
 
     @abc.abstractmethod
     def _spawned(self, request: messages.Spawn, answer: messages.Spawned | messages.Error) -> None:

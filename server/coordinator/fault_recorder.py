@@ -1,8 +1,8 @@
 """Turning a fault into a panic, a report and a pending fault, from what the shard left."""
 
+import functools
 import math
 import pickle
-import time
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from envloom.server.slots.rows import Rows
 from envloom.shared.errors import RESUME, ServerGone
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import Episode, NotRecorded
-from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic
+from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic, new_panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.status import DEATHS, Status
@@ -39,11 +39,7 @@ class FaultRecorder:
     ) -> None:
         self._launch, self.buffers, self._control, self._log = launch, buffers, words, log
         self.layout = buffers.layout
-        workers = range(len(self.layout.shards))
-        self._slots = [[Rows(buffers, slot, worker) for slot in (0, 1)] for worker in workers]
-        self._kept = [
-            [Rows(buffers, slot, worker, kept=True) for slot in (0, 1)] for worker in workers
-        ]
+        self._rows = functools.cache(functools.partial(Rows, buffers))
         sizes = [1 if self.layout.is_batched else len(envs) for envs in self.layout.shards]
         self.plans = list(map(RecoveryPlan, sizes))
         self.streaks = Streaks()
@@ -51,7 +47,7 @@ class FaultRecorder:
         self.calls = CallLog(self.layout.options.num_envs)
 
     def committed(self, worker: int) -> Rows:
-        return self._kept[worker][self._control.done(worker) & 1]
+        return self._rows(self._control.done(worker) & 1, worker, kept=True)
 
     def _in_flight(self, worker: int) -> int:
         return int(self._control.commands[worker]) * self._control.in_flight(worker)
@@ -96,7 +92,9 @@ class FaultRecorder:
             self.record(worker, blamed, cause)
             return
         self._unblamed += 1
-        panic = _panic((NO_ENV, 0, 0, self._unblamed), blamed, cause, None)
+        panic = new_panic(
+            (NO_ENV, 0, 0, self._unblamed), blamed.code, blamed.stage.name.lower(), cause
+        )
         why = f"the worker died in no env's step or reset (stage: {panic.stage})"
         panic = self._log.add(worker, panic, lambda: self._report(panic, range(0), None, why))
         self._log.alert(worker, Alert(panic))
@@ -111,7 +109,7 @@ class FaultRecorder:
         command = int(self._control.commands[worker])
         in_reset = blamed.stage == Stage.RESET
         # A reset has put its episode into the new row. Anything else ends the committed one.
-        rows = self._slots[worker][command & 1] if in_reset else self.committed(worker)
+        rows = self._rows(command & 1, worker) if in_reset else self.committed(worker)
         identity = (
             self.layout.first_env_id + shard[i],
             rows.episode_index[i],
@@ -119,7 +117,8 @@ class FaultRecorder:
             rows.decision_id[i],
         )
         acted = blamed.stage == Stage.STEP and not whole
-        panic = _panic(identity, blamed, cause, self._last_action(shard[i]) if acted else None)
+        action = self._last_action(shard[i]) if acted else None
+        panic = new_panic(identity, blamed.code, blamed.stage.name.lower(), cause, action)
         clean_steps = 0 if in_reset else rows.steps_into_episode(i)
         streak = self.streaks.count(shard[i], panic.episode_index, clean_steps)
         exhausted = options.fault_budget is not None and streak > options.fault_budget
@@ -170,21 +169,6 @@ class FaultRecorder:
     def _last_action(self, env: int) -> Any:
         leaves = self.buffers.actions(range(env, env + 1))
         return json_value(assemble(self.layout.spec.action_space, map(_action_value, leaves)))
-
-
-def _panic(identity: tuple[int, int, int, int], blamed: Blame, cause: Cause, action: Any) -> Panic:
-    return Panic(
-        *identity,
-        code=blamed.code,
-        signature=cause.signature(blamed.code),
-        message=cause.message,
-        traceback=cause.traceback,
-        signal=cause.signal,
-        last_action=action,
-        report_path=None,
-        stage=blamed.stage.name.lower(),
-        time=time.time(),
-    )
 
 
 def _saved_row(rows: Rows, i: int, whole: bool) -> bytes:

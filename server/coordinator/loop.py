@@ -53,7 +53,9 @@ class Coordinator:
         self._events.on_input(records, self._records.relay)
         self._log = PanicLog(launch.options, self._alert, launch.write_reports)
         self._log.unwritten = {} if launch.hands_over_reports else None
-        self._services = Services(self._events, self._log, self._records.tell, run_template)
+        self._services = Services(
+            self._events, self._log, self._sessions, self._records.tell, run_template
+        )
         self._checkpoints: Checkpoints | None = None
         self._is_open = self._stopping = self._is_out_of_time = False
 
@@ -208,7 +210,9 @@ class Coordinator:
         """With no limit, the step in flight still has its timeouts."""
         self._stopping = True
         self._supervisor.dismiss()
-        if (seconds := self._supervisor.patience if seconds is None else seconds) is not None:
+        if seconds is None:
+            seconds = self._supervisor.patience if self._supervisor.started else _ORPHANED_SECONDS
+        if seconds is not None:
             self._events.after(seconds, lambda: setattr(self, "_is_out_of_time", True))
 
     def _adopt_owner(self, pid: int, descriptor: int) -> Session:
@@ -284,8 +288,11 @@ class Coordinator:
 
     def _answer(self, session: Session, request: messages.Message) -> messages.Message | None:
         match request:
-            case messages.Hello() if not session.greeted:
-                return self._greet(session, request)
+            case messages.Hello() if session.greeted:
+                raise errors.Refused("expected one hello but received another")
+            case messages.Hello():
+                self._admit(session, request)
+                return self._supervisor.answer(session, request)
             case _ if not session.greeted:
                 raise errors.Refused(
                     f"expected a hello but received {request.__struct_config__.tag!r}"
@@ -297,8 +304,6 @@ class Coordinator:
                 panics = session.scope.panics if session.scope else self._log
                 reports = pickle.dumps(self._log.take_unwritten() if session.owner else {}, 5)
                 return messages.Panics(panics.since(since), panics.total, reports)
-            case messages.GetStats():
-                return messages.Snapshot(self._supervisor.stats(session, self._sessions))
             case messages.Stop():
                 self._leave()
                 if session.owner:
@@ -309,16 +314,14 @@ class Coordinator:
                 return self._supervisor.answer(session, request)
         return messages.Done()
 
-    def _greet(self, session: Session, hello: messages.Hello) -> messages.Welcome:
+    def _admit(self, session: Session, hello: messages.Hello) -> None:
         if hello.role == "learner":
             if self._owner and not session.owner:
                 raise errors.Refused("this pool is private to the learner that made it")
             for other in list(self._sessions):  # whose workers this one may want
                 if other.death is not None and readable([other.death], 0):
                     self._drop(other)
-        welcome = self._supervisor.greet(session, hello, self._sessions)
         session.greeted = True
-        return welcome
 
     def _alert(self, worker: int | None, alert: Alert) -> None:
         known = self._log.signatures.get(alert.panic.signature) if alert.panic else None

@@ -28,10 +28,9 @@ class Wake:
 @dataclass
 class Process:
     link: Link
+    parent: int  # which it dies with: its template, or the coordinator if it has outlived that
     ready: bool = False
     leaving: bool = False
-    innocent: bool = False  # its template has died, and takes it along
-    adopted: bool = False  # it is the coordinator's own child
     began_near_cap: bool = False
     paused: messages.Paused | None = None  # it waits for an answer to this
 

@@ -19,7 +19,6 @@ import pickle
 import signal
 import socket
 import time
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -72,36 +71,17 @@ class Supervisor(BaseSupervisor):
     def started(self) -> bool:
         return not self._unstarted
 
-    @property
-    def patience(self) -> float | None:
-        return None if self.started else 1.0
-
     def start(self) -> None:
         super().start()
         for shard in self.shards:
             self._new_worker(shard)
 
-    def greet(
-        self, session: Session, hello: messages.Hello, others: Sequence[Session]
-    ) -> messages.Welcome:
-        layout = self.recorder.layout
-        if hello.spec_hash not in (None, layout.spec_hash):
-            raise errors.SpecMismatch(
-                f"expected spec_hash {hello.spec_hash} ({hello.spec_hash:#x}) but the server's is "
-                f"{layout.spec_hash} ({layout.spec_hash:#x})"
-            )
-        if hello.role != "learner":
-            return self._welcome(self._spec, range(0), [])
-        taken = {worker for each in others for worker in each.workers}
-        session.workers = lease(layout.shards, taken, hello.num_envs)
-        logger.info("learner %s leased %d workers", session.pid, len(session.workers))
-        bells = [self.shards[worker].bells for worker in session.workers]
-        ends = [x.go_ring for x in bells] + [x.done_wait for x in bells]
-        files = [self._rollout_file, *self._buffer_files, *ends]
-        return self._welcome(self._spec, session.workers, files)
-
     def answer(self, session: Session, request: messages.Message) -> messages.Message:
         match request:
+            case messages.Hello():
+                return self._greet(session, request)
+            case messages.GetStats():
+                return messages.Snapshot(self._stats(session))
             case messages.BeginLease() if session.workers:
                 session.scope = self._counters.begin_lease(session.workers, session.pid)
             case messages.Release():
@@ -110,7 +90,25 @@ class Supervisor(BaseSupervisor):
                 raise errors.Refused(f"unknown request {request.__struct_config__.tag!r}")
         return messages.Done()
 
-    def stats(self, session: Session, sessions: Sequence[Session]) -> Stats:
+    def _greet(self, session: Session, hello: messages.Hello) -> messages.Welcome:
+        layout = self.recorder.layout
+        if hello.spec_hash not in (None, layout.spec_hash):
+            raise errors.SpecMismatch(
+                f"expected spec_hash {hello.spec_hash} ({hello.spec_hash:#x}) but the server's is "
+                f"{layout.spec_hash} ({layout.spec_hash:#x})"
+            )
+        if hello.role != "learner":
+            return self._welcome(self._spec, range(0), [])
+        taken = {worker for each in self._sessions for worker in each.workers}
+        session.workers = lease(layout.shards, taken, hello.num_envs)
+        logger.info("learner %s leased %d workers", session.pid, len(session.workers))
+        bells = [self.shards[worker].bells for worker in session.workers]
+        ends = [x.go_ring for x in bells] + [x.done_wait for x in bells]
+        files = [self._rollout_file, *self._buffer_files, *ends]
+        return self._welcome(self._spec, session.workers, files)
+
+    def _stats(self, session: Session) -> Stats:
+        sessions = self._sessions
         learners = [each.pid for each in sessions if each.workers]
         leases = [x.scope for x in ([session] if session.scope else sessions) if x.scope]
         stats = self._counters.stats(learners, leases, session.scope)
@@ -119,24 +117,25 @@ class Supervisor(BaseSupervisor):
                 each["no_standby"], each["standby_pid"] = why, None
         return stats
 
-    def _new_process(self, shard: ShardState) -> socket.socket:
+    def _new_process(self, shard: ShardState, parent: int) -> socket.socket:
         """Returns its end of its link."""
         self.control.progress[shard.index, control.MARKER] = control.IDLE_MARK
         os.ftruncate(shard.stack_file, 0)
         os.lseek(shard.stack_file, 0, os.SEEK_SET)
         ours, theirs = socket.socketpair()
-        shard.process = Process(Link(self._events, ours, lambda: self._read_link(shard)))
+        shard.process = Process(Link(self._events, ours, lambda: self._read_link(shard)), parent)
         return theirs
 
     def _new_worker(self, shard: ShardState) -> None:
-        with self._new_process(shard) as theirs:
+        with self._new_process(shard, self._template_pid) as theirs:
             self._spawn(messages.Spawn(shard.index, fds=[theirs.fileno()]))
 
     def _replace(self, shard: ShardState, *, by_standby: bool) -> None:
         shard.generation += 1
         shard.wake.clear()
         standby = int(self.control.progress[shard.index, control.STANDBY])
-        if lives := standby and system.parent_of(standby) in (self._template_pid, os.getpid()):
+        parent = (standby and system.parent_of(standby)) or -1
+        if lives := parent in (self._template_pid, os.getpid()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(standby, signal.SIGCONT if by_standby else signal.SIGKILL)
         if not (lives and by_standby):
@@ -144,7 +143,7 @@ class Supervisor(BaseSupervisor):
             self._new_worker(shard)
             return
         self._pids[shard.index] = standby
-        with self._new_process(shard) as theirs:
+        with self._new_process(shard, parent) as theirs:
             shard.wake.send(theirs)
         self._attach(shard)
 
@@ -233,10 +232,8 @@ class Supervisor(BaseSupervisor):
             self._attach(shard)
 
     def _admit(self, shard: ShardState, process: Process, message: messages.Ready) -> None:
-        process.ready, shard.deaths_unready = True, 0
+        process.ready, process.parent, shard.deaths_unready = True, message.parent, 0
         self.recorder.plans[shard.index].last_states = []
-        process.adopted = message.parent == os.getpid()
-        process.innocent &= not process.adopted
         process.began_near_cap = message.memory > _NEAR * int(self.launch.options.memory_cap or 0)
         limit = self.launch.options.memory_limit
         if limit is not None and message.memory > int(limit):
@@ -285,8 +282,8 @@ class Supervisor(BaseSupervisor):
         if not self.started:
             raise self._start_error(shard, marker, cause)
         self.recorder.worker_ended(shard.index, marker)
-        innocent = process.innocent and died.code == -signal.SIGKILL
-        if not (process.leaving or innocent):
+        lost_its_template = process.parent not in (self._template_pid, os.getpid())
+        if not (process.leaving or (lost_its_template and died.code == -signal.SIGKILL)):
             self.recorder.judge_death(worker, marker, death, was_ready=process.ready)
             self.log.count(worker, restarts=1)
         shard.deaths_unready += not process.ready
@@ -311,8 +308,6 @@ class Supervisor(BaseSupervisor):
     def _lost_template(self, how: str | None, unanswered: list[messages.Spawn]) -> None:
         if how and not self._dismissed:
             self.log.warn(None, f"the workers were restarted, since their template died: {how}")
-        for process in filter(None, (shard.process for shard in self.shards)):
-            process.innocent |= not process.adopted
         for shard in (self.shards[request.worker] for request in unanswered):
             shard.drop_process()
             if not self._dismissed:

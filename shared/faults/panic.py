@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from signal import Signals
@@ -84,6 +85,14 @@ class Panic:
             f"{self.code.name} in {self.stage} of env {self.env_id} (episode {self.episode_index}, "
             f"seed {self.episode_seed}, decision {self.decision_id}): {one_line(self.message)}"
         )
+
+
+def new_panic(
+    place: tuple[int, int, int, int], code: Status, stage: str, cause: Cause, action: Any = None
+) -> Panic:
+    """Returns that of a fault which has just happened. ``place`` has its first four fields."""
+    details = cause.signature(code), cause.message, cause.traceback, cause.signal
+    return Panic(*place, code, *details, action, None, stage, time.time())
 
 
 @dataclass
