@@ -25,7 +25,7 @@ class Remote(gymnasium.Wrapper):
         return self.env.step(action)
 
 
-def measure(make, num_envs: int, steps: int) -> list[str]:
+def measure(make, num_envs: int, steps: int) -> tuple[float, float, float]:
     actions, took, began = np.zeros(num_envs, int), [], time.perf_counter()
     with closing(make()) as envs:
         envs.reset(seed=0)
@@ -35,12 +35,13 @@ def measure(make, num_envs: int, steps: int) -> list[str]:
             envs.step(actions)
             took.append(time.perf_counter() - began)
         memory = sum(process.memory_full_info().pss for process in family())
-    return [f"{start:.2f}", f"{statistics.median(took) * 1e3:.2f}", f"{memory / 1e6:.0f}"]
+    return start, statistics.median(took) * 1e3, memory / 1e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--waiting", type=positive, default=256, help="envs that wait")
+    parser.add_argument("--turns", type=positive, default=3, help="of each pool, for the medians")
     args = parser.parse_args()
     contestants = {
         # Forked workers start soonest and share the most pages, which is Gymnasium's best case.
@@ -48,14 +49,18 @@ def main() -> None:
         "isolate=True": partial(envloom.VectorEnv, isolate=True),
     }
     workloads = {
-        f"{args.waiting} that wait 50 ms": ([Remote] * args.waiting, 40),
+        f"{args.waiting} that wait 50 ms": ([Remote] * args.waiting, 30),
         "16 CartPoles": ([partial(gymnasium.make, "CartPole-v1")] * 16, 2000),
     }
-    rows = [
-        [workload, name, *measure(partial(kind, makers), len(makers), steps)]
-        for workload, (makers, steps) in workloads.items()
-        for name, kind in contestants.items()
-    ]
+    rows = []
+    for workload, (makers, steps) in workloads.items():
+        turns = {name: [] for name in contestants}
+        for _ in range(args.turns):
+            for name, kind in contestants.items():
+                turns[name].append(measure(partial(kind, makers), len(makers), steps))
+        for name, figures in turns.items():
+            start, step, memory = np.median(figures, axis=0)
+            rows.append([workload, name, f"{start:.2f}", f"{step:.2f}", f"{memory:.0f}"])
     print_table(["envs", "pool", "to the first batch, s", "a step, ms", "total PSS, MB"], rows)
 
 

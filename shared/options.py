@@ -253,7 +253,7 @@ class ResolvedOptions(Options):
         return _shards(self.num_envs, self.num_workers, self.groups)
 
 
-@functools.lru_cache(1)  # so that a thousand workers inherit it, and do not each make their own
+@functools.lru_cache(16)  # so that a thousand workers inherit it, and do not each make their own
 def _shards(num_envs: int, num_workers: int, groups: int) -> list[range]:
     within = shard_ranges(size := num_envs // groups, num_workers // groups)
     return [range(k + x.start, k + x.stop) for k in range(0, num_envs, size) for x in within]

@@ -18,7 +18,7 @@ from envloom.client.core.rollouts.arrays import Request
 from envloom.shared import system
 from envloom.shared.faults.panic import Alert, Panic
 from envloom.shared.memory import control
-from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.buffers import BufferPlan, Buffers
 from envloom.shared.memory.control import (
     GIVES_WAY,
     GOES_ON,
@@ -56,7 +56,7 @@ class LocalTransport(MappedTransport):
         leased, descriptors = range(*connection.welcome.workers), connection.welcome.fds
         lease = lease or leased
         words = Control.map(descriptors[0], len(layout.shards))
-        buffers = Buffers(layout, *descriptors[2 : -2 * len(leased)])
+        buffers = Buffers(BufferPlan(layout), *descriptors[2 : -2 * len(leased)])
         super().__init__(words, buffers, lease, RolloutMemory(descriptors[1]))
         bells = descriptors[-2 * len(leased) :]
 

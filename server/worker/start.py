@@ -32,7 +32,7 @@ from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.upkeep import Upkeep
 from envloom.shared import errors, generators, system
 from envloom.shared.fingerprints import episode_seed
-from envloom.shared.memory.buffers import Buffers
+from envloom.shared.memory.buffers import BufferPlan, Buffers
 from envloom.shared.memory.control import (
     BEAT,
     BUSY_NS,
@@ -170,7 +170,7 @@ class _WorkerProcess:
         context, launch, spec = self._context, self._context.launch, pickle.loads(attach.spec)
         context.builder.pad_to(spec)
         layout = MemoryLayout(spec, launch.options, launch.first_env_id)
-        self._buffers = Buffers(layout, *attach.fds)
+        self._buffers = Buffers(BufferPlan(layout), *attach.fds)
         self._shard = self._kind(context, self._envs, self._buffers)
         self._rollouts = Rollouts(self.control, context.worker, self._buffers, self._rollout_memory)
 

@@ -70,10 +70,14 @@ class Regions:
         return mapped
 
 
-class _Plan:
-    """The regions of a pool. Each shard's journal has the room of the largest."""
+class BufferPlan:
+    """This has the regions of a pool. Each shard's journal has the room of the largest.
+
+    Workers get it as a pickle, since working it out would be a tenth of their start.
+    """
 
     def __init__(self, layout: MemoryLayout) -> None:
+        self.layout = layout
         workers, sizes = len(layout.shards), set(map(len, layout.shards))
         self.journals = {size: Regions(layout.journal_regions(size)) for size in sizes}
         room = max(x.size for x in self.journals.values())
@@ -86,19 +90,12 @@ class _Plan:
 class Buffers:
     """One process's map of a pool's data: two output slots, the actions and the journal."""
 
-    def __init__(self, layout: MemoryLayout, shared: int, own: int, spill: int) -> None:
+    def __init__(self, plan: BufferPlan, shared: int, own: int, spill: int) -> None:
         """The caller keeps the descriptors."""
-        self.layout = layout
-        self._plan = plan = _Plan(layout)
+        self.plan, self.layout = plan, plan.layout
         self._spill = SpillFile(os.dup(spill), plan.cells)
-        self._spill.take(len(layout.shards) * plan.journal_cells)
+        self._spill.take(len(plan.layout.shards) * plan.journal_cells)
         self._mapped = plan.own.map(own, self._spill) | plan.shared.map(shared, self._spill)
-        count = layout.options.num_envs
-        for name, field in layout.slot_fields.items():
-            kept = f"{'kept' if field.has_copy else 'slots'}/{name}"
-            for slot, envs in enumerate((range(count), range(count, 2 * count))):
-                self._mapped[f"{slot}/{name}"] = self.part(f"slots/{name}", envs)
-                self._mapped[f"{slot + KEPT}/{name}"] = self.part(kept, envs)
 
     @classmethod
     def create(cls, layout: MemoryLayout, only: range | None = None) -> tuple[Buffers, list[int]]:
@@ -106,13 +103,13 @@ class Buffers:
 
         With ``only``, they are sparse, and the rows of other envs take neither room nor time.
         """
-        plan, envs = _Plan(layout), only or range(layout.options.num_envs)
+        plan, envs = BufferPlan(layout), only or range(layout.options.num_envs)
         descriptors = [
             plan.shared.create(create_sparse_segment if only else create_segment),
             plan.own.create(create_sparse_segment),
             SpillFile.create(plan.cells),
         ]
-        buffers, ids = cls(layout, *descriptors), np.array(envs) + layout.first_env_id
+        buffers, ids = cls(plan, *descriptors), np.array(envs) + layout.first_env_id
         fills: dict[str, Values] = {x.name: x.fill for x in layout.slot_fields.values() if x.fill}
         fills |= {"env_id": ids, "spec_hash": layout.spec_hash}
         if layout.spec.agents:
@@ -133,24 +130,34 @@ class Buffers:
         return buffers
 
     def __getitem__(self, name: str) -> Values:
-        if name not in self._mapped and name.startswith("journal."):
-            self._map_journal(int(name.partition("/")[0].removeprefix("journal.")))
+        """Views are made only when asked for, or each of a thousand workers would make all."""
+        if name not in self._mapped:
+            folder, _, field = name.partition("/")
+            if folder.isdigit():
+                everyone = range(self.layout.options.num_envs)
+                self._mapped[name] = self._in_slot(int(folder), field, everyone)
+            elif folder.startswith("journal."):
+                self._map_journal(int(folder.removeprefix("journal.")))
         return self._mapped[name]
 
     def _map_journal(self, worker: int) -> None:
-        """Only when it is asked for, or each of a thousand workers would map a thousand."""
-        plan, memory = self._plan, self._mapped["journals"][worker]
+        plan, memory = self.plan, self._mapped["journals"][worker]
         regions = plan.journals[len(self.layout.shards[worker])]
         fields = regions.within(memory, self._spill, worker * plan.journal_cells)
         self._mapped |= {f"journal.{worker}/{name}": x for name, x in fields.items()}
 
     def part(self, name: str, envs: range) -> Values:
-        whole = self._mapped[name]
+        whole = self[name]
         return whole.part(envs) if isinstance(whole, Mailboxes) else whole[envs.start : envs.stop]
 
     def slot(self, slot: int, envs: range) -> dict[str, Values]:
         """Some envs' part of every field in one output slot."""
-        return {name: self.part(f"{slot}/{name}", envs) for name in self.layout.slot_fields}
+        return {name: self._in_slot(slot, name, envs) for name in self.layout.slot_fields}
+
+    def _in_slot(self, slot: int, name: str, envs: range) -> Values:
+        folder = "kept" if slot >= KEPT and self.layout.slot_fields[name].has_copy else "slots"
+        first = slot % KEPT * self.layout.options.num_envs
+        return self.part(f"{folder}/{name}", range(first + envs.start, first + envs.stop))
 
     def actions(self, envs: range) -> list[Values]:
         count = len(self.layout.spec.action_leaves)

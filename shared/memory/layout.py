@@ -38,7 +38,6 @@ class MemoryLayout:
     def __init__(self, spec: Spec, options: ResolvedOptions, first_env_id: int = 0) -> None:
         self.spec = spec
         self.first_env_id = first_env_id
-        self.shards = options.shards()
         self.is_batched = spec.batched
         self.agent_shape = (len(spec.agents),) if spec.agents else ()
         self.columns = {**spec.columns, **(options.columns or {})}
@@ -64,6 +63,10 @@ class MemoryLayout:
         shape = [options.layout, options.mask_format, sorted(self.columns.items())]
         self.episode_books = [f"episode_book.{seat}" for seat in range(spec.seats or 1)]
         self.spec_hash = hash_bytes(msgspec.msgpack.encode([spec.identity(), shape], enc_hook=str))
+
+    @property
+    def shards(self) -> list[range]:
+        return self.options.shards()
 
     def shown(self, name: str) -> Field | None:
         """The field that a batch shows under this name."""

@@ -12,7 +12,7 @@ from envloom.shared.system.kernel import libc, read
 
 _PIECE = 256 << 10  # copied at once, so that a large mapping does not fall into too many
 _MAP_FIXED, _SA_SIGINFO, _ADDRESS_IN_SIGINFO = 0x10, 4, 16
-_WRITABLE_SHARED = re.compile(r"^(\w+)-(\w+) rw.s \S+ \S+ \S+ *(.*)", re.MULTILINE)
+_WRITABLE_SHARED = re.compile(r"\n(\w+)-(\w+) rw.s \S+ \S+ \S+ *(.*)")
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _handlers: list[object] = []  # the kernel holds only their addresses
 
@@ -26,7 +26,7 @@ def shared_mappings() -> list[SharedMapping]:
     """Lists those that can be written."""
     return [
         SharedMapping(range(int(start, 16), int(end, 16)), name.removesuffix(" (deleted)"))
-        for start, end, name in _WRITABLE_SHARED.findall(read("/proc/self/maps"))
+        for start, end, name in _WRITABLE_SHARED.findall("\n" + read("/proc/self/maps"))
     ]
 
 
