@@ -6,6 +6,7 @@
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <Python.h>
 #include <math.h>
+#include <poll.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <time.h>
@@ -65,6 +66,24 @@ FUNCTION(poll_word) {
     while ((in_time = now() <= deadline) && *word <= past);
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(in_time);
+}
+
+FUNCTION(sleep_on_word) {
+    EXPECT(5);
+    const volatile uint64_t *word = PyMemoryView_GET_BUFFER(args[0])->buf;
+    volatile char *flag = PyMemoryView_GET_BUFFER(args[2])->buf;
+    uint64_t past = PyLong_AsUnsignedLongLong(args[1]);
+    struct pollfd bell = {.fd = PyLong_AsLong(args[3]), .events = POLLIN};
+    int milliseconds = PyLong_AsLong(args[4]);
+    char rings[256];
+    Py_BEGIN_ALLOW_THREADS
+    *flag = 1;
+    atomic_thread_fence(memory_order_seq_cst);
+    while (*word <= past && poll(&bell, 1, milliseconds) > 0
+           && read(bell.fd, rings, sizeof rings) > 0) {}
+    *flag = 0;
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(*word > past);
 }
 
 FUNCTION(all_zero) {
@@ -446,33 +465,59 @@ static size_t put(char *at, char code, PyObject *value) {
     PUT(int64_t, whole);
 }
 
+/* Writes an info's index and the values that a table has. Returns their end, or NULL. */
+static char *put_row(char *at, PyObject *index, PyObject *info, PyObject *table) {
+    PyObject *keys = PyTuple_GET_ITEM(table, 0), *types = PyTuple_GET_ITEM(table, 1), *key, *value;
+    const char *codes = PyUnicode_AsUTF8(PyTuple_GET_ITEM(table, 2));
+    at += put(at, 'I', index);
+    for (Py_ssize_t k = 0, place = 0, size; k < PyTuple_GET_SIZE(keys); k++, at += size) {
+        PyObject *wanted = PyTuple_GET_ITEM(keys, k);
+        if (!PyDict_Next(info, &place, &key, &value)
+            || (PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(types, k)
+            || (key != wanted && (!PyUnicode_CheckExact(key) || PyUnicode_Compare(key, wanted)))
+            || !(size = put(at, codes[k], value)))
+            return NULL;
+    }
+    return at;
+}
+
+#define WIDTH(table) PyTuple_GET_SIZE(PyTuple_GET_ITEM(table, 0))
+#define MOST_BYTES(infos, table) (PyDict_GET_SIZE(infos) * (4 + 8 * WIDTH(table)))
+
 FUNCTION(pack_rows) {
-    EXPECT(4);
-    PyObject *infos = args[0], *keys = args[1], *types = args[2], *index, *info, *key, *value;
-    const char *codes = PyUnicode_AsUTF8(args[3]);
-    Py_ssize_t width = PyTuple_GET_SIZE(keys), place = 0;
-    char *table = PyMem_Malloc(PyDict_GET_SIZE(infos) * (4 + 8 * width) + 1), *end = table;
-    PyObject *others = table ? PyList_New(0) : PyErr_NoMemory();
-    while (others && PyDict_Next(infos, &place, &index, &info)) {
-        char *at = end + put(end, 'I', index);
-        Py_ssize_t inner = 0, k = 0;
-        for (size_t size; k < width && PyDict_Next(info, &inner, &key, &value); k++, at += size) {
-            PyObject *wanted = PyTuple_GET_ITEM(keys, k);
-            if ((PyObject *)Py_TYPE(value) != PyTuple_GET_ITEM(types, k)
-                || (key != wanted && (!PyUnicode_CheckExact(key) || PyUnicode_Compare(key, wanted)))
-                || !(size = put(at, codes[k], value)))
-                break;
-        }
-        if (k == width) end = at;
-        if (k < width || PyDict_GET_SIZE(info) > width) {
-            PyObject *other = Py_BuildValue("On", index, k == width ? width : 0);
+    EXPECT(2);
+    PyObject *infos = args[0], *table = args[1], *index, *info;
+    char *rows = PyMem_Malloc(MOST_BYTES(infos, table) + 1), *end = rows;
+    PyObject *others = rows ? PyList_New(0) : PyErr_NoMemory();
+    for (Py_ssize_t place = 0; others && PyDict_Next(infos, &place, &index, &info);) {
+        char *next = put_row(end, index, info, table);
+        if (next) end = next;
+        if (!next || PyDict_GET_SIZE(info) > WIDTH(table)) {
+            PyObject *other = Py_BuildValue("On", index, next ? WIDTH(table) : 0);
             if (!other || PyList_Append(others, other)) Py_CLEAR(others);
             Py_XDECREF(other);
         }
     }
-    PyObject *packed = others ? Py_BuildValue("y#N", table, end - table, others) : NULL;
-    PyMem_Free(table);
+    PyObject *packed = others ? Py_BuildValue("y#N", rows, end - rows, others) : NULL;
+    PyMem_Free(rows);
     return packed;
+}
+
+FUNCTION(put_table) {
+    EXPECT(3);
+    PyObject *infos = args[0], *table = args[1], *head = PyTuple_GET_ITEM(table, 3), *index, *info;
+    Py_buffer *cell = PyMemoryView_GET_BUFFER(args[2]);
+    struct { uint64_t message; uint32_t head, rows; } sizes = {.head = PyBytes_GET_SIZE(head)};
+    Py_ssize_t start = sizeof sizes + sizes.head;
+    if (start + MOST_BYTES(infos, table) > cell->len) Py_RETURN_FALSE;
+    char *rows = (char *)cell->buf + start, *end = rows;
+    for (Py_ssize_t place = 0; PyDict_Next(infos, &place, &index, &info);)
+        if (PyDict_GET_SIZE(info) > WIDTH(table) || !(end = put_row(end, index, info, table)))
+            Py_RETURN_FALSE;
+    sizes.rows = end - rows, sizes.message = 8 + sizes.head + sizes.rows;
+    memcpy(rows - sizes.head, PyBytes_AS_STRING(head), sizes.head);
+    memcpy(cell->buf, &sizes, sizeof sizes);
+    Py_RETURN_TRUE;
 }
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
@@ -481,7 +526,7 @@ static PyMethodDef methods[] = {
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows),
     METHOD(copy_step), METHOD(call_with), METHOD(share_out), METHOD(store_array),
-    METHOD(find_rows), {NULL},
+    METHOD(find_rows), METHOD(put_table), METHOD(sleep_on_word), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 

@@ -5,11 +5,12 @@ In Python they cost as much as a small env's step. ``ENVLOOM_PORTABLE=1`` keeps 
 
 import contextlib
 import importlib
+import select
 import struct
 import sys
 from collections.abc import Callable, Sequence
 from itertools import islice
-from os import sched_yield
+from os import read, sched_yield
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from envloom.shared import system
 
 Pairs = list[tuple[memoryview, memoryview]]  # of bytes: a target, and its source
 Arrays = tuple[np.ndarray, ...]
+Infos = dict[int, dict[Any, Any]]  # by index within the shard; empty dicts are left out
 
 
 class Stepper(NamedTuple):
@@ -26,6 +28,15 @@ class Stepper(NamedTuple):
     # Where the outermost wrapper is Gymnasium's TimeLimit: what it calls, and its attributes.
     inner_step: Callable[[Any], Any] | None = None
     time_limit: dict[str, Any] | None = None
+
+
+class InfoTable(NamedTuple):
+    """The plain numbers with which a shard's infos begin."""
+
+    keys: tuple[str, ...]
+    types: tuple[type, ...]
+    codes: str  # struct's
+    head: bytes  # which tells a reader the keys and the types
 
 
 fence = system.memory_fence
@@ -49,6 +60,21 @@ def poll_word(word: memoryview, past: int, patience_ns: int, /) -> bool:
             return False
         if word[0] > past:
             return True
+
+
+def sleep_on_word(word: memoryview, past: int, flag: memoryview, bell: int, ms: int, /) -> bool:
+    """Sleep at a doorbell until the word rises above ``past``, with the flag set meanwhile.
+
+    False if the bell has not rung for so long, or has no writer, or a signal has come.
+    """
+    poller, flag[0] = select.poll(), 1
+    poller.register(bell, select.POLLIN)
+    fence()
+    with contextlib.suppress(BlockingIOError):  # a signal handler has waited here meanwhile
+        while word[0] <= past and poller.poll(ms) and read(bell, 256):
+            pass
+    flag[0] = 0
+    return word[0] > past
 
 
 def all_zero(views: list[memoryview], /) -> bool:
@@ -157,7 +183,7 @@ def step_envs(
     marker: memoryview,
     out: tuple[list[np.ndarray | None], np.ndarray, np.ndarray, np.ndarray],
     ended: list[int],
-    infos: dict[int, dict[Any, Any]],
+    infos: Infos,
     take: Callable[[int, Any], None],
     fail: Callable[[int, BaseException], None],
     /,
@@ -194,13 +220,12 @@ def call_with(
         own[1:] = bytearray().join(places), of_random["gauss_next"]
 
 
-def pack_rows(
-    infos: dict[int, dict[Any, Any]], keys: tuple[str, ...], types: tuple[type, ...], codes: str, /
-) -> tuple[bytes, list[tuple[int, int]]]:
-    """A row for each dict that begins with those keys and types: its index, then those values.
+def pack_rows(infos: Infos, table: InfoTable, /) -> tuple[bytes, list[tuple[int, int]]]:
+    """A row for each dict that begins as the table does: its index, then those values.
 
     Also, for each dict that has more, its index and how many of its items the table has.
     """
+    keys, types, codes, _ = table
     rows, others, pack, width = [], [], struct.Struct(f"=I{codes}").pack, len(keys)
     for i, info in infos.items():
         values, taken = tuple(islice(info.values(), width)), 0
@@ -213,10 +238,21 @@ def pack_rows(
     return b"".join(rows), others
 
 
+def put_table(infos: Infos, table: InfoTable, cell: memoryview, /) -> bool:
+    """Make these infos a mailbox cell's message, if the table has all of them and surely fits."""
+    rows, others = pack_rows(infos, table)
+    size = 8 + len(table.head)
+    if others or 8 + size + len(infos) * (4 + 8 * len(table.keys)) > len(cell):
+        return False
+    data = struct.pack("=QII", size + len(rows), len(table.head), len(rows)) + table.head + rows
+    cell[: len(data)] = data
+    return True
+
+
 _TWINS = (
     *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
     *("store_clean", "account", "count_episodes", "step_envs", "pack_rows", "copy_step"),
-    *("call_with", "share_out", "store_array", "find_rows"),
+    *("call_with", "share_out", "store_array", "find_rows", "put_table", "sleep_on_word"),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False

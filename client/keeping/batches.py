@@ -26,6 +26,7 @@ class HandedFrame(Frame):
         # By env. Mostly that is by row too.
         self.taken: dict[str, Values] = {} if spec.agents or spec.reward_shape else self._rows
         self._copiers: dict[str, Callable[[], np.ndarray]] = {}  # of the small fields
+        self._large: dict[str, np.ndarray] = {}  # the source's arrays of those that are views
 
     def per_row(self, name: str) -> Values:
         # A small step reads several fields, so this takes no lock, and calls no more Python code.
@@ -35,6 +36,11 @@ class HandedFrame(Frame):
             rows = copier()
             if self._copiers:  # else another thread has let the slot go meanwhile
                 return self._rows.setdefault(name, rows)
+        elif name in self._large:
+            with lock:
+                if name in self._large and name not in self._rows:
+                    rows = self._rows[name] = self.views.hand_out(name, self._large[name])
+                    return rows
         return super().per_row(name)
 
     def copy_of(self, name: str) -> Values:
@@ -56,9 +62,11 @@ class HandedFrame(Frame):
             return values
         if not isinstance(values, np.ndarray):
             return list(values)
-        if values.nbytes <= SMALL_BYTES and self.taken is self._rows:
-            self._copiers[name] = values.copy
         may_write = not self.layout.slot_fields[name].readonly
+        if self.taken is self._rows and may_write and values.nbytes > SMALL_BYTES:
+            self._large[name] = values
+        elif self.taken is self._rows:
+            self._copiers[name] = values.copy
         return self.views.hand_out(name, values, may_write=may_write)
 
     def info_blobs(self, kind: str) -> InfoBlobs:
@@ -80,12 +88,12 @@ class HandedFrame(Frame):
             self._rows.clear()
         self.views.drop_unheld(self.taken)
         owned = self.source.copy(self.taken)
-        self._copiers = {}
+        self._copiers, self._large = {}, {}
         self.source, self.discovered = owned, owned.discovered
 
     def lose_the_slot(self) -> None:
         if self.source.is_shared:
-            self._copiers, self.source = {}, cast(Frame, Lost())
+            self._copiers, self._large, self.source = {}, {}, cast(Frame, Lost())
 
     def forget(self) -> None:
         """Make ready for the slot's next batch, since nothing holds the last one."""

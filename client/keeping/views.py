@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -43,14 +43,13 @@ class Habits:
     """
 
     def __init__(self, *, copies: bool) -> None:
-        self._copies = copies
-        self._kept: dict[str, int] = {}  # a bit for each of a field's recent arrays
+        self.copies_all, self.copied = copies, set[str]()
+        self.kept: dict[str, int] = {}  # a bit for each of a field's recent arrays, if any was
 
     def note(self, name: str, *, kept: bool) -> None:
-        self._kept[name] = (self._kept.get(name, 0) << 1 | kept) % (1 << _RECENT)
-
-    def wants_copy(self, name: str) -> bool:
-        return self._copies or self._kept.get(name, 0).bit_count() > 1
+        if recent := (self.kept.pop(name, 0) << 1 | kept) % (1 << _RECENT):
+            self.kept[name] = recent
+        (self.copied.add if recent.bit_count() > 1 else self.copied.discard)(name)
 
 
 class Window:
@@ -65,12 +64,8 @@ class Window:
         self.__array_interface__ = shared.__array_interface__ | {"data": (start, False)}
 
 
-class _Out(NamedTuple):
-    """A large array that has been handed out. A copy has no mapping."""
-
-    name: str
-    array: weakref.ref[np.ndarray]
-    mapping: Window | None
+# A large array that has been handed out, with its field's name. A copy has no window.
+_Out = tuple[str, weakref.ref[np.ndarray], Window | None]
 
 
 class Views:
@@ -85,27 +80,25 @@ class Views:
         """Call this under ``lock``. Without ``may_write``, a write must not reach the memory."""
         if shared.nbytes <= SMALL_BYTES or not may_write:
             return shared.copy()
-        copies = self._habits.wants_copy(name) or len(_private) >= MAX_PRIVATE
-        mapping = None if copies else self._mapping(name, shared)
-        array = shared.copy() if mapping is None else np.asarray(mapping)
-        self.out.append(_Out(name, weakref.ref(array), mapping))
+        window = None
+        if name not in self._habits.copied and not self._habits.copies_all:
+            window = self._idle.pop(name, None)
+            if not window or (
+                window.shared is not shared and _place(window.shared) != _place(shared)
+            ):
+                window = _window_on(shared)
+        array = shared.copy() if window is None else np.asarray(window)
+        self.out.append((name, weakref.ref(array), window))
         return array
-
-    def _mapping(self, name: str, shared: np.ndarray) -> Window | None:
-        idle = self._idle.pop(name, None)
-        if idle and (idle.shared is shared or _place(idle.shared) == _place(shared)):
-            return idle
-        pages = map_again(shared)
-        return None if pages is None else Window(shared, pages)
 
     def are_held(self) -> bool:
         """Whether taking the arrays back now would cost a swap."""
-        return any(x.mapping and x.array() is not None for x in self.out)
+        return any(window and handed() is not None for _, handed, window in self.out)
 
     def drop_unheld(self, taken: dict[str, Values]) -> None:
         """Remove the views that only ``taken`` holds: a copy can replace them unnoticed."""
-        for name, handed, mapping in self.out:
-            if mapping and name in taken:
+        for name, handed, window in self.out:
+            if window and name in taken:
                 del taken[name]
                 if (array := handed()) is not None:
                     taken[name] = array
@@ -113,24 +106,30 @@ class Views:
     def take_back(self) -> None:
         """Call this under ``lock``, before the memory is written. It may be interrupted."""
         while self.out:
-            name, handed, mapping = self.out[-1]
+            name, handed, window = self.out[-1]
             held = handed() is not None
-            if mapping and held:
-                mapping.is_reused = False
-                _private.add(mapping)
-                make_private(mapping.pages)
+            if window and held:
+                window.is_reused = False
+                _private.add(window)
+                make_private(window.pages)
             self.out.pop()
-            self._habits.note(name, kept=held)
-            if mapping and not mapping.is_reused:
-                del mapping.shared  # so that the pool's memory can go before the array does
-            elif mapping:
-                self._idle[name] = mapping
+            if held or name in self._habits.kept:
+                self._habits.note(name, kept=held)
+            if window and not window.is_reused:
+                del window.shared  # so that the pool's memory can go before the array does
+            elif window:
+                self._idle[name] = window
 
 
 def reused_behind(array: np.ndarray) -> np.ndarray | None:
     """Return the same bytes in memory that the pool uses again, if any. Call it under ``lock``."""
     window = array.base
     return window.shared if isinstance(window, Window) and window.is_reused else None
+
+
+def _window_on(shared: np.ndarray) -> Window | None:
+    pages = map_again(shared) if len(_private) < MAX_PRIVATE else None
+    return None if pages is None else Window(shared, pages)
 
 
 def _place(array: np.ndarray) -> tuple[int, tuple[int, ...], np.dtype]:

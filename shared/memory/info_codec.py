@@ -15,11 +15,10 @@ import numpy as np
 
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.memory.vector_infos import MARK, Info, decode_parts, is_mask, split_infos
-from envloom.shared.speedups import pack_rows
-
-Infos = dict[int, dict[Any, Any]]  # by index within the shard; empty dicts are left out
+from envloom.shared.speedups import Infos, InfoTable, pack_rows
 
 _SIZES = struct.Struct("=II")  # of the table's head and of its rows, which the rest follows
+_NO_TABLE = InfoTable((), (), "", pickle.dumps(((), ())))
 NUMBERS: dict[type, str] = {
     float: "d", int: "q", bool: "?", np.float64: "d", np.float32: "f", np.bool_: "?",
     np.int64: "q", np.int32: "i", np.int16: "h", np.int8: "b",
@@ -37,28 +36,26 @@ class InfoEncoder:
     """Remembers the last table's keys, which most envs keep from step to step."""
 
     def __init__(self) -> None:
-        self._learn({})
+        self.table = _NO_TABLE
 
     def encode(self, infos: Infos) -> bytes:
         if not infos:
             return b""
-        rows, others = pack_rows(infos, self._keys, self._types, self._codes)
+        rows, others = pack_rows(infos, self.table)
         if len(others) == len(infos) and self._learn(min(infos.values(), key=len)):
-            rows, others = pack_rows(infos, self._keys, self._types, self._codes)
+            rows, others = pack_rows(infos, self.table)
         rest = {i: dict(islice(infos[i].items(), taken, None)) for i, taken in others}
-        sizes = _SIZES.pack(len(self._head), len(rows))
-        return b"".join((sizes, self._head, rows, dumps(rest) if rest else b""))
+        sizes = _SIZES.pack(len(self.table.head), len(rows))
+        return b"".join((sizes, self.table.head, rows, dumps(rest) if rest else b""))
 
     def _learn(self, info: dict[Any, Any]) -> bool:
         """True if that changes the table."""
         items = list(takewhile(lambda x: type(x[0]) is str and type(x[1]) in NUMBERS, info.items()))
         keys, types = tuple(key for key, _ in items), tuple(type(value) for _, value in items)
-        if info and (keys, types) == (self._keys, self._types):
+        if (keys, types) == self.table[:2]:
             return False
-        self._keys: tuple[str, ...] = keys
-        self._types: tuple[type, ...] = types
-        self._codes = "".join(NUMBERS[kind] for kind in types)
-        self._head = pickle.dumps((keys, types))
+        codes = "".join(NUMBERS[kind] for kind in types)
+        self.table = InfoTable(keys, types, codes, pickle.dumps((keys, types)))
         return True
 
 

@@ -122,6 +122,10 @@ class Mailboxes:
             self.sizes[cell] = 0
             self._spill.free(self._first_cell + cell)
 
+    def cell(self, cell: int) -> memoryview:
+        """The bytes of a cell's length, and its room for a message."""
+        return self._memory[cell * self._stride : (cell + 1) * self._stride]
+
     def header(self, cell: int) -> memoryview:
         """The bytes of a cell's length. Zeroing them empties it."""
         return self._memory[cell * self._stride : cell * self._stride + HEADER]

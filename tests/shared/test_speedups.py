@@ -1,6 +1,7 @@
 """Each compiled loop against its twin in Python."""
 
 import copy
+import os
 import struct
 
 import gymnasium
@@ -12,7 +13,8 @@ from hypothesis.extra.numpy import arrays, from_dtype
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.shared import speedups
-from envloom.shared.memory.info_codec import NUMBERS
+from envloom.shared.memory.info_codec import NUMBERS, InfoEncoder
+from envloom.shared.speedups import InfoTable
 
 pytestmark = pytest.mark.skipif(not speedups.COMPILED, reason="nothing is compiled")
 
@@ -152,12 +154,38 @@ def test_info_tables_hold_the_same_values(infos):
     head = {key: x for key, x in infos[0].items() if type(x) in NUMBERS}
     keys, types = tuple(head), tuple(map(type, head.values()))
     codes = "".join(NUMBERS[kind] for kind in types)
-    table, others = speedups.pack_rows(dict(enumerate(infos)), keys, types, codes)
+    table, others = speedups.pack_rows(dict(enumerate(infos)), InfoTable(keys, types, codes, b""))
     rows = {i: values for i, *values in struct.iter_unpack(f"=I{codes}", table)}
     taken = dict.fromkeys(rows, len(keys)) | dict(others)
     for i, info in enumerate(infos):
         assert rows.get(i, []) == list(info.values())[: taken[i]]
         assert (i in dict(others)) == (taken[i] < len(info))
+
+
+@pytest.mark.parametrize("put", [speedups.put_table, speedups.IN_PYTHON["put_table"]])
+def test_a_whole_table_goes_into_its_cell_as_the_encoder_would_have_it(put):
+    infos, encoder = (
+        {0: {"a": 1.5, "b": np.uint8(3)}, 2: {"a": 2.0, "b": np.uint8(4)}},
+        InfoEncoder(),
+    )
+    message, cell = encoder.encode(infos), memoryview(bytearray(400))
+    for unlike in {"a": 1.0}, {"a": 1, "b": np.uint8(3)}, infos[0] | {"c": 1}:
+        assert not put(infos | {1: unlike}, encoder.table, cell) and not any(cell[:8])
+    assert not put(infos, encoder.table, cell[: len(message) + 7])
+    assert put(infos, encoder.table, cell)
+    assert cell[8 : 8 + cell.cast("Q")[0]] == message
+
+
+@pytest.mark.parametrize("sleep", [speedups.sleep_on_word, speedups.IN_PYTHON["sleep_on_word"]])
+def test_a_sleep_ends_with_its_word_or_a_silent_or_dead_bell_but_not_with_a_ring(sleep):
+    word, flag, (bell, button) = np.full(1, 7, "u8").data, np.zeros(1, "u1").data, os.pipe()
+    assert sleep(word, 6, flag, bell, -1)
+    os.write(button, b"ring")
+    assert not sleep(word, 7, flag, bell, 0)
+    os.close(button)
+    assert os.read(bell, 1) == b""
+    assert not sleep(word, 7, flag, bell, -1) and not flag[0]
+    os.close(bell)
 
 
 def test_the_inlined_time_limit_is_gymnasiums():

@@ -38,7 +38,7 @@ from envloom.shared.memory.info_codec import Infos, decode_infos
 from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.spaces.casting import one_number
 from envloom.shared.spaces.leaves import assemble
-from envloom.shared.speedups import step_envs
+from envloom.shared.speedups import put_table, step_envs
 
 _AFTER_STEPS = idle_after(Stage.STEP.mark(0xFF_FFFF))
 _ENDED = int(Phase.ENDED)
@@ -52,8 +52,10 @@ class SingleShard(SingleEnvs):
         self._ended: list[int] = []  # in the step in hand
         self._infos: Infos = {}
         self._handlers = [
-            (partial(self._take, x), partial(self._raised, x)) for x in self.episodes.slots
+            (partial(self._take, x), partial(self._raised, x), x.step_infos.cell(0))
+            for x in self.episodes.slots
         ]
+        self._encoder = self._encoders[False]
         self._has_vectors = bool(self.layout.spec.reward_shape)
         self._checks_nan = not self.options.allow_nan
         self._checks_actions = self.options.check_actions
@@ -84,13 +86,15 @@ class SingleShard(SingleEnvs):
         if self.resting or self.pending or self._checks_actions:
             stepping = self._choose(before, out, actions)
         ended, infos, marker = self._ended, self._infos, self.marker
-        take, fail = self._handlers[out.slot]
+        take, fail, cell = self._handlers[out.slot]
         step_envs(stepping, self.steppers, actions, marker, out.outputs, ended, infos, take, fail)
         marker[0] = _AFTER_STEPS
         suspect = self.episodes.account[out.slot]()
-        if infos or suspect or self.extras.active:
+        is_plain = not (suspect or self.extras.active or self.pending)
+        # The table's keys are those of infos that have been inspected.
+        if not is_plain or (infos and not put_table(infos, self._encoder.table, cell)):
             self._inspect(before, out, stepping, infos, suspect)
-            infos.clear()
+        infos.clear()
         if self.resting or self.pending:
             self._show_events(before, out, ended)
         elif ended:
