@@ -17,6 +17,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from msgspec.structs import replace
 
 from envloom.server.capture import Capturer, layers_of, load_state
 from envloom.server.capture.kinds import Kind, has_finalizer, kind_of, package_of
@@ -207,8 +208,8 @@ class EnvHandle:
         capture = functools.partial(self._capturer.capture, core=core, is_used=self.was_reset)
         state = capture(limit=self._limit)
         if large and any(x.reason in (Reason.TOO_LARGE, Reason.GROWN) for x in state.omissions):
-            return capture(limit=_MOST_BYTES)
-        return state
+            state = capture(limit=_MOST_BYTES)
+        return replace(state, is_known=self.is_known)
 
     def capture(self, *, core: bool = True) -> EnvState | None:
         """Captures it, or gives up capturing it for good."""
@@ -229,7 +230,8 @@ class EnvHandle:
 
     def load(self, state: EnvState, *, core: bool = True) -> None:
         load_state(self.env, state if core else state.only_wrappers())
-        self._look_again()
+        if not (self.is_known and state.is_known):
+            self._look_again()
 
     def close_core(self) -> None:
         """Closes a core that has crashed, before its successor is built."""

@@ -63,6 +63,7 @@ class EnvState(msgspec.Struct, frozen=True):
     omissions: tuple[Omission, ...] = ()
     has_core: bool = True  # without it, only wrappers' attributes and layers' own snapshots load
     changes_only: bool = False  # with it, what was still as built stays as the new env built it
+    is_known: bool = False  # its env was, so one that is known stays so with it
 
     def __repr__(self) -> str:
         return f"<EnvState of {' > '.join(self.layers):.200}, {len(self.data)} bytes>"
