@@ -1,7 +1,7 @@
 """This is the list of what envloom relies on in other projects beyond their public interfaces.
 
 Each entry says why no public way serves. ``tests/shared/test_compat.py`` fails when a name moves,
-or when its user no longer needs it.
+when its user no longer needs it, and when the source has a private name that is not here.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Reliance(NamedTuple):
     user: str
     names: tuple[str, ...]  # as "module:attribute"; with "()", an attribute of an instance
     reason: str
-    test: str = ""  # the one that holds it, where it is no name
+    test: str = ""  # the one that holds it, if it has no name or one with no module
 
 
 RELIANCES = (
@@ -52,12 +52,12 @@ RELIANCES = (
     ),
     Reliance(
         "shared/sharing.py",
-        ("multiprocessing.sharedctypes:RawValue()._wrapper",),
+        ("multiprocessing.sharedctypes:RawValue()._wrapper", "_ctypes:Array"),
         "Nothing else tells a shared ctypes object from a private one.",
     ),
     Reliance(
         "client/core/rollouts/bindings.py",
-        ("abc:_get_dump",),
+        ("abc:_get_dump", "abc:ABC._abc_impl"),
         "A copy of an abstract class needs the classes that were registered with it.",
     ),
     Reliance(
@@ -75,8 +75,10 @@ RELIANCES = (
         (
             "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
             "ray._private.node:Node.start_api_server",
+            "_webui_url",
         ),
         "Ray has no option that keeps a local instance off the network.",
+        "tests/client/cluster/test_cluster.py",
     ),
     Reliance(
         "server/instances/env_handle.py",
@@ -109,7 +111,12 @@ RELIANCES = (
         "server/capture/survey.py",
         (
             "gymnasium.utils:EzPickle()._ezpickle_args",
+            "gymnasium.utils:EzPickle()._ezpickle_kwargs",
             "gymnasium.wrappers:TimeLimit()._saved_kwargs",
+            "gymnasium.wrappers:TimeLimit()._cached_spec",
+            "gymnasium.wrappers:TimeLimit()._metadata",
+            *("_contexts", "_contexts_lock", "_named"),
+            *("_warnings", "_warnings_before", "_new_warnings"),
         ),
         "Constructors' arguments, and dm_control's scratch space, are no state.",
         "tests/server/capture/test_stacks.py::test_a_new_env_and_a_used_one_go_on_as_the_source",
@@ -128,9 +135,61 @@ RELIANCES = (
     ),
     Reliance(
         "server/instances/envpool_env.py",
-        (),
-        "An engine's _send, _recv and _to spare a step a twentieth of its time in Python.",
+        ("_send", "_recv", "_to"),
+        "An engine's own methods spare a step a twentieth of its time in Python.",
         "tests/pool/test_envpool.py::test_each_env_plays_as_in_envpool_with_its_own_seed",
+    ),
+    Reliance(
+        "shared/own_generators.py",
+        ("torch:default_generator._cdata",),
+        "The global generators' bytes are swapped in place, since their own ways cost ten steps.",
+        "tests/pool/test_own_generators.py::test_envs_that_take_turns_draw_what_each_would_alone",
+    ),
+    Reliance(
+        "server/instances/conversions.py",
+        ("_env",),
+        "dm_control's wrappers have no public way to what they wrap.",
+        "tests/pool/test_other_apis.py::test_a_dm_control_task_matches_a_plain_loop",
+    ),
+    Reliance(
+        "server/capture/kinds.py",
+        ("_csv:writer",),
+        "A CSV writer's class names this as its module.",
+    ),
+    Reliance(
+        "server/logs.py",
+        ("logging:Logger.callHandlers",),
+        "It is replaced, as a handler on the root would miss loggers that do not propagate.",
+        "tests/pool/test_worker_logs.py",
+    ),
+    Reliance(
+        "shared/protocol/log_records.py",
+        ("logging:root.manager.loggerDict", "logging:root.manager.disable"),
+        "Nothing else lists the loggers, or says up to which level they are disabled.",
+    ),
+    Reliance(
+        "server/tracebacks.py",
+        ("linecache:cache",),
+        "Tracebacks find the source of pickled code only there.",
+        "tests/drop_in/test_script.py::test_workers_have_its_arguments_authkey_and_source",
+    ),
+    Reliance(
+        "client/adapters/gymnasium_env.py",
+        ("gymnasium.vector:VectorEnv._add_info",),
+        "Infos must be merged just as Gymnasium's own vector envs do it.",
+    ),
+    Reliance(
+        "client/adapters/sb3.py",
+        (
+            "stable_baselines3.common.vec_env:VecEnv._reset_seeds",
+            "stable_baselines3.common.vec_env:VecEnv._reset_options",
+        ),
+        "A VecEnv's subclass must clear the seeds and options that its base keeps for a reset.",
+    ),
+    Reliance(
+        "client/adapters/torchrl_env.py",
+        ("torchrl._utils:seed_generator", "torchrl.envs:EnvBase._skip_tensordict"),
+        "Seeds and skipped steps must be those of TorchRL's own batched envs.",
     ),
     Reliance(
         "server/instances/muting.py",
