@@ -176,6 +176,7 @@ class BaseSupervisor(abc.ABC):
         with contextlib.suppress(EOFError, TimeoutError):
             while self._template.is_open:
                 self._template.receive(self.launch.options.close_timeout or _LONGEST_WAIT)
+        self._template.close()
 
     def _end_template(self) -> int:
         """Returns its exit code."""

@@ -181,7 +181,8 @@ class Coordinator:
             self._supervisor.reap()
         if not numbers - {signal.SIGCHLD}:
             return
-        if signal.SIGTERM in numbers and self._owner and self._supervisor.started:
+        may_be_saved = self._owner and self._supervisor.started and not self._launch.recipe.is_async
+        if signal.SIGTERM in numbers and may_be_saved:
             self._events.after(SPREAD_SECONDS, self._heed_sigterm)
         elif self._stopping or (self._checkpoints and self._checkpoints.is_last):
             logger.info("stopping at once")

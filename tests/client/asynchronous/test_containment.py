@@ -185,6 +185,19 @@ async def test_a_killed_coordinator_is_an_error_and_leaves_nothing():
         await until(lambda: are_gone(*pids) and not env.workdir.parents[2].exists())
 
 
+async def test_a_jobs_sigterm_stops_the_pool_and_blames_no_agent():
+    async with envloom.make_async(Repl, workdir=True) as pool:
+        await (env := await pool.open()).reset()
+        stepping, pids = asyncio.ensure_future(env.step(SLEEP)), [pool.stats()["pid"], env.pid]
+        await until((env.workdir / "began").exists)
+        for pid in system.parent_of(env.pid), pids[0]:
+            os.kill(pid, signal.SIGTERM)
+        with pytest.raises(envloom.ServerGone, match="stopped"):
+            await stepping
+        await until(lambda: are_gone(*pids))
+        assert not pool.panics() and not env.workdir.exists()
+
+
 LEARNER = f"""
 import asyncio, json, envloom
 from tests.client.asynchronous.envs import Repl
