@@ -26,10 +26,7 @@ def files_to_reopen(
                 each.poll()  # a branch could not ask how it ended
     if shared := set(shared_mappings()) - mappings:
         raise Obstacle(f"it holds shared memory or a file mapped for writing ({shared.pop().name})")
-    try:
-        files = held_files(system.open_descriptors() - ours - inherited, inherited)
-    except Obstacle as obstacle:
-        raise Obstacle(f"it holds {str(obstacle).removeprefix('its envs hold ')}") from None
+    files = held_files(system.open_descriptors() - ours - inherited, inherited, "it holds")
     for file in files.values():
         if file.is_log or file.lock:
             kind = "a file open for writing" if file.is_log else "a lock on a file"

@@ -10,10 +10,11 @@ import numpy as np
 from envloom.server.coordinator import blame
 from envloom.server.coordinator.blame import Blame, Streaks
 from envloom.server.coordinator.watchdog import Death
-from envloom.server.recovery.plan import RecoveryPlan
+from envloom.server.recovery.plan import Place, RecoveryPlan
 from envloom.server.slots.journal import Journal
 from envloom.server.slots.recordings import recordings_of
 from envloom.server.slots.rows import Rows
+from envloom.server.tracebacks import MAX_MESSAGE
 from envloom.shared.errors import RESUME, ServerGone
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.faults.episode import Episode, NotRecorded
@@ -55,7 +56,8 @@ class FaultRecorder:
     def plan(self, worker: int) -> RecoveryPlan:
         """Returns a shard's recovery plan, as it stands after the shard's last commit."""
         plan, rows = self.plans[worker], self.committed(worker)
-        plan.move_on(int(rows.totals[Total.COMMANDS]), rows.phase, self._in_flight(worker))
+        commits, command = int(rows.totals[Total.COMMANDS]), self._in_flight(worker)
+        plan.move_on(commits, lambda i: _place(rows, i), command)
         return plan
 
     def worker_ended(self, worker: int, marker: int) -> None:
@@ -75,7 +77,7 @@ class FaultRecorder:
         plan, (stage, index) = self.plan(worker), read_mark(marker)
         if was_ready and stage in (Stage.POLICY, Stage.IMPORT):
             place = int(self._control.notices[worker, ROLLOUT]), self._control.done(worker)
-            how = f"{cause.message}\n{cause.traceback}".strip()
+            how = clip(f"{cause.message}\n{cause.traceback}".strip(), MAX_MESSAGE * 3 // 4)
             plan.died_in_policy(*place, how, outside=outside)
         if blamed.stage in (Stage.BUILD, Stage.RESTORE):
             plan.died_restoring(index, outside=outside)
@@ -126,6 +128,7 @@ class FaultRecorder:
         saved = (_saved_row(rows, i, whole), rows.step_infos[0]) if in_reset else (None, b"")
         condition = self.plan(worker)[i]
         condition.pending = PendingFault(blamed.code, blamed.stage, retire, command, *saved)
+        condition.place = _place(rows, i) if blamed.stage == Stage.CALL else None
         if blamed.code in DEATHS:
             condition.crashes = streak
 
@@ -169,6 +172,10 @@ class FaultRecorder:
     def _last_action(self, env: int) -> Any:
         leaves = self.buffers.actions(range(env, env + 1))
         return json_value(assemble(self.layout.spec.action_space, map(_action_value, leaves)))
+
+
+def _place(rows: Rows, i: int) -> Place:
+    return Place(rows.phase[i], rows.episode_index[i], rows.own_steps(i), rows.anchor_side[i])
 
 
 def _saved_row(rows: Rows, i: int, whole: bool) -> bytes:

@@ -36,10 +36,11 @@ class HeldFile(NamedTuple):
         return self.flags & os.O_ACCMODE == os.O_WRONLY
 
 
-def held_files(descriptors: set[int], inherited: set[int]) -> dict[int, HeldFile]:
+def held_files(descriptors: set[int], inherited: set[int], holds: str) -> dict[int, HeldFile]:
     """Describes the envs' descriptors. Raises ``Obstacle`` if a copy could not go on with one.
 
-    The ``inherited`` ones are the template's too, and so stay as they are.
+    The ``inherited`` ones are the template's too, and so stay as they are. ``holds`` begins the
+    obstacle's sentence.
     """
     files = {x for x in descriptors if stat.S_ISREG(os.fstat(x).st_mode)}
     descriptors = descriptors - {x for x in files if system.is_scratch_file(x)}
@@ -53,12 +54,12 @@ def held_files(descriptors: set[int], inherited: set[int]) -> dict[int, HeldFile
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             if not (stat.S_ISSOCK(status.st_mode) and _watches_for_devices(descriptor)):
                 kind = "device" if name.startswith("/dev/") else "connection"
-                raise Obstacle(f"its envs hold a {kind} ({name})")
+                raise Obstacle(f"{holds} a {kind} ({name})")
         elif access == os.O_RDWR:  # a copy would write back what it has cached of a database
             if name.removesuffix(" (deleted)") not in mapped:
-                raise Obstacle(f"its envs hold a file that is read and written ({name})")
+                raise Obstacle(f"{holds} a file that is read and written ({name})")
         elif not status.st_nlink:
-            raise Obstacle(f"its envs hold a file that has no name ({name})")
+            raise Obstacle(f"{holds} a file that has no name ({name})")
         else:
             offset = status.st_size if access or flags & os.O_PATH else os.lseek(descriptor, 0, 1)
             found[descriptor] = HeldFile(

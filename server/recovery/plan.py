@@ -6,8 +6,9 @@ the plan, and sends a copy to each new worker. Nothing here does I/O.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from envloom.shared.faults.call_log import CallLog
 from envloom.shared.memory.control import WHOLE_SHARD
@@ -18,11 +19,21 @@ OUTSIDE_KILLS = 5  # at one place, after which the place is taken to be their ca
 UNEXPLAINED_DEATHS = 3
 
 
+class Place(NamedTuple):
+    """This is where an env stands. Any step, reset or load of it changes something here."""
+
+    phase: int
+    episode: int = 0
+    steps: int = 0
+    anchor_side: int = 0
+
+
 @dataclass
 class Condition:
     """This is the record of one simulator: a single env, or all the envs of a batched shard."""
 
     pending: PendingFault | None = None
+    place: Place | None = None  # of a fault in a call, which waits while other envs move on
     setbacks: int = 0  # kills over restoring it, since the last commit
     crashes: int = 0  # its faults in a row, if it has begun no episode since it ended a worker
     is_capturable: bool = True  # until a worker dies over capturing it
@@ -51,15 +62,17 @@ class RecoveryPlan:
         """Returns the condition of the simulator that a marker's or a fault's index names."""
         return self.envs[0 if index == WHOLE_SHARD else index]
 
-    def move_on(self, commits: int, phases: Sequence[int], command: int) -> None:
+    def move_on(self, commits: int, place_of: Callable[[int], Place], command: int) -> None:
         """Forgets what is past, given the committed rows and the command in flight, or 0."""
         if command != self._command:
             self._command, self.reached = command, -1
         if commits != self._commits:
             self._commits, self.unexplained = commits, 0
             for i, env in self.envs.items():
-                env.pending, env.setbacks = None, 0
-                env.crashes *= phases[i] >= Phase.BROKEN
+                env.setbacks = 0
+                if (place := place_of(i)) != env.place:
+                    env.pending = env.place = None
+                    env.crashes *= place.phase >= Phase.BROKEN
 
     def died_restoring(self, index: int, *, outside: bool) -> None:
         """Notes such a death. If the env did that, it would do it again."""

@@ -28,6 +28,7 @@ def restore(
     rows = shard.episodes.committed[done & 1]
     muting.constructed |= plan.constructed
     envs.give_up_captures({i for i, env in plan.envs.items() if not env.is_capturable})
+    _note_loaded_crashes(shard, rows, plan)
     if point and (entries := entries_until(point, done)) is not None:
         catch_up = CatchUp(shard, point, entries, rows.totals[Total.STEPS])
         recovery, log_ends = _take_over(shard, rows, plan, catch_up, point.word), catch_up.log_ends
@@ -47,6 +48,14 @@ def restore(
     crashed = {mate for i, env in plan.envs.items() if env.crashes for mate in shard.mates(i)}
     recovery.restored = shard.size - len(crashed.union(recovery.lost))
     return shard, recovery, log_ends
+
+
+def _note_loaded_crashes(shard: Shard, rows: Rows, plan: RecoveryPlan) -> None:
+    """Corrects the plan for envs that rest in a loaded state, whose past is not their own."""
+    for i in range(len(shard.envs.handles)):
+        origin = rows.phase[i] >= Phase.BROKEN and shard.journal.origin(rows, i)[0]
+        if origin and origin.crashed is not None and origin.step == rows.own_steps(i):
+            plan[i].crashes = max(origin.crashed, plan[i].crashes if plan[i].pending else 0)
 
 
 def _take_over(

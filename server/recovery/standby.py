@@ -146,7 +146,9 @@ class Standby:
             raise Obstacle("its envs have started a process")
         threads = needed_threads()
         try:
-            files = held_files(system.open_descriptors() - self._ours, self._inherited)
+            files = held_files(
+                system.open_descriptors() - self._ours, self._inherited, "its envs hold"
+            )
         except OSError as error:  # a thread has closed one meanwhile
             raise Obstacle(f"its envs' files cannot be listed: {error.strerror}") from None
         if threads:

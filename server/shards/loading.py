@@ -99,7 +99,8 @@ def _give(
             return None
         recordings = {i: x.unpickle_recording(shard.options.state_by) for i, x in states.items()}
         for i, recording in recordings.items():
-            origin = Origin(out.own_steps(i), recording.but(calls=()), bool(states[i].pending))
+            owed = bool(states[i].pending), saved.crashed
+            origin = Origin(out.own_steps(i), recording.but(calls=()), *owed)
             shard.put_origin(before, out, i, origin)
         _play(shard, out, first, recordings)
     except BaseException as error:

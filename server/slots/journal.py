@@ -37,6 +37,7 @@ class Origin(NamedTuple):
     step: int  # the env's own, from which the ring has its steps
     recording: Recording
     owes_a_fault: bool = False  # its next row has to show one
+    crashed: bool | None = None  # whether a state that was loaded is to get a new core
 
 
 class Journal:

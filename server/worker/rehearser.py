@@ -1,5 +1,6 @@
 """A rehearser is a short-lived child of the template, which tries a worker's state on a new env."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -22,7 +23,8 @@ from envloom.shared.protocol.messages import Fault
 def run_rehearser(launch: ResolvedLaunch, builder: Builder, link: Channel) -> None:
     """Takes a script from the worker at the other end of ``link``, and sends back the outcome."""
     setproctitle(f"envloom rehearser [{launch.name}]")
-    with Connection(link.socket.detach()) as line:
+    gone = contextlib.suppress(ConnectionError)  # the worker may die meanwhile
+    with gone, Connection(link.socket.detach()) as line:
         script: Script = line.recv()
         layout = MemoryLayout(pickle.loads(script.spec), launch.options, launch.first_env_id)
         own = layout.shards[script.worker]

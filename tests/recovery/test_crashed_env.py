@@ -7,7 +7,7 @@ import pytest
 
 import envloom
 from envloom import Status
-from tests.recovery.disturbing import BOTH_PATHS, losses, make
+from tests.recovery.disturbing import BOTH_PATHS, kill_worker, losses, make
 from tests.recovery.envs import CRASH, CRASH_IN_RESET, HANG, PLAY, Fragile, Saving, Tally
 
 
@@ -57,6 +57,30 @@ def test_it_keeps_its_snapshot(standby):
             strike(pool, how)
             # The reset that crashed may count.
             assert pool.get_attr("episodes")[0] - episodes in ((1, 2) if how == "reset" else (1,))
+
+
+@BOTH_PATHS
+def test_a_crash_in_a_call_still_shows_after_the_env_was_held_and_its_worker_died(standby):
+    with make(Fragile, standby=standby) as pool:
+        pool.reset()
+        with pytest.raises(envloom.EnvloomError, match="CRASH"):
+            pool.call("crash", env_ids=[0])
+        pool.step([PLAY], [1])
+        kill_worker(pool)
+        assert pool.step([PLAY, PLAY]).engine_status.tolist() == [Status.CRASH, Status.OK]
+        assert pool.step([PLAY, PLAY]).valid.all()
+
+
+@BOTH_PATHS
+def test_a_state_that_was_taken_after_a_crash_gets_its_new_core_through_a_death(standby):
+    options = {"autoreset": "next_step", "state_by": "capture", "standby": standby}
+    with make(Fragile, wrappers=[Tally], **options) as pool:
+        pool.reset()
+        pool.step([CRASH, PLAY])
+        pool.set_state(pool.get_state([0]), [1])
+        kill_worker(pool)
+        pool.step([PLAY, PLAY])
+        assert pool.get_attr("built_in") == pool.worker_pids * 2
 
 
 def test_a_crash_in_a_call_leaves_the_report_of_the_same_crash_in_a_step(tmp_path):

@@ -1,12 +1,12 @@
 """What a shard's deaths leave for its next worker to know, with no process."""
 
-from envloom.server.recovery.plan import OUTSIDE_KILLS, UNEXPLAINED_DEATHS, RecoveryPlan
+from envloom.server.recovery.plan import OUTSIDE_KILLS, UNEXPLAINED_DEATHS, Place, RecoveryPlan
 from envloom.shared.faults.status import Status
 from envloom.shared.memory.control import WHOLE_SHARD, Stage
 from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol.messages import PendingFault
 
-RUNNING = [Phase.RUNNING] * 3
+RUNNING = ([Place(Phase.RUNNING)] * 3).__getitem__
 
 
 def abandoned(plan):
@@ -27,7 +27,7 @@ def test_faults_are_pending_until_the_next_commit():
 def test_a_crash_counts_until_the_env_has_begun_an_episode():
     plan = RecoveryPlan(3)
     plan[0].crashes = plan[1].crashes = 2
-    plan.move_on(1, [Phase.BROKEN, Phase.FRESH, Phase.FRESH], 0)
+    plan.move_on(1, [Place(Phase.BROKEN), Place(Phase.FRESH)].__getitem__, 0)
     assert (plan[0].crashes, plan[1].crashes) == (2, 0)
 
 
