@@ -177,7 +177,7 @@ class Supervisor(BaseSupervisor):
     def _attach(self, shard: ShardState) -> None:
         if plan := self.recorder.plan(shard.index) if shard.generation else None:
             plan.constructed = self._constructed
-        shard.tell(messages.Attach(self._spec, pickle.dumps(plan, 5), fds=self._buffer_files))
+        shard.tell(messages.Attach(self._layout, pickle.dumps(plan, 5), fds=self._buffer_files))
 
     def _read_link(self, shard: ShardState) -> None:
         """If the link ends, the template will say how the worker did."""
@@ -223,9 +223,9 @@ class Supervisor(BaseSupervisor):
     def _lay_out(self) -> None:
         launch = self.launch
         spec = launch.join((x.envs, pickle.loads(self._specs.pop(x.index))) for x in self.shards)
-        self._spec = dumps(spec)  # which workers and learners are told
         layout = MemoryLayout(spec, launch.options, launch.first_env_id)
         buffers, self._buffer_files = Buffers.create(layout)
+        self._spec, self._layout = dumps(spec), dumps(buffers.plan)  # for learners and for workers
         self.recorder = FaultRecorder(launch, buffers, self.control, self.log)
         self._counters = Counters(launch, self.control, self.log, self.recorder)
         for shard in self.shards:

@@ -116,9 +116,7 @@ class Builder:
         for maker in self._makers:  # these run no code before their import, so it can be shared
             if type(maker) is functools.partial and maker.func is gymnasium.make:
                 with contextlib.suppress(Exception):  # which its call will raise again
-                    given = maker.args[0]
-                    spec = given if isinstance(given, EnvSpec) else gymnasium.registry[given]
-                    load_env_creator(str(spec.entry_point))
+                    _import_entry_point(maker.args[0])
 
     @property
     def runs_user_setup(self) -> bool:
@@ -165,8 +163,7 @@ class Builder:
                 f"unknown env id {name!r}.{hint} "
                 f"If a module registers it, name that too: 'module:{name}'."
             )
-        if isinstance(registered.entry_point, str):
-            load_env_creator(registered.entry_point)
+        _import_entry_point(registered)
         return registered
 
     def kwargs(self, env: int) -> dict[str, Any]:
@@ -246,6 +243,14 @@ class Builder:
 
 def _make(maker: Maker, kwargs: dict[str, Any]) -> Any:
     return gymnasium.make(maker, **kwargs) if isinstance(maker, EnvSpec) else maker(**kwargs)
+
+
+def _import_entry_point(given: str | EnvSpec) -> None:
+    spec = given if isinstance(given, EnvSpec) else gymnasium.registry[given]
+    if isinstance(spec.entry_point, str):
+        load_env_creator(spec.entry_point)
+    if spec is not given:  # the learner's entry wins over one that this import has made
+        gymnasium.registry[spec.id] = spec
 
 
 def _of_env(values: list[_Value], env: int) -> _Value:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from envloom.shared import system
+from envloom.shared.memory.segment import map_privately
 from envloom.shared.packing import BUFFER, FILE, NESTED
 from envloom.shared.pickling import unpickle
 from envloom.shared.sharing import FileArray
-from envloom.shared.system.files import map_privately
 
 _ALIGNMENT = 64
 

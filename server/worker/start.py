@@ -32,7 +32,7 @@ from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.upkeep import Upkeep
 from envloom.shared import errors, generators, system
 from envloom.shared.fingerprints import episode_seed
-from envloom.shared.memory.buffers import BufferPlan, Buffers
+from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
     BEAT,
     BUSY_NS,
@@ -44,7 +44,6 @@ from envloom.shared.memory.control import (
     Control,
     Stage,
 )
-from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.mailbox import dumps
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.protocol.channel import Channel
@@ -167,10 +166,8 @@ class _WorkerProcess:
             attach = self._link.receive()
 
     def _map_shard(self, attach: Attach) -> None:
-        context, launch, spec = self._context, self._context.launch, pickle.loads(attach.spec)
-        context.builder.pad_to(spec)
-        layout = MemoryLayout(spec, launch.options, launch.first_env_id)
-        self._buffers = Buffers(BufferPlan(layout), *attach.fds)
+        context, self._buffers = self._context, Buffers(pickle.loads(attach.buffers), *attach.fds)
+        context.builder.pad_to(self._buffers.layout.spec)
         self._shard = self._kind(context, self._envs, self._buffers)
         self._rollouts = Rollouts(self.control, context.worker, self._buffers, self._rollout_memory)
 

@@ -96,6 +96,11 @@ def map_segment(descriptor: int, start: int = 0, size: int = 0) -> np.ndarray:
     return _bytes_at(_map(size, mmap.MAP_SHARED, descriptor, start), size)
 
 
+def map_privately(descriptor: int, size: int) -> memoryview:
+    """Map a file in the same way, but copy-on-write."""
+    return _bytes_at(_map(size, mmap.MAP_PRIVATE, descriptor, 0), size).data
+
+
 def map_again(shared: np.ndarray) -> np.ndarray | None:
     """Map the pages of a contiguous shared array a second time, for ``make_private``.
 

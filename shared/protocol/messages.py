@@ -183,7 +183,7 @@ class Built(Message):
 
 
 class Attach(Message):
-    spec: bytes  # `fds`: the buffers
+    buffers: bytes  # a pickled `BufferPlan`, whose files are the `fds`
     plan: bytes  # for a worker that replaces one: a pickle, which holds a shared argument once
 
 

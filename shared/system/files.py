@@ -4,12 +4,10 @@ import contextlib
 import ctypes
 import fcntl
 import glob
-import mmap
 import os
 import socket
 import struct
 import tempfile
-import weakref
 from pathlib import Path
 from typing import BinaryIO
 
@@ -85,17 +83,6 @@ def reserve(descriptor: int, size: int) -> None:
     """Take the pages now: a sparse segment in a full /dev/shm would end in SIGBUS later."""
     if LINUX:
         os.posix_fallocate(descriptor, 0, size)
-
-
-def map_privately(file: int, size: int) -> memoryview:
-    """Maps a file copy-on-write. The ``mmap`` module would keep a descriptor for each mapping."""
-    call, length = libc["mmap"], ctypes.c_size_t(size)  # a function of its own, for its restype
-    call.restype, access = ctypes.c_ssize_t, mmap.PROT_READ | mmap.PROT_WRITE
-    if (address := call(None, length, access, mmap.MAP_PRIVATE, file, ctypes.c_int64(0))) == -1:
-        raise OSError(code := ctypes.get_errno(), f"cannot map the envs' data: {os.strerror(code)}")
-    memory = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
-    return memoryview(memory).cast("B")
 
 
 def give_back(descriptor: int, start: int, size: int) -> None:

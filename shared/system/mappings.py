@@ -1,18 +1,18 @@
 """The memory that this process shares with others, and how a fork stops sharing it."""
 
+import contextlib
 import ctypes
 import mmap
-import re
+import os
 import signal
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from envloom.shared.system.kernel import libc, read
+from envloom.shared.system.kernel import LINUX, libc
 
 _PIECE = 256 << 10  # copied at once, so that a large mapping does not fall into too many
 _MAP_FIXED, _SA_SIGINFO, _ADDRESS_IN_SIGINFO = 0x10, 4, 16
-_WRITABLE_SHARED = re.compile(r"\n(\w+)-(\w+) rw.s \S+ \S+ \S+ *(.*)")
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _handlers: list[object] = []  # the kernel holds only their addresses
 
@@ -24,10 +24,14 @@ class SharedMapping(NamedTuple):
 
 def shared_mappings() -> list[SharedMapping]:
     """Lists those that can be written."""
-    return [
-        SharedMapping(range(int(start, 16), int(end, 16)), name.removesuffix(" (deleted)"))
-        for start, end, name in _WRITABLE_SHARED.findall("\n" + read("/proc/self/maps"))
-    ]
+    found = []
+    # By lines, since the whole text would stay in the heap of each of a thousand workers.
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as lines:
+        for line in (x for x in lines if LINUX and (b" rw-s " in x or b" rwxs " in x)):
+            span, *_, name = os.fsdecode(line[:-1]).split(maxsplit=5)
+            start, end = (int(x, 16) for x in span.split("-"))
+            found.append(SharedMapping(range(start, end), name.removesuffix(" (deleted)")))
+    return found
 
 
 def copy_on_write(mappings: list[SharedMapping], tell: Callable[[SharedMapping], None]) -> None:

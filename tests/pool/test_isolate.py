@@ -57,7 +57,9 @@ def test_each_env_has_its_own_globals_and_a_crash_is_its_own():
 
 def test_a_partial_of_gymnasium_make_is_imported_once_for_all_workers(tmp_path, monkeypatch):
     (tmp_path / "noted.py").write_text(
-        "import os, tests.drop_in.envs as envs\nclass Noted(envs.Plain): importer = os.getpid()"
+        "import os, gymnasium, tests.drop_in.envs as envs\n"
+        "class Noted(envs.Plain): importer = os.getpid()\n"
+        "gymnasium.register('Noted-v0', envs.Plain)  # over which the learner's entry wins"
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(gymnasium.registry, "Noted-v0", EnvSpec("Noted-v0", "noted:Noted"))

@@ -1,5 +1,6 @@
 """The cluster tests' envs, kept here so that no server has to import Ray and pytest."""
 
+import os
 from pathlib import Path
 
 import gymnasium
@@ -49,3 +50,14 @@ class Echo(gymnasium.Env):
     def step(self, action):
         self.count += 1
         return {"said": action, "count": self.count}, 0.0, action == "bye", False, {}
+
+
+class Level(Walk):
+    """Keeps its level in an environment variable."""
+
+    def __init__(self, level):
+        super().__init__()
+        os.environ["ENVLOOM_TEST_LEVEL"] = level
+
+    def read_level(self):
+        return os.environ["ENVLOOM_TEST_LEVEL"]

@@ -19,7 +19,7 @@ from envloom.client.cluster.ray_session import kept_on_this_machine
 from envloom.client.pool import core_of
 from envloom.shared.errors import Refused, StartError
 from envloom.shared.fingerprints import seed_after_a_fault
-from tests.client.cluster.envs import Echo, Walk
+from tests.client.cluster.envs import Echo, Level, Walk
 from tests.recovery import policies
 from tests.support import ROOT, alive, descendants, run_cli, run_python, wait_until
 from tests.support.rollouts import OF_STEP
@@ -168,6 +168,17 @@ def test_rollouts_and_subsets_equal_a_local_pools_through_a_kill_and_a_freeze(cl
         assert statuses.tolist() == [[0, 0, *[Status.COLLATERAL] * 2], [0] * 4, [0] * 4]
         assert "no sign of life" in pool.panics()[-1].message
         wait_until(lambda: not alive(frozen) and not alive(before[1]["server_pid"]))
+
+
+@pytest.mark.thorough
+def test_envs_that_clash_on_both_nodes_are_isolated_and_take_partial_sends(cluster):
+    kwargs = [{"level": level} for level in "1234"]
+    with envloom.make_cluster(Level, 4, env_kwargs=kwargs, num_workers=2, batch_size=1) as pool:
+        assert (pool.call("read_level"), len(pool.stats()["workers"])) == (list("1234"), 4)
+        pool.reset()
+        pool.send([0], [2])
+        batch = pool.recv()
+        assert (batch.env_id.tolist(), batch.obs[:, 0].tolist()) == ([2], [1])
 
 
 @pytest.mark.thorough
