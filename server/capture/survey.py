@@ -97,10 +97,11 @@ def _is_resource(value: Any) -> bool:
 def _uncopied(links: list[Link]) -> dict[Path, Any]:
     """Picks what a state names by its path: all but data, and objects that hold only data."""
     parts = {x.path: x.value for x in links if x.path == x.first}
+    resources = {path for path, x in parts.items() if _is_resource(x)}
     owning = {
         path[:end]
         for path, x in parts.items()
-        if kind_of(x) in (Kind.NATIVE, Kind.BINDING) or _is_resource(x) or has_finalizer(type(x))
+        if kind_of(x) in (Kind.NATIVE, Kind.BINDING) or path in resources or has_finalizer(type(x))
         for end in range(2, len(path) + 1)
     }
     for path, _, _, first in reversed(links):
@@ -110,7 +111,7 @@ def _uncopied(links: list[Link]) -> dict[Path, Any]:
         path: x
         for path, x in parts.items()
         if (path in owning if kind_of(x) is Kind.OBJECT else kind_of(x) not in _DATA)
-        or _is_resource(x)
+        or path in resources
     }
 
 
@@ -161,10 +162,12 @@ class Survey:
         for path, holder in objects.items():
             hidden = hidden_in(path, holder)
             for name, x in members(holder).items() if type(holder) is not dict else ():
-                here, is_data = (*path, name), kind_of(x) in _DATA and id(x) not in self.own
+                here = (*path, name)
                 if type(x) in ATOMS:
                     self._atoms[here] = x
-                if is_data and not (name in hidden or self.defaults.get(here) or plain_pickle(x)):
+                if self.defaults.get(here) or name in hidden or id(x) in self.own:
+                    continue
+                if kind_of(x) in _DATA and not plain_pickle(x):
                     self._large[here] = _length(x), digest(x, self.own)
 
     def note_new_cores(self) -> None:
