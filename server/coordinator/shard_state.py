@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-from dataclasses import dataclass, field
 
 from envloom.server.coordinator.events import Link
 from envloom.shared import system
@@ -25,49 +24,27 @@ class Wake:
             self.theirs.recv(1, socket.MSG_DONTWAIT)
 
 
-@dataclass
-class Process:
-    link: Link
-    parent: int  # which it dies with: its template, or the coordinator if it has outlived that
-    ready: bool = False
-    leaving: bool = False
-    began_near_cap: bool = False
-    paused: messages.Paused | None = None  # it waits for an answer to this
-
-
-@dataclass
 class ShardState:
-    """One shard's place in the pool, which outlives the processes that fill it."""
+    """This is one shard's place in the pool, which outlives the processes that fill it."""
 
-    index: int
-    envs: range
-    bells: Doorbells = field(default_factory=Doorbells.create)
-    stack_file: int = field(default_factory=lambda: system.scratch_file("envloom-stack"))
-    process: Process | None = None
-    generation: int = 0
-    deaths_unready: int = 0
-    wake: Wake = field(default_factory=Wake)
-    no_standby: str | None = None  # why it has none
-    _lost: set[tuple[int, int]] = field(default_factory=set)  # envs and episodes, counted already
+    def __init__(self, index: int, envs: range) -> None:
+        self.index, self.envs = index, envs
+        self.bells, self.wake = Doorbells.create(), Wake()
+        self.stack_file = system.scratch_file("envloom-stack")
+        self.generation = self.deaths_unready = 0
+        self.no_standby: str | None = None  # why it has none
+        self._lost: set[tuple[int, int]] = set()  # envs and episodes, counted already
 
-    def drop_process(self) -> Process:
-        process, self.process = self.process, None
-        assert process is not None
-        process.link.close()
-        return process
-
-    def tell(self, message: messages.Message) -> None:
-        if self.process:
-            self.process.link.send(message)
-
-    @property
-    def paused(self) -> messages.Paused | None:
-        return self.process.paused if self.process else None
+    def take_process(self, link: Link, parent: int) -> None:
+        """It dies with ``parent``: its template, or the coordinator if it has outlived that."""
+        self.link, self.parent = link, parent
+        self.ready = self.leaving = self.began_near_cap = False
+        self.paused: messages.Paused | None = None  # it waits for an answer to this
 
     def answer_pause(self, message: messages.Message) -> None:
-        if self.process and self.process.paused:
-            self.process.paused = None
-            self.tell(message)
+        if self.paused:
+            self.paused = None
+            self.link.send(message)
 
     def newly_lost(self, recovery: messages.Recovery, episodes: memoryview) -> set[int]:
         """An episode that two deaths in a row have lost counts once."""

@@ -27,7 +27,7 @@ from envloom.server.coordinator.base_supervisor import IF_SLOW, BaseSupervisor, 
 from envloom.server.coordinator.events import Link
 from envloom.server.coordinator.fault_recorder import FaultRecorder
 from envloom.server.coordinator.sessions import Session, lease
-from envloom.server.coordinator.shard_state import Process, ShardState
+from envloom.server.coordinator.shard_state import ShardState
 from envloom.server.coordinator.stats import Counters
 from envloom.server.coordinator.waiting import Waiting
 from envloom.server.coordinator.watchdog import MAX_DUMP
@@ -123,7 +123,7 @@ class Supervisor(BaseSupervisor):
         os.ftruncate(shard.stack_file, 0)
         os.lseek(shard.stack_file, 0, os.SEEK_SET)
         ours, theirs = socket.socketpair()
-        shard.process = Process(Link(self._events, ours, lambda: self._read_link(shard)), parent)
+        shard.take_process(Link(self._events, ours, lambda: self._read_link(shard)), parent)
         return theirs
 
     def _new_worker(self, shard: ShardState) -> None:
@@ -168,29 +168,30 @@ class Supervisor(BaseSupervisor):
         shard, self._pids[request.worker] = self.shards[request.worker], answer.pid
         bells = shard.bells.go_wait, shard.bells.done_ring
         files = [self.control_file, *bells, shard.stack_file, shard.wake.theirs.fileno()]
-        shard.tell(messages.Assign(shard.generation, fds=[*files, self._rollout_file]))
+        shard.link.send(messages.Assign(shard.generation, fds=[*files, self._rollout_file]))
         if self._dismissed:
-            shard.tell(messages.Leave())
+            shard.link.send(messages.Leave())
         elif shard.generation:
             self._attach(shard)
 
     def _attach(self, shard: ShardState) -> None:
         if plan := self.recorder.plan(shard.index) if shard.generation else None:
             plan.constructed = self._constructed
-        shard.tell(messages.Attach(self._layout, pickle.dumps(plan, 5), fds=self._buffer_files))
+        shard.link.send(
+            messages.Attach(self._layout, pickle.dumps(plan, 5), fds=self._buffer_files)
+        )
 
     def _read_link(self, shard: ShardState) -> None:
         """If the link ends, the template will say how the worker did."""
-        if process := shard.process:
-            for message in process.link.arrived():
-                self.watchdog.forget(shard.index)
-                self._hear(shard, process, message)
+        for message in shard.link.arrived():
+            self.watchdog.forget(shard.index)
+            self._hear(shard, message)
 
-    def _hear(self, shard: ShardState, process: Process, message: messages.Message) -> None:
+    def _hear(self, shard: ShardState, message: messages.Message) -> None:
         match message:
             case messages.Fault(index, code, stage, cause):
                 retire = self.recorder.record(shard.index, blame.Blame(code, stage, index), cause)
-                shard.tell(messages.Recorded(retire))
+                shard.link.send(messages.Recorded(retire))
             case messages.PassedCap(traceback):
                 self.watchdog.passed_cap[shard.index] = traceback
             case messages.Called(command, calls):
@@ -201,9 +202,9 @@ class Supervisor(BaseSupervisor):
                 if len(self._specs) == len(self.shards) and not self._dismissed:
                     self._lay_out()
             case messages.Ready():
-                self._admit(shard, process, message)
+                self._admit(shard, message)
             case messages.Paused():
-                process.paused = message
+                shard.paused = message
                 if self._dismissed:
                     shard.answer_pause(messages.Leave())
             case messages.Constructed(files):
@@ -214,7 +215,7 @@ class Supervisor(BaseSupervisor):
             case messages.NoStandby(reason):
                 shard.no_standby = reason
             case messages.Recycling():
-                process.leaving, self.recorder.plans[shard.index].last_states = True, message.states
+                shard.leaving, self.recorder.plans[shard.index].last_states = True, message.states
                 self.log.count(shard.index, recycles=1)
                 self.log.warn(shard.index, "a worker passed memory_limit and is being recycled")
             case messages.Error():
@@ -231,10 +232,10 @@ class Supervisor(BaseSupervisor):
         for shard in self.shards:
             self._attach(shard)
 
-    def _admit(self, shard: ShardState, process: Process, message: messages.Ready) -> None:
-        process.ready, process.parent, shard.deaths_unready = True, message.parent, 0
+    def _admit(self, shard: ShardState, message: messages.Ready) -> None:
+        shard.ready, shard.parent, shard.deaths_unready = True, message.parent, 0
         self.recorder.plans[shard.index].last_states = []
-        process.began_near_cap = message.memory > _NEAR * int(self.launch.options.memory_cap or 0)
+        shard.began_near_cap = message.memory > _NEAR * int(self.launch.options.memory_cap or 0)
         limit = self.launch.options.memory_limit
         if limit is not None and message.memory > int(limit):
             if not self.started:
@@ -268,7 +269,8 @@ class Supervisor(BaseSupervisor):
 
     def _bury(self, worker: int, died: messages.Died) -> None:
         self._read_link(shard := self.shards[worker])  # it may have just reported a fault, or calls
-        process, self._pids[worker] = shard.drop_process(), 0
+        shard.link.close()
+        self._pids[worker] = 0
         ring(shard.bells.done_ring)  # it may have died between publishing and ringing
         marker = int(self.control.progress[worker, control.MARKER])
         dump = os.pread(shard.stack_file, MAX_DUMP, 0)
@@ -282,20 +284,20 @@ class Supervisor(BaseSupervisor):
         if not self.started:
             raise self._start_error(shard, marker, cause)
         self.recorder.worker_ended(shard.index, marker)
-        lost_its_template = process.parent not in (self._template_pid, os.getpid())
-        if not (process.leaving or (lost_its_template and died.code == -signal.SIGKILL)):
-            self.recorder.judge_death(worker, marker, death, was_ready=process.ready)
+        lost_its_template = shard.parent not in (self._template_pid, os.getpid())
+        if not (shard.leaving or (lost_its_template and died.code == -signal.SIGKILL)):
+            self.recorder.judge_death(worker, marker, death, was_ready=shard.ready)
             self.log.count(worker, restarts=1)
-        shard.deaths_unready += not process.ready
+        shard.deaths_unready += not shard.ready
         if shard.deaths_unready > blame.DEATHS_WITHOUT_PROGRESS + len(shard.envs):
             raise errors.ServerGone(
                 f"worker {shard.index} cannot be started again: {cause.message}. {errors.RESUME}"
             )
         if self.control.progress[shard.index, control.STANDBY] == died.pid:
             self.control.progress[shard.index, control.STANDBY] = 0
-        distrusted = process.leaving or self.recorder.plans[worker].distrusts_standby
+        distrusted = shard.leaving or self.recorder.plans[worker].distrusts_standby
         if death.code == Status.OUT_OF_MEMORY:
-            distrusted |= process.began_near_cap  # a copy would keep what leaks
+            distrusted |= shard.began_near_cap  # a copy would keep what leaks
         self._replace(shard, by_standby=not distrusted)
 
     def _start_error(self, shard: ShardState, marker: int, cause: Cause) -> errors.StartError:
@@ -309,7 +311,7 @@ class Supervisor(BaseSupervisor):
         if how and not self._dismissed:
             self.log.warn(None, f"the workers were restarted, since their template died: {how}")
         for shard in (self.shards[request.worker] for request in unanswered):
-            shard.drop_process()
+            shard.link.close()
             if not self._dismissed:
                 self._new_worker(shard)
 
@@ -322,9 +324,9 @@ class Supervisor(BaseSupervisor):
         owe = super()._owe_work(workers) | self._dismissed
         owe |= self.control.notices[workers, control.PAUSE] != 0
         for k, worker in enumerate(workers.tolist()):
-            if process := self.shards[worker].process:
-                is_changing = process.leaving or (self.started and not process.ready)
-                owe[k] = (owe[k] or is_changing) and not process.paused
+            shard = self.shards[worker]
+            is_changing = shard.leaving or (self.started and not shard.ready)
+            owe[k] = (owe[k] or is_changing) and not shard.paused
         return owe
 
     def _orphans(self) -> dict[int, list[int]]:
@@ -348,4 +350,4 @@ class Supervisor(BaseSupervisor):
             shard.answer_pause(messages.Leave())
             self._call_attention(shard)
             if self._pids[shard.index] and not self._buffer_files:
-                shard.tell(messages.Leave())
+                shard.link.send(messages.Leave())
