@@ -31,9 +31,10 @@ from envloom.shared.memory.doorbell import Poller, fence, order, ring
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.protocol.channel import readable
 from envloom.shared.protocol.stats import Stats
-from envloom.shared.speedups import publish
+from envloom.shared.speedups import publish, sleep_on_word
 
 _EVERY_16TH = 15 * NEXT_COMMAND
+_PLAIN_SLEEP_MS = 100  # after which a wait also minds the server's records and stops
 
 
 class _AnyDone:
@@ -67,6 +68,8 @@ class LocalTransport(MappedTransport):
         self._done_bells = [bells[len(leased) + leased.index(worker)] for worker in lease]
         self._asleep = words.asleep[lease.start : lease.stop].data
         self._awaited = words.awaited[lease.start : lease.stop].data
+        flags = [self._awaited[worker : worker + 1] for worker in self.everyone]
+        self._waits = list(zip(self.everyone, self._done, flags, self._done_bells, strict=True))
         self._places = words.places[lease.start : lease.stop]
         self._apart = self._places[:, control.APART] = not system.yields_to(self.server_pid)
         self._poll, self._workers_cores = Poller().poll, set[int]()
@@ -81,20 +84,22 @@ class LocalTransport(MappedTransport):
         word = sequence | STEP | slot
         if publish(self._command, word, self._asleep) or self._apart or not sequence & _EVERY_16TH:
             self._ring(self.everyone)
-        for worker, done in enumerate(self._done):
-            if done[0] != word and (
-                (self._apart and self._in_the_way()) or not self._poll(done, word - 1)
+        self._await_everyone(word - 1)
+
+    def _await_everyone(self, past: int) -> None:
+        """Wait until each worker has done a command beyond ``past``."""
+        for worker, done, flag, bell in self._waits:
+            if (
+                done[0] <= past
+                and ((self._apart and self._in_the_way()) or not self._poll(done, past))
+                and not sleep_on_word(done, past, flag, bell, _PLAIN_SLEEP_MS)
             ):
                 self._sleep([worker], math.inf)
         if order:
             order()
 
     def _await_chunk(self, end: int) -> None:
-        for worker, done in enumerate(self._done):
-            if (self._apart and self._in_the_way()) or not self._poll(done, end - 1):
-                self._sleep([worker], math.inf)
-        if order:
-            order()
+        self._await_everyone(end - 1)
 
     def start(self, operation: int, workers: Sequence[int]) -> None:
         self._in_turns = len(workers) < len(self.everyone)

@@ -3,7 +3,7 @@
 import importlib.util
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -46,6 +46,12 @@ class Workload:
             "num_workers": self.num_envs if self.waits else None,
             "seed": 0,
         }
+
+    def in_envpool(self) -> "Workload":
+        """The same workload as a pool hosts EnvPool's version of it."""
+        config = dict(self.envpool or {})
+        env = f"envpool/{config.pop('task_id')}"
+        return replace(self, env=env, wrappers=(), env_kwargs=config, batched=False)
 
     def processes(self, cores: int) -> int:
         """How many processes share its envs, in the limit and in the baseline."""

@@ -71,7 +71,8 @@ class Worker:
         asleep, awaited = self._control.asleep.data, self._control.awaited.data
         place = self._control.places[index].data
         placement = Placement(shard.options, self._control, index)
-        poll, attention, operation_bits = Poller().poll, control.ATTENTION, control.OPERATION_BITS
+        poll = Poller(placement.waits_for_others).poll
+        attention, operation_bits = control.ATTENTION, control.OPERATION_BITS
         placement.look()
 
         last, busy, seen, timed, asleep[index] = progress[DONE], progress[BUSY_NS], -1, 0, 0

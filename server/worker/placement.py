@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 from envloom.shared import system
-from envloom.shared.memory.control import CORE, LEARNER_CORE, Control
+from envloom.shared.memory.control import CORE, DONE, LEARNER_CORE, Control
 from envloom.shared.options import ResolvedOptions
 
 _READERS = 8
@@ -18,7 +18,8 @@ class Placement:
     """
 
     def __init__(self, options: ResolvedOptions, words: Control, index: int) -> None:
-        self._own_core = None
+        self._words, self._own_core = words, None
+        self._has_a_core = options.num_workers <= len(system.allowed_cores())
         self._cores, self._place = words.places[:, CORE], words.places[index].data
         # Those that step together. Two groups may well share their cores.
         size = len(self._cores) // options.groups
@@ -49,6 +50,11 @@ class Placement:
             self._place[CORE] = there
             system.run_on([there])
             system.run_on(allowed)
+
+    def waits_for_others(self) -> bool:
+        """Whether another worker is still at a command, while each has a core of its own."""
+        words = self._words
+        return self._has_a_core and bool((words.commands != words.progress[:, DONE]).any())
 
 
 @functools.cache

@@ -22,14 +22,16 @@ its next word. x86 lets only a read pass a write, so there ``order`` is None. El
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from envloom.shared import speedups, system
 from envloom.shared.speedups import poll_word
 
 RING = (1).to_bytes(8, "little")
 POLL_NS = 1_000_000  # longer than a small policy takes to answer
-_LONGEST_PAUSE = 255
+_LONGEST_PAUSE, _MOST_POLLS = 255, 8
 _WAYS_GIVEN = 3  # since the learner's waking, or a time slice's end, may hand the core back
 _poll_any = speedups.IN_PYTHON["poll_word"]  # for what only reads as a word
 
@@ -79,10 +81,12 @@ class Poller:
     """Each poll that runs out doubles the pause before the next.
 
     It was burnt for nothing, or it yielded to a thread that kept the core, as torch's do. A sleeper
-    would have had the core back at once.
+    would have had the core back at once. But a poll goes on for a while if ``is_mid_step``: the
+    word cannot come before the slowest worker is done, and two sleepers may wake on one core.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_mid_step: Callable[[], bool] = bool) -> None:
+        self._is_mid_step = is_mid_step
         self._penalty = 0  # the length of the next pause, in waits
         self._pause = 0
 
@@ -91,10 +95,19 @@ class Poller:
         if self._pause:
             self._pause -= 1
             return False
-        if (poll_word if type(word) is memoryview else _poll_any)(word, past, POLL_NS):
+        poll = poll_word if type(word) is memoryview else _poll_any
+        if poll(word, past, POLL_NS) or self._polls_on(partial(poll, word, past, POLL_NS)):
             if self._penalty:
                 self._penalty -= 1 + self._penalty // 16
             return True
         self._pause = self._penalty
         self._penalty = min(2 * self._penalty + 1, _LONGEST_PAUSE)
+        return False
+
+    def _polls_on(self, poll: Callable[[], bool]) -> bool:
+        for polls in range(_MOST_POLLS):
+            if not self._is_mid_step():  # the learner has yet to have its time to answer
+                return polls > 0 and poll()
+            if poll():
+                return True
         return False

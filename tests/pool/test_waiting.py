@@ -87,6 +87,14 @@ def test_polls_that_run_out_become_rare_and_one_that_pays_ends_the_pause(monkeyp
     assert all(poller.poll(word, 0) for _ in range(10))
 
 
+@pytest.mark.parametrize(("slowest", "polls"), [(0, 1), (3, 5), (100, 9)])
+def test_a_poll_goes_on_for_a_while_as_long_as_another_worker_steps(monkeypatch, slowest, polls):
+    looks = []
+    monkeypatch.setattr("envloom.shared.memory.doorbell._poll_any", lambda *x: looks.append(x))
+    assert not Poller(lambda: len(looks) <= slowest).poll([0], 0)
+    assert len(looks) == polls
+
+
 def test_the_portable_way_gives_the_same_rows():
     """It has a real fence around every word, as on ARM, and nothing compiled."""
     code = """if True:

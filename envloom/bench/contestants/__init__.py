@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -46,6 +46,20 @@ def _ready_first(workload: Workload, cores: int) -> Candidates | str:
         return "no stragglers to skip"
     build = partial(ours.native, workload, batch_size=READY_FIRST_BATCH)
     return {f"a worker per env, batch_size={READY_FIRST_BATCH}": build}
+
+
+def _on_an_engine(workload: Workload, cores: int) -> Candidates | str:
+    """The native versions that ``envloom bench ENV`` would find, each whole and in two groups."""
+    versions = {}
+    if workload.envpool and importlib.util.find_spec("envpool"):
+        versions['"envpool/..."'] = workload.in_envpool()
+    if workload.env == "CartPole-v1" and not workload.batched:
+        versions["batched=True"] = replace(workload, batched=True)
+    candidates: Candidates = {}
+    for name, version in versions.items():
+        candidates[name] = partial(ours.native, version)
+        candidates[f"{name}, groups=2"] = partial(ours.native, version, groups=2)
+    return candidates or "no native version is installed"
 
 
 def _polling(workload: Workload, cores: int) -> Candidates | str:
@@ -123,6 +137,7 @@ OURS = {
 }
 PEERS = {
     BASELINE: Entrant("polling baseline", _polling),
+    "envloom-native": Entrant("envloom, native engine", _on_an_engine),
     "envloom-gymnasium": Entrant(
         "envloom as Gymnasium", _fixed(_AS_GYMNASIUM, "autoreset=next_step")
     ),
