@@ -4,7 +4,7 @@ import os
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class Tensors:
                 if (reused := reused_behind(value)) is not None:
                     # The pool's own mapping is the one to pin, since its pages are never swapped.
                     # The copy is waited for, so that no later write can reach the tensor.
-                    _pin(reused.base, self._device)
+                    _pin(cast(np.ndarray, reused.base), self._device)
                     return torch.from_numpy(reused).to(self._device)
         return torch.from_numpy(value).to(self._device)
 
