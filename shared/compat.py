@@ -192,6 +192,12 @@ RELIANCES = (
         "Seeds and skipped steps must be those of TorchRL's own batched envs.",
     ),
     Reliance(
+        "server/shards/batched/weiss.py",
+        (),
+        "The engine writes only to arrays that it has made, so their data pointers are replaced.",
+        "tests/pool/test_weiss.py::test_the_engine_writes_straight_into_the_slot",
+    ),
+    Reliance(
         "server/instances/muting.py",
         (),
         "It replaces open() while steps are taken again, as nothing else sees a log opened.",

@@ -92,7 +92,6 @@ class Shard(abc.ABC):
     """A kind says how to build and step its envs. ``Episodes`` says what follows from that."""
 
     batched = False  # whether one simulator holds all the envs
-    saves_as_one = False  # whether their saved states load only together
 
     @classmethod
     @abc.abstractmethod
@@ -105,7 +104,8 @@ class Shard(abc.ABC):
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         self.context, self.envs, self.marker = context, envs, context.marker
         self.layout, self.options = buffers.layout, buffers.layout.options
-        self.size = len(context.envs)
+        self.size, self.saves_as_one = len(context.envs), self.layout.spec.saves_as_one
+        self.seeds_every_episode = self.options.seeding == "episode"
         self.episodes = Episodes(buffers, context.worker)
         self.journal = Journal(buffers, context.worker)
         self.recordings = recordings_of(self.journal, self.layout)
@@ -302,8 +302,7 @@ class Shard(abc.ABC):
     def own_seed(self, out: Rows, i: int) -> int:
         """Returns the seed of an episode that does not go on from the env's random stream."""
         base, origin, env_id = out.fields["seed_origin"][i].tolist()
-        is_usual = self.options.seeding == "episode" or (self.batched and not self.saves_as_one)
-        derive = episode_seed if is_usual else seed_after_a_fault
+        derive = episode_seed if self.seeds_every_episode else seed_after_a_fault
         return derive(base, env_id, out.episode_index[i] - origin)
 
     def leave_if_forked(self, error: BaseException) -> None:

@@ -134,5 +134,5 @@ class VectorRecordings(EnvRecordings):
 
 
 def recordings_of(journal: Journal, layout: MemoryLayout) -> EnvRecordings:
-    batched = VectorRecordings if layout.spec.autoreset else GameRecordings
+    batched = VectorRecordings if layout.spec.saves_as_one else GameRecordings
     return (batched if layout.is_batched else EnvRecordings)(journal, layout)

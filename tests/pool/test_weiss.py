@@ -219,3 +219,11 @@ def test_the_engines_own_options_work_or_are_refused_at_the_start(kwargs, refuse
         actions, _ = plain.reset().masks.argmax(1), pool.reset()
         assert np.array_equal((batch := pool.step(actions)).obs, plain.step(actions).obs)
         assert batch.valid.all()
+
+
+def test_the_engine_writes_straight_into_the_slot():
+    from envloom.server.shards.batched.weiss import _share
+
+    engine, obs = weiss_sim.BatchOutMinimal(2), np.zeros_like(weiss_sim.BatchOutMinimal(2).obs)
+    assert not _share(obs.astype(np.int64), engine.obs) and not _share(obs[:1], engine.obs)
+    assert _share(obs, engine.obs) and np.shares_memory(obs, engine.obs)

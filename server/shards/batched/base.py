@@ -26,6 +26,7 @@ from envloom.shared.state.recording import Recording, unpack
 
 STEP_MARK = Stage.STEP.mark(WHOLE_SHARD)
 _ENDED = int(Phase.ENDED)
+Seeds = dict[int, int]  # of the envs that get one
 
 
 class Failure(NamedTuple):
@@ -67,12 +68,12 @@ class BatchedShard(Shard):
         """Stores what ``simulate`` returned. Returns the envs that are to be reset."""
 
     @abc.abstractmethod
-    def note_seeds(self, out: Rows, starts: dict[int, Start]) -> object:
-        """Puts each env's seed in its row, before any fault of the reset can need it."""
+    def seeds(self, out: Rows, starts: dict[int, Start]) -> Seeds:
+        """Chooses the seeds of a reset. Its rows already number the new episodes."""
 
     @abc.abstractmethod
-    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> Any:
-        """Resets some envs, whose rows already number the new episodes."""
+    def begin(self, before: Rows, out: Rows, rows: np.ndarray, seeds: Seeds, options: Any) -> Any:
+        """Resets these envs, with pickled options."""
 
     @abc.abstractmethod
     def store_reset(self, before: Rows, out: Rows, rows: np.ndarray, result: Any) -> None:
@@ -189,11 +190,12 @@ class BatchedShard(Shard):
                 return Failure(fault)
             if before.phase[0] != Phase.UNSTARTED:  # its random streams are not to be gone on from
                 self.episodes.apply(before, out, rows, Phase.BROKEN, Event.RESET_ASKED, fault.code)
-        resume = starts[rows[0]].resume
+        resume, options = starts[rows[0]].resume, starts[rows[0]].options
         recordings = dict(enumerate(unpack(resume[0]))) if resume else {}
         shown, code = recordings[0].shard_rows if resume else None, Status.RESET_ERROR
-        if not shown:
-            self.note_seeds(out, starts)
+        seeds = {} if shown else self.seeds(out, starts)
+        for i, seed in seeds.items():  # now, since a fault of the reset is reported with them
+            self.episodes.set_seed(out, i, seed)
         self.marker[0] = Stage.RESET.mark(WHOLE_SHARD)
         try:
             self.envs.for_reset(0)
@@ -204,7 +206,7 @@ class BatchedShard(Shard):
                     code = Status.BAD_OUTPUT
                     self.show(out, obs)
             else:
-                result, code = self.begin(before, out, starts), Status.BAD_OUTPUT
+                result, code = self.begin(before, out, rows, seeds, options), Status.BAD_OUTPUT
                 self.store_reset(before, out, rows, result)
                 self.episodes.begin(out, rows)
         except BaseException as error:

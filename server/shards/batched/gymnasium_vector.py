@@ -13,7 +13,7 @@ from envloom.server.instances.env_handle import EnvHandle, Seed
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
 from envloom.server.instances.player import moves
 from envloom.server.shards.base import MAX_REWARD, ShardContext
-from envloom.server.shards.batched.base import STEP_MARK, BatchedShard
+from envloom.server.shards.batched.base import STEP_MARK, BatchedShard, Seeds
 from envloom.server.shards.restore import Deadline, NotRestored, diverged
 from envloom.server.slots.journal import Origin
 from envloom.server.slots.reward_vectors import store_vectors, sums_of
@@ -60,20 +60,16 @@ class VectorHandle(EnvHandle):
     def action_space(self) -> Space[Any]:
         return self.env.single_action_space
 
-    @property
-    def is_ale(self) -> bool:
-        return hasattr(self.core, "ale")
-
-    def seed_argument(self, seeds: list[int | None], rows: np.ndarray) -> Seed:
-        """The seeds of some envs, in the form that this vector env takes."""
-        if all(seed is None for seed in seeds):
+    def seed_argument(self, seeds: Seeds, chosen: np.ndarray) -> Seed:
+        """Returns the seeds of the chosen envs, in the form that this vector env takes."""
+        if not seeds:
             return None
-        if self.is_ale:  # int32, for just the envs that are reset; -1 is no seed
-            return np.array([-1 if (x := seeds[i]) is None else x % 2**31 for i in rows], np.int32)
-        first = seeds[0]
-        if first is not None and seeds == list(range(first, first + len(seeds))):
-            return first  # which is all that some vector envs take
-        return seeds
+        each = list(map(seeds.get, range(len(chosen))))
+        if hasattr(self.core, "ale"):  # int32, for just the envs that are reset; -1 is no seed
+            return np.array([-1 if x is None else x % 2**31 for x in each], np.int32)[chosen]
+        if 0 in seeds and each == list(range(seeds[0], seeds[0] + len(each))):
+            return seeds[0]  # which is all that some vector envs take
+        return each
 
     def passes_on(self, call: Call) -> bool:
         named = call.kind in ("get", "call", "set", "set_outer")
@@ -83,8 +79,6 @@ class VectorHandle(EnvHandle):
 
 class VectorShard(BatchedShard):
     """This is a shard of one Gymnasium vector env."""
-
-    saves_as_one = True
 
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
@@ -237,27 +231,20 @@ class VectorShard(BatchedShard):
         if starts:  # else its age is the same, and the latest calls would be made twice
             self._capture_if_broken(before, out)
 
-    def note_seeds(self, out: Rows, starts: dict[int, Start]) -> list[int | None]:
-        seeds = [starts[i].seed if i in starts else None for i in range(self.size)]
-        if out.phase[first := min(starts)] in _BROKEN and all(x is None for x in seeds):
-            base = self.own_seed(out, first)
-            if self.envs.handles[0] and self._handle.is_ale:
-                base %= 2**31 - self.size
-            seeds = [base + i if i in starts else None for i in range(self.size)]
-        for i, given in enumerate(seeds):
-            if given is not None:
-                self.episodes.set_seed(out, i, given)
-        return seeds
+    def seeds(self, out: Rows, starts: dict[int, Start]) -> Seeds:
+        given = {i: start.seed for i, start in starts.items() if start.seed is not None}
+        if given or out.phase[min(starts)] not in _BROKEN:
+            return given
+        base = self.own_seed(out, min(starts))
+        return {i: base + i for i in starts}
 
-    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> Any:
-        handle, rows, partial = self._handle, np.array(sorted(starts)), len(starts) < self.size
-        seeds = self.note_seeds(out, starts)  # again, now that there is an env to ask
-        if partial and min(out.phase) >= Phase.BROKEN:  # it may be new, and take no mask yet
-            handle.reset(self.own_seed(out, 0), None)
-        seed, options = handle.seed_argument(seeds, rows), starts[rows[0]].options
+    def begin(self, before: Rows, out: Rows, rows: np.ndarray, seeds: Seeds, options: Any) -> Any:
+        handle, chosen, partial = self._handle, np.isin(self.all, rows), len(rows) < self.size
+        seed = handle.seed_argument(seeds, chosen)
         if partial:
-            mask = np.isin(self.all, rows)
-            options = dumps({**(pickle.loads(options) if options else {}), "reset_mask": mask})
+            options = dumps({**(pickle.loads(options) if options else {}), "reset_mask": chosen})
+            if min(out.phase) >= Phase.BROKEN:  # it may be new, and take no mask yet
+                handle.reset(self.own_seed(out, 0), None)
         if self.writes_anchors:
             self.journal.put_anchor(before, out, 0, b"")
             if (state := self._capture(whole=partial)) or not partial:

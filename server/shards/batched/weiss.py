@@ -4,6 +4,8 @@ The engine's own seeds depend on an env's index in its pool, so every episode is
 Games then do not depend on the sharding, and each can be replayed alone.
 """
 
+import ctypes
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +17,7 @@ from gymnasium.spaces import Box, Discrete
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
 from envloom.server.shards.base import FORBIDDEN, ShardContext, event_of
-from envloom.server.shards.batched.base import STEP_MARK, BatchedShard
+from envloom.server.shards.batched.base import STEP_MARK, BatchedShard, Seeds
 from envloom.server.shards.restore import Deadline
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
@@ -31,8 +33,9 @@ _CONSTRUCTORS = {"train": "new_rl_train", "eval": "new_rl_eval", "debug": "new_d
 _DEFAULT_DECK = "starter_deck_ws02_v1"
 _COLUMNS = ("main_move_action", "main_pass_action")
 # The fields that are the engine's own arrays, and its names for those.
-_OF_DECISION = {"obs.0": "obs"} | {x: x for x in ("masks", "actor", "decision_kind", "decision_id")}
-_OF_STEP = {x: x for x in ("terminated", "truncated", "engine_status")}
+_OF_BOTH = {"obs.0": "obs"} | {x: x for x in ("masks", "actor", "decision_kind")}
+_OF_RESET = _OF_BOTH | {"decision_id": "decision_id"}
+_OF_STEP = _OF_BOTH | {x: x for x in ("terminated", "truncated", "engine_status")}
 _OF_STEP |= {f"column.{x}": x for x in _COLUMNS}
 _OF_EVENTS = {x: x for x in ("event_counts", "event_codes")}
 _NO_PROGRESS = 4  # among the reward's components
@@ -83,18 +86,23 @@ class WeissShard(BatchedShard):
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
-        self._reset_out = self._step_out = weiss_sim.BatchOutMinimal(self.size)
         kwargs, options = context.builder.kwargs(context.envs.start), self.options
         penalty = json.loads(kwargs.get("reward_json") or "{}").get("no_progress_penalty")
         self._debug = bool(options.layout == "debug" or options.event_capacity or penalty)
+        self.seeds_every_episode, self._reset_out = True, weiss_sim.BatchOutMinimal(self.size)
+        new_out: Any = functools.partial(weiss_sim.BatchOutMinimal, self.size)
         if self._debug:
             ring = kwargs.get("debug_event_ring_capacity", options.event_capacity)
-            self._step_out = weiss_sim.BatchOutDebug(self.size, ring)
+            new_out = functools.partial(weiss_sim.BatchOutDebug, self.size, ring)
             buffers["discovered"][Discovered.REWARD_COMPONENTS] = weiss_sim.REWARD_COMPONENT_WIDTH
         buffers["discovered"][Discovered.MASKS] = bool(self.layout.mask_width)
-        of_step = _OF_DECISION | _OF_STEP | (_OF_EVENTS if options.event_capacity else {})
-        self._step_pairs = [_pairs(x, self._step_out, of_step) for x in self.episodes.slots]
-        self._reset_pairs = [_pairs(x, self._reset_out, _OF_DECISION) for x in self.episodes.slots]
+        slots, self._step_outs = self.episodes.slots, [new_out(), new_out()]
+        self._reset_pairs = [_pairs(out, self._reset_out, _OF_RESET) for out in slots]
+        of_step = _OF_STEP | (_OF_EVENTS if options.event_capacity else {})
+        self._step_pairs = [
+            [pair for pair in _pairs(out, engine, of_step) if not _share(*pair)]
+            for out, engine in zip(slots, self._step_outs, strict=True)
+        ]
 
     def simulate(self, before: Rows, out: Rows) -> np.ndarray:
         """Returns the envs whose games are stepped only because the engine steps all."""
@@ -104,7 +112,9 @@ class WeissShard(BatchedShard):
         if (withheld := [*self.pending, *resting.tolist()]) and "masks" in out.fields:
             actions[withheld] = before.fields["masks"][withheld].argmax(axis=1)
         self.marker[0], pool = STEP_MARK, self.envs[0].env
-        (pool.step_debug_into if self._debug else pool.step_into)(actions, self._step_out)
+        (pool.step_debug_into if self._debug else pool.step_into)(
+            actions, self._step_outs[out.slot]
+        )
         return resting
 
     def _refuse_forbidden(self, before: Rows, actions: np.ndarray) -> None:
@@ -138,9 +148,10 @@ class WeissShard(BatchedShard):
         return due
 
     def store_step(self, before: Rows, out: Rows, result: np.ndarray) -> list[int]:
-        fields, engine = out.fields, self._step_out
+        fields, engine = out.fields, self._step_outs[out.slot]
         out.rewards64[...] = engine.rewards
         self.episodes.account[out.slot]()
+        out.decision_ids[...] = engine.decision_id  # in place of the count
         for target, source in self._step_pairs[out.slot]:
             target[...] = source
         fields["last_actor"][...] = before.fields["actor"]
@@ -161,7 +172,7 @@ class WeissShard(BatchedShard):
             out.fields["state_fingerprint"][...] = self.envs[0].env.state_fingerprint_batch()
 
     def _pay_seats(self, out: Rows) -> None:
-        fields, engine = out.fields, self._step_out
+        fields, engine = out.fields, self._step_outs[out.slot]
         # At its limits the engine closes the game and pays for it: nobody is left to act.
         fields["terminated"] |= (timed_out := engine.truncated & (engine.engine_status == 0))
         # The engine pays only the seat that acted. A timeout costs both seats, and a move without
@@ -172,20 +183,21 @@ class WeissShard(BatchedShard):
         fields["seat_rewards"][:, 0] = np.where(is_second, other, own)
         fields["seat_rewards"][:, 1] = np.where(is_second, own, other)
 
-    def note_seeds(self, out: Rows, starts: dict[int, Start]) -> None:
-        for i, start in starts.items():
-            seed = start.seed
-            if start.resume:
-                _, out.episode_index[i], seed = start.resume
-            self.episodes.set_seed(out, i, self.own_seed(out, i) if seed is None else seed)
+    def seeds(self, out: Rows, starts: dict[int, Start]) -> Seeds:
+        seeds = {}
+        for i, (seed, _, _, resume, *_) in starts.items():
+            if resume:
+                _, out.episode_index[i], seed = resume
+            seeds[i] = self.own_seed(out, i) if seed is None else seed
+        return seeds
 
-    def begin(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
-        for i in starts if self.journal.size else ():  # its seed is all that it depends on
+    def begin(self, before: Rows, out: Rows, rows: np.ndarray, seeds: Seeds, options: Any) -> None:
+        for i in seeds if self.journal.size else ():  # its seed is all that it depends on
             self.journal.put_anchor(before, out, i, b"")
-        if any(start.options for start in starts.values()):
+        if options:
             raise ValueError("weiss-sim takes no reset options")
-        seeds = [out.episode_seed[i] for i in starts]
-        self.envs[0].env.reset_indices_with_episode_seeds_into([*starts], seeds, self._reset_out)
+        pool = self.envs[0].env
+        pool.reset_indices_with_episode_seeds_into([*seeds], [*seeds.values()], self._reset_out)
 
     def store_reset(self, before: Rows, out: Rows, rows: np.ndarray, result: None) -> None:
         for target, source in self._reset_pairs[out.slot]:
@@ -231,9 +243,21 @@ class WeissShard(BatchedShard):
 
 
 def _pairs(out: Rows, engine: Any, names: dict[str, str]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Pairs each field that this layout has with the engine's array, whose masks are bytes."""
-    found = [(out.fields[x], getattr(engine, name)) for x, name in names.items() if x in out.fields]
-    return [(field, own.view(bool) if field.dtype == bool else own) for field, own in found]
+    """Pairs each field that this layout has with the engine's array."""
+    return [(out.fields[x], getattr(engine, name)) for x, name in names.items() if x in out.fields]
+
+
+def _share(field: np.ndarray, own: np.ndarray) -> bool:
+    """Has the engine write into the field, if that is laid out as its own array is.
+
+    It takes no arrays of ours, so its own gets the field's address. Its masks are bytes of 0 or 1.
+    """
+    address = ctypes.c_void_p.from_address(id(own) + object.__basicsize__)
+    is_alike = own.dtype == field.dtype or (own.dtype, field.dtype) == (np.uint8, bool)
+    is_alike &= (own.shape, own.strides) == (field.shape, field.strides)
+    if fits := is_alike and not own.flags.owndata and address.value == own.ctypes.data:
+        address.value = field.ctypes.data
+    return fits
 
 
 def _engine_actions(actions: np.ndarray) -> np.ndarray:
