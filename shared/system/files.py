@@ -100,7 +100,8 @@ def grow(descriptor: int, size: int) -> None:
 
 
 def open_descriptors() -> set[int]:
-    return {x for x in map(int, os.listdir("/dev/fd")) if os.path.lexists(f"/dev/fd/{x}")}
+    listed = map(int, os.listdir("/dev/fd"))  # with the listing's own, which is closed by now
+    return {x for x in listed if libc.fcntl(x, fcntl.F_GETFD) >= 0}
 
 
 def descriptor_name(descriptor: int) -> str:
