@@ -7,7 +7,6 @@ class attribute can make up for what the state lacks. Both must show the same, a
 
 import copy
 import functools
-import itertools
 import math
 import socket
 import sys
@@ -41,7 +40,6 @@ from envloom.shared.text import one_line
 STEPS, STEPS_AFTER_RESET = 48, 16
 _INTO_THE_EPISODE, _MOST_TO_GET_THERE = 3, 12  # steps
 _SECONDS = 60.0  # for the steps of one rehearsal
-_ATTEMPTS = 3  # the template ends its other children when a worker dies
 REPLAY = "state_by='replay' if an episode follows from its seed and actions"
 SNAPSHOT = "give the class snapshot() and restore(snapshot) methods that cover it"
 _OWN = "state_by='capture' if its snapshot() covers all of it"
@@ -231,22 +229,19 @@ class Showing:
 
 
 def _ask_rehearser(script: Script, start: StartRehearser, shard: Shard) -> Outcome:
-    """``server/worker/rehearser.py`` is the other end."""
-    failure, seconds = "", (shard.options.start_timeout or math.inf) + 2 * _SECONDS
-    for _ in range(_ATTEMPTS):
-        ours, theirs = socket.socketpair()
-        with theirs:
-            start(theirs)
-        ours.settimeout(None)
-        try:
-            with Connection(ours.detach()) as line:
-                line.send(script)
-                for looks in itertools.count():
-                    shard.context.beat[0] += 1
-                    if line.poll(0.1):
-                        return line.recv()
-                    if looks > 10 * seconds:
-                        return Outcome(failure="its rehearsal hung")
-        except (EOFError, OSError) as error:
-            failure = f"no rehearsal could be started: {one_line(repr(error))}"
-    return Outcome(failure=failure)
+    """Has the second rehearsal held. ``server/worker/rehearser.py`` is the other end."""
+    seconds = (shard.options.start_timeout or math.inf) + 2 * _SECONDS
+    ours, theirs = socket.socketpair()
+    with theirs:
+        start(theirs)
+    ours.settimeout(None)
+    try:
+        with Connection(ours.detach()) as line:
+            line.send(script)
+            while not line.poll(0.1):
+                shard.context.beat[0] += 1
+                if (seconds := seconds - 0.1) < 0:  # a suspended job uses up none of it
+                    return Outcome(failure="its rehearsal hung")
+            return line.recv()
+    except (EOFError, OSError) as error:
+        return Outcome(failure=f"no rehearsal could be started: {one_line(repr(error))}")
