@@ -46,7 +46,7 @@ class _Muted(NamedTuple):
 
 
 class Mute:
-    """Until ``end``, the open logs are muted, and so is any file that Python opens as a log.
+    """This mutes the open logs until ``end``, and any file that Python opens as a log.
 
     A file that is not there is made as usual. ``starts`` says that the env has the buffers of the
     one that died, and where in each file the two parted. Lines that died in a buffer are saved.
@@ -116,7 +116,7 @@ class Mute:
         return False
 
     def end(self) -> None:
-        """Each log that is still open goes on at the end of its file."""
+        """Ends the muting. Each log that is still open goes on at the end of its file."""
         if not self._is_on:
             return
         self._is_on = False
@@ -199,7 +199,7 @@ def move_descriptor(source: int, target: int) -> None:
 
 
 def _is_same(descriptor: int, other: int) -> bool:
-    """Whether both lead to one pipe or file, and the first only writes to it."""
+    """Tells whether both lead to one pipe or file, and the first only writes to it."""
     try:
         access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
         return access != os.O_RDONLY and os.path.sameopenfile(descriptor, other)

@@ -1,4 +1,4 @@
-"""The files that a worker's envs hold: a standby lets go of them, and opens them when it wakes.
+"""A standby lets go of the files that its worker's envs hold, and opens them when it wakes.
 
 Otherwise it would keep a lock, or a deleted file's room, after its worker has closed the file.
 """
@@ -69,7 +69,7 @@ def held_files(descriptors: set[int], inherited: set[int], holds: str) -> dict[i
 
 
 def _watches_for_devices(descriptor: int) -> bool:
-    """``pygame.init()`` opens such sockets, to hear of a keyboard or joystick being plugged in."""
+    """Tells whether this socket only hears of new devices, as those of ``pygame.init()`` do."""
     blocks, watcher = os.get_blocking(descriptor), socket.socket(fileno=descriptor)
     try:
         return (watcher.family, watcher.proto) == (_NETLINK, _NETLINK_KOBJECT_UEVENT)
@@ -78,7 +78,7 @@ def _watches_for_devices(descriptor: int) -> bool:
 
 
 def let_go(files: dict[int, HeldFile]) -> None:
-    """Each number stays taken. Until ``reopen``, a read fails and a write goes nowhere."""
+    """Closes them, and keeps their numbers. Until ``reopen``, reads fail and writes are lost."""
     for descriptor in files:
         move_descriptor(os.open(os.devnull, os.O_WRONLY), descriptor)
 

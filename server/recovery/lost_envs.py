@@ -24,7 +24,6 @@ from envloom.shared.state.env_state import EnvState
 logger = logging.getLogger("envloom.worker")
 
 _CRASHES_IN_A_ROW = 3  # after which the standby's copy of a core is taken to be broken itself
-_built_harmlessly: set[int] = set()  # the envs of this worker whose constructors were shown to
 
 
 class KeptState(NamedTuple):
@@ -99,9 +98,9 @@ def deserves_new_core(shard: Shard, i: int, crashes: int) -> bool:
         yield None
 
     handle, seconds = shard.envs.handles[i], shard.options.start_timeout or math.inf
-    if crashes >= _CRASHES_IN_A_ROW or i in _built_harmlessly or handle is None or handle.is_known:
+    core = shard.envs.cores[i]
+    if crashes >= _CRASHES_IN_A_ROW or core.builds_harmlessly or handle is None or handle.is_known:
         return True
     outcome = rehearse(work, beat=shard.context.beat, seconds=seconds)
-    if outcome.shown:
-        _built_harmlessly.add(i)
+    core.builds_harmlessly = outcome.shown
     return not outcome.effects and outcome.marker == Stage.BUILD.mark(i)

@@ -125,8 +125,7 @@ class Rebuild:
             except BaseException as error:
                 is_ours = isinstance(error, NotRestored)
                 lost[i] = str(error) if is_ours else f"its replay raised {type(error).__name__}"
-            if i in lost or self._plan[i].crashes:
-                shard.envs.crashed.add(i)
+            shard.envs.cores[i].has_crashed = i in lost or bool(self._plan[i].crashes)
         marker[0] = IDLE_MARK
         return lost
 

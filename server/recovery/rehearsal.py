@@ -82,7 +82,7 @@ class Outcome:
 
     @property
     def shown(self) -> bool:
-        """Whether the work ran to its end and touched nothing outside."""
+        """Tells whether the work ran to its end and touched nothing outside."""
         return self.why is None
 
     def note(self, marker: int, effect: str) -> None:
@@ -102,7 +102,7 @@ def unavailable() -> str | None:
 
 
 def _held_thread(names: list[str]) -> str | None:
-    """An effect could leave through it, and a fork may wait for it for ever."""
+    """Names a thread through which an effect could leave, or which a fork may wait for."""
     names = [name for name in names if name not in ALLOCATOR_THREADS]
     return f"its worker holds a thread ({one_line(names[0])})" if names else None
 
@@ -276,7 +276,7 @@ def _cut_off(
 
 
 def _take_own_offset(descriptor: int) -> None:
-    """A fork shares each file's offset and locks with its parent."""
+    """Opens a file anew, since a fork shares its offset and locks with its parent."""
     access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
     own = system.open_again(descriptor, access)
     os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)

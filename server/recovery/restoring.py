@@ -27,7 +27,8 @@ def restore(
     done, command = words.done(worker), int(words.commands[worker])
     rows = shard.episodes.committed[done & 1]
     muting.constructed |= plan.constructed
-    envs.give_up_captures({i for i, env in plan.envs.items() if not env.is_capturable})
+    for i in [i for i, env in plan.envs.items() if not env.is_capturable]:
+        envs.give_up_captures(i)
     _note_loaded_crashes(shard, rows, plan)
     if point and (entries := entries_until(point, done)) is not None:
         catch_up = CatchUp(shard, point, entries, rows.totals[Total.STEPS])
@@ -41,7 +42,8 @@ def restore(
     shard = type(shard)(shard.context, envs, buffers)  # what it makes of the envs may have changed
     shard.pending, lost = pending, recovery.lost
     refused = refusals_in_flight(shard, command, buffers["requests"][worker], plan.reached, lost)
-    envs.stale |= {i: rows.episode_index[i] for i in refused}
+    for i in refused:
+        envs.cores[i].stale_in = rows.episode_index[i]
     lost = {mate: why for i, why in (lost | refused).items() for mate in shard.mates(i)}
     recovery.lost = {i: why for i, why in lost.items() if rows.phase[i] != Phase.UNSTARTED}
     recovery.collateral = shard.lose(rows, recovery.lost)
@@ -75,9 +77,11 @@ def _take_over(
             stands_at[i] = kept.word
     calls = [(i, call) for i, word in stands_at.items() for call in catch_up.calls_to(i, word)]
     lost_envs.repeat_calls(shard, calls)
-    shard.envs.crashed |= abandoned.keys()
-    crashed = {i for i, env in plan.envs.items() if env.crashes} - shard.envs.crashed
-    anew = {i for i in crashed if lost_envs.deserves_new_core(shard, i, plan[i].crashes)}
-    shard.envs.crashed |= anew
-    shard.envs.stale |= {i: rows.episode_index[i] for i in refused.keys() | crashed - anew}
+    for i in {*refused, *plan.envs}:
+        core, crashes = shard.envs.cores[i], plan[i].crashes
+        core.has_crashed |= i in abandoned
+        if crashes and not core.has_crashed:
+            core.has_crashed = lost_envs.deserves_new_core(shard, i, crashes)
+        if i in refused or (crashes and not core.has_crashed):
+            core.stale_in = rows.episode_index[i]
     return Recovery(lost)

@@ -53,7 +53,7 @@ class Standby:
     def __init__(
         self, words: Control, index: int, link: Channel, wake: int, inherited: set[int]
     ) -> None:
-        """``inherited`` are the descriptors of the template. Make this before any env is built."""
+        """Make this before any env is built. ``inherited`` are the template's descriptors."""
         self._progress, self._notices = words.progress[index].data, words.notices[index].data
         self._link, self._wake, self._inherited = link, wake, inherited
         self._ours = system.open_descriptors()

@@ -62,7 +62,7 @@ def packed_states(
             infos=dumps(pair) if any(pair) else b"",
             calls=list(recording.calls),
             pending=fault.code if fault else 0,
-            crashed=shard.mates(i).start in shard.envs.crashed,
+            crashed=shard.envs.cores[shard.mates(i).start].has_crashed,
             recording=pack([recording.but(calls=())]),
             not_whole=not_whole.get(0 if shard.saves_as_one else i, ""),
             hashing=HASHING,

@@ -105,8 +105,7 @@ def _give(
         _play(shard, out, first, recordings)
     except BaseException as error:
         return shard.record_fault(shard.blamed(first), Status.RESET_ERROR, Stage.RESET, error)
-    if saved.crashed:
-        shard.envs.crashed.add(first)
+    shard.envs.cores[first].has_crashed = saved.crashed
     return None
 
 

@@ -1,4 +1,4 @@
-"""The fields that are derived from others once per shard, just before a command is published."""
+"""Derives some fields from others, once per shard, just before a command is published."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ _I16 = np.iinfo(np.int16)
 
 
 def derivations(layout: MemoryLayout, discovered: np.ndarray) -> list[Derivation]:
-    """Only those that this layout needs."""
+    """Returns those that this layout needs."""
     chosen: list[Derivation] = []
     if layout.options.layout == "minimal_i16":
         chosen.append(_narrow)
@@ -38,7 +38,7 @@ def _add_seat_rewards(out: Rows) -> None:
 
 
 def _narrow(out: Rows) -> None:
-    """Only the rows that this command wrote, so that no overflow is counted twice."""
+    """Narrows only the rows that this command wrote, so that no overflow is counted twice."""
     fields = out.fields
     prefix = "agent." if "needs_action" in fields else ""
     flags = (fields[f"{prefix}terminated"] | fields[f"{prefix}truncated"]) & out.is_step

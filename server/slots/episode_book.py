@@ -1,4 +1,4 @@
-"""What each env's ended episodes came to, for ``stats``. ``count_episodes`` writes the rows.
+"""The book says what each env's episodes came to, for ``stats``. ``count_episodes`` writes it.
 
 Every env keeps as many of its latest. The pool's latest would favour envs with short episodes.
 """
@@ -16,7 +16,10 @@ _COUNT, _RETURN, _LENGTH, _RECENT = 0, 2, 3, 4
 def sums_by_task(
     book: np.ndarray, tasks: Sequence[str], since: np.ndarray
 ) -> dict[str, EpisodeSums]:
-    """``since`` is the book less an earlier copy. ``tasks`` has one entry, or one for each env."""
+    """Sums the book up by task, of which there is one, or one for each env.
+
+    ``since`` is the book less an earlier copy.
+    """
     ring = book[:, _RECENT:].reshape(len(book), -1, 2)
     latest = np.minimum(since[:, _COUNT], min(ring.shape[1], -(-RECENT_EPISODES // len(book))))
     ages = (book[:, _COUNT, None] - 1 - np.arange(ring.shape[1])) % ring.shape[1]

@@ -1,4 +1,4 @@
-"""The episodes of one shard: the only code that changes a phase, and the row edits that go with it.
+"""This is the only code that changes a phase, and it makes the row edits that go with that.
 
 Every shard kind reports events here. ``rows`` is one index, or an array of them for speed.
 """
@@ -105,7 +105,7 @@ class Episodes:
         ]
 
     def open_step(self, before: Rows, out: Rows) -> None:
-        """Make ``out`` say that every env stepped and goes on. The rest is told by events."""
+        """Makes ``out`` say that every env stepped and goes on. The rest is told by events."""
         copy_all(self._step_copies[out.slot])
         if self._slots_differ:
             self._slots_differ = False
@@ -122,7 +122,7 @@ class Episodes:
         out.totals[_COMMANDS] += 1
 
     def open_reset(self, before: Rows, out: Rows) -> None:
-        """Repeat ``before``, but not as transitions: those have been learned from once."""
+        """Repeats ``before``, but not as transitions: those have been learned from once."""
         self.load(out, slice(None), before.fields)
         out.clear(Lifetime.BATCH, slice(None))
         out.totals[:] = before.totals
@@ -131,7 +131,7 @@ class Episodes:
         out.step_infos[0] = out.reset_infos[0] = b""
 
     def hold(self, before: Rows, out: Rows, rows: np.ndarray) -> None:
-        """The same for some rows of a step, whose envs sit it out."""
+        """Repeats some rows of a step in the same way, whose envs sit it out."""
         arrays, mailboxes, held = *self._repeats[out.slot], out.held.data
         for i in rows.tolist():
             copy_row(arrays, i)
@@ -144,7 +144,7 @@ class Episodes:
 
     @functools.cached_property
     def _repeats(self) -> list[tuple[list[Any], list[Any]]]:
-        """By slot, the arrays and the mailboxes of a held row, each with its source if any."""
+        """Lists by slot the arrays and the mailboxes of a held row, each with any source."""
         found: list[tuple[list[Any], list[Any]]] = [([], []), ([], [])]
         for out, before in zip(self.slots, reversed(self.committed), strict=True):
             for name, field in self._layout.slot_fields.items():
@@ -154,11 +154,11 @@ class Episodes:
         return found
 
     def keep(self, out: Rows) -> None:
-        """Copy what a learner may write to, for the next command to build on."""
+        """Copies what a learner may write to, for the next command to build on."""
         copy_all(self.kept_copies[out.slot])
 
     def load(self, out: Rows, rows: int | slice, saved: Mapping[str, np.ndarray]) -> None:
-        """Put back some fields, as they once were."""
+        """Puts back some fields, as they once were."""
         self._slots_differ = True
         for name, values in saved.items():
             target = self._phases[out.slot] if name == "phase" else out.fields[name]
@@ -169,7 +169,7 @@ class Episodes:
                 target[rows] = values
 
     def finish(self, out: Rows, rows: Index) -> bool:
-        """``apply`` for the usual end of an episode."""
+        """Does ``apply`` for the usual end of an episode."""
         counted = self._counted[out.slot]
         if self._seats:  # each has its book, and the totals are the first's
             ending = out.fields["seat_returns"] + out.fields["seat_rewards"]
@@ -184,12 +184,12 @@ class Episodes:
         return self._finished.resets
 
     def pass_over(self, out: Rows, rows: Index) -> None:
-        """``apply`` for the usual wait under ``next_step``, which a reset follows."""
+        """Does ``apply`` for the usual wait under ``next_step``, which a reset follows."""
         out.clear_step(rows)
         self._phases[out.slot][rows] = self._waited_phase
 
     def number(self, out: Rows, rows: Index) -> None:
-        """A reset is about to be tried. The row says of which episode, should it fault."""
+        """Numbers the episode whose reset is about to be tried, in case that faults."""
         if isinstance(rows, int):
             out.episode_index[rows] += out.phase[rows] != _UNSTARTED
             out.decision_id[rows] = 0
@@ -201,7 +201,7 @@ class Episodes:
         out.episode_seed[i], self._slots_differ = seed, True
 
     def begin(self, out: Rows, rows: Index) -> None:
-        """``apply`` for a reset that worked."""
+        """Does ``apply`` for a reset that worked."""
         self._phases[out.slot][rows] = self._begun_phase
 
     def apply_each(
@@ -214,7 +214,7 @@ class Episodes:
         *,
         retire: bool = False,
     ) -> np.ndarray:
-        """``apply`` to rows in any phases. Returns those that are to be reset."""
+        """Does ``apply`` to rows in any phases. Returns those that are to be reset."""
         phases, due = before.phases[rows], np.zeros(len(rows), bool)
         for phase in set(phases.tolist()):
             same = phases == phase
@@ -232,7 +232,7 @@ class Episodes:
         *,
         retire: bool = False,
     ) -> bool:
-        """Show an event in rows that were in ``phase``. True if they are to be reset now."""
+        """Shows an event in rows that were in ``phase``. Returns whether to reset them now."""
         after, shows, resets = self._transition(phase, event, retire=retire)
         status = out.fields["engine_status"]
         if shows is Shows.CUT:

@@ -120,7 +120,7 @@ class Journal:
                 ring.discard(cell)
 
     def share_out(self, rows: Rows) -> None:
-        """Move the entry that was recorded past the ring's end to each env's own place."""
+        """Moves the entry that was recorded past the ring's end to each env's own place."""
         share_out(self._array_rings, rows.held, int(rows.totals[_STEPS]))
         for ring in self.pickle_rings:
             for i, place in enumerate(self._places(rows).tolist()):
@@ -161,7 +161,7 @@ class Journal:
         return name
 
     def put_anchor(self, before: Rows, out: Rows, i: int, anchor: bytes) -> None:
-        """An empty one says that the env has no origin."""
+        """Gives env ``i`` a new anchor. An empty one says that it has no origin."""
         out.anchor_side[i] = side = 1 - before.anchor_side[i]
         self.anchors[2 * i + side] = anchor
 

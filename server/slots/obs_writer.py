@@ -1,4 +1,4 @@
-"""Storing an env's observation in its row, exactly or not at all."""
+"""Stores an env's observation in its row, exactly or not at all."""
 
 from typing import Any
 
@@ -60,7 +60,7 @@ class ObsWriter:
 
 
 def has_nan(values: np.ndarray) -> bool:
-    """A sum of squares is NaN only if a term is, and is far quicker than ``isnan().any()``."""
+    """Looks for NaN in the sum of squares, which is far quicker than ``isnan().any()``."""
     total = np.vdot(values, values)
     return bool(total != total)
 

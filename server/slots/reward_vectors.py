@@ -1,4 +1,4 @@
-"""Rewards that are vectors. The plain fields hold their sums, so the hot path need not know."""
+"""Stores rewards that are vectors. The plain fields hold their sums, which spares the hot path."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,20 +28,20 @@ def store_vectors(out: Rows, rewards: Any) -> np.ndarray:
 
 
 def sums_of(rewards: Any) -> np.ndarray:
-    """For each row of rewards of any shape, what its plain field holds."""
+    """Returns what the plain field holds for each row of rewards of any shape."""
     rewards = np.asarray(rewards, np.float64)
     return rewards if rewards.ndim == 1 else _sums(rewards)
 
 
 def _sums(vectors: np.ndarray) -> np.ndarray:
-    """Not finite wherever a component is no float32, so that the usual check finds that."""
+    """Sums each row. One with a component that is no float32 is not finite, and so is refused."""
     flat = np.ascontiguousarray(vectors).reshape(len(vectors), -1)
     with np.errstate(all="ignore"):
         return flat.sum(axis=1) + 0 * flat.astype(np.float32).sum(axis=1, dtype=np.float64)
 
 
 def with_vectors(account: Callable[[], bool], before: Rows, out: Rows) -> bool:
-    """``account``, for the vectors too."""
+    """Does ``account``, and counts the vectors too."""
     rewards, returns = out.fields["vector.rewards64"], out.fields["vector.episode_return"]
     fresh = before.phases == Phase.FRESH
     with np.errstate(all="ignore"):

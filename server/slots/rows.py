@@ -1,4 +1,4 @@
-"""One shard's part of one output slot, as the server sees it."""
+"""Rows are one shard's part of one output slot, as the server sees it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _EXTRAS, _STEPS = int(Discovered.EXTRAS), int(Total.STEPS)
 
 
 class Rows:
-    """Arrays are for whole shards. A memoryview stores one number in a third of the time.
+    """This has each field as an array, and some as memoryviews, which store one number sooner.
 
     With ``kept``, these are the rows as they were committed, whatever a learner wrote since.
     """
@@ -78,7 +78,7 @@ class Rows:
 
     @cached_property
     def obs_rows(self) -> list[Values]:
-        """Each env's row of the observation, if that is one array; else None for each."""
+        """Lists each env's row of the observation, or None for each if that is not one array."""
         whole, spec = self.obs[0] if len(self.obs) == 1 else None, self._layout.spec
         if type(whole) is not np.ndarray or spec.obs_leaves[0].path or spec.agents:
             return [None] * len(self.phase)
@@ -87,12 +87,12 @@ class Rows:
 
     @cached_property
     def outputs(self) -> tuple[list[Values], np.ndarray, np.ndarray, np.ndarray]:
-        """For ``step_envs``, which leaves a result to the shard wherever an env has no row."""
+        """Returns where ``step_envs`` stores. It passes on the result of an env with no row."""
         rows = [None] * len(self.phase) if self._layout.spec.reward_shape else self.obs_rows
         return rows, self.rewards64, self.fields["terminated"], self.fields["truncated"]
 
     def check_ending(self, i: int) -> None:
-        """Add an episode's last step to the checksum, since a reset takes it out of the row."""
+        """Adds an episode's last step to the checksum, since a reset takes it out of the row."""
         ending = _ENDING.pack(self.episode_return[i] + 0.0, self.terminated[i], self.truncated[i])
         checksum = crc32(ending, self.checksum[i])
         for leaf, width in self._obs_bytes:
@@ -133,11 +133,11 @@ class Rows:
         return 0 if self.phase[i] in (Phase.FRESH, Phase.UNSTARTED) else self.episode_length[i]
 
     def own_steps(self, i: int) -> int:
-        """The shard's steps that env ``i`` took part in, which is its place in the journal."""
+        """Counts the steps that env ``i`` took part in, which gives its place in the journal."""
         return int(self.totals[_STEPS]) - int(self.held[i])
 
     def shard_age(self) -> int:
-        """Grows with each step, and each reset of an env here, but not when others are reset.
+        """Counts the shard's steps and its envs' resets, and no reset of another shard's.
 
         A batched shard has no one episode, so this places its calls.
         """

@@ -1,4 +1,4 @@
-"""An episode's phases: the one table that says what follows from each event. It does no I/O.
+"""This is the one table that says what follows from each event in each phase. It does no I/O.
 
 docs/architecture.md draws it. ``Episodes`` writes its answers into the rows.
 """
@@ -25,7 +25,7 @@ class Event(Enum):
 
 
 class Shows(Enum):
-    """What a row shows of the step. The status is the event's, if it has one."""
+    """This is what a row shows of the step. The status is the event's, if it has one."""
 
     STEP = auto()  # the env's own outputs
     LAST_STEP = auto()  # the same, with the final observation; the episode is counted
@@ -68,7 +68,7 @@ _TABLE = {
 
 
 def transition(phase: int, event: Event, autoreset: str, *, retire: bool = False) -> Transition:
-    """With ``retire``, the env is not reset again. Raises KeyError for what cannot happen."""
+    """Looks an event up, or raises KeyError. With ``retire``, the env is not reset again."""
     after, shows, modes = _TABLE[Phase(phase), event]
     if retire:
         return Transition(

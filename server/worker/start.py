@@ -202,9 +202,9 @@ class _WorkerProcess:
     def _record_fault(self, fault: Fault) -> bool:
         self._link.send(fault)
         i = self._shard.mates(fault.index).start
-        was_stale = self._envs.stale.get(i) == self._committed().episode_index[i]
-        if was_stale and fault.stage == Stage.RESET:  # its core may name files that have gone
-            self._envs.crashed.add(i)
+        core, episode = self._envs.cores[i], self._committed().episode_index[i]
+        if fault.stage == Stage.RESET and core.stale_in == episode:
+            core.has_crashed = True  # it may name files that have gone
         retire = isinstance(answer := self._link.receive(), Recorded) and answer.retire
         self._upkeep.log(Answer(fault.index, retire))
         return retire

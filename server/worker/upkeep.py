@@ -1,4 +1,4 @@
-"""What a worker does besides its commands: it renews its standby, and minds its memory."""
+"""Besides its commands, a worker renews its standby and minds its memory."""
 
 import os
 import pickle
@@ -52,7 +52,7 @@ class Upkeep:
         self._memory_limit, self._memory_checked = int(options.memory_limit or 0), 0
 
     def fix_memory_limit(self) -> int:
-        """Restoring may leak as much as playing did. A margin prevents endless recycling."""
+        """Returns the memory in use, and lifts a limit below that, or recycling would never end."""
         memory = system.private_memory(os.getpid())
         if self._memory_limit and memory >= self._memory_limit:
             self._memory_limit = memory * 5 // 4
@@ -68,7 +68,7 @@ class Upkeep:
         replays = options.state_by == "replay" and not is_known
         self.is_watching = (self._renewals.rehearses or replays) and bool(shard.journal.size)
         self._obstacle, self._kept = "", np.full(len(handles), -1)
-        self._may_write_unseen = bool(shard.envs.stale)
+        self._may_write_unseen = any(x.stale_in is not None for x in shard.envs.cores)
         reached = plan.reached if plan else -1
         self._renew(shard, word, busy_ns, log_ends if reached >= 0 else None)
         if reached >= 0:

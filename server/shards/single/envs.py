@@ -1,4 +1,4 @@
-"""The envs of a shard of single envs: building, calling and playing them."""
+"""Builds, calls and plays the envs of a shard of single envs."""
 
 import functools
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ from envloom.shared.state.recording import Recording
 
 
 class SingleEnvs(Shard):
-    """All of such a shard but its steps and resets."""
+    """This is all of such a shard but its steps and resets."""
 
     @classmethod
     def build(cls, context: ShardContext, i: int) -> EnvHandle:
@@ -51,7 +51,7 @@ class SingleEnvs(Shard):
             self.anchors.marker = marker
 
     def keeps_own_seed(self, handle: EnvHandle) -> bool:
-        """Whether a first reset that nobody gave a seed is to get none, for its callable's sake."""
+        """Tells whether an unseeded first reset is to get no seed, for its callable's sake."""
         recipe, builder = self.context.launch.recipe, self.context.builder
         if not recipe.seed_is_drawn:
             return False

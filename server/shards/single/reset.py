@@ -1,4 +1,4 @@
-"""Beginning the episodes of single envs: autoresets, resets, and their retries."""
+"""Begins the episodes of single envs, in autoresets, resets and their retries."""
 
 import math
 from typing import Any
@@ -32,8 +32,8 @@ class Resets:
         self._checks_nan = not shard.options.allow_nan and bool(shard.episodes.slots[0].float_obs)
         self.infos: Infos = {}  # of this command's resets, until `send_infos`
 
-    def resume(self, before: Rows, out: Rows, i: int, start: Start, stepped: bool) -> None:
-        """Go on from the reset in which an earlier attempt at this command faulted."""
+    def go_on(self, before: Rows, out: Rows, i: int, start: Start, stepped: bool) -> None:
+        """Goes on from the reset in which an earlier attempt at this command faulted."""
         fault = self._shard.pending.pop(i)
         self._episodes.load(out, i, row := saved_row(fault))
         if out.valid[i]:
@@ -43,7 +43,7 @@ class Resets:
             self.begin(before, out, i, Start(options=start.options), stepped)
 
     def begin(self, before: Rows, out: Rows, i: int, start: Start, stepped: bool) -> None:
-        """Reset env ``i`` until it works or must retire.
+        """Resets env ``i`` until it works or must retire.
 
         With ``stepped``, the row also holds the step that ended the episode before.
         """
@@ -61,7 +61,7 @@ class Resets:
             handle, returned = shard.envs.handles[i], False
             shard.marker[0] = _RESET_MARK | i
             try:
-                if handle is None or i in shard.envs.crashed:
+                if handle is None or shard.envs.cores[i].has_crashed:
                     if anchors:  # so that a fault here is not told by an old anchor
                         shard.journal.anchors[2 * i + out.anchor_side[i]] = b""
                     handle = shard.envs.for_reset(i)
@@ -125,7 +125,7 @@ class Resets:
             self.infos[i] = info
 
     def _failed(self, before: Rows, out: Rows, i: int, fault: PendingFault) -> bool:
-        """Whether to try again."""
+        """Shows a failed reset in its row. Returns whether to try again."""
         event = self._shard.reset_failure(before, out, i)
         again = self._episodes.apply(
             before, out, i, out.phase[i], event, fault.code, retire=fault.retire

@@ -68,7 +68,7 @@ class SingleShard(SingleEnvs):
     def restart(self, before: Rows, out: Rows, starts: dict[int, Start]) -> None:
         self.take_stock(out)
         for i, start in starts.items():
-            (self._resets.resume if i in self.pending else self._resets.begin)(
+            (self._resets.go_on if i in self.pending else self._resets.begin)(
                 before, out, i, start, False
             )
         self._resets.send_infos(out)
@@ -157,7 +157,7 @@ class SingleShard(SingleEnvs):
         """The envs that step."""
         for i, fault in self.pending.items():
             handle = self.envs.handles[i]
-            if self.envs.stale.get(i) == before.episode_index[i]:
+            if self.envs.cores[i].stale_in == before.episode_index[i]:
                 continue
             if fault.row and handle and not handle.is_bare and saved_row(fault)["valid"]:
                 # Its row is saved, but the wrappers have yet to see the step before that reset.
@@ -227,7 +227,7 @@ class SingleShard(SingleEnvs):
                 continue
             stepped = before.phase[i] in PLAYING
             if i in saved:
-                self._resets.resume(before, out, i, ONWARD, stepped)
+                self._resets.go_on(before, out, i, ONWARD, stepped)
                 continue
             if fault := self.pending.pop(i, None):
                 due = self.episodes.apply(
