@@ -16,18 +16,11 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from envloom.server.instances.muting import Mute
+from envloom.server.instances.player import Deadline, NotRestored, diverged
 from envloom.server.recovery.held_files import HeldFile
 from envloom.server.recovery.repeating import MAY_END, Lost, doubted, refusals
 from envloom.server.shards.base import Shard
-from envloom.server.shards.restore import (
-    Deadline,
-    NotRestored,
-    differences,
-    differing,
-    diverged,
-    shown_fields,
-)
-from envloom.server.shards.scratch import double_of
+from envloom.server.shards.doubles import differences, differing, double_of, shown_fields
 from envloom.server.slots.rows import Rows
 from envloom.shared import system
 from envloom.shared.memory.control import (
@@ -149,7 +142,7 @@ class CatchUp:
             real, point.fields | {"phase": phases}, point.totals, marker, record_fault
         )
         again.pending = {i: fault for i, fault in real.pending.items() if i not in left_out}
-        deadline, slot = Deadline(real.options.restore_timeout, real.context.beat), point.word & 1
+        deadline, slot = Deadline(real.context.beat, real.options.restore_timeout), point.word & 1
         while True:
             rows = again.episodes.committed[slot]
             word, parts = STEP | 1 - slot, {}
@@ -233,5 +226,5 @@ def mute_until(shard: Shard, reached: int, log_ends: dict[int, int]) -> Mute:
         if is_past(mark, reached):
             mute.end()
 
-    shard.use_marker(hooked_marker(follow))
+    shard.marker = hooked_marker(follow)
     return mute

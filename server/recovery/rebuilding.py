@@ -10,12 +10,12 @@ from collections import Counter
 
 from envloom.server.instances.live_envs import apply_calls
 from envloom.server.instances.muting import Constructing, Mute
+from envloom.server.instances.player import Deadline, NotRestored
 from envloom.server.recovery.lost_envs import kept_state, load_kept
 from envloom.server.recovery.plan import RecoveryPlan
 from envloom.server.recovery.repeating import Lost, doubted, refusals
 from envloom.server.recovery.states import what_it_lacks
 from envloom.server.shards.base import Shard
-from envloom.server.shards.restore import ABANDONED, Deadline, NotRestored
 from envloom.server.slots.rows import Rows
 from envloom.shared.faults.call_log import MAX_REPEATS
 from envloom.shared.faults.episode import NotRecorded
@@ -26,6 +26,8 @@ from envloom.shared.protocol.messages import Recovery
 from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.state.env_state import Reason
 from envloom.shared.state.recording import Recording
+
+ABANDONED = "a worker died or hung over rebuilding it"
 
 
 class Rebuild:
@@ -117,7 +119,7 @@ class Rebuild:
     def _play(self, left_out: set[int], marker: memoryview) -> Lost:
         """Plays the others, in a rehearsal or for good. Returns why, for each that is lost."""
         shard, lost = self._shard, {}
-        deadline = Deadline(shard.options.restore_timeout, shard.context.beat)
+        deadline = Deadline(shard.context.beat, shard.options.restore_timeout)
         for i in sorted(self._recordings.keys() - left_out):
             marker[0] = Stage.RESTORE.mark(shard.blamed(i))
             try:

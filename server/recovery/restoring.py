@@ -6,9 +6,8 @@ from envloom.server.instances import muting
 from envloom.server.recovery import lost_envs
 from envloom.server.recovery.catch_up import CatchUp, ForkPoint, entries_until, refusals_in_flight
 from envloom.server.recovery.plan import RecoveryPlan
-from envloom.server.recovery.rebuilding import Rebuild
+from envloom.server.recovery.rebuilding import ABANDONED, Rebuild
 from envloom.server.shards.base import Shard
-from envloom.server.shards.restore import ABANDONED
 from envloom.server.slots.rows import Rows
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Control

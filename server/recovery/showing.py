@@ -23,8 +23,7 @@ from gymnasium import spaces
 from envloom.server.recovery.rehearsal import Outcome, Rehearsal, rehearse
 from envloom.server.recovery.states import handle_of, kind_of, packed_states, what_it_lacks
 from envloom.server.shards.base import Shard
-from envloom.server.shards.restore import shown_fields
-from envloom.server.shards.scratch import double_of
+from envloom.server.shards.doubles import double_of, shown_fields
 from envloom.server.slots.rows import Rows
 from envloom.shared.memory.control import LOAD, RESET, STEP_SOME, Start
 from envloom.shared.memory.fields import Lifetime, Phase, Values

@@ -17,9 +17,9 @@ from envloom.server.instances import capping
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.instances.player import Deadline
 from envloom.server.shards import loading
 from envloom.server.shards.extras import AgentExtras, Extras
-from envloom.server.shards.restore import Deadline
 from envloom.server.slots.derived_fields import derivations
 from envloom.server.slots.episodes import Episodes
 from envloom.server.slots.journal import Journal, Origin
@@ -130,9 +130,6 @@ class Shard(abc.ABC):
 
     def take_stock(self, rows: Rows) -> None:  # noqa: B027
         """Notes that the envs have come to ``rows`` by other means than its last command."""
-
-    def use_marker(self, marker: memoryview) -> None:
-        self.marker = marker
 
     @abc.abstractmethod
     def step(self, before: Rows, out: Rows) -> None: ...

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import pickle
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from envloom.server.instances.live_envs import apply_calls
 from envloom.server.instances.muting import Constructing, Mute
-from envloom.server.shards.restore import Deadline
+from envloom.server.instances.player import Deadline
 from envloom.server.slots.journal import Origin
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import row_values
@@ -128,7 +127,7 @@ def _play(shard: Shard, out: Rows, first: int, recordings: dict[int, Recording])
     handle = envs.for_reset(first)
     writes_again = recording.moves and not (is_vouched or handle.is_known)
     with Mute() if writes_again else contextlib.nullcontext():
-        shard.play(out, recordings, Deadline(math.inf, shard.context.beat))
+        shard.play(out, recordings, Deadline(shard.context.beat))
 
 
 def _load_wrappers(shard: Shard, i: int, saved: SavedEnv) -> None:

@@ -134,7 +134,7 @@ class Upkeep:
         assert self._mute is not None
         self._mute.end()
         self._mute = None
-        shard.use_marker(shard.context.marker)
+        shard.marker = shard.context.marker
 
     def _renew(self, shard: Shard, word: int, busy_ns: int, log_ends: LogEnds = None) -> None:
         rows, obstacle, fork_ns = shard.episodes.committed[word & 1], self._switched_off, None

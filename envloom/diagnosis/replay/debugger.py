@@ -15,7 +15,7 @@ from envloom.diagnosis.replay.anchors import Loading, recordings_in
 from envloom.diagnosis.replay.player import episode_of, is_of_a_shard, local_recipe
 from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.player import lead_up
+from envloom.server.instances.player import Deadline, lead_up
 from envloom.server.tracebacks import format_exception, is_own
 from envloom.shared.errors import Refused
 from envloom.shared.faults.panic import Panic
@@ -77,7 +77,9 @@ def _play_up_to_the_fault(
     stretches = [*earlier, last.followed_by(Stretch(None, episode.steps, episode.actions))]
     place = {"episode": panic.episode_index, "skipped": 0, "calls": episode.calls}
     recording = recording.but(stretches=stretches, **place)
-    move = lead_up(handle, recording, panic.episode_seed, lambda: None)
+    move = lead_up(
+        handle, recording, panic.episode_seed, Deadline(memoryview(bytearray(8)).cast("Q"))
+    )
     return move.make if move else lambda: None
 
 

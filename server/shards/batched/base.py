@@ -5,15 +5,14 @@ pinned on one: it costs the whole shard its episodes, and is one panic, of the s
 """
 
 import abc
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from envloom.server.instances.live_envs import LiveEnvs
+from envloom.server.instances.player import Deadline, NotRestored, diverged
 from envloom.server.shards.base import LOSS, Shard, ShardContext, event_of, saved_row, step_status
-from envloom.server.shards.restore import Deadline, NotRestored, diverged
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
 from envloom.shared.faults.status import Status
@@ -201,7 +200,7 @@ class BatchedShard(Shard):
             self.envs.for_reset(0)
             if shown:  # a report's, which goes on from within episodes
                 self.episodes.load(out, slice(None), shown)
-                obs = self.replay(out, recordings, Deadline(math.inf, self.context.beat))
+                obs = self.replay(out, recordings, Deadline(self.context.beat))
                 if obs is not None:
                     code = Status.BAD_OUTPUT
                     self.show(out, obs)

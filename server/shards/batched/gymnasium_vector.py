@@ -11,10 +11,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.env_handle import EnvHandle, Seed
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
-from envloom.server.instances.player import moves
+from envloom.server.instances.player import Deadline, NotRestored, diverged, moves
 from envloom.server.shards.base import MAX_REWARD, ShardContext
 from envloom.server.shards.batched.base import STEP_MARK, BatchedShard, Seeds
-from envloom.server.shards.restore import Deadline, NotRestored, diverged
 from envloom.server.slots.journal import Origin
 from envloom.server.slots.reward_vectors import store_vectors, sums_of
 from envloom.server.slots.rows import Rows
@@ -306,8 +305,7 @@ class VectorShard(BatchedShard):
         handle, reset = self.envs[0], recording.stretches[0].reset
         if reset and reset.options and "reset_mask" in pickle.loads(reset.options):
             handle.reset(seed, None)  # a new env takes no mask
-        for move in moves(handle, recording, seed):
-            deadline.check()
+        for move in moves(handle, recording, seed, deadline):
             obs, *outcome = move.make()
             if move.step is not None and move.stretch.ends:
                 _check_step(move.stretch.rewards[move.step], move.stretch.ends[move.step], *outcome)

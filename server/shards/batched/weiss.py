@@ -16,9 +16,9 @@ from gymnasium.spaces import Box, Discrete
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs, apply_calls
+from envloom.server.instances.player import Deadline
 from envloom.server.shards.base import FORBIDDEN, ShardContext, event_of
 from envloom.server.shards.batched.base import STEP_MARK, BatchedShard, Seeds
-from envloom.server.shards.restore import Deadline
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.transitions import Event
 from envloom.shared.errors import Refused

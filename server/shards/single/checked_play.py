@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.player import Move, moves
+from envloom.server.instances.player import Deadline, Move, NotRestored, diverged, moves
 from envloom.server.shards.base import Shard
-from envloom.server.shards.restore import Deadline, NotRestored, differences, diverged, shown_fields
+from envloom.server.shards.doubles import differences, shown_fields
 from envloom.server.slots.reward_vectors import store_vector
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import row_values
@@ -37,8 +37,7 @@ class CheckedPlay:
         self._go_on_from(i, recording.row)
         if not checksum.moves:
             out.checksum[i], handle.latest_events = checksum.value, list(checksum.events)
-        for number, move in enumerate(moves(handle, recording, rows.episode_seed[i]), 1):
-            deadline.check()
+        for number, move in enumerate(moves(handle, recording, rows.episode_seed[i], deadline), 1):
             if number > 1 and self._ended != (move.step is None):
                 raise NotRestored(diverged("phase"))
             for (dot, weights), digests in zip(digesters, move.stretch.digests, strict=False):

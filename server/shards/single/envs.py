@@ -4,13 +4,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from envloom.server.instances.anchors import Anchors
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.instances.padded import Padded
-from envloom.server.instances.player import lead_up
+from envloom.server.instances.player import Deadline, lead_up
 from envloom.server.shards.base import Shard, ShardContext
-from envloom.server.shards.restore import Deadline
+from envloom.server.shards.single.anchors import Anchors
 from envloom.server.shards.single.checked_play import CheckedPlay
 from envloom.server.slots.journal import Origin
 from envloom.server.slots.rows import Rows
@@ -40,15 +39,9 @@ class SingleEnvs(Shard):
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         super().__init__(context, envs, buffers)
-        anchors = Anchors(self.journal, self.marker, self.size, self.options)
-        self.anchors = anchors if self.writes_anchors else None
+        self.anchors = Anchors(self) if self.writes_anchors else None
         self.steppers: list[Stepper] = []
         self.resting: list[int] = []  # envs that the next step passes over
-
-    def use_marker(self, marker: memoryview) -> None:
-        self.marker = marker
-        if self.anchors:
-            self.anchors.marker = marker
 
     def keeps_own_seed(self, handle: EnvHandle) -> bool:
         """Tells whether an unseeded first reset is to get no seed, for its callable's sake."""
@@ -70,7 +63,7 @@ class SingleEnvs(Shard):
         if recording.moves:
             self._checked_play.play(rows, i, recording, deadline)
         else:
-            lead_up(self.envs[i], recording, rows.episode_seed[i], deadline.check)
+            lead_up(self.envs[i], recording, rows.episode_seed[i], deadline)
             self.envs[i].latest_events = list(recording.checksum.events)
 
     @functools.cached_property

@@ -1,11 +1,9 @@
 """Begins the episodes of single envs, in autoresets, resets and their retries."""
 
-import math
 from typing import Any
 
-from envloom.server.instances.player import Move, lead_up
+from envloom.server.instances.player import Deadline, Move, lead_up
 from envloom.server.shards.base import saved_row
-from envloom.server.shards.restore import Deadline
 from envloom.server.shards.single.envs import SingleEnvs
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import row_values
@@ -98,8 +96,7 @@ class Resets:
     def _lead_up(self, out: Rows, i: int, packed: bytes) -> Move | None:
         """Plays a report's anchor up to its reset. One from within an episode has a row instead."""
         shard, (recording,) = self._shard, unpack(packed)
-        beat = Deadline(math.inf, shard.context.beat).check
-        move = lead_up(shard.envs[i], recording, out.episode_seed[i], beat)
+        move = lead_up(shard.envs[i], recording, out.episode_seed[i], Deadline(shard.context.beat))
         if recording.row and not move:
             self._episodes.load(out, i, row_values(shard.layout, out, recording.row))
             out.clear(Lifetime.BATCH, i)

@@ -8,12 +8,12 @@ import pickle
 from time import perf_counter, thread_time
 
 from envloom.server.instances.env_handle import GENERATOR, EnvHandle
-from envloom.server.slots.journal import Journal, Origin
+from envloom.server.shards.base import Shard
+from envloom.server.slots.journal import Origin
 from envloom.server.slots.recordings import RAW
 from envloom.server.slots.rows import Rows
 from envloom.shared.memory.control import Stage, Start
 from envloom.shared.memory.fields import Phase, Total
-from envloom.shared.options import Options
 from envloom.shared.own_generators import raw_state
 from envloom.shared.state.recording import Checksum, Recording, Reset, Stretch
 
@@ -25,10 +25,8 @@ _STEPS, _ENDED = int(Total.STEPS), int(Phase.ENDED)
 class Anchors:
     """This writes the anchors of a shard of single envs, and decides when to capture one."""
 
-    def __init__(self, journal: Journal, marker: memoryview, envs: int, options: Options) -> None:
-        self._leaks = bool(options.memory_limit)
-        self._replays = options.state_by == "replay"
-        self._journal, self.marker, self._envs = journal, marker, envs
+    def __init__(self, shard: Shard) -> None:
+        self._shard, self._journal, envs = shard, shard.journal, shard.size
         self._due_time = [0.0] * envs
         self._due_step = [0] * envs
         self._due_spending = [0.0] * envs  # of the journal's budget for long actions
@@ -66,19 +64,21 @@ class Anchors:
             cells[cell] = self._sides[i] + pickle.dumps([*handle.coming_reset(seed, start.options)])
 
     def _capture(self, before: Rows, out: Rows, i: int, handle: EnvHandle, reset: Reset) -> None:
-        began, state, is_needed = perf_counter(), None, self._replays or handle.takes_snapshots
+        shard, began, state = self._shard, perf_counter(), None
+        replays = shard.options.state_by == "replay"
+        is_needed = replays or handle.takes_snapshots
         if began >= self._rested[i] or is_needed:
-            mark, self.marker[0] = self.marker[0], Stage.CAPTURE.mark(i)
+            mark, shard.marker[0] = shard.marker[0], Stage.CAPTURE.mark(i)
             worked = thread_time()  # on a busy machine, the clock makes any capture look dear
-            state = handle.capture(core=not self._replays)
-            self.marker[0] = mark
+            state = handle.capture(core=not replays)
+            shard.marker[0] = mark
             cost, is_dear = perf_counter() - began, thread_time() - worked > _DEAR_SECONDS
             is_dear &= not (state and state.holds_box2d)  # which can be saved in no other way
             self._rested[i] = began + cost * _TIME_PER_DEAR_CAPTURE * is_dear
-            self._due_time[i] = began + cost * _TIME_PER_CAPTURE * self._envs
+            self._due_time[i] = began + cost * _TIME_PER_CAPTURE * shard.size
         step, self._due_spending[i] = int(out.totals[_STEPS]), self._journal.budgets_spent + 0.25
         # A recycled Box2D env plays the episodes since again, and would leak what they leaked.
-        serves_on = state and not (is_needed or (self._leaks and state.holds_box2d))
+        serves_on = state and not (is_needed or (shard.options.memory_limit and state.holds_box2d))
         self._due_step[i] = step + self._journal.spare if serves_on else 0
         events = handle.latest_events if out.is_step and before.phase[i] <= Phase.FRESH else []
         recording = Recording(
