@@ -20,6 +20,7 @@ from envloom.shared.state.recording import Checksum, Recording, Reset, Stretch
 _TIME_PER_CAPTURE = 200  # times its cost, when nothing but time calls for one
 _DEAR_SECONDS, _TIME_PER_DEAR_CAPTURE = 0.01, 10
 _STEPS, _ENDED = int(Total.STEPS), int(Phase.ENDED)
+_NONE = None, None  # in place of a generator and its live bytes
 
 
 class Anchors:
@@ -32,7 +33,7 @@ class Anchors:
         self._due_spending = [0.0] * envs  # of the journal's budget for long actions
         self._sides = [b""] * envs  # of each env's latest origin
         self._rested = [0.0] * envs  # when a dear capture may be taken again
-        self._generators: list[tuple[object, memoryview | None]] = [(None, None)] * envs
+        self._generators: list[tuple[object, memoryview | None]] = [_NONE] * envs
 
     def changed(self, i: int) -> None:
         """Notes that something has happened to the env that its actions do not tell."""
@@ -55,10 +56,10 @@ class Anchors:
         ):
             cells[cell] = b""  # so that a fault in here is not told by an old anchor
             self._capture(before, out, i, handle, handle.coming_reset(seed, start.options))
-        last, raw = self._generators[i]
-        if (generator := getattr(handle.core, GENERATOR, None)) is not last:
+        last, raw = self._generators[i] if (is_usual := seed is start.options is None) else _NONE
+        if is_usual and (generator := getattr(handle.core, GENERATOR, None)) is not last:
             self._generators[i] = generator, (raw := raw_state(generator))
-        if raw and seed is start.options is None:  # the usual reset, at a tenth of the cost
+        if raw:  # at a tenth of the cost
             cells[cell] = self._sides[i] + RAW + raw
         else:
             cells[cell] = self._sides[i] + pickle.dumps([*handle.coming_reset(seed, start.options)])
