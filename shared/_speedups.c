@@ -220,15 +220,17 @@ WIDE FUNCTION(store_array) {
     Py_RETURN_TRUE;
 }
 
-FUNCTION(find_rows) {
+WIDE FUNCTION(find_rows) {
     EXPECT(4);
     const uint8_t *restrict one = DATA(args[0]), *restrict other = DATA(args[1]);
     npy_intp *restrict rows = DATA(args[3]);
     Py_ssize_t size = size_of(args[0]), found = 0;
-    long least = PyLong_AsLong(args[2]);
-    for (Py_ssize_t i = 0; i < size; i++) { /* with no branch, which would often be mispredicted */
-        rows[found] = i;
-        found += (one[i] | other[i]) >= least;
+    uint8_t least = PyLong_AsLong(args[2]);
+    for (Py_ssize_t start = 0; start < size; start += 32) { /* a branch for each row is dear */
+        uint32_t hits = 0, width = Py_MIN(32, size - start);
+        for (uint32_t j = 0; j < width; j++)
+            hits |= (uint32_t)((uint8_t)(one[start + j] | other[start + j]) >= least) << j;
+        for (; hits; hits &= hits - 1) rows[found++] = start + __builtin_ctz(hits);
     }
     return PySequence_GetSlice(args[3], 0, found);
 }

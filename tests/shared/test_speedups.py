@@ -77,9 +77,9 @@ def test_a_transposed_table_is_stored_by_rows(data, shape, dtype):
     assert speedups.store_array(target, values) and np.array_equal(target, values)
 
 
-@given(arrays("u1", (2, 9), elements=st.integers(0, 5)), st.integers(1, 2))
+@given(arrays("u1", (2, 70), elements=st.integers(0, 5)), st.integers(1, 2))
 def test_the_same_rows_are_found(flags, least):
-    (compiled, python), _ = both("find_rows", *flags, least, np.empty(9, np.intp))
+    (compiled, python), _ = both("find_rows", *flags, least, np.empty(70, np.intp))
     assert compiled.tolist() == python.tolist()
 
 
