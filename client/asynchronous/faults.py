@@ -10,12 +10,10 @@ from envloom.shared.errors import EnvPanic
 from envloom.shared.faults.panic import Alert, Cause, explain, new_panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
+from envloom.shared.faults.shown_actions import shown_action
 from envloom.shared.faults.status import Status
 from envloom.shared.protocol import messages
 from envloom.shared.protocol.launch import ResolvedLaunch
-from envloom.shared.text import clip
-
-_MAX_ACTION_CHARACTERS = 4096
 
 
 class Faults:
@@ -39,7 +37,7 @@ class Faults:
         code, cause = fault
         if code == Status.CRASH and stage == "reset":
             code = Status.RESET_PANIC
-        panic = new_panic(place, code, stage, cause, shown(action))
+        panic = new_panic(place, code, stage, cause, shown_action(action))
 
         def report() -> Report:
             options = dataclasses.replace(self._launch.options, num_envs=1).plain()
@@ -53,13 +51,3 @@ class Faults:
         error = EnvPanic(explain(panic), panic)
         error.__cause__ = remote_error(cause.exception, cause.traceback)
         return error
-
-
-def shown(action: Any) -> Any:
-    """Returns an action as ``Panic.last_action`` has it."""
-    if action is None or (type(action) in (int, bool) and abs(action) < 1 << 63):
-        return action
-    try:
-        return clip(action if type(action) is str else repr(action), _MAX_ACTION_CHARACTERS)
-    except Exception:
-        return "(cannot be shown)"

@@ -1,9 +1,7 @@
 """Turning a fault into a panic, a report and a pending fault, from what the shard left."""
 
 import functools
-import math
 import pickle
-from typing import Any
 
 import numpy as np
 
@@ -21,17 +19,14 @@ from envloom.shared.faults.episode import Episode, NotRecorded
 from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic, new_panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
+from envloom.shared.faults.shown_actions import shown_leaves
 from envloom.shared.faults.status import DEATHS, Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import ROLLOUT, WHOLE_SHARD, Control, Stage, reached, read_mark
 from envloom.shared.memory.fields import Total
-from envloom.shared.memory.mailbox import Mailboxes
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import PendingFault
-from envloom.shared.spaces.leaves import assemble
 from envloom.shared.text import clip
-
-_MAX_ACTION_VALUES = 4096
 
 
 class FaultRecorder:
@@ -118,8 +113,10 @@ class FaultRecorder:
             rows.episode_seed[i],
             rows.decision_id[i],
         )
-        acted = blamed.stage == Stage.STEP and not whole
-        action = self._last_action(shard[i]) if acted else None
+        action = None
+        if blamed.stage == Stage.STEP and not whole:
+            leaves = (leaf[i] for leaf in self.buffers.actions(shard))
+            action = shown_leaves(self.layout.spec.action_space, leaves)
         panic = new_panic(identity, blamed.code, blamed.stage.name.lower(), cause, action)
         clean_steps = 0 if in_reset else rows.steps_into_episode(i)
         streak = self.streaks.count(shard[i], panic.episode_index, clean_steps)
@@ -169,10 +166,6 @@ class FaultRecorder:
         recipe = self._launch.recipe.only(envs).padded_to(self.layout.spec)
         return Report(panic, options, recipe, episode, cannot_replay)
 
-    def _last_action(self, env: int) -> Any:
-        leaves = self.buffers.actions(range(env, env + 1))
-        return json_value(assemble(self.layout.spec.action_space, map(_action_value, leaves)))
-
 
 def _place(rows: Rows, i: int) -> Place:
     return Place(rows.phase[i], rows.episode_index[i], rows.own_steps(i), rows.anchor_side[i])
@@ -183,25 +176,3 @@ def _saved_row(rows: Rows, i: int, whole: bool) -> bytes:
     if whole:
         row |= {"statuses": np.array(rows.status), "seeds": np.array(rows.episode_seed)}
     return pickle.dumps(row)
-
-
-def _action_value(leaf: np.ndarray | Mailboxes) -> Any:
-    if isinstance(leaf, Mailboxes):
-        try:
-            value = pickle.loads(leaf[0])
-            return clip(value if isinstance(value, str) else repr(value), _MAX_ACTION_VALUES)
-        except Exception:
-            return "(cannot be shown)"
-    row: np.ndarray = leaf[0]
-    return row.tolist() if row.size <= _MAX_ACTION_VALUES else f"(an array of shape {row.shape})"
-
-
-def json_value(value: Any) -> Any:
-    """As JSON can hold it."""
-    if isinstance(value, dict):
-        return {str(key): json_value(part) for key, part in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [json_value(part) for part in value]
-    if isinstance(value, np.floating):  # a long double
-        value = float(value)
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 
 from envloom.client.asynchronous.env import repeat
-from envloom.client.asynchronous.faults import shown
 from envloom.client.asynchronous.journal import in_order
 from envloom.client.asynchronous.pool import AsyncPool, open_recorded
 from envloom.diagnosis.replay.anchors import Loading
@@ -27,6 +26,7 @@ from envloom.diagnosis.replay.player import (
 from envloom.shared.errors import Refused, ServerGone, UsageError
 from envloom.shared.faults.episode import Episode
 from envloom.shared.faults.reports import Report
+from envloom.shared.faults.shown_actions import shown_action
 from envloom.shared.protocol.launch import Launch
 from envloom.shared.text import one_line
 
@@ -68,7 +68,7 @@ class AsyncPlayer:
         return playback
 
     def plain_actions(self, episode: Episode) -> list[Any]:
-        return [shown(pickle.loads(request)[1]) for request in episode.actions[0]]
+        return [shown_action(pickle.loads(request)[1]) for request in episode.actions[0]]
 
 
 @contextlib.contextmanager

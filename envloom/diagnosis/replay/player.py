@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,11 +17,11 @@ from envloom.client.frames import Frame
 from envloom.client.make import open_private
 from envloom.client.pool import Pool, core_of
 from envloom.diagnosis.replay.anchors import Loading, lacks, recordings_in
-from envloom.server.coordinator.fault_recorder import json_value
 from envloom.shared.errors import Refused, ServerGone, SpecMismatch, StartError
 from envloom.shared.faults.episode import Episode, Opening, RecordedCall, digest_of
 from envloom.shared.faults.panic import Panic
 from envloom.shared.faults.reports import Report
+from envloom.shared.faults.shown_actions import shown_leaves
 from envloom.shared.memory.control import Start
 from envloom.shared.memory.layout import digest_dtype
 from envloom.shared.options import Options
@@ -168,17 +167,8 @@ class EpisodePlayer:
 
     def plain_actions(self, episode: Episode) -> list[Any]:
         """One env's actions as lists and numbers, in the form of ``Panic.last_action``."""
-
-        def leaves(step: int) -> Iterator[Any]:
-            for values in episode.actions:
-                if isinstance(values, list):
-                    value = pickle.loads(values[step])
-                    yield value if isinstance(value, str) else repr(value)
-                else:
-                    yield values[step].tolist()
-
-        space = self._spec.action_space
-        return [json_value(assemble(space, leaves(step))) for step in range(episode.steps)]
+        each = ([leaf[step] for leaf in episode.actions] for step in range(episode.steps))
+        return [shown_leaves(self._spec.action_space, leaves, sys.maxsize) for leaves in each]
 
     def _apply(self, recorded: RecordedCall, playback: Playback) -> None:
         try:
