@@ -159,7 +159,7 @@ class InlineServer:
         if is_step := word & control.OPERATION_BITS == control.STEP:
             shard.carry_out(word, {})
         elif calls := carry_out(shard, self._savers[index], word, self.buffers):
-            self.recorder.calls.propose(index, word, [(seat.envs[i], x) for i, x in calls])
+            self.recorder.plans[index].calls.propose(word, calls)
         progress[control.BUSY_NS] += (took := time.perf_counter_ns() - began)
         if is_step:
             self._step_ns[index, seat.steps % control.TIMED_STEPS] = took
@@ -185,7 +185,7 @@ class InlineServer:
         return alerts
 
     def stats(self) -> Stats:
-        stats = Counters(self.launch, self.control, self.log, self.recorder).stats([os.getpid()])
+        stats = Counters(self.recorder).stats([os.getpid()])
         for each in stats["workers"]:
             each["no_standby"] = "start_method='inline'"
         return stats

@@ -1,6 +1,5 @@
 """What the coordinator knows of one shard, and of the process that serves it now."""
 
-import contextlib
 import socket
 
 from envloom.server.coordinator.events import Link
@@ -9,27 +8,14 @@ from envloom.shared.memory.doorbell import Doorbells
 from envloom.shared.protocol import messages
 
 
-class Wake:
-    """The socket on which a shard's standby sleeps. It ends when the coordinator does."""
-
-    def __init__(self) -> None:
-        self._ours, self.theirs = socket.socketpair()
-
-    def send(self, link: socket.socket) -> None:
-        socket.send_fds(self._ours, [b"!"], [link.fileno()])
-
-    def clear(self) -> None:
-        """A standby may have died before it took its link."""
-        with contextlib.suppress(BlockingIOError):
-            self.theirs.recv(1, socket.MSG_DONTWAIT)
-
-
 class ShardState:
     """This is one shard's place in the pool, which outlives the processes that fill it."""
 
     def __init__(self, index: int, envs: range) -> None:
         self.index, self.envs = index, envs
-        self.bells, self.wake = Doorbells.create(), Wake()
+        self.bells = Doorbells.create()
+        # Its standby sleeps on the second until it is sent a link, or the coordinator has ended.
+        self.waker, self.sleeper = socket.socketpair()
         self.stack_file = system.scratch_file("envloom-stack")
         self.generation = self.deaths_unready = 0
         self.no_standby: str | None = None  # why it has none

@@ -3,17 +3,15 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from envloom.server.coordinator.fault_recorder import FaultRecorder
 from envloom.server.slots.episode_book import sums_by_task
-from envloom.shared.faults.panic_log import PanicLog, PanicTally
-from envloom.shared.memory.control import BUSY_NS, Control
+from envloom.shared.faults.panic_log import PanicTally
+from envloom.shared.memory.control import BUSY_NS
 from envloom.shared.memory.fields import Total
-from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.snapshots import snapshot, worker_stats
 from envloom.shared.protocol.stats import Figures, LeaseStats, Stats, recent_stats, step_stats
 
@@ -30,38 +28,40 @@ class Scope(NamedTuple):
     busy_ns: Any = 0
 
 
-@dataclass
 class Counters:
-    launch: ResolvedLaunch
-    words: Control
-    log: PanicLog
-    recorder: FaultRecorder
+    """This reads the rows that a pool's fault recorder knows to be committed, and its log."""
+
+    def __init__(self, recorder: FaultRecorder) -> None:
+        self._recorder, self._words, self._log = recorder, recorder.control, recorder.log
+        self._launch, self._layout = recorder.launch, recorder.layout
 
     def begin_lease(self, workers: range, learner: int | None) -> Scope:
         """Counts anew for a learner whose workers are idle."""
-        shards = self.recorder.layout.shards[workers.start : workers.stop]
+        shards = self._layout.shards[workers.start : workers.stop]
         scope = Scope(workers, range(shards[0].start, shards[-1].stop), PanicTally())
-        self.log.of_leases |= dict.fromkeys(workers, scope.panics)
-        self.recorder.streaks.forget(scope.envs)
-        self.words.step_ns[workers] = 0
-        return Scope(*scope[:3], learner, *self._read(scope), self.words.progress[workers, BUSY_NS])
+        self._log.of_leases |= dict.fromkeys(workers, scope.panics)
+        self._recorder.streaks.forget(scope.envs)
+        self._words.step_ns[workers] = 0
+        return Scope(
+            *scope[:3], learner, *self._read(scope), self._words.progress[workers, BUSY_NS]
+        )
 
     def stats(
         self, learners: list[int | None], leases: Sequence[Scope] = (), scope: Scope | None = None
     ) -> Stats:
         """With no ``scope`` they are of the whole server, since its start."""
-        launch, layout = self.launch, self.recorder.layout
-        scope = scope or Scope(range(len(layout.shards)), range(launch.options.num_envs), self.log)
+        launch, layout = self._launch, self._layout
+        scope = scope or Scope(range(len(layout.shards)), range(launch.options.num_envs), self._log)
         totals, books = self._read(scope)
         figures, totals, workers = self._figures(scope, totals, books), totals - scope.totals, []
-        busy_ns = self.words.progress[scope.workers, BUSY_NS] - scope.busy_ns
+        busy_ns = self._words.progress[scope.workers, BUSY_NS] - scope.busy_ns
         for worker, own, busy in zip(scope.workers, totals, busy_ns.tolist(), strict=True):
             size, tasks = len(layout.shards[worker]), self._tasks(layout.shards[worker])
             steps = int(own[Total.STEPS] * size - own[Total.HELD])
-            workers.append(worker_stats(self.words, worker, tasks, size, steps))
+            workers.append(worker_stats(self._words, worker, tasks, size, steps))
             workers[-1]["busy_seconds"] = busy / 1e9
         return {
-            **snapshot(launch, os.getpid(), self.log, figures, workers, panics=scope.panics),
+            **snapshot(launch, os.getpid(), self._log, figures, workers, panics=scope.panics),
             "name": launch.name or "",
             "private": launch.owner is not None or launch.options.inherits,
             "seed": launch.options.seed + scope.envs.start,
@@ -79,7 +79,7 @@ class Counters:
         }
 
     def _figures(self, scope: Scope, totals: np.ndarray, books: np.ndarray) -> Figures:
-        layout, tasks = self.recorder.layout, self._tasks(scope.envs)
+        layout, tasks = self._layout, self._tasks(scope.envs)
         sums = [sums_by_task(x, tasks, y) for x, y in zip(books, books - scope.books, strict=True)]
         return {
             **step_stats(totals - scope.totals, [len(layout.shards[k]) for k in scope.workers]),
@@ -89,11 +89,11 @@ class Counters:
 
     def _read(self, scope: Scope) -> tuple[np.ndarray, np.ndarray]:
         """Returns each worker's totals, and each seat's book of episodes."""
-        totals = [self.recorder.committed(worker).totals for worker in scope.workers]
-        buffers = self.recorder.buffers
+        totals = [self._recorder.committed(worker).totals for worker in scope.workers]
+        buffers = self._recorder.buffers
         books = [buffers.part(name, scope.envs) for name in buffers.layout.episode_books]
         return np.array(totals), np.array(books)
 
     def _tasks(self, envs: range) -> list[str]:
-        tasks = self.launch.recipe.task_names
+        tasks = self._launch.recipe.task_names
         return tasks[envs.start : envs.stop] if len(tasks) > 1 else tasks

@@ -83,7 +83,7 @@ class Supervisor(BaseSupervisor):
             case messages.GetStats():
                 return messages.Snapshot(self._stats(session))
             case messages.BeginLease() if session.workers:
-                session.scope = self._counters.begin_lease(session.workers, session.pid)
+                session.scope = Counters(self.recorder).begin_lease(session.workers, session.pid)
             case messages.Release():
                 session.workers, session.scope = range(0), None
             case _:
@@ -111,7 +111,7 @@ class Supervisor(BaseSupervisor):
         sessions = self._sessions
         learners = [each.pid for each in sessions if each.workers]
         leases = [x.scope for x in ([session] if session.scope else sessions) if x.scope]
-        stats = self._counters.stats(learners, leases, session.scope)
+        stats = Counters(self.recorder).stats(learners, leases, session.scope)
         for each in stats["workers"]:
             if why := self.shards[each["worker"]].no_standby:  # one that stays only spares a build
                 each["no_standby"], each["standby_pid"] = why, None
@@ -132,7 +132,8 @@ class Supervisor(BaseSupervisor):
 
     def _replace(self, shard: ShardState, *, by_standby: bool) -> None:
         shard.generation += 1
-        shard.wake.clear()
+        with contextlib.suppress(BlockingIOError):  # a standby may die before it takes its link
+            shard.sleeper.recv(1, socket.MSG_DONTWAIT)
         standby = int(self.control.progress[shard.index, control.STANDBY])
         parent = (standby and system.parent_of(standby)) or -1
         if lives := parent in (self._template_pid, os.getpid()):
@@ -144,7 +145,7 @@ class Supervisor(BaseSupervisor):
             return
         self._pids[shard.index] = standby
         with self._new_process(shard, parent) as theirs:
-            shard.wake.send(theirs)
+            socket.send_fds(shard.waker, [b"!"], [theirs.fileno()])
         self._attach(shard)
 
     def _died(self, died: messages.Died) -> None:
@@ -167,7 +168,7 @@ class Supervisor(BaseSupervisor):
             raise answer.exception()
         shard, self._pids[request.worker] = self.shards[request.worker], answer.pid
         bells = shard.bells.go_wait, shard.bells.done_ring
-        files = [self.control_file, *bells, shard.stack_file, shard.wake.theirs.fileno()]
+        files = [self.control_file, *bells, shard.stack_file, shard.sleeper.fileno()]
         shard.link.send(messages.Assign(shard.generation, fds=[*files, self._rollout_file]))
         if self._dismissed:
             shard.link.send(messages.Leave())
@@ -195,8 +196,7 @@ class Supervisor(BaseSupervisor):
             case messages.PassedCap(traceback):
                 self.watchdog.passed_cap[shard.index] = traceback
             case messages.Called(command, calls):
-                by_env = [(shard.envs[i], call) for i, call in pickle.loads(calls)]
-                self.recorder.calls.propose(shard.index, command, by_env)
+                self.recorder.plans[shard.index].calls.propose(command, pickle.loads(calls))
             case messages.Built(spec):
                 self._specs[shard.index] = spec
                 if len(self._specs) == len(self.shards) and not self._dismissed:
@@ -228,7 +228,6 @@ class Supervisor(BaseSupervisor):
         buffers, self._buffer_files = Buffers.create(layout)
         self._spec, self._layout = dumps(spec), dumps(buffers.plan)  # for learners and for workers
         self.recorder = FaultRecorder(launch, buffers, self.control, self.log)
-        self._counters = Counters(launch, self.control, self.log, self.recorder)
         for shard in self.shards:
             self._attach(shard)
 

@@ -47,14 +47,14 @@ class Condition:
 class RecoveryPlan:
     """This is the plan of one shard of so many simulators."""
 
-    def __init__(self, simulators: int) -> None:
+    def __init__(self, simulators: int, envs_in_pool: int = 1) -> None:
         self.envs = defaultdict[int, Condition](Condition)
         self.unexplained = 0  # deaths by the worker's own hand, in no env, since the last commit
         self.reached = -1  # the last call into an env that attempts at the command in flight made
         self.doomed_rollout = 0, ""  # the last whose policy ended a worker, and how
         self.last_states: list[bytes] = []  # that a recycled worker has saved
         self.constructed: dict[str, tuple[int, int]] = {}  # the files that constructors wrote
-        self.calls = CallLog(simulators)
+        self.calls = CallLog(envs_in_pool)  # whose number bounds the room of each
         self._simulators, self._commits, self._command = simulators, 0, 0
         self._policy_kills = 0, 0, 0  # a rollout, a command, and how many there
 

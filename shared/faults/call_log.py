@@ -19,15 +19,16 @@ class CallLog:
         self.overflowed: dict[int, int] = {}  # by env: the last episode that lost calls
         self._calls: defaultdict[int, list[RecordedCall]] = defaultdict(list)
         self._bytes: Counter[int] = Counter()
-        self._pending: dict[int, tuple[int, list[tuple[int, RecordedCall]]]] = {}
+        self._proposed: tuple[int, list[tuple[int, RecordedCall]]] = 0, []
 
-    def propose(self, worker: int, command: int, calls: list[tuple[int, RecordedCall]]) -> None:
-        """Hold a command's calls until it is known to have been published."""
-        self.commit(worker, None)
-        self._pending[worker] = command, calls
+    def propose(self, command: int, calls: list[tuple[int, RecordedCall]]) -> None:
+        """Holds a command's calls until it is known to have been published."""
+        self.commit()
+        self._proposed = command, calls
 
-    def commit(self, worker: int, unpublished: int | None) -> None:
-        command, calls = self._pending.pop(worker, (0, []))
+    def commit(self, unpublished: int = 0) -> None:
+        """Adds the calls that it holds, unless they are those of the ``unpublished`` command."""
+        (command, calls), self._proposed = self._proposed, (0, [])
         if command != unpublished:
             for env, call in calls:
                 self.add(env, call)
@@ -46,17 +47,6 @@ class CallLog:
         if self.overflowed.get(env) == episode:
             raise NotRecorded("the episode had more calls than the journal keeps")
         return self.of(env, episode)
-
-    def part(self, envs: range) -> "CallLog":
-        """Returns the log of one shard, by the indices within that."""
-        part = CallLog(len(envs))
-        for i, env in enumerate(envs):
-            for call in self._calls.get(env, ()):
-                part.add(i, call)
-        part.overflowed |= {
-            env - envs.start: x for env, x in self.overflowed.items() if env in envs
-        }
-        return part
 
     def forget(self, env: int) -> None:
         self._calls.pop(env, None), self._bytes.pop(env, None), self.overflowed.pop(env, None)

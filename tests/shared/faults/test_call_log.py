@@ -14,28 +14,26 @@ def call(episode, value, *, persistent, step=0):
 
 def published(*each):
     log = CallLog()
-    for command, entry in enumerate(each):
-        log.propose(0, command, [(7, entry)])
-    log.commit(0, None)
+    for command, entry in enumerate(each, 1):
+        log.propose(command, [(7, entry)])
+    log.commit()
     return log
 
 
 def test_the_record_of_a_call_that_was_never_published_are_dropped():
     log = CallLog()
-    log.propose(0, 1, [(7, setting(0, b"kept"))])
-    log.propose(0, 2, [(7, setting(0, b"dropped"))])
-    log.commit(0, unpublished=2)
-    log.commit(0, None)
+    log.propose(1, [(7, setting(0, b"kept"))])
+    log.propose(2, [(7, setting(0, b"dropped"))])
+    log.commit(unpublished=2)
+    log.commit()
     assert log.of(7, 0) == [setting(0, b"kept")]
 
 
 def test_a_published_call_is_kept_when_the_worker_dies_in_the_next_command():
     log = CallLog()
-    log.propose(0, 1, [(7, setting(0, b"a"))])
-    log.propose(1, 2, [(8, setting(0, b"b"))])
-    log.commit(0, unpublished=2)
-    log.commit(1, unpublished=2)
-    assert (log.of(7, 0), log.of(8, 0)) == ([setting(0, b"a")], [])
+    log.propose(1, [(7, setting(0, b"a"))])
+    log.commit(unpublished=2)
+    assert log.of(7, 0) == [setting(0, b"a")]
 
 
 def test_the_current_episode_keeps_everything_and_earlier_ones_only_their_settings():
