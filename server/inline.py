@@ -40,18 +40,22 @@ _OPERATION_AND_MORE = control.OPERATION_BITS | control.GOES_ON
 
 
 @dataclass
-class _Seat:
-    """What a worker would have to itself."""
+class _Worker:
+    """This is what a worker's process would have to itself."""
 
-    envs: range
     generators: OwnGenerators
+    shard: Shard
+    saver: Saver
+    rollouts: Rollouts
     steps: int = 0
 
 
 class InlineServer:
+    """This carries out the workers' commands in turn, as the learner gives them."""
+
     def __init__(self, launch: ResolvedLaunch) -> None:
         self.launch, options = launch, launch.options
-        self.shards: list[_Seat] = []
+        self.workers: list[_Worker] = []
         descriptor = Control.regions(options.num_workers).create(create_sparse_segment)
         self.control = Control.map(descriptor, options.num_workers)
         os.close(descriptor)
@@ -61,7 +65,6 @@ class InlineServer:
         self.log = PanicLog(options, self._alert, launch.write_reports)
         self._alerts: list[Alert] = []
         self._cut_short = False
-        self._running: list[Shard] = []
         self._closing, self._learners_generators = contextlib.ExitStack(), SetAside()
         try:
             with held_signals:
@@ -78,36 +81,31 @@ class InlineServer:
             raise start_error(error, f"loading {launch.recipe.name!r}") from None
         whole = launch.pool_spec()
         for index, own in enumerate(launch.options.shards()):
-            seat = _Seat(own, OwnGenerators(launch.options.seed + own.start, is_alone=False))
-            self.shards.append(seat)
+            generators = OwnGenerators(launch.options.seed + own.start, is_alone=False)
             words = self.control.progress[index]
             marker, beat = (words[x : x + 1].data for x in (control.MARKER, control.BEAT))
             record = functools.partial(self._record_fault, index)
-            context = ShardContext(launch, builder, index, seat.envs, marker, beat, record)
-            seat.generators.call(seed_generators, context, 0)
+            context = ShardContext(launch, builder, index, own, marker, beat, record)
+            generators.call(seed_generators, context, 0)
             kind, envs = unbuilt_envs(context)
             for i in reversed(range(len(envs.handles))):
                 self._closing.callback(envs.discard, i)
-            if isinstance(answer := seat.generators.call(build_all, context, kind, envs), Error):
+            if isinstance(answer := generators.call(build_all, context, kind, envs), Error):
                 if held_signals.interrupts:
                     raise KeyboardInterrupt
                 raise answer.exception()
-            whole.add(seat.envs, pickle.loads(answer.spec))
-            built.append(functools.partial(kind, context, envs))
+            whole.add(own, pickle.loads(answer.spec))
+            built.append((generators, functools.partial(kind, context, envs)))
         builder.pad_to(spec := whole.spec())
         self.buffers = Buffers.scratch(MemoryLayout(spec, launch.options, launch.first_env_id))
         self.recorder = FaultRecorder(launch, self.buffers, self.control, self.log)
-        self._running = [make_shard(self.buffers) for make_shard in built]
-        for shard in self._running:
-            shard.take_stock(shard.episodes.committed[0])
-        self._savers = [Saver(shard) for shard in self._running]
-        self.rollout_memory = memory = RolloutMemory(
-            file := system.scratch_file("envloom-rollouts")
-        )
+        self.rollout_memory = RolloutMemory(file := system.scratch_file("envloom-rollouts"))
         os.close(file)
-        self._rollouts = [
-            Rollouts(self.control, k, self.buffers, memory) for k in range(len(built))
-        ]
+        for generators, make_shard in built:
+            shard = make_shard(self.buffers)
+            shard.take_stock(shard.episodes.committed[0])
+            rollouts = Rollouts(shard, self.control, self.rollout_memory)
+            self.workers.append(_Worker(generators, shard, Saver(shard), rollouts))
 
     def _apart_from_learner(self, work: Callable[..., object], *args: object) -> None:
         """The envs draw from global generators as in their workers, and not from the learner's."""
@@ -131,7 +129,7 @@ class InlineServer:
     def _carry_out_each(self, workers: Sequence[int]) -> None:
         self._cut_short = True
         for index in workers:
-            self.shards[index].generators.call(self._carry_out, index)
+            self.workers[index].generators.call(self._carry_out, index)
         self._cut_short = False
 
     def _carry_out(self, index: int) -> None:
@@ -143,27 +141,27 @@ class InlineServer:
             self._commit(index, self._commands[index])
 
     def _rolls_on(self, index: int) -> bool:
-        if (last := self._progress[index][control.DONE]) & control.GOES_ON:
-            rows = self._running[index].episodes.committed[last & 1]
-            self._rollouts[index].chunks.go_on(rows, last)
+        last, rollouts = self._progress[index][control.DONE], self.workers[index].rollouts
+        if last & control.GOES_ON:
+            rollouts.chunks.go_on(last)
             return True
-        if not self._rollouts[index].are_due():
+        if not rollouts.are_due():
             return False
         if held_signals.interrupts:
-            self.control.halt(range(len(self.shards)))
-        return self._rollouts[index].go_on(self._running[index], last)
+            self.control.halt(range(len(self.workers)))
+        return rollouts.go_on(last)
 
     def _commit(self, index: int, word: int) -> None:
-        seat, shard, progress = self.shards[index], self._running[index], self._progress[index]
+        worker, progress = self.workers[index], self._progress[index]
         began = time.perf_counter_ns()
         if is_step := word & control.OPERATION_BITS == control.STEP:
-            shard.carry_out(word, {})
-        elif calls := carry_out(shard, self._savers[index], word, self.buffers):
+            worker.shard.carry_out(word, {})
+        elif calls := carry_out(worker.shard, worker.saver, word):
             self.recorder.plans[index].calls.propose(word, calls)
         progress[control.BUSY_NS] += (took := time.perf_counter_ns() - began)
         if is_step:
-            self._step_ns[index, seat.steps % control.TIMED_STEPS] = took
-            seat.steps += 1
+            self._step_ns[index, worker.steps % control.TIMED_STEPS] = took
+            worker.steps += 1
         progress[control.DONE], progress[control.MARKER] = word, control.IDLE_MARK
 
     def _record_fault(self, index: int, fault: Fault) -> bool:
@@ -193,5 +191,5 @@ class InlineServer:
     def close(self) -> None:
         """The envs are let go of too, so that their files are flushed and their finalizers run."""
         self._apart_from_learner(self._closing.close)
-        self._running, self._savers = [], []
+        self.workers = []
         gc.collect()

@@ -17,9 +17,10 @@ from envloom.server.forked import disown_learner
 from envloom.server.instances.builder import enter_recipe
 from envloom.server.logs import configure_logging, forward_records
 from envloom.server.processes import run_as_child
-from envloom.server.worker.start import run_spawned_worker
+from envloom.server.worker.start import load_builder, run_worker
 from envloom.server.worker.template import Template
 from envloom.shared import system
+from envloom.shared.protocol.channel import Channel
 from envloom.shared.protocol.launch import Launch
 
 
@@ -39,7 +40,12 @@ def spawned_worker(launch_file: int, template: int, index: int, link: int, logs:
         launch = Launch.read(launch_file).resolved()
         _prepare_process(launch)
         forward_records(launch, logs)
-        run_spawned_worker(launch, index, link)
+        setproctitle(f"envloom worker {index} [{launch.name}]")
+        os.set_inheritable(link, False)
+        system.own_descendants()
+        channel = Channel(socket.socket(fileno=link))
+        if builder := load_builder(launch, channel):
+            run_worker(launch, builder, index, channel, [])
 
     run_as_child(template, work)
 

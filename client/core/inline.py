@@ -17,7 +17,7 @@ class InlineTransport(MappedTransport):
         self._server = server = InlineServer(launch.resolved())
         self.server_pid = os.getpid()
         super().__init__(
-            server.control, server.buffers, range(len(server.shards)), server.rollout_memory
+            server.control, server.buffers, range(len(server.workers)), server.rollout_memory
         )
         self._may_roll, self._asleep = False, server.control.asleep.data
 

@@ -9,20 +9,19 @@ from envloom.server.recovery.plan import RecoveryPlan
 from envloom.server.recovery.rebuilding import ABANDONED, Rebuild
 from envloom.server.shards.base import Shard
 from envloom.server.slots.rows import Rows
-from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import Control
 from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.protocol.messages import Recovery
 
 
 def restore(
-    shard: Shard, buffers: Buffers, words: Control, plan: RecoveryPlan, point: ForkPoint | None
+    shard: Shard, words: Control, plan: RecoveryPlan, point: ForkPoint | None
 ) -> tuple[Shard, Recovery, dict[int, int]]:
     """Returns the shard that goes on, what was lost, and where each log stood at the commit.
 
     A standby has the ``point`` of its fork. The lost envs' next rows will say so.
     """
-    worker, envs = shard.context.worker, shard.envs
+    worker, envs, buffers = shard.context.worker, shard.envs, shard.buffers
     done, command = words.done(worker), int(words.commands[worker])
     rows = shard.episodes.committed[done & 1]
     muting.constructed |= plan.constructed

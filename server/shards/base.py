@@ -103,7 +103,7 @@ class Shard(abc.ABC):
 
     def __init__(self, context: ShardContext, envs: LiveEnvs, buffers: Buffers) -> None:
         self.context, self.envs, self.marker = context, envs, context.marker
-        self.layout, self.options = buffers.layout, buffers.layout.options
+        self.buffers, self.layout, self.options = buffers, buffers.layout, buffers.layout.options
         self.size, self.saves_as_one = len(context.envs), self.layout.spec.saves_as_one
         self.seeds_every_episode = self.options.seeding == "episode"
         self.episodes = Episodes(buffers, context.worker)

@@ -2,8 +2,8 @@
 
 import pickle
 
+from envloom.server.shards.base import Shard
 from envloom.server.slots.rows import Rows, bytes_of
-from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.chunk import MOVING, STOPPED_INVALID, STOPPED_VALID, ChunkTables
 from envloom.shared.memory.control import (
     CALL,
@@ -24,16 +24,17 @@ from envloom.shared.speedups import all_zero, copy_all
 class Chunks:
     """It keeps nothing of a chunk itself, so a worker that replaces another can go on with one."""
 
-    def __init__(self, words: Control, index: int, buffers: Buffers, memory: RolloutMemory) -> None:
-        self._index, self._buffers, self._memory = index, buffers, memory
-        self._commands, self._notices = words.commands.data, words.notices[index].data
-        self._orders, self._order = buffers["orders"], b""
+    def __init__(self, shard: Shard, words: Control, memory: RolloutMemory) -> None:
+        self._index, self._buffers, self._memory = shard.context.worker, shard.buffers, memory
+        self._commands, self._notices = words.commands.data, words.notices[self._index].data
+        self._committed, self._orders = shard.episodes.committed, shard.buffers["orders"]
+        self._order = b""
 
-    def go_on(self, rows: Rows, last: int) -> None:
-        """Give the command that follows ``last``, which has led to these rows."""
+    def go_on(self, last: int) -> None:
+        """Gives the command that follows ``last``."""
         if self._orders[self._index] != self._order:
             self._read_order()
-        end = self._notices[CHUNK_END]
+        rows, end = self._committed[last & 1], self._notices[CHUNK_END]
         sequence = last - last % NEXT_COMMAND + NEXT_COMMAND
         left = (end - sequence) // NEXT_COMMAND + 1  # steps
         step, slot = len(self._tables.rewards) - left, 1 - rows.slot

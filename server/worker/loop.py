@@ -13,7 +13,6 @@ from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.upkeep import Upkeep
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.memory import control
-from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
     APART,
     BUSY_NS,
@@ -46,18 +45,11 @@ from envloom.shared.system import current_core
 
 class Worker:
     def __init__(
-        self,
-        shard: Shard,
-        buffers: Buffers,
-        words: Control,
-        link: Channel,
-        upkeep: Upkeep,
-        rollouts: Rollouts,
+        self, shard: Shard, words: Control, link: Channel, upkeep: Upkeep, rollouts: Rollouts
     ) -> None:
-        self._rollouts, self._chunks = rollouts, rollouts.chunks
         self._shard, self._control, self._link, self._upkeep = shard, words, link, upkeep
-        self._index = shard.context.worker
-        self._buffers, self._saver = buffers, Saver(shard, self._start_rehearser)
+        self._rollouts, self._chunks = rollouts, rollouts.chunks
+        self._index, self._saver = shard.context.worker, Saver(shard, self._start_rehearser)
 
     def serve(self, go_bell: int, done_bell: int) -> None:
         # After a sleep the caches are cold, and a line here costs several times what it would in
@@ -127,11 +119,11 @@ class Worker:
                     return
                 rolling = self._rollouts.are_due()
             if last & GOES_ON and command[0] == last:
-                self._chunks.go_on(committed[last & 1], last)
+                self._chunks.go_on(last)
                 seen = -1 if notices[control.PAUSE] else seen
                 continue
             if rolling and command[0] == last:
-                if rolling := self._rollouts.go_on(shard, last):
+                if rolling := self._rollouts.go_on(last):
                     continue
                 ring(done_bell)
                 if notices[control.PAUSE]:
@@ -167,18 +159,16 @@ class Worker:
         """Carries out any command but a plain step, and logs it for the standby."""
         if word & control.OPERATION_BITS != control.ASIDE:
             rows = self._shard.episodes.committed[self._control.done(self._index) & 1]
-            request = self._buffers["requests"][self._index]
+            request = self._shard.buffers["requests"][self._index]
             self._upkeep.log(Command(word, int(rows.totals[Total.STEPS]), request))
-        if calls := carry_out(self._shard, self._saver, word, self._buffers):
+        if calls := carry_out(self._shard, self._saver, word):
             self._link.send(Called(word, pickle.dumps(calls, 5)))
             self._upkeep.note_calls(calls)
 
 
-def carry_out(
-    shard: Shard, saver: Saver, word: int, buffers: Buffers
-) -> list[tuple[int, RecordedCall]]:
+def carry_out(shard: Shard, saver: Saver, word: int) -> list[tuple[int, RecordedCall]]:
     """Carries out any command but a plain step. Returns the calls that the journal is to record."""
-    index, rows = shard.context.worker, shard.episodes.committed[word & 1]
+    index, buffers, rows = shard.context.worker, shard.buffers, shard.episodes.committed[word & 1]
     if word & control.OPERATION_BITS == control.ASIDE:
         cells, cell = buffers["asides"], control.aside_cell(index, word)
         answers = saver.answer(rows, pickle.loads(cells[cell]))

@@ -5,7 +5,6 @@ import pickle
 from envloom.server.shards.base import Shard, failed_reply
 from envloom.server.worker.chunks import Chunks
 from envloom.shared.errors import EnvloomError
-from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
     DRAWS,
     HALT,
@@ -27,29 +26,30 @@ _STEPS, _POLICY_MARK = int(Total.STEPS), Stage.POLICY.mark()
 
 
 class Rollouts:
-    def __init__(self, words: Control, index: int, buffers: Buffers, memory: RolloutMemory) -> None:
-        self._control, self._index, self._buffers, self._memory = words, index, buffers, memory
+    """This gives a shard the steps of its rollouts."""
+
+    def __init__(
+        self, shard: Shard, words: Control, memory: RolloutMemory, doomed: tuple[int, str] = (0, "")
+    ) -> None:
+        """``doomed`` names the last rollout whose policy ended a worker, and says how."""
+        self._shard, self._control, self._memory, self._doomed = shard, words, memory, doomed
+        self._index, self._buffers = (index := shard.context.worker), shard.buffers
         self._progress, self._notices = words.progress[index].data, words.notices[index].data
-        self.chunks = Chunks(words, index, buffers, memory)  # whose steps it gives itself too
+        self.chunks = Chunks(shard, words, memory)  # whose steps it gives itself too
         self._actor: Actor | None = None
         self._order: Order | None = None
-        self._doomed = (0, "")
-
-    def take_over(self, doomed: tuple[int, str]) -> None:
-        """``doomed`` names the last rollout whose policy ended a worker, and says how."""
-        self._order, self._doomed = None, doomed
 
     def are_due(self) -> bool:
         return self._notices[ROLLOUT] != self._progress[ROLLED]
 
-    def go_on(self, shard: Shard, last: int) -> bool:
+    def go_on(self, last: int) -> bool:
         """Give this worker its next STEP, after command ``last``. False if the rollout is over."""
         order, slot, number = self._order, last & 1, self._notices[ROLLOUT]
         try:
             order = order or self._begin(number)
             assert self._actor is not None
             self._progress[MARKER] = _POLICY_MARK
-            step = int(shard.episodes.committed[slot].totals[_STEPS]) - order.first_step
+            step = int(self._shard.episodes.committed[slot].totals[_STEPS]) - order.first_step
             if step:
                 self._actor.record(step - 1, slot)
             if step < order.steps and self._notices[HALT] != number:
@@ -59,7 +59,7 @@ class Rollouts:
                 self._control.commands[self._index] = command
                 return True
         except BaseException as error:
-            shard.leave_if_forked(error)
+            self._shard.leave_if_forked(error)
             outcome = Outcome(failure=failed_reply(error))
             self._buffers["outcomes"][self._index] = pickle.dumps(outcome)
             if self._order:

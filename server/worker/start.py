@@ -8,7 +8,6 @@ import io
 import os
 import pickle
 import signal
-import socket
 
 from setproctitle import setproctitle
 
@@ -87,15 +86,6 @@ def load_builder(launch: ResolvedLaunch, link: Channel) -> Builder | None:
     return builder
 
 
-def run_spawned_worker(launch: ResolvedLaunch, index: int, link: int) -> None:
-    setproctitle(f"envloom worker {index} [{launch.name}]")
-    os.set_inheritable(link, False)
-    system.own_descendants()
-    channel = Channel(socket.socket(fileno=link))
-    if builder := load_builder(launch, channel):
-        run_worker(launch, builder, index, channel, [])
-
-
 def run_worker(
     launch: ResolvedLaunch, builder: Builder, index: int, link: Channel, files: list[io.IOBase]
 ) -> None:
@@ -159,32 +149,28 @@ class _WorkerProcess:
                 built = build_all(self._context, self._kind, self._envs)
             self._link.send(built)
         if isinstance(attach := self._link.receive(), Attach):
-            self._map_shard(attach)
+            buffers = Buffers(pickle.loads(attach.buffers), *attach.fds)
+            self._context.builder.pad_to(buffers.layout.spec)
+            self._shard = self._kind(self._context, self._envs, buffers)
         while isinstance(attach, Attach):
             with contextlib.suppress(Promoted):
                 return self._go_on(attach).serve(*self._bells)
             attach = self._link.receive()
 
-    def _map_shard(self, attach: Attach) -> None:
-        context, self._buffers = self._context, Buffers(pickle.loads(attach.buffers), *attach.fds)
-        context.builder.pad_to(self._buffers.layout.spec)
-        self._shard = self._kind(context, self._envs, self._buffers)
-        self._rollouts = Rollouts(self.control, context.worker, self._buffers, self._rollout_memory)
-
     def _go_on(self, attach: Attach) -> Worker:
         index, upkeep, words = self._context.worker, self._upkeep, self.control
         self._standby.close_own(attach.fds)
-        recovery, log_ends = Recovery(), None
+        recovery, log_ends, doomed = Recovery(), None, (0, "")
         if plan := pickle.loads(attach.plan):
-            restored = restore(self._shard, self._buffers, words, plan, self._standby.point)
-            self._shard, recovery, log_ends = restored
-            self._rollouts.take_over(plan.doomed_rollout)
+            self._shard, recovery, log_ends = restore(self._shard, words, plan, self._standby.point)
+            doomed = plan.doomed_rollout
         self._shard.take_stock(self._committed())
         busy_ns = int(words.progress[index, BUSY_NS])
         upkeep.take_charge(self._shard, words.done(index), busy_ns, plan, log_ends)
         capping.forget_peak()
         self._link.send(Ready(recovery, upkeep.fix_memory_limit(), os.getppid()))
-        return Worker(self._shard, self._buffers, words, self._link, upkeep, self._rollouts)
+        rollouts = Rollouts(self._shard, words, self._rollout_memory, doomed)
+        return Worker(self._shard, words, self._link, upkeep, rollouts)
 
     def _committed(self) -> Rows:
         return self._shard.episodes.committed[self.control.done(self._context.worker) & 1]
