@@ -17,6 +17,7 @@ import numpy as np
 
 from envloom.server.instances.muting import Mute
 from envloom.server.instances.player import Deadline, NotRestored, diverged
+from envloom.server.recovery import loading
 from envloom.server.recovery.held_files import HeldFile
 from envloom.server.recovery.repeating import MAY_END, Lost, doubted, refusals
 from envloom.server.shards.base import Shard
@@ -156,7 +157,7 @@ class CatchUp:
             if operation in (STEP, STEP_SOME):
                 real.journal.copy_actions(rows, again.actions)
             if operation != CALL:
-                again.carry_out(word, parts)
+                loading.carry_out(again, word, parts)
             elif parts:
                 again.call(rows, parts, word)
 

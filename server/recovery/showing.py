@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from envloom.server.recovery import loading
 from envloom.server.recovery.rehearsal import Outcome, Rehearsal, rehearse
 from envloom.server.recovery.states import handle_of, kind_of, packed_states, what_it_lacks
 from envloom.server.shards.base import Shard
@@ -125,7 +126,7 @@ class Playing:
         if time.monotonic() > self._deadline:
             raise TimeoutError(f"{STEPS + STEPS_AFTER_RESET} steps took over {_SECONDS:g} seconds")
         self._slot = 1 - self._slot
-        self.shard.carry_out(operation | self._slot, request)
+        loading.carry_out(self.shard, operation | self._slot, request)
         digest, shown = 0, shown_fields(self.shard.layout, Lifetime.DECISION, Lifetime.STEP)
         for values in (self.rows.fields[name] for name in (*shown, "checksum")):
             if isinstance(values, Mailboxes):

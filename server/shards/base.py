@@ -1,7 +1,6 @@
 """A shard is a run of envs that step and commit together. This is what every kind of it has."""
 
 import abc
-import contextlib
 import inspect
 import itertools
 import os
@@ -18,7 +17,6 @@ from envloom.server.instances.builder import Builder
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.instances.player import Deadline
-from envloom.server.shards import loading
 from envloom.server.shards.extras import AgentExtras, Extras
 from envloom.server.slots.derived_fields import derivations
 from envloom.server.slots.episodes import Episodes
@@ -35,11 +33,9 @@ from envloom.shared.fingerprints import episode_seed, seed_after_a_fault
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import (
     AGAIN,
-    LOAD,
     OPERATION_BITS,
     RESET,
     STEP,
-    STEP_SOME,
     Call,
     Reply,
     Stage,
@@ -52,7 +48,6 @@ from envloom.shared.memory.info_codec import InfoEncoder, Infos
 from envloom.shared.memory.mailbox import Mailboxes, dumps
 from envloom.shared.protocol.launch import ResolvedLaunch
 from envloom.shared.protocol.messages import Fault, PendingFault
-from envloom.shared.saving.saved_env import SavedEnv
 from envloom.shared.spaces.padding import BadOutput, LackedAction
 from envloom.shared.spaces.spec import Spec
 from envloom.shared.speedups import copy_all
@@ -215,23 +210,19 @@ class Shard(abc.ABC):
         self.take_stock(rows)  # a call may have replaced a `step`
         return replies, recorded
 
-    def carry_out(self, word: int, request: dict[Any, Any]) -> list[tuple[int, RecordedCall]]:
-        """Carries out a command that writes a slot. Returns the calls for the journal."""
-        calls = []
+    def carry_out(self, word: int, request: dict[Any, Any]) -> None:
+        """Carries out a command that steps or resets envs."""
         before, out = self.episodes.committed[1 - (word & 1)], self.episodes.slots[word & 1]
         operation = word & OPERATION_BITS
-        if operation == STEP_SOME and not request["moving"]:
-            operation, request = RESET, {}  # which repeats the rows
-        if operation == STEP_SOME and len(request["moving"]) < self.size:
-            self.step_some(before, out, request["moving"])
-        elif operation in (STEP, STEP_SOME):
+        if operation == RESET:
+            self._reset(before, out, request)
+        elif operation == STEP or len(request["moving"]) == self.size:
             self.step(before, out)
-        elif operation == LOAD:
-            calls = loading.load(self, before, out, request)
+        elif request["moving"]:
+            self.step_some(before, out, request["moving"])
         else:
-            (self._reset if operation == RESET else self._resume)(before, out, request)
+            self._reset(before, out, {})  # which repeats the rows
         self.complete(out)
-        return calls
 
     def complete(self, out: Rows) -> None:
         """Ends every command that writes a slot, which is then ready to be published."""
@@ -279,22 +270,6 @@ class Shard(abc.ABC):
                     origin = start.base, index, self.context.env_id(i) - start.first_env_id
                     out.fields["seed_origin"][i] = np.array(origin, np.uint64)
         self.restart(before, out, due)
-
-    def _resume(self, before: Rows, out: Rows, fields: dict[str, Any]) -> None:
-        """Goes on from the rows of a lost node, and from what is known of its envs' wrappers."""
-        self.episodes.open_reset(before, out)
-        for i, packed in fields.pop("wrappers", {}).items():
-            self.marker[0] = Stage.RESTORE.mark(self.blamed(i))
-            with contextlib.suppress(Exception):  # its row is flagged in any case
-                if state := SavedEnv.unpack(packed).unpickle_recording().state:
-                    self.envs[i].load(state, core=False)
-        out.totals[:] = fields.pop("totals").data
-        self.episodes.load(out, slice(None), fields)
-        self.lose(out, np.flatnonzero(out.phases <= Phase.ENDED).tolist())
-        for i, handle in enumerate(() if self.batched else self.envs.handles):
-            if out.phase[i] == Phase.ENDED and handle and handle.is_bare:
-                self.pending[i] = PendingFault(Status.OK, Stage.RESTORE)  # it had nothing to lose
-        self.take_stock(out)
 
     def own_seed(self, out: Rows, i: int) -> int:
         """Returns the seed of an episode that does not go on from the env's random stream."""

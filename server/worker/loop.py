@@ -5,13 +5,13 @@ import pickle
 import socket
 from time import perf_counter_ns
 
+from envloom.server.recovery import loading
 from envloom.server.recovery.catch_up import Command
 from envloom.server.recovery.saving import Saver
 from envloom.server.shards.base import Shard, failed_reply
 from envloom.server.worker.placement import Placement
 from envloom.server.worker.rollouts import Rollouts
 from envloom.server.worker.upkeep import Upkeep
-from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.memory import control
 from envloom.shared.memory.control import (
     APART,
@@ -166,7 +166,7 @@ class Worker:
             self._upkeep.note_calls(calls)
 
 
-def carry_out(shard: Shard, saver: Saver, word: int) -> list[tuple[int, RecordedCall]]:
+def carry_out(shard: Shard, saver: Saver, word: int) -> loading.Calls:
     """Carries out any command but a plain step. Returns the calls that the journal is to record."""
     index, buffers, rows = shard.context.worker, shard.buffers, shard.episodes.committed[word & 1]
     if word & control.OPERATION_BITS == control.ASIDE:
@@ -180,7 +180,7 @@ def carry_out(shard: Shard, saver: Saver, word: int) -> list[tuple[int, Recorded
         return []
     request = pickle.loads(buffers["requests"][index])
     if word & control.OPERATION_BITS != CALL:
-        return shard.carry_out(word, request)
+        return loading.carry_out(shard, word, request)
     replies, calls = shard.call(rows, request, word)
     try:
         buffers["replies"][index] = pickle.dumps(replies)

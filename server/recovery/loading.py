@@ -1,16 +1,15 @@
-"""Carries out the LOAD command: states go into envs, and their rows into the slot."""
-
-from __future__ import annotations
+"""Carries out LOAD and RESUME, in which states go into envs and their rows into the slot."""
 
 import contextlib
 import pickle
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from envloom.server.instances.live_envs import apply_calls
 from envloom.server.instances.muting import Constructing, Mute
 from envloom.server.instances.player import Deadline
+from envloom.server.shards.base import Shard
 from envloom.server.slots.journal import Origin
 from envloom.server.slots.rows import Rows
 from envloom.server.slots.saved_rows import row_values
@@ -18,24 +17,48 @@ from envloom.server.slots.transitions import Event
 from envloom.shared.faults.call_log import FORGET, as_settings
 from envloom.shared.faults.episode import RecordedCall
 from envloom.shared.faults.status import Status
-from envloom.shared.memory.control import IDLE_MARK, Stage, Start
+from envloom.shared.memory.control import IDLE_MARK, LOAD, OPERATION_BITS, RESUME, Stage, Start
 from envloom.shared.memory.fields import Lifetime, Phase, Total
 from envloom.shared.memory.info_codec import decode_infos
 from envloom.shared.protocol.messages import PendingFault
 from envloom.shared.saving.saved_env import Put, SavedEnv, Shown
 from envloom.shared.state.recording import Recording
 
-if TYPE_CHECKING:
-    from envloom.server.shards.base import Shard
-
 _REWARDS = {f"{x}rewards{y}" for x in ("", "agent.", "vector.", "seat_") for y in ("", "64")}
+Calls = list[tuple[int, RecordedCall]]  # that the journal is to hold for these envs from now on
 
 
-def load(
-    shard: Shard, before: Rows, out: Rows, puts: dict[int, Put]
-) -> list[tuple[int, RecordedCall]]:
-    """Returns the calls that the journal is to hold for these envs from now on."""
+def carry_out(shard: Shard, word: int, request: dict[Any, Any]) -> Calls:
+    """Carries out any command that writes a slot, and leaves steps and resets to the shard."""
+    if (operation := word & OPERATION_BITS) not in (LOAD, RESUME):
+        shard.carry_out(word, request)
+        return []
+    before, out = shard.episodes.committed[1 - (word & 1)], shard.episodes.slots[word & 1]
     shard.episodes.open_reset(before, out)
+    calls = _load(shard, before, out, request) if operation == LOAD else []
+    if operation == RESUME:
+        _resume(shard, out, request)
+    shard.take_stock(out)
+    shard.complete(out)
+    return calls
+
+
+def _resume(shard: Shard, out: Rows, fields: dict[str, Any]) -> None:
+    """Goes on from the rows of a lost node, and from what is known of its envs' wrappers."""
+    for i, packed in fields.pop("wrappers", {}).items():
+        shard.marker[0] = Stage.RESTORE.mark(shard.blamed(i))
+        with contextlib.suppress(Exception):  # its row is flagged in any case
+            if state := SavedEnv.unpack(packed).unpickle_recording().state:
+                shard.envs[i].load(state, core=False)
+    out.totals[:] = fields.pop("totals").data
+    shard.episodes.load(out, slice(None), fields)
+    shard.lose(out, np.flatnonzero(out.phases <= Phase.ENDED).tolist())
+    for i, handle in enumerate(() if shard.batched else shard.envs.handles):
+        if out.phase[i] == Phase.ENDED and handle and handle.is_bare:
+            shard.pending[i] = PendingFault(Status.OK, Stage.RESTORE)  # it had nothing to lose
+
+
+def _load(shard: Shard, before: Rows, out: Rows, puts: dict[int, Put]) -> Calls:
     shard.extras.due = False
     states = {i: SavedEnv.unpack(put.state) for i, put in puts.items()}
     rows = {i: row_values(shard.layout, out, state.row) for i, state in states.items()}
@@ -76,7 +99,6 @@ def load(
     _put_infos(shard, out, {i: states[i] for i in going_on})
     if puts.get(0) and puts[0].shown is Shown.AS_IT_WAS:
         out.totals[Total.EARLIER_STEPS] = states[0].shard_steps - out.totals[Total.STEPS]
-    shard.take_stock(out)
     shard.marker[0] = IDLE_MARK
     return calls
 
