@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
@@ -15,6 +16,7 @@ from envloom.shared.checks import Integer
 from envloom.shared.events import Event, seen_by
 from envloom.shared.memory.fields import Discovered, Phase
 from envloom.shared.spaces.masks import pack_ids
+from envloom.shared.speedups import read_field
 
 if TYPE_CHECKING:
     from envloom.client.adapters.torch_batch import Tensors
@@ -24,10 +26,12 @@ _FRESH = int(Phase.FRESH)
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 # A field that a pool may lack. `| None` would make users check what their own options decide.
 IfAny: TypeAlias = NDArray[_Scalar] | Any
+# The way in for envloom's own adapters and tools.
+frame_of: Callable[[Batch], Frame] = attrgetter("_frame")
 
 
 def _field(name: str, text: str) -> Any:
-    return property(lambda self: self._frame.per_row(name), doc=text)
+    return property(partial(read_field, frame_of, name), doc=text)
 
 
 class Batch:
@@ -99,8 +103,9 @@ class Batch:
     @property
     def obs(self) -> Any:
         """The observations, as arrays nested as the space is. Text and the like are tuples."""
-        frame = self._frame
-        return frame.per_row("obs.0") if frame.layout.plain_obs else frame.observations()
+        if self._frame.layout.plain_obs:
+            return read_field(frame_of, "obs.0", self)
+        return self._frame.observations()
 
     @property
     def actions(self) -> Any:
@@ -213,10 +218,6 @@ class Batch:
         if "ids" not in frame.decoded:
             frame.decoded["ids"] = pack_ids(frame.per_row("masks"))
         return frame.decoded["ids"]
-
-
-# The way in for envloom's own adapters and tools.
-frame_of: Callable[[Batch], Frame] = attrgetter("_frame")
 
 
 class _Infos(Sequence[dict[Any, Any]]):

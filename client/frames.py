@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -37,7 +37,8 @@ class Frame(abc.ABC):
         self.discovered = discovered
         self.size = size
         self.num_rows = size * (len(layout.spec.agents) or 1)
-        self._rows: _Fields = {}
+        self.rows: _Fields = {}  # what `per_row` has given
+        self.copiers: dict[str, Callable[[], np.ndarray]] = {}  # of small fields in shared memory
         self.decoded: dict[str, Any] = {}
 
     @property
@@ -65,8 +66,8 @@ class Frame(abc.ABC):
 
     def per_row(self, name: str) -> Values:
         """An entry per row, which is per agent where there are agents; None if not laid out."""
-        if name in self._rows:
-            return self._rows[name]
+        if name in self.rows:
+            return self.rows[name]
         field, agents = self.layout.shown(name), len(self.layout.spec.agents)
         if field is None:
             return None
@@ -75,7 +76,7 @@ class Frame(abc.ABC):
             return rows.repeat(agents, axis=0)  # a copy, so not one to keep
         if agents:
             rows = rows.reshape(self.size * agents, *rows.shape[2:])
-        self._rows[name] = rows
+        self.rows[name] = rows
         return rows
 
     def copy_of(self, name: str) -> Values:

@@ -26,6 +26,7 @@ from envloom.shared.faults.panic import Panic
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.protocol.stats import Stats
 from envloom.shared.saving.checkpoint import Checkpoint, StrPath
+from envloom.shared.speedups import store_clean
 
 if TYPE_CHECKING:
     from envloom.client.adapters.gymnasium_env import VectorEnv
@@ -154,10 +155,7 @@ class Pool:
             except KeyboardInterrupt:
                 scheduler.fast_path_ok, scheduler.interrupted = False, True
                 raise
-        plain = type(actions) is np.ndarray and actions.dtype == target.dtype
-        if plain and actions.shape == target.shape:
-            target[...] = actions
-        else:
+        if not store_clean(target, actions):
             core.write_actions(actions, slice(None), core.env_ids)
         return scheduler.step_everyone()
 

@@ -26,6 +26,7 @@
 #endif
 
 static PyObject *elapsed_name, *limit_name, *gauss_name, *zero;
+static PyObject *rows_name, *copiers_name, *per_row_name;
 
 static Py_ssize_t size_of(PyObject *object) {
     PyArrayObject *array = (PyArrayObject *)object;
@@ -57,13 +58,16 @@ static long long now(void) {
 
 FUNCTION(poll_word) {
     EXPECT(3);
-    const volatile uint64_t *word = PyMemoryView_GET_BUFFER(args[0])->buf;
+    Py_buffer *words = PyMemoryView_GET_BUFFER(args[0]);
+    const char *word = words->buf, *end = word + words->shape[0] * words->strides[0];
     uint64_t past = PyLong_AsUnsignedLongLong(args[1]);
     long long deadline = now() + PyLong_AsLongLong(args[2]);
     int in_time;
     Py_BEGIN_ALLOW_THREADS
-    do sched_yield();
-    while ((in_time = now() <= deadline) && *word <= past);
+    do {
+        sched_yield();
+        while (word != end && *(const volatile uint64_t *)word > past) word += words->strides[0];
+    } while ((in_time = now() <= deadline) && word != end);
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(in_time);
 }
@@ -84,6 +88,23 @@ FUNCTION(sleep_on_word) {
     *flag = 0;
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(*word > past);
+}
+
+FUNCTION(read_field) {
+    EXPECT(3);
+    PyObject *name = args[1], *frame = PyObject_CallOneArg(args[0], args[2]), *field = NULL;
+    PyObject *rows = frame ? PyObject_GetAttr(frame, rows_name) : NULL;
+    PyObject *copiers = rows ? PyObject_GetAttr(frame, copiers_name) : NULL, *copier;
+    if (copiers && !(field = Py_XNewRef(PyDict_GetItem(rows, name)))
+        && (copier = Py_XNewRef(PyDict_GetItem(copiers, name)))) {
+        PyObject *copy = PyObject_CallNoArgs(copier);
+        /* A copy may let another thread run, which empties the copiers if it lets the slot go. */
+        if (copy && PyDict_GET_SIZE(copiers)) field = Py_XNewRef(PyDict_SetDefault(rows, name, copy));
+        Py_XDECREF(copy), Py_DECREF(copier);
+    }
+    if (!field && !PyErr_Occurred()) field = PyObject_CallMethodOneArg(frame, per_row_name, name);
+    Py_XDECREF(frame), Py_XDECREF(rows), Py_XDECREF(copiers);
+    return field;
 }
 
 FUNCTION(all_zero) {
@@ -528,7 +549,7 @@ static PyMethodDef methods[] = {
     METHOD(copy_all), METHOD(record), METHOD(copy_row), METHOD(account), METHOD(store_clean),
     METHOD(count_episodes), METHOD(digest), METHOD(step_envs), METHOD(pack_rows),
     METHOD(copy_step), METHOD(call_with), METHOD(share_out), METHOD(store_array),
-    METHOD(find_rows), METHOD(put_table), METHOD(sleep_on_word), {NULL},
+    METHOD(find_rows), METHOD(put_table), METHOD(read_field), METHOD(sleep_on_word), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 
@@ -536,7 +557,10 @@ PyMODINIT_FUNC PyInit__speedups(void) {
     gauss_name = PyUnicode_InternFromString("gauss_next");
     elapsed_name = PyUnicode_InternFromString("_elapsed_steps");
     limit_name = PyUnicode_InternFromString("_max_episode_steps");
+    rows_name = PyUnicode_InternFromString("rows");
+    copiers_name = PyUnicode_InternFromString("copiers");
+    per_row_name = PyUnicode_InternFromString("per_row");
     zero = PyLong_FromLong(0);
-    if (!(gauss_name && elapsed_name && limit_name && zero)) return NULL;
+    if (PyErr_Occurred()) return NULL;
     return PyModule_Create(&definition);
 }

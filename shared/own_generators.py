@@ -15,7 +15,7 @@ import pickle
 import random
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -99,36 +99,54 @@ class OwnGenerators:
 
 
 class SetAside:
-    """This keeps the process's generators as they are, from ``save`` to ``put_back``."""
+    """This keeps the process's generators, or those of these names, until ``put_back``."""
 
-    def __init__(self) -> None:
-        self._places: list[memoryview] = []
+    def __init__(self, names: Collection[str] = ("random", "np.random", "torch")) -> None:
+        self._names, self._has_random = names, "random" in names
+        self._places: list[list[memoryview]] = []
         self._saving: Pairs = []
         self._restoring: Pairs = []
         self._rest: Any = None  # what `random` keeps outside its bytes; or else all their states
 
     def save(self) -> None:
-        torch, bits = sys.modules.get("torch"), np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if (places := _of_all(bits, torch and torch.default_generator)) is not self._places:
-            self._places, self._saving = places, [(memoryview(bytearray(x)), x) for x in places]
+        if (places := _places()) is not self._places:
+            found = zip(generators.global_generators(), places, strict=False)
+            live = [x for each, own in found if each.name in self._names for x in own]
+            self._places, self._saving = places, [(memoryview(bytearray(x)), x) for x in live]
             self._restoring = [(live, copy) for copy, live in self._saving]
         copy_all(self._saving)
-        self._rest = _OF_RANDOM.gauss_next if places else generators.saved()
+        if places:
+            self._rest = _OF_RANDOM.gauss_next
+        else:
+            chosen = (x for x in generators.global_generators() if x.name in self._names)
+            self._rest = [(each, each.save()) for each in chosen]
 
     def put_back(self) -> None:
-        if self._places:
-            copy_all(self._restoring)
+        copy_all(self._restoring)
+        if not self._places:
+            for generator, state in self._rest:
+                generator.put_back(state)
+        elif self._has_random:
             _OF_RANDOM.gauss_next = self._rest
-        else:
-            generators.put_back(self._rest)
+
+
+def positions() -> list[object]:
+    """Returns a value for each global generator, which any draw from it changes."""
+    found: list[object] = [b"".join(each) for each in _places()]
+    return found or [each.position() for each in generators.global_generators()]
+
+
+def _places() -> list[list[memoryview]]:
+    """Returns nothing unless the bytes of each are known. NumPy's can be replaced by another."""
+    torch, bits = sys.modules.get("torch"), np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return _of_all(bits, torch and torch.default_generator)
 
 
 @functools.lru_cache(1)
-def _of_all(bits: object, of_torch: object) -> list[memoryview]:
-    """Returns nothing unless the bytes of each are known. NumPy's can be replaced by another."""
+def _of_all(bits: object, of_torch: object) -> list[list[memoryview]]:
     found = [_of_random(), _of_numpy(), *([_of_torch(of_torch)] if of_torch else [])]
     is_known = all(found) and vars(found[1][0].obj)["owner"] is bits
-    return [place for places in found for place in places] if is_known else []
+    return found if is_known else []
 
 
 def _bytes_at(address: int, size: int, owner: object) -> memoryview:

@@ -8,7 +8,7 @@ import importlib
 import select
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from os import read, sched_yield
 from time import perf_counter_ns
@@ -51,14 +51,14 @@ def publish(words: memoryview, word: int, flags: memoryview, /) -> bool:
     return any(flags)
 
 
-def poll_word(word: memoryview, past: int, patience_ns: int, /) -> bool:
-    """Yield the core until the unsigned word rises above ``past``. False if not in time."""
+def poll_word(words: Iterable[int], past: int, patience_ns: int, /) -> bool:
+    """Yield the core until all the unsigned words are above ``past``. False if not in time."""
     deadline = perf_counter_ns() + patience_ns
     while True:
         sched_yield()
         if perf_counter_ns() > deadline:
             return False
-        if word[0] > past:
+        if min(words) > past:
             return True
 
 
@@ -75,6 +75,11 @@ def sleep_on_word(word: memoryview, past: int, flag: memoryview, bell: int, ms: 
             pass
     flag[0] = 0
     return word[0] > past
+
+
+def read_field(frame_of: Callable[[Any], Any], name: str, batch: object, /) -> Any:
+    """Return a batch's field. The twin looks in its frame's ``rows`` and ``copiers`` by itself."""
+    return frame_of(batch).per_row(name)
 
 
 def all_zero(views: list[memoryview], /) -> bool:
@@ -252,7 +257,15 @@ def put_table(infos: Infos, table: InfoTable, cell: memoryview, /) -> bool:
 _TWINS = (
     *("fence", "publish", "poll_word", "all_zero", "copy_all", "record", "digest", "copy_row"),
     *("store_clean", "account", "count_episodes", "step_envs", "pack_rows", "copy_step"),
-    *("call_with", "share_out", "store_array", "find_rows", "put_table", "sleep_on_word"),
+    *(
+        "call_with",
+        "share_out",
+        "store_array",
+        "find_rows",
+        "put_table",
+        "read_field",
+        "sleep_on_word",
+    ),
 )
 IN_PYTHON = {name: globals()[name] for name in _TWINS}
 COMPILED = False

@@ -7,7 +7,7 @@ Workers are numbered from 0 within the lease here, and envs likewise.
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from os import read
 from time import perf_counter_ns
 from typing import cast
@@ -45,8 +45,8 @@ class _AnyDone:
     ) -> None:
         self._done_of, self._workers = done_of, workers
 
-    def __getitem__(self, _: int) -> int:
-        return len(self._done_of(self._workers))
+    def __iter__(self) -> Iterator[int]:
+        yield len(self._done_of(self._workers))
 
 
 class LocalTransport(MappedTransport):
@@ -68,6 +68,7 @@ class LocalTransport(MappedTransport):
         self._done_bells = [bells[len(leased) + leased.index(worker)] for worker in lease]
         self._asleep = words.asleep[lease.start : lease.stop].data
         self._awaited = words.awaited[lease.start : lease.stop].data
+        self._all_done = words.progress[lease.start : lease.stop, control.DONE].data
         flags = [self._awaited[worker : worker + 1] for worker in self.everyone]
         self._waits = list(zip(self.everyone, self._done, flags, self._done_bells, strict=True))
         self._places = words.places[lease.start : lease.stop]
@@ -88,13 +89,10 @@ class LocalTransport(MappedTransport):
 
     def _await_everyone(self, past: int) -> None:
         """Wait until each worker has done a command beyond ``past``."""
-        for worker, done, flag, bell in self._waits:
-            if (
-                done[0] <= past
-                and ((self._apart and self._in_the_way()) or not self._poll(done, past))
-                and not sleep_on_word(done, past, flag, bell, _PLAIN_SLEEP_MS)
-            ):
-                self._sleep([worker], math.inf)
+        if (self._apart and self._in_the_way()) or not self._poll(self._all_done, past):
+            for worker, done, flag, bell in self._waits:
+                if done[0] <= past and not sleep_on_word(done, past, flag, bell, _PLAIN_SLEEP_MS):
+                    self._sleep([worker], math.inf)
         if order:
             order()
 

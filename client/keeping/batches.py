@@ -24,29 +24,28 @@ class HandedFrame(Frame):
         self.source, self.views = source, views
         spec = self.layout.spec
         # By env. Mostly that is by row too.
-        self.taken: dict[str, Values] = {} if spec.agents or spec.reward_shape else self._rows
-        self._copiers: dict[str, Callable[[], np.ndarray]] = {}  # of the small fields
+        self.taken: dict[str, Values] = {} if spec.agents or spec.reward_shape else self.rows
         self._large: dict[str, np.ndarray] = {}  # the source's arrays of those that are views
 
     def per_row(self, name: str) -> Values:
         # A small step reads several fields, so this takes no lock, and calls no more Python code.
-        if name in self._rows:
-            return self._rows[name]
-        if copier := self._copiers.get(name):
+        if name in self.rows:
+            return self.rows[name]
+        if copier := self.copiers.get(name):
             rows = copier()
-            if self._copiers:  # else another thread has let the slot go meanwhile
-                return self._rows.setdefault(name, rows)
+            if self.copiers:  # else another thread has let the slot go meanwhile
+                return self.rows.setdefault(name, rows)
         elif name in self._large:
             with lock:
-                if name in self._large and name not in self._rows:
-                    rows = self._rows[name] = self.views.hand_out(name, self._large[name])
+                if name in self._large and name not in self.rows:
+                    rows = self.rows[name] = self.views.hand_out(name, self._large[name])
                     return rows
         return super().per_row(name)
 
     def copy_of(self, name: str) -> Values:
-        if name not in self._rows and (copier := self._copiers.get(name)):
+        if name not in self.rows and (copier := self.copiers.get(name)):
             rows = copier()
-            if self._copiers:
+            if self.copiers:
                 return rows
         return super().copy_of(name)
 
@@ -63,10 +62,10 @@ class HandedFrame(Frame):
         if not isinstance(values, np.ndarray):
             return list(values)
         may_write = not self.layout.slot_fields[name].readonly
-        if self.taken is self._rows and may_write and values.nbytes > SMALL_BYTES:
+        if self.taken is self.rows and may_write and values.nbytes > SMALL_BYTES:
             self._large[name] = values
-        elif self.taken is self._rows:
-            self._copiers[name] = values.copy
+        elif self.taken is self.rows:
+            self.copiers[name] = values.copy
         return self.views.hand_out(name, values, may_write=may_write)
 
     def info_blobs(self, kind: str) -> InfoBlobs:
@@ -84,20 +83,22 @@ class HandedFrame(Frame):
 
     def leave_the_slot(self) -> None:
         """Copy all that has not been taken. Call this under ``lock``."""
-        if self._rows is not self.taken:
-            self._rows.clear()
+        if self.rows is not self.taken:
+            self.rows.clear()
         self.views.drop_unheld(self.taken)
         owned = self.source.copy(self.taken)
-        self._copiers, self._large = {}, {}
+        self.copiers.clear()
+        self._large.clear()
         self.source, self.discovered = owned, owned.discovered
 
     def lose_the_slot(self) -> None:
         if self.source.is_shared:
-            self._copiers, self._large, self.source = {}, {}, cast(Frame, Lost())
+            self.copiers.clear()
+            self._large, self.source = {}, cast(Frame, Lost())
 
     def forget(self) -> None:
         """Make ready for the slot's next batch, since nothing holds the last one."""
-        self._rows.clear()
+        self.rows.clear()
         self.taken.clear()
         self.decoded.clear()
 

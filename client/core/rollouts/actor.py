@@ -42,6 +42,16 @@ class Details(NamedTuple):
     state: tuple[Entry, ...]
 
 
+class _LaidOut(NamedTuple):
+    """A shard's part of a rollout's arrays, and by slot what records a step in them."""
+
+    shape: object  # all that the arrays' places follow from
+    end: int
+    record: Record
+    before: list[Callable[[int], None]]
+    after: list[Callable[[int], None]]
+
+
 class _ShownFrame(HandedFrame):
     """The rows as the policy sees them, whose classes are copies of those that the envs have."""
 
@@ -69,17 +79,20 @@ class ShardActor:
         rows, leaves = self._kept[0].num_rows, layout.spec.action_leaves
         pairs = zip(buffers.actions(envs), leaves, strict=True)
         self._actions = [target.reshape(rows, *leaf.shape) for target, leaf in pairs]
+        self._laid_out: dict[range, _LaidOut] = {}  # by stretch, for the next rollout there
 
     def begin(self, order: Order) -> None:
-        layout, lease = self._layout, order.lease
-        self._order, self._details = order, (details := order.details)
-        self._size = order.steps, arrays.rows_of(layout, lease)
-        first = arrays.rows_of(layout, range(lease.start, self._worker))
+        self._details = details = order.details
+        shape, known = (order.lease, order.steps, details.state), self._laid_out
+        self._size = order.steps, arrays.rows_of(self._layout, order.lease)
+        first = arrays.rows_of(self._layout, range(order.lease.start, self._worker))
         self._rows = slice(first, first + self._kept[0].num_rows)
-        plan = arrays.plan_of(layout, *self._size, details.state)
-        self._record, self._end = Record(layout, self._own_part(plan)), plan.end
-        self._before = self._recorders(self._record.before)
-        self._after = self._recorders(self._record.after)
+        if details.arrays_stretch not in known or known[details.arrays_stretch].shape != shape:
+            plan = arrays.plan_of(self._layout, *self._size, details.state)
+            record = Record(self._layout, self._own_part(plan))
+            recorders = self._recorders(record.before), self._recorders(record.after)
+            known[details.arrays_stretch] = _LaidOut(shape, plan.end, record, *recorders)
+        _, self._end, self._record, self._before, self._after = known[details.arrays_stretch]
         self._is_first = True
         self._acting: Acting | None = None
         if details.policy_key is not None:

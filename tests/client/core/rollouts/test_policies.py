@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import random
 import sys
 import textwrap
 import threading
@@ -202,6 +203,17 @@ SHARED = """
         seen = [Counting.steps, settings.value, batch.infos[0]["phase"] is Phase.EARLY, random()]
         return [0], {"seen": np.array([seen])}
 """
+
+
+def test_a_generator_that_a_policy_turns_to_only_later_does_not_repeat_itself():
+    def policy(batch, rng):
+        late = np.random.random() if batch.episode_length[0] else 0
+        return [0], {"drawn": np.array([[random.random(), late]])}
+
+    with envloom.make("CartPole-v1", 1, start_method="inline") as pool:
+        pool.reset()
+        drawn = pool.rollout(policy, 5).extras["drawn"]
+    assert len(np.unique(drawn)) == 10
 
 
 @pytest.mark.parametrize("start_method", ["template", "fork"])
