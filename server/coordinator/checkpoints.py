@@ -1,8 +1,8 @@
 """A served pool's checkpoints, for which the coordinator asks the workers what a learner would.
 
 A learner gives asides between its own commands. To come between them too, the coordinator pauses a
-lease's workers, lets those that are behind catch up, and sends each its aside. Every lease is saved
-by itself, and the file has the latest states of each.
+lease's workers, lets those that are behind catch up, and has each save its envs. Every lease is
+saved by itself, and the file has the latest states of each.
 """
 
 import logging
@@ -17,11 +17,9 @@ from envloom.shared.errors import StateError
 from envloom.shared.memory import control
 from envloom.shared.memory.control import ASIDE, DONE, LOAD, NEXT_COMMAND, PAUSE, Pause, Requests
 from envloom.shared.memory.doorbell import fence
-from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol import messages
 from envloom.shared.saving.checkpoint import Checkpoint
 from envloom.shared.saving.protocol import Answer, Envs, not_whole, states_in
-from envloom.shared.saving.saved_env import Purpose, Take
 from envloom.shared.text import one_line, printable
 
 logger = logging.getLogger("envloom.server")
@@ -139,7 +137,8 @@ class Checkpoints:
         for worker in behind:
             shards[worker].answer_pause(messages.Done())
         for worker in changed:
-            self._take(worker)
+            if (paused := shards[worker].paused) and paused.answers is None:
+                shards[worker].answer_pause(messages.Save())
         if self._awaits_one_of(lease):
             return
         for worker in changed:
@@ -154,20 +153,10 @@ class Checkpoints:
         self._awaited += (late := [k for k in lease if not self._supervisor.shards[k].paused][-1:])
         return bool(late)
 
-    def _begun(self, worker: int) -> list[int]:
-        phases = self._supervisor.recorder.committed(worker).phase
-        return [i for i, phase in enumerate(phases) if phase != Phase.UNSTARTED]
-
-    def _take(self, worker: int) -> None:
-        shard = self._supervisor.shards[worker]
-        if shard.paused and shard.paused.answers is None:
-            request = dict.fromkeys(self._begun(worker), Take(Purpose.CHECKPOINT))
-            shard.answer_pause(messages.Aside(pickle.dumps(request)))
-
     def _keep(self, worker: int) -> None:
         shard = self._supervisor.shards[worker]
         assert shard.paused and shard.paused.answers
-        for i, answer in zip(self._begun(worker), pickle.loads(shard.paused.answers), strict=True):
+        for i, answer in enumerate(pickle.loads(shard.paused.answers)):
             self._answers[shard.envs[i]] = answer
             self._draws[shard.envs[i]] = int(self._control.progress[worker, control.DRAWS])
             word = int(self._control.progress[worker, control.NEXT_SEED])

@@ -30,15 +30,8 @@ from envloom.shared.memory.control import (
 from envloom.shared.memory.doorbell import Poller, fence, give_way, order, ring
 from envloom.shared.memory.fields import Total
 from envloom.shared.protocol.channel import Channel
-from envloom.shared.protocol.messages import (
-    REHEARSER,
-    Aside,
-    Called,
-    Done,
-    Paused,
-    Recycling,
-    Spawn,
-)
+from envloom.shared.protocol.messages import REHEARSER, Called, Done, Paused, Recycling, Save, Spawn
+from envloom.shared.saving.protocol import Answer
 from envloom.shared.saving.saved_env import Purpose, Take, Unfit
 from envloom.shared.system import current_core
 
@@ -139,21 +132,23 @@ class Worker:
                 asleep[index] = 0
 
     def _pause(self, last: int) -> bool:
-        """Answer the coordinator's asides until it lets this worker go. False: it is to leave."""
+        """Saves for the coordinator until that lets it go on. Returns False if it is to leave."""
         self._link.send(Paused())
-        while isinstance(message := self._link.receive(), Aside):
-            rows, request = self._shard.episodes.committed[last & 1], pickle.loads(message.request)
-            self._link.send(Paused(pickle.dumps(self._saver.answer(rows, request), 5)))
+        while isinstance(message := self._link.receive(), Save):
+            self._link.send(Paused(pickle.dumps(self._states(last, Purpose.CHECKPOINT), 5)))
         return isinstance(message, Done)
-
-    def _start_rehearser(self, line: socket.socket) -> None:
-        self._link.send(Spawn(REHEARSER, fds=[line.fileno()]))
 
     def _leave_states(self, last: int) -> None:
         """Hands the envs on to a new worker, since a fork of this one would carry its leak."""
-        rows, take = self._shard.episodes.committed[last & 1], Take(Purpose.RECYCLING)
-        answers = self._saver.answer(rows, dict.fromkeys(range(self._shard.size), take))
+        answers = self._states(last, Purpose.RECYCLING)
         self._link.send(Recycling([x if isinstance(x, bytes) else b"" for x in answers]))
+
+    def _states(self, last: int, purpose: Purpose) -> list[Answer]:
+        request = dict.fromkeys(range(self._shard.size), Take(purpose))
+        return self._saver.answer(self._shard.episodes.committed[last & 1], request)
+
+    def _start_rehearser(self, line: socket.socket) -> None:
+        self._link.send(Spawn(REHEARSER, fds=[line.fileno()]))
 
     def _carry_out(self, word: int) -> None:
         """Carries out any command but a plain step, and logs it for the standby."""

@@ -228,13 +228,13 @@ class Recycling(Message):
 
 
 class Paused(Message):
-    """The worker takes no command until it is sent ``Done``, and meanwhile answers an ``Aside``."""
+    """The worker takes no command until it is sent ``Done``, and meanwhile answers a ``Save``."""
 
     answers: bytes | None = None  # a pickle of each env's
 
 
-class Aside(Message):
-    request: bytes  # a pickle, as in an ASIDE command
+class Save(Message):
+    """Asks a paused worker for the states of all its envs."""
 
 
 class Leave(Message): ...
