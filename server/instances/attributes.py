@@ -1,10 +1,10 @@
 """Reads and sets an env's attributes: through its wrappers, and past dots into its objects."""
 
-import difflib
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 from envloom.server.capture import layers_of
+from envloom.shared.checks import suggestion
 
 _MISSING = object()
 
@@ -56,8 +56,7 @@ def _set_on(holder: Any, name: str, value: Any, warning: str | None) -> None:
 
 
 def _unknown(name: str, holder_has: str, part: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(part, {x for x in known if not x.startswith("__")}, 1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    hint = suggestion(part, (x for x in known if not x.startswith("__")))
     return f"set_attr({name!r}): {holder_has} no {part!r}, so nothing may read this.{hint}"
 
 

@@ -9,7 +9,7 @@ import logging
 import operator
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -28,7 +28,7 @@ from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.padded import Padded
 from envloom.shared.errors import Refused, StateError
 from envloom.shared.events import Event, EventLog, events_fingerprint
-from envloom.shared.faults.episode import NotRecorded, Seed
+from envloom.shared.faults.episode import NotRecorded, RecordedCall, Seed
 from envloom.shared.fingerprints import hash_bytes
 from envloom.shared.memory.control import Call
 from envloom.shared.memory.mailbox import dumps
@@ -334,6 +334,16 @@ class EnvHandle:
         self._set_by_calls |= changed
         self.call_left_a_trace = bool(changed)
         return result
+
+    def repeat(self, calls: Iterable[RecordedCall]) -> None:
+        """Makes the learner's calls again. It warns of a setting that the env now refuses."""
+        for recorded in calls:
+            try:
+                self.invoke(recorded.call)
+            except Exception as error:
+                if recorded.persistent:
+                    why = recorded.name, one_line(repr(error))
+                    logger.warning("a rebuilt env refused the earlier setting %r: %s", *why)
 
     def _invoke(self, call: Call) -> Any:
         if call.kind == "fingerprint":

@@ -1,16 +1,11 @@
 """A worker holds many single envs, or one batched simulator."""
 
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from envloom.server.instances.env_handle import EnvHandle
 from envloom.server.instances.muting import Constructing
 from envloom.shared.faults.call_log import CallLog
-from envloom.shared.faults.episode import RecordedCall
-from envloom.shared.text import one_line
-
-logger = logging.getLogger("envloom.worker")
 
 
 @dataclass(slots=True)
@@ -40,7 +35,7 @@ class LiveEnvs:
             if self.cores[i].is_capturable:
                 handle.prepare_captures(self._capture_limit)
             self.handles[i], self.cores[i].has_crashed = handle, False
-            apply_calls(handle, self.log.settings(i))
+            handle.repeat(self.log.settings(i))
         return handle
 
     def for_reset(self, i: int) -> EnvHandle:
@@ -51,7 +46,7 @@ class LiveEnvs:
         handle.close_core()
         with Constructing():
             fresh = self.build(i)
-            apply_calls(fresh, self.log.settings(i))
+            fresh.repeat(self.log.settings(i))
         self.handles[i] = handle = handle.with_core_of(fresh)
         self.cores[i].has_crashed = False
         return handle
@@ -66,15 +61,3 @@ class LiveEnvs:
         handle, self.handles[i] = self.handles[i], None
         if handle:
             handle.close()
-
-
-def apply_calls(handle: EnvHandle, calls: Iterable[RecordedCall]) -> None:
-    for recorded in calls:
-        try:
-            handle.invoke(recorded.call)
-        except Exception as error:
-            if recorded.persistent:
-                text = one_line(repr(error))
-                logger.warning(
-                    "a rebuilt env refused the earlier setting %r: %s", recorded.name, text
-                )

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from envloom.server.capture import layers_of
 from envloom.server.capture.loader import members
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.live_envs import apply_calls
 from envloom.shared.faults.episode import RecordedCall, steps_and_calls
 from envloom.shared.state.env_state import Reason
 from envloom.shared.state.recording import Recording, Stretch
@@ -64,7 +63,7 @@ def moves(
 ) -> Iterator[Move]:
     """Yields each move in turn, and does all else that the recording has on the way."""
     calls, last = recording.calls_by_stretch(), recording.stretches[-1]
-    apply_calls(handle, [call for call in calls if call.episode < recording.episode])
+    handle.repeat([call for call in calls if call.episode < recording.episode])
     if not (handle.was_reset and recording.state) and needs_a_first_reset(handle, recording):
         first = recording.stretches[0].reset
         with contextlib.suppress(*[Exception] * (first is None)):  # it may need unknown options
@@ -81,7 +80,7 @@ def moves(
         within = [call for call in calls if call.episode >= recording.episode and stretch is last]
         for item in steps_and_calls(handle.action_space, stretch.steps, stretch.actions, within):
             if isinstance(item, RecordedCall):
-                apply_calls(handle, [item])
+                handle.repeat([item])
             else:
                 deadline.check()
                 yield Move(functools.partial(handle.step, item.action), stretch, item.number)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from envloom.server.instances.live_envs import apply_calls
 from envloom.server.instances.muting import Constructing, Mute
 from envloom.server.instances.player import Deadline
 from envloom.server.shards.base import Shard
@@ -156,7 +155,7 @@ def _load_wrappers(shard: Shard, i: int, saved: SavedEnv) -> None:
     """Gives an env that is to begin a new episode the settings and the wrappers of a state."""
     handle, settings = shard.envs.for_reset(i), as_settings(saved.calls)
     if [x.call for x in settings] != [x.call for x in shard.envs.log.settings(i)]:
-        apply_calls(handle, settings)
+        handle.repeat(settings)
     if state := saved.unpickle_recording().state:
         handle.load(state, core=False)
 

@@ -8,7 +8,6 @@ be, or may not be, keeps its wrappers and its settings, and loses its episode.
 import contextlib
 from collections import Counter
 
-from envloom.server.instances.live_envs import apply_calls
 from envloom.server.instances.muting import Constructing, Mute
 from envloom.server.instances.player import Deadline, NotRestored
 from envloom.server.recovery.lost_envs import kept_state, load_kept
@@ -140,8 +139,8 @@ class Rebuild:
             origin, episode = self._left[i].unpickle_recording(), 1 << 62
         elif journalled := shard.journal.origin(self._rows, i)[0]:
             origin, episode = journalled.recording, journalled.recording.episode
-        apply_calls(handle, [call for call in settings if call.episode < episode])
+        handle.repeat([call for call in settings if call.episode < episode])
         if origin and origin.state:
             with contextlib.suppress(Exception):
                 handle.load(origin.state, core=False)
-        apply_calls(handle, [call for call in settings if call.episode >= episode])
+        handle.repeat([call for call in settings if call.episode >= episode])

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envloom.server.instances.attributes import get_attribute, set_attribute
 from envloom.server.instances.env_handle import EnvHandle, Seed
-from envloom.server.instances.live_envs import LiveEnvs, apply_calls
+from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.instances.player import Deadline, NotRestored, diverged, moves
 from envloom.server.shards.base import MAX_REWARD, ShardContext
 from envloom.server.shards.batched.base import STEP_MARK, BatchedShard, Seeds
@@ -301,7 +301,7 @@ class VectorShard(BatchedShard):
         if recording.pickled_env:
             self.envs.discard(0)
             self.envs.handles[0] = VectorHandle(pickle.loads(recording.pickled_env))
-            apply_calls(self.envs[0], [x for x in self.envs.log.settings(0) if x.kind != "call"])
+            self.envs[0].repeat([x for x in self.envs.log.settings(0) if x.kind != "call"])
         handle, reset = self.envs[0], recording.stretches[0].reset
         if reset and reset.options and "reset_mask" in pickle.loads(reset.options):
             handle.reset(seed, None)  # a new env takes no mask

@@ -15,7 +15,7 @@ import weiss_sim
 from gymnasium.spaces import Box, Discrete
 
 from envloom.server.instances.env_handle import EnvHandle
-from envloom.server.instances.live_envs import LiveEnvs, apply_calls
+from envloom.server.instances.live_envs import LiveEnvs
 from envloom.server.instances.player import Deadline
 from envloom.server.shards.base import FORBIDDEN, ShardContext, event_of
 from envloom.server.shards.batched.base import STEP_MARK, BatchedShard, Seeds
@@ -215,7 +215,7 @@ class WeissShard(BatchedShard):
 
     def replay(self, rows: Rows, recordings: Mapping[int, Recording], deadline: Deadline) -> Any:
         """Each game begins so that all end together. Until then, its env plays any legal move."""
-        apply_calls(self.envs[0], recordings[0].calls)
+        self.envs[0].repeat(recordings[0].calls)
         pool, engine = self.envs[0].env, self._reset_out
         games = [recordings[i].stretches[0] for i in range(self.size)]
         steps = np.array([game.steps for game in games])
