@@ -23,12 +23,11 @@ import weakref
 from collections.abc import Iterable
 
 from envloom.shared import system
+from envloom.shared.protocol.log_records import all_loggers
 
 logger = logging.getLogger("envloom.worker")
 
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
-
-
 _kept: list[object] = []  # the parent's. Freed here, one of Ray's crashes the process
 
 
@@ -63,10 +62,13 @@ def adopt_finalizers() -> None:
 
 
 def forget_handlers() -> None:
-    """In a fork of the learner, whose exit handlers are for its own exit."""
+    """In a fork of the learner, whose handlers are for its own exit and its own log records."""
     atexit.unregister(_Keeper())
     atexit._clear()
     logging._handlerList.clear()
+    for each in all_loggers():
+        _kept.extend(each.handlers)  # a file that is collected writes its buffer again
+        each.handlers = []
     multiprocessing.process.current_process()._config["daemon"] = False  # envs may have children
 
 

@@ -7,7 +7,6 @@ import sys
 
 from envloom.server import exiting
 from envloom.shared.protocol.launch import IGNORED_SIGNALS, Launch, server_environment
-from envloom.shared.protocol.log_records import all_loggers
 
 
 def disown_learner(launch: Launch) -> None:
@@ -25,12 +24,6 @@ def disown_learner(launch: Launch) -> None:
         os.dup2(2, 1)
     exiting.disown_inherited()
     exiting.forget_handlers()
-    for logger in all_loggers():
-        _HANDLERS.extend(logger.handlers)
-        logger.handlers = []  # records go to the learner's own
     os.environ.update(server_environment())
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its OpenMP would wait for the learner's threads
-
-
-_HANDLERS: list[object] = []  # kept, since a file that is collected writes its buffer again

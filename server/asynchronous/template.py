@@ -64,8 +64,7 @@ class AsyncTemplate(Template):
                 os.close(descriptor)
             order, descriptors, _, _ = socket.recv_fds(line, _ORDER.size, 1)
             if order:  # the link takes the line's number, and so its socket object
-                os.dup2(descriptors[0], line.fileno(), inheritable=False)
-                os.close(descriptors[0])
+                system.move_descriptor(descriptors[0], line.fileno())
                 AsyncWorker(self._inheritance, line, *_ORDER.unpack(order)).serve()
 
         ours, theirs = socket.socketpair()

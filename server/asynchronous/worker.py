@@ -112,8 +112,7 @@ class AsyncWorker:
         system.adopt_orphans()  # so that its daemons count as its own, in a fork and in its memory
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         stack_file = os.open(self._from.folders.stack(worker), flags, 0o600)
-        os.dup2(stack_file, self._stack_file, inheritable=False)
-        os.close(stack_file)
+        system.move_descriptor(stack_file, self._stack_file)
         setproctitle(f"envloom worker {worker} [{self._from.launch.name}]")
 
     def serve(self) -> None:

@@ -71,7 +71,7 @@ class Mute:
         for descriptor in open_logs() if held else ():
             flags, sink = fcntl.fcntl(descriptor, fcntl.F_GETFL), system.scratch_file("envloom-log")
             self._note(descriptor, os.dup(descriptor), flags, (starts or {}).get(descriptor), sink)
-            move_descriptor(sink, descriptor)
+            system.move_descriptor(sink, descriptor)
         self._patched = opened
         if opened:
             vars(builtins)["open"] = vars(io)["open"] = self._open_file
@@ -143,7 +143,7 @@ class Mute:
         if isinstance(real, str):
             real = self._os_open(real, muted.flags & ~_CREATING)
             os.lseek(real, 0, os.SEEK_END)
-        move_descriptor(real, descriptor)
+        system.move_descriptor(real, descriptor)
         if not self._saves_lines:
             return
         missing = repeated[max(flushed - start, 0) :]  # what was still in a buffer
@@ -191,11 +191,6 @@ def _number_of(file: io.IOBase) -> int | None:
         return file.fileno()
     except Exception:
         return None
-
-
-def move_descriptor(source: int, target: int) -> None:
-    os.dup2(source, target, os.get_inheritable(target))
-    os.close(source)
 
 
 def _is_same(descriptor: int, other: int) -> bool:

@@ -10,7 +10,6 @@ import socket
 import stat
 from typing import NamedTuple
 
-from envloom.server.instances.muting import move_descriptor
 from envloom.shared import system
 from envloom.shared.system.effects import HARMLESS_DEVICES
 from envloom.shared.system.mappings import shared_mappings
@@ -80,7 +79,7 @@ def _watches_for_devices(descriptor: int) -> bool:
 def let_go(files: dict[int, HeldFile]) -> None:
     """Closes them, and keeps their numbers. Until ``reopen``, reads fail and writes are lost."""
     for descriptor in files:
-        move_descriptor(os.open(os.devnull, os.O_WRONLY), descriptor)
+        system.move_descriptor(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def reopen(files: dict[int, HeldFile]) -> None:
@@ -88,7 +87,7 @@ def reopen(files: dict[int, HeldFile]) -> None:
     for descriptor, file in files.items():
         with contextlib.suppress(OSError):
             if os.stat(file.path).st_ino == file.inode:
-                move_descriptor(os.open(file.path, file.flags), descriptor)
+                system.move_descriptor(os.open(file.path, file.flags), descriptor)
                 os.lseek(descriptor, *((0, os.SEEK_END) if file.is_log else (file.offset or 0, 0)))
                 if file.lock:
                     fcntl.flock(descriptor, file.lock | fcntl.LOCK_NB)

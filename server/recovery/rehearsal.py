@@ -280,5 +280,4 @@ def _take_own_offset(descriptor: int) -> None:
     access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
     own = system.open_again(descriptor, access)
     os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-    os.dup2(own, descriptor)
-    os.close(own)
+    system.move_descriptor(own, descriptor)

@@ -188,8 +188,7 @@ class Standby:
         _, descriptors, _, _ = socket.recv_fds(self._link.socket, 1, 1)
         if not descriptors:
             os._exit(0)
-        os.dup2(descriptors[0], self._link.fileno(), inheritable=False)
-        os.close(descriptors[0])
+        system.move_descriptor(descriptors[0], self._link.fileno())
         system.own_descendants()
 
     def _register(self, pid: int) -> None:

@@ -10,7 +10,7 @@ import os
 import stat
 import sys
 
-from envloom.server.instances.muting import move_descriptor, open_logs
+from envloom.server.instances.muting import open_logs
 from envloom.shared import system
 
 
@@ -27,7 +27,7 @@ class Writes:
     def start(self) -> None:
         """Counts from now on, in this process, with the logs that are open now."""
         with contextlib.suppress(OSError):
-            move_descriptor(system.open_io_counters(), self._counters)
+            system.move_descriptor(system.open_io_counters(), self._counters)
             self.is_blind = not system.LINUX
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
             _count_as_ours(getattr(stream.buffer, "raw", stream.buffer))

@@ -99,6 +99,12 @@ def grow(descriptor: int, size: int) -> None:
         os.ftruncate(descriptor, size)
 
 
+def move_descriptor(source: int, target: int) -> None:
+    """Puts a descriptor in the place of an open one, and frees its own number."""
+    os.dup2(source, target, os.get_inheritable(target))
+    os.close(source)
+
+
 def open_descriptors() -> set[int]:
     listed = map(int, os.listdir("/dev/fd"))  # with the listing's own, which is closed by now
     return {x for x in listed if libc.fcntl(x, fcntl.F_GETFD) >= 0}
