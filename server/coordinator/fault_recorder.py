@@ -19,7 +19,7 @@ from envloom.shared.faults.panic import NO_ENV, Alert, Cause, Panic, new_panic
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.faults.reports import Report
 from envloom.shared.faults.shown_actions import shown_leaves
-from envloom.shared.faults.status import DEATHS, Status
+from envloom.shared.faults.status import Status
 from envloom.shared.memory.buffers import Buffers
 from envloom.shared.memory.control import ROLLOUT, WHOLE_SHARD, Control, Stage, reached, read_mark
 from envloom.shared.memory.fields import Total
@@ -120,11 +120,8 @@ class FaultRecorder:
         exhausted = options.fault_budget is not None and streak > options.fault_budget
         retire = exhausted or options.on_fault == "retire"
         saved = (_saved_row(rows, i, whole), rows.step_infos[0]) if in_reset else (None, b"")
-        condition = self.plan(worker)[i]
-        condition.pending = PendingFault(blamed.code, blamed.stage, retire, command, *saved)
-        condition.place = _place(rows, i) if blamed.stage == Stage.CALL else None
-        if blamed.code in DEATHS:
-            condition.crashes = streak
+        pending = PendingFault(blamed.code, blamed.stage, retire, command, *saved)
+        self.plan(worker).note_fault(blamed.env, pending, _place(rows, i), streak)
 
         def report() -> Report:
             envs = shard if whole else shard[i : i + 1]

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from envloom.shared.faults.call_log import CallLog
-from envloom.shared.memory.control import WHOLE_SHARD
+from envloom.shared.faults.status import DEATHS
+from envloom.shared.memory.control import WHOLE_SHARD, Stage
 from envloom.shared.memory.fields import Phase
 from envloom.shared.protocol.messages import PendingFault
 
@@ -32,7 +33,6 @@ class Place(NamedTuple):
 class Condition:
     """This is the record of one simulator: a single env, or all the envs of a batched shard."""
 
-    pending: PendingFault | None = None
     place: Place | None = None  # of a fault in a call, which waits while other envs move on
     setbacks: int = 0  # kills over restoring it, since the last commit
     crashes: int = 0  # its faults in a row, if it has begun no episode since it ended a worker
@@ -49,6 +49,7 @@ class RecoveryPlan:
 
     def __init__(self, simulators: int, envs_in_pool: int = 1) -> None:
         self.envs = defaultdict[int, Condition](Condition)
+        self.pending: dict[int, PendingFault] = {}  # by an env's index, or WHOLE_SHARD
         self.unexplained = 0  # deaths by the worker's own hand, in no env, since the last commit
         self.reached = -1  # the last call into an env that attempts at the command in flight made
         self.doomed_rollout = 0, ""  # the last whose policy ended a worker, and how
@@ -71,8 +72,18 @@ class RecoveryPlan:
             for i, env in self.envs.items():
                 env.setbacks = 0
                 if (place := place_of(i)) != env.place:
-                    env.pending = env.place = None
+                    env.place = None
                     env.crashes *= place.phase >= Phase.BROKEN
+            waits = {i: x for i, x in self.pending.items() if x.stage == Stage.CALL}
+            self.pending = {i: fault for i, fault in waits.items() if self[i].place}
+
+    def note_fault(self, index: int, fault: PendingFault, place: Place, streak: int) -> None:
+        """Notes a fault that a row has yet to show. An engine may have one for each of its rows."""
+        self.pending[index] = fault
+        if fault.code in DEATHS:
+            self[index].crashes = streak
+        if fault.stage == Stage.CALL:
+            self[index].place = place
 
     def died_restoring(self, index: int, *, outside: bool) -> None:
         """Notes such a death. If the env did that, it would do it again."""

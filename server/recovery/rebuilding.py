@@ -84,7 +84,7 @@ class Rebuild:
         if self._is_all(i, Phase.UNSTARTED):
             return False
         is_reset_whole = shard.blamed(i) == WHOLE_SHARD and (
-            plan[i].pending or self._is_all(i, Phase.BROKEN, Phase.RETIRED)
+            WHOLE_SHARD in plan.pending or self._is_all(i, Phase.BROKEN, Phase.RETIRED)
         )
         repeats = Counter(call.name for call in plan.calls.settings(i))
         has_all_calls = max(repeats.values(), default=0) < MAX_REPEATS

@@ -33,10 +33,7 @@ def restore(
         recovery, log_ends = _take_over(shard, rows, plan, catch_up, point.word), catch_up.log_ends
     else:
         recovery, log_ends = Rebuild(shard, rows, plan).run(), {}
-    envs.log = plan.calls
-    pending = shard.pending | {
-        shard.blamed(i): x.pending for i, x in plan.envs.items() if x.pending
-    }
+    envs.log, pending = plan.calls, shard.pending | plan.pending
     shard = type(shard)(shard.context, envs, buffers)  # what it makes of the envs may have changed
     shard.pending, lost = pending, recovery.lost
     refused = refusals_in_flight(shard, command, buffers["requests"][worker], plan.reached, lost)
@@ -55,7 +52,9 @@ def _note_loaded_crashes(shard: Shard, rows: Rows, plan: RecoveryPlan) -> None:
     for i in range(len(shard.envs.handles)):
         origin = rows.phase[i] >= Phase.BROKEN and shard.journal.origin(rows, i)[0]
         if origin and origin.crashed is not None and origin.step == rows.own_steps(i):
-            plan[i].crashes = max(origin.crashed, plan[i].crashes if plan[i].pending else 0)
+            plan[i].crashes = max(
+                origin.crashed, plan[i].crashes * (shard.blamed(i) in plan.pending)
+            )
 
 
 def _take_over(

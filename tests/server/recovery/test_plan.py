@@ -16,12 +16,21 @@ def abandoned(plan):
 def test_faults_are_pending_until_the_next_commit():
     plan = RecoveryPlan(3)
     plan.move_on(4, RUNNING, 0)
-    plan[1].pending = fault = PendingFault(Status.CRASH, Stage.STEP)
+    plan.note_fault(1, fault := PendingFault(Status.CRASH, Stage.STEP), RUNNING(1), 1)
     plan.died_restoring(2, outside=False)
     plan.move_on(4, RUNNING, 0)
-    assert (plan[1].pending, abandoned(plan)) == (fault, {2})
+    assert (plan.pending, abandoned(plan)) == ({1: fault}, {2})
     plan.move_on(5, RUNNING, 0)
-    assert (plan[1].pending, abandoned(plan)) == (None, set())
+    assert (plan.pending, abandoned(plan)) == ({}, set())
+
+
+def test_the_faults_of_an_engines_rows_stay_apart_from_its_own():
+    plan, illegal = RecoveryPlan(1), PendingFault(Status.ACTION_ERROR, Stage.STEP)
+    faults = {0: illegal, 2: illegal, WHOLE_SHARD: PendingFault(Status.CRASH, Stage.STEP)}
+    for index, fault in faults.items():
+        plan.note_fault(index, fault, RUNNING(0), 1)
+    assert plan.pending == faults
+    assert {i: env.crashes for i, env in plan.envs.items()} == {0: 1}
 
 
 def test_a_crash_counts_until_the_env_has_begun_an_episode():
