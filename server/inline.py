@@ -27,7 +27,7 @@ from envloom.shared.faults.panic import Alert
 from envloom.shared.faults.panic_log import PanicLog
 from envloom.shared.memory import control
 from envloom.shared.memory.buffers import Buffers
-from envloom.shared.memory.control import Control
+from envloom.shared.memory.control import BEAT, BUSY_NS, MARKER, Control
 from envloom.shared.memory.layout import MemoryLayout
 from envloom.shared.memory.rollout import RolloutMemory
 from envloom.shared.memory.segment import create_sparse_segment
@@ -83,9 +83,9 @@ class InlineServer:
         for index, own in enumerate(launch.options.shards()):
             generators = OwnGenerators(launch.options.seed + own.start, is_alone=False)
             words = self.control.progress[index]
-            marker, beat = (words[x : x + 1].data for x in (control.MARKER, control.BEAT))
+            marker, beat, busy = (words[x:][:1].data for x in (MARKER, BEAT, BUSY_NS))
             record = functools.partial(self._record_fault, index)
-            context = ShardContext(launch, builder, index, own, marker, beat, record)
+            context = ShardContext(launch, builder, index, own, marker, beat, busy, record)
             generators.call(seed_generators, context, 0)
             kind, envs = unbuilt_envs(context)
             for i in reversed(range(len(envs.handles))):
@@ -158,7 +158,7 @@ class InlineServer:
             worker.shard.carry_out(word, {})
         elif calls := carry_out(worker.shard, worker.saver, word):
             self.recorder.plans[index].calls.propose(word, calls)
-        progress[control.BUSY_NS] += (took := time.perf_counter_ns() - began)
+        progress[BUSY_NS] += (took := time.perf_counter_ns() - began)
         if is_step:
             self._step_ns[index, worker.steps % control.TIMED_STEPS] = took
             worker.steps += 1

@@ -72,6 +72,7 @@ class ShardContext:
     envs: range  # within this server
     marker: memoryview  # one word, set around every call into an env
     beat: memoryview  # one word, raised to show progress under an unchanged marker
+    busy_ns: memoryview  # one word: the worker's time at work, up to the command in hand
     record_fault: Callable[[Fault], bool]  # waits; True if the env must retire
     catches_up: bool = False  # its rows are published to nobody
 

@@ -128,12 +128,13 @@ class _WorkerProcess:
         self._bells, self._is_first = (go_bell, done_bell), not assignment.generation
         self._link, self.control = link, Control.map(control_file, options.num_workers)
         os.close(control_file)
-        marker, self.beat = (self.control.progress[index, x : x + 1].data for x in (MARKER, BEAT))
+        words, own = self.control.progress[index], options.shards()[index]
+        marker, self.beat, busy = (words[x:][:1].data for x in (MARKER, BEAT, BUSY_NS))
         marker[0] = IDLE_MARK
         announce_records(self.control)
         terminating.outlive_the_jobs(self.control, index)
         self._context = context = ShardContext(
-            launch, builder, index, options.shards()[index], marker, self.beat, self._record_fault
+            launch, builder, index, own, marker, self.beat, busy, self._record_fault
         )
         _prepare_process(context, stack_file, assignment.generation)
         capping.begin(options.memory_cap, self._tell_of_cap)

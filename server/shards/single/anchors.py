@@ -17,7 +17,7 @@ from envloom.shared.memory.fields import Phase, Total
 from envloom.shared.own_generators import raw_state
 from envloom.shared.state.recording import Checksum, Recording, Reset, Stretch
 
-_TIME_PER_CAPTURE = 200  # times its cost, when nothing but time calls for one
+_WORK_PER_CAPTURE = 200  # times its cost, so that a replay from the last one stays short
 _DEAR_SECONDS, _TIME_PER_DEAR_CAPTURE = 0.01, 10
 _STEPS, _ENDED = int(Total.STEPS), int(Phase.ENDED)
 _NONE = None, None  # in place of a generator and its live bytes
@@ -28,7 +28,7 @@ class Anchors:
 
     def __init__(self, shard: Shard) -> None:
         self._shard, self._journal, envs = shard, shard.journal, shard.size
-        self._due_time = [0.0] * envs
+        self._busy_ns, self._due_ns = shard.context.busy_ns, [0] * envs
         self._due_step = [0] * envs
         self._due_spending = [0.0] * envs  # of the journal's budget for long actions
         self._sides = [b""] * envs  # of each env's latest origin
@@ -51,7 +51,7 @@ class Anchors:
         if not (
             goes_on
             and out.totals[_STEPS] < self._due_step[i]
-            and perf_counter() < self._due_time[i]
+            and self._busy_ns[0] < self._due_ns[i]
             and self._journal.budgets_spent < self._due_spending[i]
         ):
             cells[cell] = b""  # so that a fault in here is not told by an old anchor
@@ -76,7 +76,7 @@ class Anchors:
             cost, is_dear = perf_counter() - began, thread_time() - worked > _DEAR_SECONDS
             is_dear &= not (state and state.holds_box2d)  # which can be saved in no other way
             self._rested[i] = began + cost * _TIME_PER_DEAR_CAPTURE * is_dear
-            self._due_time[i] = began + cost * _TIME_PER_CAPTURE * shard.size
+            self._due_ns[i] = self._busy_ns[0] + int(1e9 * cost * _WORK_PER_CAPTURE * shard.size)
         step, self._due_spending[i] = int(out.totals[_STEPS]), self._journal.budgets_spent + 0.25
         # A recycled Box2D env plays the episodes since again, and would leak what they leaked.
         serves_on = state and not (is_needed or (shard.options.memory_limit and state.holds_box2d))
