@@ -27,12 +27,12 @@ def run_rehearser(launch: ResolvedLaunch, builder: Builder, link: Channel) -> No
     with gone, Connection(link.socket.detach()) as line:
         script: Script = line.recv()
         layout = MemoryLayout(pickle.loads(script.spec), launch.options, launch.first_env_id)
-        own = layout.shards[script.worker]
+        own, unread = layout.shards[script.worker], np.zeros(1, np.int64).data
         builder.pad_to(layout.spec)
 
         def work(rehearsal: Rehearsal) -> Iterator[int]:
             def make_shard(record_fault: Callable[[Fault], bool]) -> Shard:
-                place = script.worker, own, rehearsal.marker, rehearsal.beat
+                place = script.worker, own, rehearsal.marker, rehearsal.beat, unread
                 context = ShardContext(launch, builder, *place, record_fault, catches_up=True)
                 kind, envs = unbuilt_envs(context)
                 with rehearsal.building():
@@ -41,5 +41,4 @@ def run_rehearser(launch: ResolvedLaunch, builder: Builder, link: Channel) -> No
 
             return Playing(script, make_shard).play_as_a_copy()
 
-        beat = np.zeros(1, np.int64).data
-        line.send(rehearse_state(work, launch.options, beat=beat, modules=script.modules))
+        line.send(rehearse_state(work, launch.options, beat=unread, modules=script.modules))
