@@ -63,7 +63,7 @@ class EnvPoolEnv(VectorEnv):
         self._whole: Any = None  # the engine, while one has every env
         self._shown: Any = None  # the last observations and infos, for a partial reset to repeat
         self._actions: Any = None  # of the last step
-        self._flags: Any = [np.zeros(num_envs, bool)]  # which say whose episodes that ended
+        self._ended = np.zeros(num_envs, bool)  # whose episodes that ended
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: Any = None
@@ -75,36 +75,32 @@ class EnvPoolEnv(VectorEnv):
         if seed is None and not self._engines:
             seed = int(self.np_random.integers(2**31))
         seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed or ()
-        seeded = {i: x for i, x in enumerate(seeds) if x is not None and chosen[i]}
-        self._seed(seeded)
-        ended = np.any(self._flags, axis=0)
-        ended[list(seeded)] = False
+        self._seed({i: x for i, x in enumerate(seeds) if x is not None and chosen[i]})
+        ended, self._ended = self._ended, self._ended & ~chosen
         # An episode that has ended is followed as the engine itself would, by a step. Its `reset`
         # would begin a new game where only a life was lost.
         parts = [(rows, x.reset(ids)) for x, rows, ids in self._by_engine(chosen & ~ended)]
         parts += [(rows, (obs, info)) for rows, (obs, *_, info) in self._step_some(chosen & ended)]
-        self._flags = [ended & ~chosen]
         return self._show(*self._joined(parts, self._shown))
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         self._actions = actions
-        result = (
-            self._joined(self._step_some(True), None) if self._whole is None else self._step_whole()
-        )
-        obs, rewards, *self._flags, info = result
+        result = self._step_whole() or self._joined(self._step_some(True), None)
+        obs, rewards, terminated, truncated, info = result
         obs, info = self._show(obs, info)
-        if self._resets_at_once and (ended := result[2] | result[3]).any():
+        self._ended = ended = terminated | truncated
+        if self._resets_at_once and ended.any():
             last = [entry_of(obs, i) if x else None for i, x in enumerate(ended.tolist())]
             finals = {"final_obs": last, "final_info": info}
             obs, info = self.reset(options={"reset_mask": ended})
             info |= finals | {f"_{key}": ended for key in finals}
-        return obs, rewards, *result[2:4], info
+        return obs, rewards, terminated, truncated, info
 
     def _step_whole(self) -> Any:
-        """The engine's own ``step`` works out anew at every call what goes with the actions."""
+        """Takes the usual step with less Python than the engine's own. Returns None for others."""
         engine, ids = self._whole, self._id
-        if not isinstance(self._actions, np.ndarray):
-            return engine.step(self._actions)
+        if engine is None or not isinstance(self._actions, np.ndarray):
+            return None
         engine._send([ids, ids, self._actions.astype(self._action_dtype)])  # noqa: SLF001
         return engine._to(engine._recv(), False, True)  # noqa: SLF001
 
@@ -124,6 +120,7 @@ class EnvPoolEnv(VectorEnv):
             return
         rows, number = list(seeds), int(self._number.max()) + 1
         self._number[rows], self._id[rows], self._whole = number, range(len(rows)), None
+        self._ended[rows] = False
         self._engines = {k: x for k, x in self._engines.items() if k in self._number}
         int32s = [seed % 2**31 for seed in seeds.values()]
         config = {**self._config, "num_envs": len(rows), "env_seed": int32s}

@@ -29,7 +29,7 @@ def double_of(
         shard.context, marker=marker, record_fault=record_fault, catches_up=True
     )
     double = type(shard)(context, shard.envs, Buffers.scratch(shard.layout, context.envs))
-    double.extras.follow(shard.extras)
+    double.extras.discover(shard.extras.discovered())
     double.pending = dict(shard.pending)
     for out in double.episodes.slots:
         double.episodes.load(out, slice(None), fields)

@@ -75,14 +75,11 @@ class Extras:
         has_masks = handle.action_masks and self._layout.mask_width
         return has_masks or (handle.state_bytes and self._checks_state)
 
-    def follow(self, other: "Extras") -> None:
-        self.active = self._discovered[Discovered.EXTRAS] = other.active
-
     def discovered(self) -> list[int]:
         return self._discovered.tolist()
 
     def discover(self, found: list[int]) -> None:
-        """What a saved state's pool had found out about its envs."""
+        """Takes over what another pool, or the shard that this one doubles, has found out."""
         for k, value in enumerate(found[: len(Discovered)]):
             if value > self._discovered[k] and (k != Discovered.MASKS or self._layout.mask_width):
                 self._discovered[k] = value

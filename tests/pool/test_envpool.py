@@ -3,6 +3,7 @@
 import os
 import signal
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -97,6 +98,19 @@ def test_the_other_modes_play_the_same_episodes(mode, task):
                 assert_row(batch.obs, i, obs)
                 assert i not in ended or batch.infos[i]["elapsed_step"] == 0
         assert batch.episode_index.min() >= 3
+
+
+def test_an_episode_that_a_wrapper_ends_in_place_is_reset():
+    class Impatient(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            result = super().step(actions)
+            result[3][:] = True
+            return result
+
+    with make(autoreset="disabled", wrappers=[Impatient]) as pool:
+        pool.reset()
+        assert pool.step(zeros()).truncated.all()
+        assert [info["elapsed_step"] for info in pool.reset().infos] == [0] * 4
 
 
 @pytest.mark.thorough
