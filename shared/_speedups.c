@@ -354,12 +354,19 @@ FUNCTION(count_episodes) {
     Py_RETURN_NONE;
 }
 
+/* A dtype that has been copied or unpickled, as a space's often has, is another object. */
+static int is_same_dtype(PyArray_Descr *one, PyArray_Descr *other) {
+    return one == other || (one->type_num == other->type_num && PyTypeNum_ISNUMBER(one->type_num)
+                            && PyArray_ISNBO(one->byteorder) == PyArray_ISNBO(other->byteorder));
+}
+
 /* Copies an observation that is an array of the row's own dtype and shape. */
 static int store(PyObject *row_object, PyObject *obs_object) {
     PyArrayObject *row = (PyArrayObject *)row_object, *obs = (PyArrayObject *)obs_object;
     if (row_object == Py_None || Py_TYPE(obs_object) != Py_TYPE(row_object)
-        || PyArray_DESCR(obs) != PyArray_DESCR(row) || PyArray_NDIM(obs) != PyArray_NDIM(row)
-        || !PyArray_NDIM(obs) || !PyArray_IS_C_CONTIGUOUS(obs))
+        || !is_same_dtype(PyArray_DESCR(obs), PyArray_DESCR(row))
+        || PyArray_NDIM(obs) != PyArray_NDIM(row) || !PyArray_NDIM(obs)
+        || !PyArray_IS_C_CONTIGUOUS(obs))
         return 0;
     for (int axis = 0; axis < PyArray_NDIM(row); axis++)
         if (PyArray_DIM(obs, axis) != PyArray_DIM(row, axis)) return 0;

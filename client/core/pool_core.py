@@ -63,7 +63,7 @@ class PoolCore:
         nested = spec.agents or isinstance(spec.action_space, spaces.Dict | spaces.Tuple)
         only = None if nested else transport.actions[0]
         # Actions of this array's dtype and row shape need no more checks.
-        self.plain_actions = only.view(only.dtype.str) if type(only) is np.ndarray else _NO_ARRAY
+        self.plain_actions = only if isinstance(only, np.ndarray) else _NO_ARRAY
         _open_cores.add(self)
 
     def server_pid(self) -> int:

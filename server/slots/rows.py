@@ -82,7 +82,6 @@ class Rows:
         whole, spec = self.obs[0] if len(self.obs) == 1 else None, self._layout.spec
         if type(whole) is not np.ndarray or spec.obs_leaves[0].path or spec.agents:
             return [None] * len(self.phase)
-        whole = whole.view(whole.dtype.str)  # NumPy's own dtype object, which an env's array has
         return [whole[i, ...] for i in range(len(whole))]
 
     @cached_property

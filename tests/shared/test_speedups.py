@@ -188,6 +188,13 @@ def test_a_sleep_ends_with_its_word_or_a_silent_or_dead_bell_but_not_with_a_ring
     os.close(bell)
 
 
+def test_an_array_is_stored_whichever_object_its_dtype_is_but_not_in_another_byte_order():
+    row, copied = np.zeros(2, "i4"), copy.deepcopy(np.dtype("i4").newbyteorder("<"))
+    assert copied is not row.dtype and speedups.store_clean(row, np.array([1, 2], copied))
+    assert not any(speedups.store_clean(row, np.ones(2, x)) for x in (">i4", "u4", "f4"))
+    assert row.tolist() == [1, 2]
+
+
 def test_the_inlined_time_limit_is_gymnasiums():
     plain, inlined = (gymnasium.make("Pendulum-v1", max_episode_steps=3) for _ in range(2))
     plain.reset(seed=0), inlined.reset(seed=0)
