@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections import Counter
 
 from envloom.shared import system
 from envloom.shared.memory.control import CORE, DONE, LEARNER_CORE, Control
@@ -44,9 +43,9 @@ class Placement:
         if here not in (cores := self._group.tolist())[: self._earlier]:
             return
         # Only to a core that the pool has already, since another may be some busy process's.
-        crowds = Counter(cores)
-        there = min([self._place[LEARNER_CORE], *self._cores.tolist()], key=crowds.__getitem__)
-        if crowds[there] + 1 < crowds[here] and there in (allowed := system.allowed_cores()):
+        there = min((self._place[LEARNER_CORE], *set(self._cores.tolist())), key=cores.count)
+        is_crowded = cores.count(there) + 1 < cores.count(here)
+        if is_crowded and there in (allowed := system.allowed_cores()):
             self._place[CORE] = there
             system.run_on([there])
             system.run_on(allowed)
