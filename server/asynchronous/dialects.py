@@ -7,7 +7,10 @@ from typing import Any
 
 import gymnasium
 
+from envloom.server.instances.conversions import is_a
+
 _MOST_PLAYERS = 32
+_OPENENV = "openenv.core.env_server.interfaces"
 
 Finish = Callable[[Any], Any]  # gives the result of a call, awaiting it if need be
 
@@ -60,8 +63,8 @@ class _OpenEnv(Dialect):
 
     def _method(self, name: str) -> Callable[..., Any]:
         """As OpenEnv's server does, it prefers the async one if the env has its own."""
-        twin = f"{name}_async"
-        has_own = getattr(type(self.env), twin, None) is not getattr(_base(*_OPENENV), twin, None)
+        twin, base = f"{name}_async", sys.modules[_OPENENV].Environment
+        has_own = getattr(type(self.env), twin, None) is not getattr(base, twin, None)
         return getattr(self.env, twin if has_own else name)
 
 
@@ -99,19 +102,11 @@ class _TextArena(Dialect):
         raise refusals[0]
 
 
-_OPENENV = "openenv.core.env_server.interfaces", "Environment"
-
-
-def _base(module: str, name: str) -> Any:
-    """No env can be of a module that nobody has imported."""
-    return getattr(sys.modules.get(module), name, ())
-
-
 def dialect_of(env: Any, finish: Finish) -> Dialect:
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise TypeError(f"expected an env, with reset and step, but received {env!r:.100}")
-    if isinstance(env, _base(*_OPENENV)):
+    if is_a(env, _OPENENV, "Environment"):
         return _OpenEnv(env, finish)
-    if isinstance(env, _base("textarena.core", "Env")):
+    if is_a(env, "textarena.core", "Env"):
         return _TextArena(env, finish)
     return Dialect(env, finish)

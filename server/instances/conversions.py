@@ -28,12 +28,12 @@ def conversion_for(env: Any) -> Conversion | None:
         return None
     if type(env) is getattr(sys.modules.get("tianshou.env"), "PettingZooEnv", None):
         return Conversion(game_inside, {})
-    if _is_a(env, "gym", "Env"):
+    if is_a(env, "gym", "Env"):
         shimmy = importlib.import_module("shimmy")
         if _has_the_last_api(env):
             return Conversion(shimmy.GymV26CompatibilityV0, {})
         return Conversion(shimmy.GymV21CompatibilityV0, {})
-    if not _is_a(env, "dm_env", "Environment"):
+    if not is_a(env, "dm_env", "Environment"):
         return None
     shimmy = importlib.import_module("shimmy")
     if _is_of_dm_control(env):
@@ -55,8 +55,8 @@ def is_for_gymnasium(wrapper: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)
 
 
-def _is_a(env: object, module: str, name: str) -> bool:
-    """No env can be of a module that nobody has imported."""
+def is_a(env: object, module: str, name: str) -> bool:
+    """Tells whether it is of that class. No env can be of a module that nobody has imported."""
     return isinstance(env, getattr(sys.modules.get(module), name, ()))
 
 
@@ -64,8 +64,8 @@ def _is_of_dm_control(env: Any) -> bool:
     """Looks through any wrappers, in the same way as shimmy does."""
     if not hasattr(env, "control_timestep"):
         return False
-    while _is_a(env, "dm_env", "Environment"):
-        if any(_is_a(env, module, "Environment") for module in _DM_CONTROL):
+    while is_a(env, "dm_env", "Environment"):
+        if any(is_a(env, module, "Environment") for module in _DM_CONTROL):
             return True
         env = getattr(env, "_env", None) or getattr(env, "env", None)
     return False
@@ -78,6 +78,6 @@ def _has_the_last_api(env: Any) -> bool:
         passes_on = any(x.kind is x.VAR_KEYWORD for x in names.values()) and "seed" not in names
         if not passes_on:
             return "seed" in names and "return_info" not in names
-        if not _is_a(env, "gym", "Wrapper"):
+        if not is_a(env, "gym", "Wrapper"):
             return not hasattr(sys.modules["gym"].Env, "seed")  # which that release took away
         env = env.env

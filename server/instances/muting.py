@@ -20,9 +20,8 @@ from envloom.shared import system
 
 _CREATING = os.O_CREAT | os.O_EXCL | os.O_TRUNC
 
-constructed: dict[
-    str, tuple[int, int]
-] = {}  # the size and time that a constructor left a file with
+# The size and time that a constructor left each file with.
+constructed: dict[str, tuple[int, int]] = {}
 
 
 def open_logs() -> list[int]:

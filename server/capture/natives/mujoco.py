@@ -140,9 +140,8 @@ class Data:
             write()
             mujoco.mj_forward(model, data)
             write()
-            if (
-                data.contact.pos.tobytes() != contacts
-            ):  # a step leaves those of before it integrated
+            # A step leaves the contacts of before it integrated.
+            if data.contact.pos.tobytes() != contacts:
                 for stage in "collision", "makeConstraint", "island", "projectConstraint":
                     getattr(mujoco, f"mj_{stage}")(model, data)
                 mujoco.mj_referenceConstraint(model, data)

@@ -134,7 +134,6 @@ class Resets:
     def send_infos(self, out: Rows) -> None:
         infos, self.infos = self.infos, {}
         for i, problem in self._shard.put_infos(out.reset_infos, infos, of_reset=True).items():
-            self._shard.record_fault(
-                i, Status.BAD_OUTPUT, Stage.RESET, problem
-            )  # too large together
+            # Each could be pickled, so they are too large together.
+            self._shard.record_fault(i, Status.BAD_OUTPUT, Stage.RESET, problem)
             out.status[i] = out.status[i] or Status.BAD_OUTPUT

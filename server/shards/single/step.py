@@ -225,22 +225,15 @@ class SingleShard(SingleEnvs):
                 self.episodes.pass_over(out, i)
                 self._resets.begin(before, out, i, ONWARD, False)
                 continue
-            stepped = before.phase[i] in PLAYING
+            stepped = (phase := before.phase[i]) in PLAYING
             if i in saved:
                 self._resets.go_on(before, out, i, ONWARD, stepped)
                 continue
             if fault := self.pending.pop(i, None):
-                due = self.episodes.apply(
-                    before,
-                    out,
-                    i,
-                    before.phase[i],
-                    event_of(fault),
-                    fault.code,
-                    retire=fault.retire,
-                )
+                event, code = event_of(fault), fault.code
+                due = self.episodes.apply(before, out, i, phase, event, code, retire=fault.retire)
             else:
-                due = self.episodes.apply(before, out, i, before.phase[i], Event.WAITED)
+                due = self.episodes.apply(before, out, i, phase, Event.WAITED)
             if due:
                 self._resets.begin(before, out, i, ONWARD, stepped)
             else:
