@@ -177,7 +177,8 @@ class Chain:
         return {"state": self._state, "age": self.age}
 
     def _strike(self, name: str, obs: np.ndarray) -> np.ndarray | None:
-        if self._roll is not None and FAULTS[name].in_step in DEATHS:
+        is_worker = os.getpgrp() == os.getpid()  # in a rehearsal, the entry would be an effect
+        if self._roll is not None and FAULTS[name].in_step in DEATHS and is_worker:
             with contextlib.suppress(OSError):  # a replay comes after the folder has gone
                 os.mkdir(f"{self._roll}/{os.getpid()}")  # a recovery may mute what is written
         return FAULTS[name].strike(obs)
