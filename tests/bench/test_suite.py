@@ -103,5 +103,15 @@ def test_pufferlib_is_offered_only_shapes_that_it_accepts(name, cores):
         assert batch % (workload.num_envs // workers) == 0
 
 
+def test_native_engines_are_tried_whole_and_in_groups_where_there_are_any():
+    enter = ENTRANTS["envloom-native"].enter
+    assert "no native version" in enter(WORKLOADS["hopper-16"], 2)
+    grouped = enter(WORKLOADS["cartpole-64"], 2)["batched=True, groups=2"]
+    assert grouped.args[0].batched and grouped.keywords == {"groups": 2}
+    hosted = WORKLOADS["atari-16"].in_envpool()
+    assert (hosted.env, hosted.wrappers) == ("envpool/Breakout-v5", ())
+    assert hosted.env_kwargs == {"repeat_action_probability": 0.25, "use_fire_reset": False}
+
+
 def test_envpool_has_no_stand_in_for_our_own_env():
     assert "no version" in ENTRANTS["envpool"].enter(WORKLOADS["uneven-16"], 2)
