@@ -8,7 +8,7 @@ import math
 import numbers
 import pickle
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from zlib import crc32
 
 import numpy as np
@@ -24,7 +24,7 @@ from envloom.shared.spaces.casting import exact_array
 from envloom.shared.spaces.leaves import entry_of
 from envloom.shared.spaces.masks import MaskShape
 
-Place = Index | tuple[int, int]  # some envs, or an env and one of its agents
+Place = Index | slice | tuple[int, int]  # some envs, or an env and one of its agents
 Ask = Callable[[], Any] | None  # an env's `action_masks`
 _RANGES = {"actor": (-1, 127), "decision_kind": (-1, 127), "decision_id": (0, 0xFFFF_FFFF)}
 
@@ -162,15 +162,18 @@ class Extras:
                 out.fields[key.field][rows] = key.default
             if key.name not in info:
                 continue
-            values, mask = info[key.name], info.get(f"_{key.name}")
-            if not isinstance(rows, np.ndarray):
+            values, mask = info[key.name], cast(Any, info.get(f"_{key.name}"))
+            if not isinstance(rows, (np.ndarray, slice)):
                 self._put(key, out, rows, values)
             elif not isinstance(values, np.ndarray) or values.dtype == object:
                 each = split_infos({key.name: values, f"_{key.name}": mask})
-                for i in sorted(each.keys() & rows.tolist()):
+                for i in sorted(each.keys() & np.arange(len(out.phase))[rows].tolist()):
                     self._put(key, out, i, each[i][key.name])
-            elif len(given := rows if mask is None else rows[mask[rows]]):
-                self._put(key, out, given, values[given])
+            else:
+                is_all = mask is None or mask.all()
+                given = rows if is_all else np.arange(len(mask))[rows][mask[rows]]
+                if len(values := values[given]):
+                    self._put(key, out, given, values)
 
     def _put(self, key: InfoKey, out: Rows, place: Place, value: Any) -> None:
         """A foreign value that does not fit is left to the info. A mask then allows nothing."""

@@ -182,7 +182,7 @@ class VectorShard(BatchedShard):
             episodes.number(out, begun)
             episodes.begin(out, begun)
         if extras.active:
-            extras.read_decision(out, self.all, info, self.envs[0].action_masks)
+            extras.read_decision(out, slice(None), info, self.envs[0].action_masks)
         if info and self.options.infos:
             parts = [(info, self._everyone)]
             if len(begun):
@@ -257,7 +257,8 @@ class VectorShard(BatchedShard):
         self._changed = False
         others = np.setdiff1d(self.all, rows)
         out.repeat_decision(before, others[out.phases[others] >= Phase.BROKEN])
-        if any(before.obs_bytes(i) != out.obs_bytes(i) for i in others.tolist()):
+        pairs = zip(before.obs, out.obs, strict=True)
+        if any(old[others].tobytes() != new[others].tobytes() for old, new in pairs):
             # Some vector envs ignore `reset_mask`, and their other envs lose their episodes.
             self.episodes.apply_each(before, out, others, Event.LOST, Status.COLLATERAL)
             self._store_obs(out, obs)
