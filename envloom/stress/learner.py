@@ -11,6 +11,7 @@ import numpy as np
 from envloom.client.batch import Batch
 from envloom.client.core.local import LocalTransport
 from envloom.client.pool import Pool, core_of
+from envloom.shared.errors import StateError
 from envloom.stress.ledger import Ledger
 from envloom.stress.signaller import Signaller
 
@@ -49,12 +50,21 @@ class Learner(abc.ABC):
                 self._checkpoint = self._pool.state_dict()
                 self._save()
             elif use == "loads":
-                self._loaded(self._pool.load_state_dict(self._checkpoint or {}))
+                self._loaded(self._load(self._pool.load_state_dict, self._checkpoint))
             else:
                 self._branch()
-        if use != "saves":
-            self.ledger.go_back()
         self.commands[use] += 1
+
+    def _load(self, load: Callable[..., Batch], *arguments: object) -> Batch:
+        """Loads again for as long as signals strike envs while they take their states."""
+        while True:
+            self.ledger.go_back()
+            try:
+                return load(*arguments)
+            except StateError:
+                self._hear(None)
+                if not self.ledger.excuse_loads():
+                    raise
 
     @abc.abstractmethod
     def _save(self) -> None:

@@ -87,6 +87,22 @@ class Ledger:
             )
         return codes
 
+    def excuse_loads(self) -> bool:
+        """Takes the panics of envs that were struck as they took states. Says if there were any.
+
+        Such an env has begun a new episode, whose resets may have failed as any others do.
+        """
+        struck = [
+            queue
+            for queue in self.unshown.values()
+            if queue and queue[0].stage == "reset"
+            if queue[0].signal in _OUTSIDE or queue[0].code == Status.TIMEOUT
+        ]
+        for queue in struck:
+            self.faults[_OUTSIDE.get(queue[0].signal, "starved"), "reset"] += 1
+            queue.clear()
+        return bool(struck)
+
     def go_back(self) -> None:
         """Envs have been given states, so faults may come where there have been some."""
         self._fingerprints.clear()

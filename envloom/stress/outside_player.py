@@ -90,7 +90,7 @@ class OutsidePlayer(Learner):
         source = int(self._random.integers(len(holds)))
         target = int(self._random.choice([k for k, x in enumerate(holds) if x == holds[source]]))
         try:
-            batch = self._pool.set_state(self._pool.get_state([source]), [target])
+            batch = self._load(self._pool.set_state, self._pool.get_state([source]), [target])
         except StateError as error:
             if holds[source] == "plain":
                 raise Discrepancy(f"a plain env cannot branch: {error}") from None

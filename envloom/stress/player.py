@@ -74,7 +74,7 @@ class Player(Learner):
     def _branch(self) -> None:
         source, target = (self._unit(x) for x in self._random.integers(self._pool.num_envs, size=2))
         target = target if len(target) == len(source) else source
-        batch = self._pool.set_state(self._pool.get_state(source), target)
+        batch = self._load(self._pool.set_state, self._pool.get_state(source), target)
         self._oracle.after_load(self._read(batch), self._oracle.copies(source), target)
 
     def _unit(self, env: int) -> list[int]:

@@ -13,7 +13,7 @@ from envloom import Status
 from envloom.server.envs.faulty import single
 from envloom.shared.faults.panic import NO_ENV
 from envloom.shared.options import Options
-from envloom.stress.ledger import Discrepancy
+from envloom.stress.ledger import Discrepancy, Ledger
 from envloom.stress.oracle import Oracle, rows_of
 from envloom.stress.twins import Request, SingleTwin
 
@@ -183,6 +183,15 @@ def test_a_death_that_was_not_reported_or_a_kill_that_was_not_sent_is_noticed(re
     invented_death(turns)
     with pytest.raises(Discrepancy, match="0 signals were sent"):
         check(turns, deaths + 1)
+
+
+@pytest.mark.parametrize(("number", "excused"), [(signal.SIGKILL, True), (signal.SIGSEGV, False)])
+def test_only_a_signal_from_outside_excuses_a_failed_load(recording, number, excused):
+    panic, ledger = next(x for turn in recording[0] for x in turn.panics), Ledger()
+    changes = {"stage": "reset", "code": Status.RESET_PANIC, "signal": number}
+    ledger.hear([dataclasses.replace(panic, **changes)])
+    assert (ledger.excuse_loads(), ledger.count("kill")) == (excused, excused)
+    assert bool(ledger.unshown[panic.env_id]) != excused
 
 
 def test_a_wrong_result_of_a_call_is_noticed(recording):
