@@ -228,7 +228,7 @@ class Showing:
         return second.why and f"a new env was given it, and {second.why}"
 
 
-def _ask_rehearser(script: Script, start: StartRehearser, shard: Shard) -> Outcome:
+def _ask_rehearser(script: Script, start: StartRehearser, shard: Shard, tries: int = 5) -> Outcome:
     """Has the second rehearsal held. ``server/worker/rehearser.py`` is the other end."""
     seconds = (shard.options.start_timeout or math.inf) + 2 * _SECONDS
     ours, theirs = socket.socketpair()
@@ -244,4 +244,6 @@ def _ask_rehearser(script: Script, start: StartRehearser, shard: Shard) -> Outco
                     return Outcome(failure="its rehearsal hung")
             return line.recv()
     except (EOFError, OSError) as error:
+        if tries > 1:  # a worker that the coordinator has adopted outlives the template
+            return _ask_rehearser(script, start, shard, tries - 1)
         return Outcome(failure=f"no rehearsal could be started: {one_line(repr(error))}")
