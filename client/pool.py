@@ -15,6 +15,7 @@ import envloom
 from envloom.client.batch import Batch
 from envloom.client.core import addressing, rolling
 from envloom.client.core.addressing import EnvIds, Seed
+from envloom.client.core.countdown import Countdown
 from envloom.client.core.pool_core import PoolCore
 from envloom.client.core.rolling import RolloutHandle, Where
 from envloom.client.core.states import checkpoint_of, get_states, load_checkpoint, set_states
@@ -250,9 +251,8 @@ class Pool:
             TimeoutError: The step goes on, and ``recv`` may be called again.
             UsageError: No step is under way. Faults raise as in ``step``.
         """
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout: expected 0 or more seconds but received {timeout!r}")
-        return self._core.begin(wait=False).collect(timeout)
+        countdown = Countdown(timeout)
+        return self._core.begin(wait=False).collect(countdown)
 
     def evaluate(
         self,

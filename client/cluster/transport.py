@@ -5,10 +5,8 @@ can be sent again: after a KeyboardInterrupt, or to the actor that replaces a lo
 """
 
 import contextlib
-import math
 import os
 import pickle
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -23,6 +21,7 @@ from envloom.client.cluster.ray_session import import_ray
 from envloom.client.cluster.starting import start_nodes
 from envloom.client.cluster.stats import ClusterStats
 from envloom.client.cluster.worker_group import CHUNK, ROLL, Actions, Entries, Resumption
+from envloom.client.core.countdown import Countdown
 from envloom.client.core.rollouts.arrays import Request, Result
 from envloom.client.core.rollouts.orders import unlike_extras
 from envloom.client.frames import Frame, JoinedFrame
@@ -198,9 +197,9 @@ class RayTransport:
         self._give(ROLL, dict(enumerate(map(request.of_rows, rows))))
 
     def await_roll(self, timeout: float | None) -> bool:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        countdown = Countdown(timeout)
         while True:
-            self.finished(self.everyone, left := max(deadline - time.monotonic(), 0))
+            self.finished(self.everyone, left := countdown.left())
             if (done := all(map(self.is_done, self.everyone))) or not left:
                 return done
 
@@ -252,13 +251,13 @@ class RayTransport:
                 self._collect(worker)
 
     def finished(self, workers: Sequence[int], timeout: float | None) -> list[int]:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        countdown = Countdown(timeout)
         while busy := [worker for worker in self.everyone if not self.is_done(worker)]:
             self.nudge(busy)
             # The oldest first, since Ray returns the first of those that are ready.
             busy.sort(key=lambda worker: self._commands[worker].sequence)
             flights = {x.reference: worker for worker in busy if (x := self._groups[worker].flight)}
-            seconds = 0 if self._rung else min(max(deadline - time.monotonic(), 0), LOOK_SECONDS)
+            seconds = 0 if self._rung else countdown.left(LOOK_SECONDS)
             wanted = 1 if seconds else len(flights)
             ready, _ = NodeHandle.ray().wait(list(flights), num_returns=wanted, timeout=seconds)
             for reference in ready:

@@ -6,10 +6,10 @@ A KeyboardInterrupt may come between any two lines, and ``_advance`` then picks 
 """
 
 import math
-import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from envloom.client.core.countdown import Countdown
 from envloom.client.core.transport import Transport
 from envloom.client.frames import ChosenFrame, Frame, JoinedFrame
 from envloom.client.keeping.keeper import Keeper
@@ -54,9 +54,8 @@ class EnvSteps:
         while busy := [worker for worker in self._advance() if worker in workers]:
             self._wait(busy, None)
 
-    def collect(self, size: int, timeout: float | None) -> Frame:
+    def collect(self, size: int, countdown: Countdown) -> Frame:
         """Returns the oldest steps that are done and make up so many envs, or else all."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         left = math.inf
         while True:
             busy, ready, count = self._advance(), [], 0
@@ -66,10 +65,9 @@ class EnvSteps:
                     count += len(step.envs)
             if count >= size or not busy:
                 break
-            if left <= 0:
-                raise TimeoutError(f"no batch was ready within {timeout} seconds")
-            left = min(max(deadline - time.monotonic(), 0), 86_400)
-            self._wait(busy, left)
+            if not left:
+                raise countdown.error()
+            self._wait(busy, left := countdown.left())
         frame = JoinedFrame([x.rows for x in sorted(ready, key=lambda x: x.envs) if x.rows]).copy()
         self.steps = [step for step in self.steps if step not in ready]
         return frame

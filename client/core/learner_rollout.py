@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from envloom.client.batch import Batch, frame_of
+from envloom.client.core.countdown import Countdown
 from envloom.client.core.rollouts.acting import Acting, Record, changed_extras, copy_fields
 from envloom.client.core.rollouts.arrays import Arrays, Entry, Request, entries
 from envloom.client.core.rollouts.draws import Draws
@@ -86,7 +87,7 @@ class LearnerRollout:
 
     def _receive(self, workers: Sequence[int]) -> Batch:
         try:
-            return self._scheduler.collect(None, workers)
+            return self._scheduler.collect(Countdown(None), workers)
         except (EnvPanic, FaultBudgetError) as error:  # a rollout runs to its end first
             if not self._error or (type(self._error), type(error)) == (EnvPanic, FaultBudgetError):
                 self._error = error

@@ -5,14 +5,13 @@ one store. So after a KeyboardInterrupt at any point, ``wait_idle`` can pick up 
 Workers are numbered from 0 within the lease here, and envs likewise.
 """
 
-import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from os import read
 from time import perf_counter_ns
 from typing import cast
 
 from envloom.client.core.connection import LOOK_SECONDS, Connection
+from envloom.client.core.countdown import Countdown
 from envloom.client.core.mapped import MappedTransport
 from envloom.client.core.rollouts.arrays import Request
 from envloom.shared import system
@@ -92,7 +91,7 @@ class LocalTransport(MappedTransport):
         if (self._apart and self._in_the_way()) or not self._poll(self._all_done, past):
             for worker, done, flag, bell in self._waits:
                 if done[0] <= past and not sleep_on_word(done, past, flag, bell, _PLAIN_SLEEP_MS):
-                    self._sleep([worker], math.inf)
+                    self._sleep([worker], Countdown(None))
         if order:
             order()
 
@@ -136,10 +135,9 @@ class LocalTransport(MappedTransport):
 
     def await_roll(self, timeout: float | None) -> bool:
         """Asleep, and with no flag that would have the workers ring at every step."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        countdown = Countdown(timeout)
         while busy := self._wake_rolling():
-            left = max(deadline - time.monotonic(), 0)
-            if not self._listen(busy, min(left, LOOK_SECONDS)):
+            if not self._listen(busy, left := countdown.left(LOOK_SECONDS)):
                 raise self.connection.gone()
             if not left:
                 return False
@@ -160,12 +158,11 @@ class LocalTransport(MappedTransport):
             self.finished([worker], None)
 
     def finished(self, workers: Sequence[int], timeout: float | None) -> list[int]:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
         if not (done := self._done_of(workers)) and timeout != 0:
             # Each yield of a poll would cost this process its claim to the core when it next wakes.
             if not ((self._apart or self._in_turns) and self._in_the_way()):
                 self._poll(cast(memoryview, _AnyDone(self._done_of, workers)), 0)
-            done = self._done_of(workers) or self._sleep(workers, deadline)
+            done = self._done_of(workers) or self._sleep(workers, Countdown(timeout))
         if order:
             order()
         return done
@@ -177,12 +174,12 @@ class LocalTransport(MappedTransport):
     def _done_of(self, workers: Sequence[int]) -> list[int]:
         return [w for w in workers if self._done[w][0] == self._command[w] & ~GOES_ON]
 
-    def _sleep(self, workers: Sequence[int], deadline: float) -> list[int]:
+    def _sleep(self, workers: Sequence[int], countdown: Countdown) -> list[int]:
         for worker in workers:
             self._awaited[worker] = 1
         fence()
-        while not (done := self._done_of(workers)) and (left := deadline - time.monotonic()) > 0:
-            if not self._listen(workers, min(left, LOOK_SECONDS)) and not self._done_of(workers):
+        while not (done := self._done_of(workers)) and (left := countdown.left(LOOK_SECONDS)):
+            if not self._listen(workers, left) and not self._done_of(workers):
                 raise self.connection.gone()
         for worker in workers:
             self._awaited[worker] = 0

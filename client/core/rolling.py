@@ -7,6 +7,7 @@ import threading
 import weakref
 from typing import Any, Literal
 
+from envloom.client.core.countdown import Countdown
 from envloom.client.core.learner_rollout import LearnerRollout
 from envloom.client.core.pool_core import PoolCore
 from envloom.client.core.rollouts.arrays import Request
@@ -147,13 +148,12 @@ class RolloutHandle:
         After a TimeoutError or Ctrl-C the rollout goes on, and this may be called again. After
         Ctrl-C, any other call of the pool drops it.
         """
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout: expected 0 or more seconds but received {timeout!r}")
+        countdown = Countdown(timeout)
         if job := self._running():
             job.given_up = True  # unless this wait gets to its end
             if not job.wait(timeout and min(timeout, threading.TIMEOUT_MAX)):
                 job.given_up = False
-                raise TimeoutError(f"the rollout did not end within {timeout} seconds")
+                raise countdown.error("the rollout did not end")
             try:
                 self._outcome.set_result(job.finish())
             except Exception as error:

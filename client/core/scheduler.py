@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 import secrets
-import time
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -16,6 +15,7 @@ from typing import Protocol
 import numpy as np
 
 from envloom.client.batch import Batch, frame_of
+from envloom.client.core.countdown import Countdown
 from envloom.client.core.env_steps import EnvSteps
 from envloom.client.core.fault_policy import FaultPolicy, remote_error
 from envloom.client.core.rollouts.arrays import Arrays, Request
@@ -127,49 +127,31 @@ class StepScheduler:
         self.owed = {}
         self.env_steps.send(envs_by_worker)
 
-    def collect(self, timeout: float | None, wanted: Sequence[int] = ()) -> Batch:
+    def collect(self, countdown: Countdown, wanted: Sequence[int] = ()) -> Batch:
         """Return the step of the ``wanted`` workers, or else the next batch that is due."""
-        transport, owed = self.transport, self.owed
         if self.env_steps.steps:
             self.start_envs({})
-            return self._deliver_envs(self.env_steps.collect(self.batch_size, timeout))
-        if not owed:
+            return self._deliver_envs(self.env_steps.collect(self.batch_size, countdown))
+        if not self.owed:
             raise UsageError("nothing is stepping: call send() before recv()")
-        if wanted := wanted or self._oldest_group():
-            return self._collect_all(wanted, timeout)
-        deadline = None if timeout is None else time.monotonic() + timeout
-        self.interrupted, expired = True, False
-        missing = self.batch_size - sum([self._sizes[w] for w, ready in owed.items() if ready])
-        while missing > 0 and not expired and not all(owed.values()):
-            remaining = None if deadline is None else min(deadline - time.monotonic(), 86_400)
-            busy = [worker for worker, ready in owed.items() if not ready]
-            for worker in transport.finished(busy, remaining and max(remaining, 0)):
-                if owed.get(worker) is False:
-                    owed[worker] = True
-                    missing -= self._sizes[worker]
-            expired = remaining is not None and remaining <= 0
-        workers = self._first_ready()
-        if workers is None:
-            self.interrupted = False
-            raise TimeoutError(f"no batch was ready within {timeout} seconds")
-        return self._settle(sorted(workers))
+        wanted, left = wanted or self._oldest_group(), math.inf
+        self.interrupted = True
+        while not (workers := self._all_ready(wanted) if wanted else self._first_ready()):
+            if not left:
+                self.interrupted = False
+                raise countdown.error()
+            busy = [worker for worker in wanted or self.owed if not self.owed[worker]]
+            for worker in self.transport.finished(busy, left := countdown.left()):
+                if worker in self.owed:
+                    self.owed[worker] = True
+        return self._settle(workers)
 
     def _oldest_group(self) -> Sequence[int]:
         oldest = next(iter(self.owed))
         return next((group for group in self.groups if oldest in group), ())
 
-    def _collect_all(self, workers: Sequence[int], timeout: float | None) -> Batch:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        self.interrupted = True
-        for worker in workers:
-            while not self.transport.is_done(worker):
-                left = min(max(deadline - time.monotonic(), 0), 86_400)
-                self.transport.finished([worker], left)
-                if not (left or self.transport.is_done(worker)):
-                    self.interrupted = False
-                    raise TimeoutError(f"no batch was ready within {timeout} seconds")
-        self.transport.finished(workers, 0)  # which orders the reads of their rows
-        return self._settle(workers)
+    def _all_ready(self, workers: Sequence[int]) -> Sequence[int]:
+        return workers if all(map(self.owed.get, workers)) else ()
 
     def _settle(self, workers: Sequence[int]) -> Batch:
         # In one store, which an interrupt cannot split.
@@ -288,16 +270,16 @@ class StepScheduler:
         self.transport.wait_idle(workers)
         self.owed = {worker: self.transport.is_done(worker) for worker in self.owed}
 
-    def _first_ready(self) -> set[int] | None:
+    def _first_ready(self) -> Sequence[int]:
         """Enough ready workers for a batch, or all that are owed. Oldest first, so none starves."""
-        workers, size = set(), 0
+        workers, size = [], 0
         for worker, ready in self.owed.items():
             if ready:
-                workers.add(worker)
+                workers.append(worker)
                 size += self._sizes[worker]
                 if size >= self.batch_size:
-                    return workers
-        return workers if len(workers) == len(self.owed) else None
+                    return sorted(workers)
+        return sorted(workers) if len(workers) == len(self.owed) else ()
 
     def _free_next_slots(self, workers: Sequence[int]) -> None:
         for worker in workers:
