@@ -58,6 +58,7 @@ class PoolCore:
         )
         self.refusal: str | None = None
         self.largest_rollout = 0
+        self.fitting: set[tuple[int, object]] = set()  # the sorts of states that each env took
         # For a private pool: starts the same with so many workers.
         self.reopen: Callable[[int], PoolCore] | None = None
         nested = spec.agents or isinstance(spec.action_space, spaces.Dict | spaces.Tuple)

@@ -97,7 +97,7 @@ def _warn(texts: list[str]) -> None:
 
 
 def _envs(core: PoolCore) -> Envs:
-    return Envs(core.env_ids, core.transport.shards, core.transport.aside)
+    return Envs(core.env_ids, core.transport.shards, core.transport.aside, core.fitting)
 
 
 def _check(core: PoolCore, puts: dict[int, Put]) -> tuple[dict[int, SavedEnv], dict[int, Unfit]]:

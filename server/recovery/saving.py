@@ -25,7 +25,7 @@ from envloom.shared.errors import StateError
 from envloom.shared.faults.episode import NotRecorded
 from envloom.shared.memory.control import IDLE_MARK
 from envloom.shared.memory.fields import Phase
-from envloom.shared.saving.saved_env import Group, Misfit, Purpose, Put, SavedEnv, Take, Unfit
+from envloom.shared.saving.saved_env import OWN, Group, Misfit, Purpose, Put, SavedEnv, Take, Unfit
 from envloom.shared.state.env_state import Reason
 from envloom.shared.state.recording import Recording
 from envloom.shared.text import one_line
@@ -98,8 +98,8 @@ class Saver:
         env_id = self._shard.context.env_id
         return f"envs {env_id(0)} to {env_id(self._shard.size - 1)}"
 
-    def _misfits(self, rows: Rows, puts: dict[int, Put]) -> dict[int, Unfit]:
-        shard, found = self._shard, dict[int, Unfit]()
+    def _misfits(self, rows: Rows, puts: dict[int, Put]) -> dict[int, Unfit | bytes]:
+        shard, found, own = self._shard, dict[int, Unfit](), dict[int, Unfit | bytes]()
         states = {i: SavedEnv.unpack(put.state) for i, put in puts.items()}
         groups = [x.group for _, x in sorted(states.items())]
         key = groups[0].key if groups and groups[0] else 0
@@ -121,9 +121,11 @@ class Saver:
                 is_all_in_first = shard.saves_as_one and i
                 if not is_all_in_first and (unfit := self._misfit_of_a_stranger(rows, i, state)):
                     found[i] = unfit
+            elif not state.group:
+                own[i] = OWN
         for i, unfit in list(found.items()):
             found = dict.fromkeys(shard.mates(i), unfit) | found
-        return found
+        return own | found
 
     def _other_kind(self, i: int, state: SavedEnv) -> str | None:
         own, saved, group = kind_of(self._shard, i), state.kind, state.group

@@ -7,12 +7,12 @@ fit, and only then does a LOAD command give them. Envs are named by their positi
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from envloom.shared.errors import StateError
 from envloom.shared.memory.control import Requests
 from envloom.shared.memory.mailbox import MAX_MESSAGE
-from envloom.shared.saving.saved_env import Misfit, Put, SavedEnv, Take, Unfit
+from envloom.shared.saving.saved_env import OWN, Misfit, Put, SavedEnv, Take, Unfit
 from envloom.shared.text import printable
 
 Answer = bytes | Unfit | None
@@ -41,6 +41,7 @@ class Envs:
     ids: range
     shards: Sequence[range]
     aside: Callable[[Requests], Sequence[Answer]]
+    fitting: set[tuple[int, object]] = field(default_factory=set)  # sorts of states, by env
 
     def requests(self, parts: Mapping[int, Take | Put]) -> dict[int, dict[int, Take | Put]]:
         """Gives every worker its envs' parts, by their index within its shard."""
@@ -81,7 +82,11 @@ class Envs:
                     f"expected at most {MAX_MESSAGE:,} bytes of states for one worker but received "
                     f"{size:,}. Use more workers."
                 )
+        sorts = {env: (env, x.sort) for env, x in saved.items()}
+        if self.fitting.issuperset(sorts.values()):  # which spares a tree search a round trip
+            return saved, unfit
         answers = self.ask(readable).items()
+        self.fitting.update(sorts[env] for env, x in answers if x == OWN and env in sorts)
         return saved, unfit | {k: x for k, x in answers if isinstance(x, Unfit) and k in puts}
 
     def begin_anew(self, puts: dict[int, Put], unfit: dict[int, Unfit]) -> list[str]:

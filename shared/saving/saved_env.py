@@ -14,6 +14,7 @@ from envloom.shared.state import legacy
 from envloom.shared.state.recording import Recording, unpack
 
 VERSION = 2
+OWN = b"own"  # answers for a state of the same server that fits, as will all of its `sort`
 _ENVELOPE = Envelope(b"ENVLOOMS", VERSION, "a state from get_state", StateError)
 
 
@@ -56,6 +57,11 @@ class SavedEnv(msgspec.Struct, frozen=True):
     group: Group | None = None
     generators: bytes = b""  # only in version 1: the worker's global ones, with its first env
     version: int = VERSION
+
+    @property
+    def sort(self) -> object:
+        """This is all that decides whether it fits an env of the server that took it."""
+        return self.kind, self.server, *self.row, self.group, self.not_whole
 
     def pack(self) -> bytes:
         return _ENVELOPE.pack(msgspec.msgpack.encode(self))
@@ -124,7 +130,7 @@ class Misfit(enum.Enum):
 
 
 class Unfit(NamedTuple):
-    """This answers such an ASIDE, in place of a state or of None."""
+    """This answers such an ASIDE, in place of a state, of ``OWN`` or of None."""
 
     why: str
     misfit: Misfit = Misfit.REFUSED

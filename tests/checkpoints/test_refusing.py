@@ -65,6 +65,16 @@ def test_bad_files_and_other_pools_are_refused_and_change_nothing(tmp_path):
         assert_same_rows(play_on(pool, batch, 30)[0], play_on(twin, twin.reset(), 30)[0])
 
 
+def test_a_state_that_has_fitted_one_env_is_still_refused_by_another_kind():
+    with inline(["CartPole-v1", "CartPole-v0"]) as pool:
+        pool.reset()
+        states = pool.get_state()
+        for _ in range(2):
+            pool.set_state(states)
+            with pytest.raises(StateError, match=r"env 1 .*of CartPole-v1"):
+                pool.set_state(states[:1] * 2)
+
+
 def test_without_strict_it_loads_what_fits_and_says_what_did_not():
     with inline(["CartPole-v1", "CartPole-v0"]) as source, inline("CartPole-v1", 3) as pool:
         _, batch = play_on(source, source.reset(), 5)
