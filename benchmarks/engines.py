@@ -1,6 +1,5 @@
 """Native engines in a pool with its defaults, against the same engines alone."""
 
-from dataclasses import replace
 from functools import partial
 
 from figures import chosen, compare, print_table, race_parser
@@ -18,10 +17,8 @@ def pair(workload: Workload) -> tuple[Build, Build, str]:
     """Returns the pool, the engine alone, and what that is. Both step all envs together."""
     if workload.batched:
         return partial(native, workload), partial(peers.own_vector_env, workload), "one process"
-    config = dict(workload.envpool or {})
-    hosted = replace(workload, env=f"envpool/{config.pop('task_id')}", wrappers=())
     alone = partial(peers.envpool, workload, usable_cores(), workload.num_envs)
-    return partial(native, replace(hosted, env_kwargs=config)), alone, "EnvPool, a thread per core"
+    return partial(native, workload.in_envpool()), alone, "EnvPool, a thread per core"
 
 
 def main() -> None:
