@@ -205,7 +205,6 @@ class PoolCore:
     ) -> Batch:
         """``options`` has each env's own, pickled."""
         first_seed, is_whole = None, len(envs) == len(self.env_ids)
-        seed = self.transport.next_seed if seed is None and is_whole else seed
         if self.layout.is_batched:
             workers = [self.addresses.worker_of[env] for env in envs]
             if len(set(zip(workers, options, strict=True))) > len(set(workers)):
@@ -215,6 +214,7 @@ class PoolCore:
                 raise UsageError("the first reset must be of all envs")
             unstarted = self.transport.frame([0]).per_env("phase")[0] == Phase.UNSTARTED
             first_seed = self.layout.options.seed + self._lease_start if unstarted else None
+        seed = self.transport.next_seed if seed is None and is_whole else seed
         ids = [self.env_ids[env] - self._lease_start for env in envs]
         starts = addressing.starts(seed, ids, self.layout.options.seeding, first_seed)
         given = zip(envs, starts, options, strict=True)
