@@ -40,10 +40,11 @@ def _plan_arrays(handle: Any, names: str, raw: bytes) -> Callable[[], None]:
     ends = [0, *itertools.accumulate(array.nbytes for array in arrays)]
     if ends[-1] != len(raw):
         raise ValueError("its MuJoCo model has other sizes")
+    pairs = [(x.data.cast("B"), raw[k : k + x.nbytes]) for x, k in zip(arrays, ends, strict=False)]
 
     def apply() -> None:
-        for array, start in zip(arrays, ends, strict=False):
-            array.data.cast("B")[:] = raw[start : start + array.nbytes]
+        for target, source in pairs:
+            target[:] = source
 
     return apply
 
