@@ -190,8 +190,9 @@ def entries_until(point: ForkPoint, done: int) -> list[Command | Answer] | None:
 def refusals_in_flight(shard: Shard, word: int, request: bytes, reached: int, lost: Lost) -> Lost:
     """Says why, for each env that must not take the step of command ``word`` a second time.
 
-    A worker that died with its template has left an env in the midst of its step, and blameless.
-    If that step hangs or crashes before it has any effect, it is left to do so for real.
+    Some calls may never have ended: the last env's, if the worker died with its template, and
+    a reset that follows one that failed. If such a call hangs or crashes before it has any
+    effect, it is left to do so for real.
     """
     if word & OPERATION_BITS not in (STEP, STEP_SOME):
         return {}
@@ -202,13 +203,15 @@ def refusals_in_flight(shard: Shard, word: int, request: bytes, reached: int, lo
     point = ForkPoint(rows.slot, rows.fields, list(rows.totals), {}, -1)
     request = request if word & OPERATION_BITS == STEP_SOME else pickle.dumps({})
     way = CatchUp(shard, point, [Command(word, int(rows.totals[Total.STEPS]), request)], 0)
+    timeouts = {Stage.STEP: shard.options.step_timeout, Stage.RESET: shard.options.reset_timeout}
 
     def play(refused: set[int], marker: memoryview) -> None:
         def follow(mark: int) -> None:
             (stage, i), ends = read_mark(mark), is_past(mark, reached)
-            is_cut_short = stage == Stage.STEP and not ends and is_past(mark, reached - 1)
-            signal.setitimer(signal.ITIMER_REAL, is_cut_short * (shard.options.step_timeout or 0))
-            marker[0] = MAY_END | i if ends or is_cut_short else mark
+            is_retried = stage == Stage.RESET and i in shard.pending
+            is_untried = stage in timeouts and (is_retried or is_past(mark, reached - 1))
+            signal.setitimer(signal.ITIMER_REAL, (timeouts[stage] or 0) if is_untried else 0)
+            marker[0] = MAY_END | i if ends or is_untried else mark
             if ends:  # an exception would be taken for the env's
                 os._exit(0)
 

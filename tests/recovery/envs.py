@@ -12,6 +12,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
+from envloom.shared.fingerprints import seed_after_a_fault
 from tests.recovery.stacks import Walk
 
 PLAY, CRASH, HANG, CRASH_IN_RESET = 0, 2, 3, 4
@@ -294,3 +295,22 @@ class WithDaemon(Walk):
             os._exit(0)
         os.waitpid(child, 0)
         self.daemon = int(os.read(ours, 20))
+
+
+class Relapsing(gym.Env):
+    """Its episodes take a step. The second's reset raises, and the third's does as ``how`` says."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, how):
+        self.how = how
+
+    def reset(self, *, seed=None, options=None):
+        if seed is None:
+            raise RuntimeError("no second episode")
+        if seed == seed_after_a_fault(0, 0, 2):
+            crash() if self.how == "crash" else time.sleep(100)
+        return 0, {}
+
+    def step(self, action):
+        return 1, 1.0, True, False, {}

@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 import envloom
+from envloom.client.pool import core_of
+from envloom.shared.memory.control import MARKER, Stage, idle_after
 from tests.pool.test_interrupts import interrupt_at
 from tests.recovery.disturbing import (
     BOTH_PATHS,
@@ -29,6 +31,7 @@ from tests.recovery.envs import (
     HANG,
     PLAY,
     Fragile,
+    Relapsing,
     Unresettable,
     UnresettableWalk,
     Unsaveable,
@@ -104,6 +107,26 @@ def test_a_step_that_the_templates_death_cut_short_then_has_its_own_fault(action
         kill(template)
         assert pool.recv().engine_status.tolist() == [envloom.Status.OK, status]
         assert losses(pool) == (0, 0)
+
+
+@pytest.mark.parametrize("how", ["crash", "hang"])
+def test_a_kill_between_two_resets_that_fail_costs_the_wrappers_no_step(how):
+    wrappers = ["gymnasium.wrappers:RecordEpisodeStatistics"]
+    with make(lambda: Relapsing(how), 1, wrappers=wrappers, reset_timeout=0.4) as pool:
+        pool.reset()
+        words, (worker,) = core_of(pool).transport.control.progress[0], pool.worker_pids
+        standby_of(pool)
+        os.kill(pool.server_pid, STOP)  # so that the worker waits to hear of the first fault
+        try:
+            pool.send([0])
+            wait_until(lambda: words[MARKER] == idle_after(Stage.RESET.mark(0)))
+            wait_until(lambda: psutil.Process(worker).status() == psutil.STATUS_SLEEPING)
+            kill(worker)
+        finally:
+            os.kill(pool.server_pid, signal.SIGCONT)
+        batch = pool.recv()
+        assert (batch.valid[0], batch.episode_index[0], losses(pool)) == (True, 3, (0, 0))
+        assert pool.get_attr("episode_count") == [1]
 
 
 def test_a_killed_standby_is_replaced_while_the_pool_is_idle():
