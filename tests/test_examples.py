@@ -38,7 +38,7 @@ def run(monkeypatch, tmp_path):
     ("name", "needs", "steps", "gain", "shows"),
     [
         ("ppo", "torch", 12_000, 15, r"rows left out [1-9]"),
-        ("sb3_ppo", "stable_baselines3", 6_000, 15, r"rows left out [1-9]"),
+        ("sb3_ppo", "stable_baselines3", 8_000, 15, r"rows left out [1-9]"),
         ("dqn", "torch", 10_000, 10, r"stored 9,9\d\d"),
         ("self_play", "torch", 21_000, 0.5, r"seat 0 sees: deal \w+, redacted"),
         ("swarm", None, 3_000, 1, r"ate [1-9]\d*  born [1-9]"),
