@@ -13,6 +13,8 @@
 #include <numpy/ndarraytypes.h> /* for the accessors alone, so NumPy's C API is never loaded */
 
 #define DATA(array) PyArray_DATA((PyArrayObject *)(array))
+/* NumPy 2.5's own macro for this needs its C API. */
+#define IS_SWAPPED(array) (PyArray_DESCR((PyArrayObject *)(array))->byteorder == NPY_OPPBYTE)
 #define FUNCTION(name) \
     static PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t count)
 #define EXPECT(number) \
@@ -219,7 +221,7 @@ WIDE FUNCTION(store_array) {
     EXPECT(2);
     PyArrayObject *target = (PyArrayObject *)args[0], *values = (PyArrayObject *)args[1];
     if (Py_TYPE(values) != Py_TYPE(target) || PyArray_NDIM(values) != PyArray_NDIM(target)
-        || PyArray_ISBYTESWAPPED(values) || PyArray_ISBYTESWAPPED(target)
+        || IS_SWAPPED(values) || IS_SWAPPED(target)
         || !PyArray_ISALIGNED(values) || !size_of(args[0]))
         Py_RETURN_FALSE;
     for (int axis = 0; axis < PyArray_NDIM(target); axis++)
@@ -301,7 +303,7 @@ WIDE FUNCTION(digest) {
 /* True also for a kind of float that is not looked into here. */
 WIDE static int may_hold_nan(PyObject *array) {
     int type = PyArray_TYPE((PyArrayObject *)array), found = 0;
-    if (PyArray_DESCR((PyArrayObject *)array)->byteorder == NPY_OPPBYTE) found = 1;
+    if (IS_SWAPPED(array)) found = 1;
     else if (type == NPY_FLOAT) ANY_NAN(float);
     else if (type == NPY_DOUBLE) ANY_NAN(double);
     else found = PyTypeNum_ISFLOAT(type);
