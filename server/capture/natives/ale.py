@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+_ROM_DIGEST = re.compile(rb"[0-9a-f]{32}")
 _offsets: list[int] = []
 
 
@@ -33,7 +34,7 @@ class Emulator:
     ) -> Callable[[], None]:
         """Checks that a state fits, and returns the call that loads it."""
         both = state, self.handle.cloneState()
-        games = [re.findall(rb"[0-9a-f]{32}", pickle.dumps(x))[:1] for x in both]
+        games = [(found := _ROM_DIGEST.search(pickle.dumps(x))) and found[0] for x in both]
         memory = self._hidden_memory() if hidden else []
         if games[0] != games[1] or memory is None:
             raise ValueError("it runs another game, or another build of ALE")
