@@ -1,4 +1,4 @@
-"""Release 52c0a8b saved each of these files after `play_to_the_save`. Never rewrite them."""
+"""A release saved each of these files after `play_to_the_save`. Never rewrite them."""
 
 import importlib.util
 from pathlib import Path
@@ -35,16 +35,17 @@ def play_to_the_save(pool):
     return play_on(pool, pool.reset(), 13)[1]
 
 
+@pytest.mark.parametrize("release", ["52c0a8b", "0.2.0"])
 @pytest.mark.parametrize(
     ("name", "state_by"),
     [*((x, "auto") for x in ("walk", "lander", "vector", "weiss")), ("replayed", "replay")],
 )
-def test_one_that_is_whole_goes_on_exactly_and_through_a_death(name, state_by):
+def test_one_that_is_whole_goes_on_exactly_and_through_a_death(name, state_by, release):
     with (
         open_pool(name, state_by=state_by, standby=False) as pool,
         open_pool(name, start_method="inline") as twin,
     ):
-        loaded, batch = pool.load(FOLDER / name), play_to_the_save(twin)
+        loaded, batch = pool.load(FOLDER.with_name(f"of_{release}") / name), play_to_the_save(twin)
         for step in range(12):
             for field in "obs", "rewards", "engine_status", "episode_return", "episode_index":
                 np.testing.assert_allclose(getattr(loaded, field), getattr(batch, field), 1e-4)
@@ -52,6 +53,15 @@ def test_one_that_is_whole_goes_on_exactly_and_through_a_death(name, state_by):
                 kill_worker(pool)
             actions = random_actions(twin, batch, np.random.default_rng(step))
             loaded, batch = pool.step(actions), twin.step(actions)
+
+
+def test_a_state_of_version_2_puts_an_env_where_its_source_was():
+    state = FOLDER.with_name("of_0.2.0").joinpath("walk.state").read_bytes()
+    with open_pool("walk") as pool:
+        source = play_to_the_save(pool).obs[1]
+        pool.reset(seed=5), pool.set_attr("tally", 0)
+        np.testing.assert_allclose(pool.set_state([state], [0]).obs[0], source, 1e-4)
+        assert pool.get_attr("tally") == [13, 0]
 
 
 @pytest.mark.parametrize("name", ["settled", "replayed"])

@@ -146,9 +146,10 @@ def test_a_state_that_no_longer_fits_is_passed_over(tmp_path, monkeypatch):
     assert result.recurred and "ClipReward in this env" in result.misfit
 
 
-def test_a_version_2_report_replays():
-    """Every later release must open this file. Never rewrite it."""
-    report = read_report(Path(__file__).parent / "reports_v2" / "normalized.json")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_report_of_each_later_version_replays(version):
+    """Every later release must open these files. Never rewrite them."""
+    report = read_report(Path(__file__).parent / f"reports_v{version}" / "normalized.json")
     (recording,) = recordings_in(report.episode.anchor)
     assert not recording.state.losses() and len(recording.stretches) > 1
     assert_exact(report)
