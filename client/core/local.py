@@ -108,9 +108,8 @@ class LocalTransport(MappedTransport):
     def _ring(self, workers: Sequence[int]) -> None:
         """Those that sleep. One on this core comes last, since it may take the core at once."""
         here = self._places[:, control.LEARNER_CORE] = system.current_core()
-        if (
-            self._apart or self._in_turns
-        ):  # once for a command, and not for each worker that is waited for
+        if self._apart or self._in_turns:
+            # Once for a command, and not for each worker that is waited for.
             self._workers_cores = set(self._places[:, control.CORE].tolist())
         sleepers = [worker for worker in workers if self._asleep[worker]]
         if len(sleepers) > 1:

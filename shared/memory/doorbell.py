@@ -85,7 +85,7 @@ class Poller:
     word cannot come before the slowest worker is done, and two sleepers may wake on one core.
     """
 
-    def __init__(self, is_mid_step: Callable[[], bool] = bool) -> None:
+    def __init__(self, is_mid_step: Callable[[], bool] = lambda: False) -> None:
         self._is_mid_step = is_mid_step
         self._penalty = 0  # the length of the next pause, in waits
         self._pause = 0

@@ -30,9 +30,8 @@ class Draws:
 
     def borrowed(self, draw: int) -> contextlib.AbstractContextManager[None]:
         """A context that seeds the global generators, and then puts them back."""
-        return _seeded(
-            SetAside(), global_generators(), episode_seed(*self._key, ~draw & 0xFFFF_FFFF)
-        )
+        seed = episode_seed(*self._key, ~draw & 0xFFFF_FFFF)
+        return _seeded(SetAside(), global_generators(), seed)
 
     def generator(self, draw: int) -> np.random.Generator:
         """Return the policy's ``rng`` for a step."""

@@ -49,7 +49,7 @@ def _ready_first(workload: Workload, cores: int) -> Candidates | str:
 
 
 def _on_an_engine(workload: Workload, cores: int) -> Candidates | str:
-    """The native versions that ``envloom bench ENV`` would find, each whole and in two groups."""
+    """Offers EnvPool's version and Gymnasium's NumPy CartPole, each whole and in two groups."""
     versions = {}
     if workload.envpool and importlib.util.find_spec("envpool"):
         versions['"envpool/..."'] = workload.in_envpool()
